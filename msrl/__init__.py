@@ -1,0 +1,32 @@
+"""Reinforcement learning on MindSpore.
+
+The public names load on first use, so that `msrl --help` and the catalogue do not import MindSpore.
+"""
+
+import importlib
+import os
+from typing import Any
+
+__version__ = "0.1.0"
+
+# MindSpore reads its log level once, when it is imported. At its default, a healthy run prints warnings.
+os.environ.setdefault("GLOG_v", "3")
+
+_HOMES = {
+    "msrl.errors": ["MsrlError"],
+    "msrl.engine.jit": ["jit"],
+    "msrl.trainer.trainer": ["Trainer"],
+    "msrl.trainer.handler": ["MSRL", "INIT", "COLLECT", "EVAL"],
+}
+_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = list(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'msrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOME_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -1,0 +1,1 @@
+"""Building blocks of algorithms: environments, buffers, networks, random streams and storage."""

@@ -1,0 +1,33 @@
+"""State as Parameters: making it, naming it, and reading and writing it from Python."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor, nn
+from numpy.typing import ArrayLike, DTypeLike
+
+
+def variable(value: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
+    """A Parameter that is state, not a weight: no optimiser changes it."""
+    return Parameter(Tensor.from_numpy(np.array(value, dtype, order="C")), requires_grad=False)
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Parameter:
+    """A `variable` full of zeros."""
+    return Parameter(Tensor.from_numpy(np.zeros(shape, dtype)), requires_grad=False)
+
+
+def named_state(cell: nn.Cell) -> dict[str, Parameter]:
+    """Every Parameter under `cell`, once, by its attribute path.
+
+    `Parameter.name` is no key to store: MindSpore rewrites it whenever the Cell gets another parent.
+    """
+    return dict(cell.parameters_and_names())
+
+
+def write(parameter: Parameter, value: ArrayLike) -> None:
+    """Overwrite a Parameter so that compiled graphs see it, which they do not after `set_data`."""
+    array = np.asarray(value, ms.dtype_to_nptype(parameter.dtype)).reshape(parameter.shape)
+    if ms.get_context("device_target") == "CPU":
+        parameter.asnumpy()[...] = array
+    else:
+        parameter.copy_(Tensor(array))

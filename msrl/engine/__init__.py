@@ -1,0 +1,1 @@
+"""Runs a MindSpore graph as native code. Nothing in this package knows about reinforcement learning."""
