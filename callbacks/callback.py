@@ -1,0 +1,82 @@
+"""What a callback is, and what it is told."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+from msrl.errors import UsageError
+
+_C = TypeVar("_C", bound="Callback")
+
+
+def _no_evaluate() -> float:
+    raise UsageError("This CallbackParam has no evaluate function. Trainer.train sets it.")
+
+
+@dataclass
+class CallbackParam:
+    """The state of a run. One object serves all callbacks, which may add attributes of their own."""
+
+    episodes_num: int = 0  # the run ends when this many episodes are done, restored ones included
+    cur_episode: int = 0  # from 0; in `begin` the first to run, in `end` the last that ran
+    loss: float = 0.0
+    total_rewards: float = 0.0
+    steps: int = 0  # of this episode
+    others: Any = None  # the fourth result of train_one_episode, with Tensors as numbers or NumPy arrays
+    vars: dict[str, Any] = field(default_factory=dict)  # trainable_variables()
+    eval_rate: int = 0  # set by EvaluateCallback
+    evaluate: Callable[[], float] = _no_evaluate
+    eval_result: float | None = None  # the score, if an earlier callback evaluated after this episode
+    stop_reason: str | None = None
+    stop_requested: bool = False
+    interrupted: bool = False  # the stop came from a signal: leave out slow work
+    _own_folders: set[Path] = field(default_factory=set, repr=False)  # those with this run's checkpoints
+
+    def is_due(self, rate: int) -> bool:
+        """Whether this episode completes a multiple of `rate` episodes. Never, for a rate of 0."""
+        return rate > 0 and (self.cur_episode + 1) % rate == 0
+
+    def request_stop(self, reason: str | None = None) -> None:
+        """End the run before the next episode. The other callbacks still see this one, and `end` runs."""
+        self.stop_requested = True
+        self.stop_reason = self.stop_reason or reason
+
+
+class Callback:
+    """Hooks into `Trainer.train`. `end` runs when the run ends well, `__exit__` however it ends."""
+
+    #: Lower runs first, and equals run as listed. Below 0 is for timing: such a callback is also the last
+    #: to see an episode begin, so that it times the episode alone.
+    order = 0
+    #: If set, Ctrl-C and SIGTERM wait for the end of the episode, and the `end` hooks run before the exit.
+    defers_interrupts = False
+
+    def __enter__(self: _C) -> _C:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Release what the callback holds."""
+
+    def begin(self, params: CallbackParam) -> None:
+        """Before the first episode."""
+
+    def episode_begin(self, params: CallbackParam) -> None:
+        """Before each episode."""
+
+    def episode_end(self, params: CallbackParam) -> None:
+        """After each episode."""
+
+    def end(self, params: CallbackParam) -> None:
+        """After the last episode."""
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """Check an argument that counts episodes or files."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
+        raise UsageError(f"{name} must be a whole number from {least}, not {value!r}.")
+    return int(value // 1)

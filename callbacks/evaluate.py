@@ -1,0 +1,21 @@
+"""Scoring the policy while it trains."""
+
+from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+
+
+class EvaluateCallback(Callback):
+    """Every `eval_rate` episodes (0: never), evaluates, prints the score and sets `params.eval_result`."""
+
+    def __init__(self, eval_rate: int = 10) -> None:
+        self.eval_rate = whole_number("eval_rate", eval_rate)
+
+    def begin(self, params: CallbackParam) -> None:
+        params.eval_rate = self.eval_rate
+
+    def episode_end(self, params: CallbackParam) -> None:
+        if params.is_due(self.eval_rate) and not params.interrupted:
+            params.eval_result = float(params.evaluate())
+            print(
+                f"Episode {params.cur_episode + 1}: mean return in evaluation is {params.eval_result:.3f}",
+                flush=True,
+            )

@@ -1,0 +1,40 @@
+"""The loss: shown, and watched for NaN."""
+
+import math
+
+from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+from msrl.errors import MsrlError
+
+
+class DivergedError(MsrlError, ValueError):
+    """The loss or a weight is NaN or infinite."""
+
+
+def diverged(what: str, episode: int) -> DivergedError:
+    return DivergedError(
+        f"Training stopped in episode {episode}: {what}. Earlier checkpoints are kept. "
+        "Try a lower learning rate, and check the size of the rewards and observations."
+    )
+
+
+def check_loss(params: CallbackParam) -> None:
+    if not math.isfinite(params.loss):
+        raise diverged(
+            f"the loss is {'NaN' if math.isnan(params.loss) else 'infinite'}", params.cur_episode + 1
+        )
+
+
+class LossCallback(Callback):
+    """Prints every `print_rate` episodes (0: never). Raises DivergedError at any NaN or infinite loss."""
+
+    def __init__(self, print_rate: int = 1) -> None:
+        self.print_rate = whole_number("print_rate", print_rate)
+
+    def episode_end(self, params: CallbackParam) -> None:
+        check_loss(params)
+        if params.is_due(self.print_rate):
+            print(
+                f"Episode {params.cur_episode + 1}: loss is {params.loss:.3f}, "
+                f"rewards is {params.total_rewards:.3f}, steps is {params.steps}",
+                flush=True,
+            )

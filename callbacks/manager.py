@@ -1,0 +1,63 @@
+"""Several callbacks as one."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.errors import UsageError
+
+
+class CallbackManager(Callback):
+    """Calls None, one callback or a list of them in their order, with the timing ones next to the episode."""
+
+    def __init__(self, callbacks: Callback | Iterable[Callback] | None = None) -> None:
+        if callbacks is None:
+            callbacks = []
+        listed: list[Callback] = []
+        for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
+            if isinstance(callback, type) and issubclass(callback, Callback):
+                raise UsageError(f"A callback is an instance: write {callback.__name__}().")
+            if not isinstance(callback, Callback):
+                raise UsageError(f"A callback must subclass msrl.callbacks.Callback, unlike {callback!r}.")
+            listed += callback.callbacks if type(callback) is CallbackManager else [callback]
+        self.callbacks: list[Callback] = sorted(listed, key=lambda callback: callback.order)
+        self._timing_last = sorted(self.callbacks, key=lambda callback: callback.order < 0)
+        self.defers_interrupts = any(callback.defers_interrupts for callback in listed)
+        self._entered = ExitStack()
+
+    def __enter__(self) -> "CallbackManager":
+        with ExitStack() as stack:
+            for callback in self.callbacks:
+                callback.__enter__()
+                stack.push(partial(_close, callback))
+            self._entered = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._entered.__exit__(kind, error, traceback)
+
+    def begin(self, params: CallbackParam) -> None:
+        for callback in self.callbacks:
+            callback.begin(params)
+
+    def episode_begin(self, params: CallbackParam) -> None:
+        for callback in self._timing_last:
+            callback.episode_begin(params)
+
+    def episode_end(self, params: CallbackParam) -> None:
+        for callback in self.callbacks:
+            callback.episode_end(params)
+
+    def end(self, params: CallbackParam) -> None:
+        for callback in self.callbacks:
+            callback.end(params)
+
+
+def _close(callback: Callback, *error: Any) -> None:
+    """Drops what `__exit__` returns, so that no callback hides the run's error."""
+    callback.__exit__(*error)

@@ -1,0 +1,35 @@
+"""How long episodes take."""
+
+import time
+
+from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+
+
+class TimeCallback(Callback):
+    """Every `print_rate` episodes (0: never), prints their mean time without that of other callbacks."""
+
+    order = -1
+
+    def __init__(self, print_rate: int = 1) -> None:
+        self.print_rate = whole_number("print_rate", print_rate)
+        self._started = self._seconds = 0.0
+        self._episodes = self._steps = 0
+
+    def begin(self, params: CallbackParam) -> None:
+        self._seconds, self._episodes, self._steps = 0.0, 0, 0
+
+    def episode_begin(self, params: CallbackParam) -> None:
+        self._started = time.perf_counter()
+
+    def episode_end(self, params: CallbackParam) -> None:
+        self._seconds += time.perf_counter() - self._started
+        self._episodes += 1
+        self._steps += params.steps
+        if params.is_due(self.print_rate):
+            line = (
+                f"Episode {params.cur_episode + 1}: {1e3 * self._seconds / self._episodes:.3f} ms an episode"
+            )
+            if self._steps:
+                line += f", {1e3 * self._seconds / self._steps:.3f} ms a step"
+            print(line, flush=True)
+            self.begin(params)

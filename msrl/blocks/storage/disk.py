@@ -1,0 +1,75 @@
+"""Writes that survive a crash, and the errors of storage."""
+
+import errno
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msrl.errors import MsrlError, UsageError
+
+
+class WriteError(MsrlError):
+    """The disk is full, or the place cannot be written."""
+
+
+class CheckpointError(UsageError):
+    """What is stored is missing, or does not fit what it is loaded into."""
+
+
+class DamagedError(CheckpointError):
+    """A stored file is cut short or corrupted."""
+
+
+class StorageWarning(UserWarning):
+    """Something stored was passed over or moved, and the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, StorageWarning, stacklevel=3)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError into a WriteError that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause = "the disk is full. Free some space and go on"
+        elif error.errno in (errno.EEXIST, errno.ENOTDIR):
+            cause = f"a file stands where a folder is needed ({error.filename})"
+        else:
+            cause = error.strerror or str(error)
+        raise WriteError(f"Cannot write {path}: {cause}. What was saved before is kept.") from error
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is written before it gets its name. Readers pass over names with a leading dot."""
+    return path.with_name(f".partial-{path.name}")
+
+
+def write_synced(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8")
+    sync(path)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """After a crash `path` holds the old text or the new one."""
+    with writing(path):
+        write_synced(partial_path(path), text)
+        partial_path(path).replace(path)
+        sync(path.parent)

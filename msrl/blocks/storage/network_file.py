@@ -1,0 +1,213 @@
+"""One network in one `.ckpt` file, keyed by attribute path."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor, nn
+
+from msrl.blocks.state import named_state, write
+from msrl.blocks.storage.disk import CheckpointError, DamagedError, sync
+from msrl.errors import UsageError, suggestion
+
+Network = nn.Cell | Parameter
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_model` did. It prints as one line."""
+
+    path: Path
+    loaded: tuple[str, ...]  # the network's keys that took the file's values
+    kept: tuple[str, ...]  # the network's keys that kept their own
+    unused: tuple[str, ...]  # the file's keys that were left out
+
+    def __str__(self) -> str:
+        line = f"Loaded {len(self.loaded)} tensors from {self.path}."
+        if self.kept:
+            line += f" Left as they were: {', '.join(self.kept)}."
+        if self.unused:
+            line += f" Not taken from the file: {', '.join(self.unused)}."
+        return line
+
+
+@dataclass(frozen=True)
+class PendingLoad:
+    """A file that is read and checked. Applying it cannot fail, so several load all or not at all."""
+
+    report: LoadReport
+    writes: list[tuple[Parameter, np.ndarray]]
+
+    def apply(self) -> LoadReport:
+        for parameter, value in self.writes:
+            write(parameter, value)
+        return self.report
+
+
+def _parameters(network: Network) -> dict[str, Parameter]:
+    return {"value": network} if isinstance(network, Parameter) else named_state(network)
+
+
+def find_non_finite(networks: Mapping[str, Network]) -> str | None:
+    """The first key with a NaN, or with an infinite weight. State that is no weight may hold a bound."""
+    for name, network in networks.items():
+        for key, parameter in _parameters(network).items():
+            value = parameter.asnumpy()
+            if not np.isfinite(value).all() and (parameter.requires_grad or np.isnan(value).any()):
+                return f"{name}.{key}"
+    return None
+
+
+def write_network(network: Network, path: Path) -> None:
+    """Write and sync `path`, with a CRC. The caller renames it into place."""
+    entries = [{"name": key, "data": Tensor(value.asnumpy())} for key, value in _parameters(network).items()]
+    try:
+        ms.save_checkpoint(entries, str(path), crc_check=True)
+    except BaseException:
+        path.with_suffix(".tmp").unlink(missing_ok=True)  # MindSpore's half-written file
+        raise
+    path.chmod(path.parent.stat().st_mode & 0o666)  # MindSpore lets only the owner read it
+    sync(path)
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            if not file.read(1):
+                raise DamagedError(f"{path} is damaged: it is empty.")
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read ({error.strerror}).") from None
+    if path.suffix != ".ckpt":
+        raise CheckpointError(f"{path} is not a .ckpt file.")
+    try:
+        stored = ms.load_checkpoint(str(path), crc_check=True)
+    except (ValueError, RuntimeError) as error:
+        raise DamagedError(f"{path} is damaged: it is cut short, corrupted, or no checkpoint.") from error
+    return {key: value.asnumpy() for key, value in stored.items() if isinstance(value, Tensor)}
+
+
+def _own_keys(stored: Iterable[str], parameters: dict[str, Parameter]) -> dict[str, str]:
+    """The network's key for each stored key that `mindspore.save_checkpoint(network)` named otherwise.
+
+    That function stores `Parameter.name`, which starts with the path from the network's last parent.
+    """
+    keys = set(stored)
+    if keys >= parameters.keys():
+        return {}
+    by_name = {parameter.name: key for key, parameter in parameters.items()}
+    if len(by_name) == len(parameters) and keys >= by_name.keys():
+        return by_name
+    first = next(iter(parameters))
+    for prefix in sorted(key.removesuffix(first) for key in keys if key.endswith("." + first)):
+        if all(prefix + key in keys for key in parameters):
+            return {prefix + key: key for key in parameters}
+    return {}
+
+
+def _under(key: str, prefix: str) -> bool:
+    """`fc1` covers `fc1.weight`, and not `fc10.weight`."""
+    prefix = prefix.rstrip(".")
+    return not prefix or key == prefix or key.startswith(prefix + ".")
+
+
+def _rename(keys: list[str], replace_prefix: Mapping[str, str], path: Path) -> dict[str, str]:
+    for old in replace_prefix:
+        if not any(_under(key, old) for key in keys):
+            raise CheckpointError(
+                f"replace_prefix: no key of {path} starts with {old!r}. {suggestion(old, keys)}"
+            )
+    renamed = {}
+    for key in keys:
+        prefix = max((old for old in replace_prefix if _under(key, old)), key=len, default=None)
+        if prefix is None:
+            renamed[key] = key
+        else:
+            rest = key.removeprefix(prefix.rstrip(".")).lstrip(".")
+            renamed[key] = ".".join(filter(None, [replace_prefix[prefix].rstrip("."), rest]))
+    return renamed
+
+
+def _listed(keys: list[str]) -> str:
+    return ", ".join(keys[:6]) + (f" and {len(keys) - 6} more" if len(keys) > 6 else "")
+
+
+def prepare_load(
+    network: Network,
+    path: Path,
+    omit_keys: Iterable[str] = (),
+    replace_prefix: Mapping[str, str] | None = None,
+) -> PendingLoad:
+    """Read `path` and check it against `network`, which is not changed yet."""
+    parameters = {
+        key: value for key, value in _parameters(network).items() if value.size
+    }  # none is stored empty
+    stored, omit_keys = _read(path), list(omit_keys)
+    renamed = _rename(list(stored), replace_prefix or {}, path)
+    own = _own_keys(renamed.values(), parameters)
+    targets = {key: own.get(name, name) for key, name in renamed.items()}
+
+    known = [*parameters, *stored, *targets.values()]
+    for prefix in omit_keys:
+        if not any(_under(key, prefix) for key in known):
+            raise CheckpointError(
+                f"omit_keys: neither the network nor {path} has {prefix!r}. {suggestion(prefix, known)}"
+            )
+
+    def omitted(key: str) -> bool:
+        return any(_under(key, prefix) for prefix in omit_keys)
+
+    values: dict[str, np.ndarray] = {}
+    unused, surplus, problems = [], [], []
+    for key, target in targets.items():
+        is_note = target not in parameters and "." not in key and not stored[key].ndim  # from append_dict
+        if is_note or omitted(target) or (omitted(key) and key not in parameters):
+            unused.append(key)
+        elif target not in parameters:
+            surplus.append(key)
+        elif target in values:
+            problems.append(f"replace_prefix sends two keys to {target}")
+        else:
+            values[target] = stored[key]
+    if missing := [key for key in parameters if key not in values and not omitted(key)]:
+        problems.append(f"missing keys: {_listed(missing)}")
+    if surplus:
+        problems.append(f"keys that the network lacks: {_listed(surplus)}")
+    for key, value in values.items():
+        shape, dtype = parameters[key].shape, np.dtype(ms.dtype_to_nptype(parameters[key].dtype))
+        if value.shape != shape:
+            problems.append(f"{key} has shape {value.shape} in the file and {shape} in the network")
+        elif not np.can_cast(value.dtype, dtype, "same_kind"):
+            problems.append(f"{key} is {value.dtype} in the file and {dtype} in the network")
+    if problems:
+        raise CheckpointError(
+            f"{path} does not fit the network: {'; '.join(problems[:6])}. Nothing was loaded."
+        )
+    if parameters and not values:
+        raise CheckpointError(f"omit_keys leaves nothing to load from {path}.")
+    kept = tuple(key for key in parameters if key not in values)
+    report = LoadReport(path, tuple(values), kept, tuple(unused))
+    return PendingLoad(report, [(parameters[key], value) for key, value in values.items()])
+
+
+def load_model(
+    network: Network,
+    path: str | os.PathLike[str],
+    *,
+    omit_keys: str | Iterable[str] = (),
+    replace_prefix: Mapping[str, str] | None = None,
+) -> LoadReport:
+    """Load a `.ckpt` file into a network, compiled or not. Every key and shape must match, or nothing loads.
+
+    For a warm start, `replace_prefix={"old": "new"}` renames the file's keys, and then `omit_keys` leaves out
+    keys of the network or the file. Both match whole parts of a path: `head` covers `head.weight`.
+    """
+    omitted = [omit_keys] if isinstance(omit_keys, str) else list(omit_keys or ())
+    renames = {} if replace_prefix is None else replace_prefix
+    if not isinstance(renames, Mapping) or not all(
+        isinstance(text, str) for text in [*omitted, *renames, *renames.values()]
+    ):
+        raise UsageError('omit_keys is a list of keys, and replace_prefix a dict such as {"old": "new"}.')
+    return prepare_load(network, Path(path).expanduser(), omitted, renames).apply()

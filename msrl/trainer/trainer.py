@@ -1,0 +1,200 @@
+"""The base class of every algorithm: the loop over episodes, and loading checkpoints."""
+
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, Tensor, nn
+
+from msrl.blocks.storage.disk import CheckpointError
+from msrl.blocks.storage.network_folder import Loaded, NetworkFolder, NothingSavedError
+from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+from msrl.callbacks.interrupts import Interrupts
+from msrl.callbacks.manager import CallbackManager
+from msrl.engine.jit import resolve_engine  # importing it also makes `+=` right in every graph
+from msrl.errors import MsrlError, UsageError
+
+_RETURNS = {
+    "train_one_episode": "(loss, rewards, steps) or (loss, rewards, steps, others)",
+    "evaluate": "the mean return",
+    "trainable_variables": 'the networks by name, such as {"policy_net": cell}',
+}
+
+
+class MissingMethodError(MsrlError, NotImplementedError):
+    """A Trainer lacks a method that subclasses must give."""
+
+
+class Trainer(nn.Cell):
+    """Subclasses give `train_one_episode`, `evaluate` and `trainable_variables`.
+
+    `msrl` is the MSRL handler, or None for a trainer that needs none. `engine` is "auto", "native" or "graph".
+    `episodes_done` counts over all calls of `train`, and goes on from a restored checkpoint's number.
+    """
+
+    def __init__(self, msrl: Any = None, engine: str | None = None) -> None:
+        super().__init__()
+        self.msrl = msrl
+        self.engine = resolve_engine(engine)
+        self.episodes_done = 0
+        self._own_folders: set[Path] = set()
+
+    def train_one_episode(self) -> tuple[Any, ...]:
+        """Collect and learn once. Returns (loss, rewards, steps) or (loss, rewards, steps, others)."""
+        raise self._missing("train_one_episode")
+
+    def evaluate(self) -> Any:
+        """Returns the policy's mean return."""
+        raise self._missing("evaluate")
+
+    def trainable_variables(self) -> dict[str, Any]:
+        """Returns the networks that checkpoints hold, by name."""
+        raise self._missing("trainable_variables")
+
+    def networks_loaded(self) -> None:
+        """Called after networks were loaded from `.ckpt` files: the place to copy them to their targets."""
+
+    def train(
+        self,
+        episodes: int,
+        callbacks: Callback | Iterable[Callback] | None = None,
+        ckpt_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Restore the newest checkpoint in `ckpt_path`, if there is one, and run `episodes` more episodes."""
+        episodes = whole_number("episodes", episodes)
+        manager = CallbackManager(callbacks)
+        params = CallbackParam(_own_folders=self._own_folders)
+        with Interrupts(partial(_interrupt, params) if manager.defers_interrupts else None) as interrupts:
+            if ckpt_path is not None:
+                self._restore(ckpt_path)
+            params.cur_episode = self.episodes_done
+            params.episodes_num = self.episodes_done + episodes
+            params.evaluate = partial(self._score, interrupts)
+            try:
+                params.vars = self._networks()
+            except MissingMethodError:
+                params.vars = {}  # only checkpoints need them, and CheckpointCallback says so
+            with manager:
+                manager.begin(params)
+                self._run_episodes(manager, params, interrupts)
+                manager.end(params)
+
+    def load_and_eval(self, ckpt_path: str | os.PathLike[str] | None = None) -> float:
+        """Load every network from `ckpt_path`, evaluate, and print and return the result."""
+        if ckpt_path is None:
+            raise CheckpointError("load_and_eval needs ckpt_path: a folder of checkpoints, or a .ckpt file.")
+        with Interrupts() as interrupts:
+            loaded = self._load(ckpt_path)
+            result = self._score(interrupts)
+        files = ", ".join(map(str, loaded.files.values()))
+        print(f"Evaluate result is {result:.3f}, checkpoint file in {files}", flush=True)
+        return result
+
+    def _run_episodes(self, manager: CallbackManager, params: CallbackParam, interrupts: Interrupts) -> None:
+        done, run_episode = self.episodes_done, self.train_one_episode
+        try:
+            while done < params.episodes_num and not params.stop_requested:
+                params.cur_episode, params.eval_result = done, None
+                manager.episode_begin(params)
+                _record(run_episode(), params)
+                interrupts.reclaim()
+                done += 1
+                manager.episode_end(params)
+        finally:
+            self.episodes_done = done  # only now: setting a Cell's attribute is slow
+
+    def _score(self, interrupts: Interrupts) -> float:
+        result = _mean(self.evaluate(), "evaluate", "its result")
+        interrupts.reclaim()
+        return result
+
+    def _restore(self, ckpt_path: str | os.PathLike[str]) -> None:
+        try:
+            loaded = self._load(ckpt_path)
+        except NothingSavedError:
+            start = "going on with the present weights" if self.episodes_done else "starting fresh"
+            print(f"No checkpoint in {ckpt_path} yet: {start}.", flush=True)
+            return
+        files = ", ".join(map(str, loaded.files.values()))
+        print(f"Restored {files}: going on after episode {loaded.episode}.", flush=True)
+
+    def _load(self, ckpt_path: str | os.PathLike[str]) -> Loaded:
+        if not isinstance(ckpt_path, (str, os.PathLike)) or ckpt_path == "":
+            raise CheckpointError(
+                f"ckpt_path must be the path of a folder or a .ckpt file, not {ckpt_path!r}."
+            )
+        networks = self._networks()
+        if not networks:
+            raise CheckpointError(f"trainable_variables() names no network to load from {ckpt_path}.")
+        loaded = NetworkFolder(Path(ckpt_path).expanduser(), networks).load()
+        self.episodes_done = loaded.episode
+        self._own_folders.clear()
+        self._own_folders.update(file.absolute().parent.parent.resolve() for file in loaded.files.values())
+        self.networks_loaded()
+        return loaded
+
+    def _networks(self) -> dict[str, Any]:
+        networks = self.trainable_variables()
+        if not isinstance(networks, Mapping) or not all(
+            isinstance(network, (nn.Cell, Parameter)) for network in networks.values()
+        ):
+            raise UsageError(f"trainable_variables must return {_RETURNS['trainable_variables']}.")
+        for name in networks:
+            if not isinstance(name, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", name):
+                raise UsageError(f"trainable_variables: {name!r} cannot name a network's folder.")
+        return dict(networks)
+
+    def _missing(self, method: str) -> MissingMethodError:
+        return MissingMethodError(
+            f"{type(self).__name__} must define {method}(), returning {_RETURNS[method]}."
+        )
+
+
+def _interrupt(params: CallbackParam, signal_name: str) -> None:
+    params.interrupted = True
+    params.request_stop(signal_name)
+
+
+def _record(result: Any, params: CallbackParam) -> None:
+    if not isinstance(result, (tuple, list)) or len(result) not in (3, 4):
+        got = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"one {type(result).__name__}"
+        raise UsageError(
+            f"train_one_episode must return 3 or 4 values, {_RETURNS['train_one_episode']}, but it returned {got}."
+        )
+    params.loss = _mean(result[0], "train_one_episode", "the loss")
+    params.total_rewards = _mean(result[1], "train_one_episode", "the rewards")
+    steps = _plain(result[2])
+    try:
+        params.steps = steps if type(steps) is int else int(np.sum(steps))
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"train_one_episode must return a number as the steps, not {steps!r}.") from None
+    params.others = _plain(result[3]) if len(result) == 4 else None
+
+
+def _plain(value: Any) -> Any:
+    """Tensors as Python numbers, or as copies in NumPy: a result may share a Parameter's memory."""
+    if type(value) in (float, int):
+        return value
+    if type(value) in (tuple, list):
+        return type(value)([_plain(item) for item in value])
+    if isinstance(value, Tensor):
+        array = value.asnumpy()
+        return array.item() if array.size == 1 else array.copy()
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return value
+
+
+def _mean(value: Any, method: str, what: str) -> float:
+    value = _plain(value)
+    if isinstance(value, (float, numbers.Real)):
+        return float(value)
+    try:
+        return float(np.mean(value))
+    except (TypeError, ValueError):
+        raise UsageError(f"{method} must return a number as {what}, not {value!r}.") from None
