@@ -1,0 +1,87 @@
+"""The interface that algorithms step environments through."""
+
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.state import variable, zeros
+
+Outcome = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def snapshot(value: Tensor) -> Tensor:
+    """A Parameter's present value. The bare Parameter is an alias, which shows later assignments."""
+    return ops.maximum(value, value)
+
+
+class EnvBatch(nn.Cell):
+    """`n_envs` environments that step together, in a graph or eagerly, and reset themselves.
+
+    `obs` [n,*shape] is what to act on now, and `first` bool[n] says where it begins an episode.
+    """
+
+    compiled: bool
+
+    def __init__(
+        self,
+        n_envs: int,
+        observation_spec: ObservationSpec,
+        action_spec: ActionSpec,
+        max_episode_steps: int | None,
+    ) -> None:
+        super().__init__()
+        self.n_envs = n_envs
+        self.observation_spec = observation_spec
+        self.action_spec = action_spec
+        self.max_episode_steps = max_episode_steps
+        self.obs = zeros((n_envs, *observation_spec.shape), observation_spec.dtype)
+        self.first = variable(np.ones(n_envs), np.bool_)
+        self.everywhere = Tensor(np.ones(n_envs, np.bool_))
+
+    def advance(self, action: Tensor) -> Outcome:
+        """Act: (next_obs, reward f32[n], terminated bool[n], truncated bool[n], following_obs).
+
+        `next_obs` is the true successor, also at an episode's end. `following_obs` is the same, but for
+        the environments whose episode ended: there it is the first observation of the next one.
+        """
+        raise NotImplementedError
+
+    def commit(self, outcome: Outcome) -> dict[str, Tensor]:
+        """Move `obs` and `first` on to the outcome of `advance`, and give the transition."""
+        next_obs, reward, terminated, truncated, following_obs = outcome
+        obs = snapshot(self.obs)
+        first = ops.logical_or(self.first, self.first)
+        ops.assign(self.obs, following_obs)
+        ops.assign(self.first, ops.logical_or(terminated, truncated))
+        return {
+            "obs": obs,
+            "first": first,
+            "reward": reward,
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+
+    def step(self, action: Tensor) -> dict[str, Tensor]:
+        """`advance` and `commit`; the transition has the key "action" too."""
+        transition = self.commit(self.advance(action))
+        return {
+            "obs": transition["obs"],
+            "first": transition["first"],
+            "action": action,
+            "reward": transition["reward"],
+            "next_obs": transition["next_obs"],
+            "terminated": transition["terminated"],
+            "truncated": transition["truncated"],
+        }
+
+    def restart(self) -> None:
+        """Take every environment back to the first episode of its seed."""
+        raise NotImplementedError
+
+    def reseed(self, seed: int) -> None:
+        """Restart from a new seed. Call it from Python, not from a graph."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release the environments. A second call does nothing."""

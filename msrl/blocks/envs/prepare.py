@@ -1,0 +1,114 @@
+"""From a factory to environments that are ready to step. MindSpore is not imported here."""
+
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium
+
+from msrl.blocks.envs import ids, protocol, sources
+from msrl.blocks.envs.runner import Runner
+from msrl.errors import UsageError
+
+# The ids of the environments that an open batch is stepping. Two batches must never share one.
+_busy: set[int] = set()
+
+
+def _identity(env: Any) -> int:
+    return id(getattr(env, "unwrapped", env))
+
+
+def unshared(env: Any) -> Any:
+    """`env`, or a copy if a batch is stepping it: a factory may well be `lambda: env`."""
+    return sources.duplicate(env) if _identity(env) in _busy else env
+
+
+class _Lookalike(gymnasium.Env):
+    """An object that keeps Gymnasium's API without deriving from its class."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.metadata = getattr(env, "metadata", self.metadata)
+        self.render_mode = getattr(env, "render_mode", None)
+
+    def reset(self, **arguments: Any) -> Any:
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+class _FreshObservations(gymnasium.Wrapper):
+    """Copies of the observations. A frame stack keeps them, and an environment may reuse its array."""
+
+    def reset(self, **arguments: Any) -> Any:
+        observation, info = protocol.reset(self.env, **arguments)
+        return copy.deepcopy(observation), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = self.env.step(action)
+        return copy.deepcopy(observation), *rest
+
+
+def _from_old_gym(env: Any, render_mode: str | None) -> gymnasium.Env:
+    try:
+        from shimmy.openai_gym_compatibility import GymV21CompatibilityV0, GymV26CompatibilityV0
+    except ImportError as error:
+        raise UsageError(f"An environment of the old gym package needs {ids.install_hint('gym')}.") from error
+    release = tuple(int(part) for part in sys.modules["gym"].__version__.split(".")[:2])
+    takes = inspect.signature(env.unwrapped.reset).parameters.values()
+    if release >= (0, 26) and any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in takes):
+        return GymV26CompatibilityV0(env=env)
+    if not hasattr(env, "seed"):
+        env.seed = lambda seed: None  # shimmy calls it, and gym 0.26 no longer has a default.
+    return GymV21CompatibilityV0(env=env, render_mode=render_mode)
+
+
+def prepare(env: Any, frame_stack: int, render_mode: str | None = None) -> gymnasium.Env:
+    """`env` as a gymnasium.Env, with its frames stacked."""
+    name = type(env).__name__
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise UsageError(f"{name} is a vector of environments. Pass a single one, and set n_envs.")
+    if not sources.is_instance(env):
+        raise UsageError(f"The environment's factory returned {env!r:.80}, not a Gymnasium environment.")
+    for key in ("observation_space", "action_space"):
+        if getattr(env, key, None) is None:
+            raise UsageError(f"The environment {name} has no {key}. Set it in __init__.")
+    base = getattr(env, "unwrapped", env)
+    if render_mode and getattr(env, "render_mode", None) != render_mode:
+        base.render_mode = render_mode
+    if not isinstance(env, gymnasium.Env):
+        old = "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env)
+        env = _from_old_gym(env, render_mode) if old else _Lookalike(env)
+    already = protocol.stacked_frames(env)
+    if frame_stack in (1, already):
+        return env
+    if already > 1:
+        raise UsageError(f"frame_stack is {frame_stack}, but the environment stacks {already} frames itself.")
+    return gymnasium.wrappers.FrameStackObservation(_FreshObservations(env), frame_stack)
+
+
+def open_runner(envs: Iterable[Any], frame_stack: int, borrowed: Any = None) -> Runner:
+    """A Runner that owns `envs`, but for `borrowed`, which is its user's to close."""
+    with contextlib.ExitStack() as release:
+        ready = []
+        for env in map(unshared, envs):
+            _busy.add(_identity(env))
+            release.callback(_busy.discard, _identity(env))
+            ready.append(prepare(env, frame_stack))
+            if env is not borrowed:
+                release.callback(ready[-1].close)
+        runner = Runner(ready)
+        runner.release = release.pop_all()
+        return runner

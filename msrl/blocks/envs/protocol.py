@@ -1,0 +1,90 @@
+"""Gymnasium's API as it is read here: what an environment says about itself, and how it can get it wrong."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+
+from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+
+MASK_KEY = "action_mask"
+
+_LEAVE_OBSERVATIONS_ALONE = (
+    gymnasium.ActionWrapper,
+    gymnasium.RewardWrapper,
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.TimeLimit,
+)
+_OLD_API = "Update it, or derive it from gym.Env, which is converted."
+
+
+def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _layers(env.env)
+
+
+def name_of(env: gymnasium.Env) -> str:
+    return getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__)
+
+
+def time_limit(env: gymnasium.Env) -> int | None:
+    """The most steps that an episode can have, where a TimeLimit says so."""
+    limits = [getattr(layer, "_max_episode_steps", None) for layer in _layers(env)]
+    return min((int(limit) for limit in limits if limit), default=None)
+
+
+def stacked_frames(env: gymnasium.Env) -> int:
+    """How many consecutive frames an observation is, if they are padded with an episode's first."""
+    outermost = next(layer for layer in _layers(env) if not isinstance(layer, _LEAVE_OBSERVATIONS_ALONE))
+    if isinstance(outermost, wrappers.FrameStackObservation) and outermost.padding_type == "reset":
+        return int(outermost.stack_size)
+    return 1
+
+
+def reset(env: gymnasium.Env, **arguments: Any) -> tuple[Any, Mapping[str, Any]]:
+    """`env.reset`, with a clear error for the old API."""
+    try:
+        result = env.reset(**arguments)
+    except TypeError as error:
+        if not any(
+            f"reset() got an unexpected keyword argument {key!r}" in str(error) for key in _RESET_KEYS
+        ):
+            raise
+        raise EnvError(
+            f"{name_of(env)} has an old-style reset(); Gymnasium's is reset(self, *, seed=None, "
+            f"options=None). {_OLD_API}"
+        ) from error
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise EnvError(
+            f"{name_of(env)}.reset() must return (observation, info) with info a dict, but returned "
+            f"{result!r:.80}. A bare observation is the old style. {_OLD_API}"
+        )
+    return result
+
+
+_RESET_KEYS = ("seed", "options")
+
+
+def explain_failed_step(env: gymnasium.Env, error: Exception) -> None:
+    """Raise a clear error if `error` came from unpacking the result of an old-style `step`.
+
+    The unpacking happens in whichever wrapper lies next to the environment, so only its message tells.
+    """
+    if isinstance(error, ValueError) and "values to unpack (expected 5, got 4)" in str(error):
+        raise EnvError(
+            f"{name_of(env)}.step() returned an old-style tuple of 4 values; Gymnasium's is (observation, "
+            f"reward, terminated, truncated, info). {_OLD_API}"
+        ) from error
+
+
+def describe(env: gymnasium.Env) -> tuple[ObservationSpec, ActionSpec]:
+    """The environment's specs. With discrete actions this resets it, to see whether it gives masks."""
+    action_spec = ActionSpec.of(env.action_space)
+    masked = bool(action_spec.choices) and reset(env, seed=0)[1].get(MASK_KEY) is not None
+    mask_size = sum(action_spec.choices) if masked else 0
+    return ObservationSpec.of(env.observation_space, mask_size, stacked_frames(env)), action_spec

@@ -1,0 +1,157 @@
+"""Step Gymnasium environments of this process, from arrays to arrays. MindSpore is not imported here."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from msrl.blocks.envs import protocol
+from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.protocol import MASK_KEY
+from msrl.blocks.envs.spaces import ActionSpec
+
+Arrays = tuple[np.ndarray, ...]
+
+
+def _decoder(spec: ActionSpec) -> Callable[[np.ndarray], Any]:
+    """A function from a batch of actions to a sequence of them, as the environments take them."""
+    space = spec.space
+    if isinstance(space, Discrete) and space.start == 0:
+        return np.ndarray.tolist
+    if isinstance(space, Box) and space.dtype == np.float32 and len(space.shape) == 1:
+        return np.ndarray.copy  # The engine reuses its array, and an environment may keep or change it.
+    return lambda actions: [spec.decode(action) for action in actions]
+
+
+class Runner:
+    """Environments that step one after another. Each result is overwritten by the next call.
+
+    `release` closes them. MindSpore never lets go of a function that it has called from a graph, and so
+    of this object: `close` drops whatever is large.
+    """
+
+    def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
+        self.envs = list(envs)
+        self.release = contextlib.ExitStack()
+        self.name = protocol.name_of(envs[0])
+        self.observation_spec, self.action_spec = protocol.describe(envs[0])
+        self.max_episode_steps = protocol.time_limit(envs[0])
+        spec, n = self.observation_spec, len(envs)
+        for env in envs[1:]:
+            check_same_spaces(self, env.observation_space, env.action_space)
+        self.decode = _decoder(self.action_spec)
+        self.discrete = bool(self.action_spec.choices)
+        self.mask_starts = np.cumsum((0, *self.action_spec.choices[:-1]))
+        # A vector is copied as it is and checked afterwards; anything else goes through `encode`.
+        vector = isinstance(spec.space, Box) and spec.space.shape == spec.shape and not spec.images
+        self.vector_shape = spec.shape if vector else None
+        # Rewards and vectors share one array, so that one product with zeros finds any NaN or infinity.
+        self.floats = np.zeros(n + n * spec.shape[0] * vector, np.float32)
+        self.zeros = np.zeros_like(self.floats)
+        shape = (n, *spec.shape)
+        next_obs = self.floats[n:].reshape(shape) if vector else np.zeros(shape, spec.dtype)
+        self.following_obs = np.zeros_like(next_obs)
+        flags = (np.zeros(n, np.bool_), np.zeros(n, np.bool_))
+        self.results: Arrays = (next_obs, self.floats[:n], *flags, next_obs)
+
+    def restart(self, seeds: Sequence[int]) -> np.ndarray:
+        """Reset each environment with its seed, and give the observations."""
+        self._check_open()
+        for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
+            self.following_obs[index] = self._encode(*protocol.reset(env, seed=seed), ended=False)
+        return self.following_obs
+
+    def step(self, actions: np.ndarray) -> Arrays:
+        """The arrays of `EnvBatch.advance`. This runs at every step of training: keep it lean."""
+        next_obs, rewards, terminations, truncations, _ = results = self.results
+        decoded = self.decode(actions)
+        any_ended = False
+        index = -1
+        for index, env in enumerate(self.envs):
+            try:
+                obs, reward, terminated, truncated, info = env.step(decoded[index])
+            except ValueError as error:
+                protocol.explain_failed_step(env, error)
+                raise
+            try:
+                rewards[index] = reward
+                terminations[index] = terminated
+                truncations[index] = truncated
+                ended = terminated or truncated
+                plain = type(obs) is np.ndarray and obs.shape == self.vector_shape and MASK_KEY not in info
+                if plain:
+                    next_obs[index] = obs
+            except (TypeError, ValueError) as error:
+                raise EnvError(
+                    f"{self.name}.step() must return an observation of numbers, one number as the reward, "
+                    f"two booleans and a dict, but returned ({obs!r:.60}, {reward!r:.60}, "
+                    f"{terminated!r:.60}, {truncated!r:.60}, {info!r:.60})."
+                ) from error
+            if not plain:
+                next_obs[index] = self._encode(obs, info, ended, actions[index])
+            if ended:
+                any_ended = True
+        if self.floats.dot(self.zeros) or index < 0:
+            self._explain_floats(actions)
+        return self._reset_ended() if any_ended else results
+
+    def _reset_ended(self) -> Arrays:
+        next_obs, rewards, terminations, truncations, _ = self.results
+        self.following_obs[:] = next_obs
+        for index in np.flatnonzero(terminations | truncations).tolist():
+            self.following_obs[index] = self._encode(*protocol.reset(self.envs[index]), ended=False)
+        return next_obs, rewards, terminations, truncations, self.following_obs
+
+    def _encode(self, obs: Any, info: Any, ended: bool, action: Any = 0) -> np.ndarray:
+        spec = self.observation_spec
+        mask = info.get(MASK_KEY) if self.discrete and isinstance(info, Mapping) else None
+        try:
+            encoded = spec.encode(obs, mask)
+        except EnvError as error:
+            raise self._fault(str(error), action) from None
+        if mask is None:
+            return encoded
+        if not spec.mask_size:
+            raise self._fault(f"It gave info[{MASK_KEY!r}], but not from its first reset(), which must too.")
+        flags = encoded[-spec.mask_size :]
+        if not np.maximum.reduceat(flags, self.mask_starts).all():
+            if not ended:
+                raise self._fault(f"The action mask {mask!r:.120} allows no action, yet the episode goes on.")
+            flags[:] = 1  # Nothing acts on a final observation, but a maximum over no actions is NaN.
+        return encoded
+
+    def _explain_floats(self, actions: np.ndarray) -> None:
+        self._check_open()
+        next_obs, rewards = self.results[:2]
+        for obs, reward, action in zip(next_obs, rewards, actions, strict=True):
+            if self.vector_shape:
+                self._encode(obs, {}, True, action)
+            if not math.isfinite(reward):
+                raise self._fault(f"The reward is {'NaN' if math.isnan(reward) else 'infinite'}.", action)
+
+    def _fault(self, message: str, action: Any = 0) -> EnvError:
+        if not np.isfinite(action).all():
+            message += f" The action was {action}, so the policy has diverged: try a lower learning_rate."
+        return EnvError(f"{self.name}: {message}")
+
+    def _check_open(self) -> None:
+        if not self.envs:
+            raise EnvError(f"The {self.name} environments have been closed.")
+
+    def close(self) -> None:
+        self.envs = []
+        self.release.close()
+
+
+def check_same_spaces(first: Any, observation_space: gymnasium.Space, action_space: gymnasium.Space) -> None:
+    """Refuse an environment whose spaces are not those of the specs that `first` has."""
+    wanted = (first.observation_spec.space, first.action_spec.space)
+    if (observation_space, action_space) != wanted:
+        raise EnvError(
+            f"The environments of a batch must have the same spaces, but one has {wanted} and another "
+            f"{(observation_space, action_space)}."
+        )

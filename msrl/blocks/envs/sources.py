@@ -1,0 +1,173 @@
+"""From what a user names as the environment to a function that makes it. MindSpore is not imported here."""
+
+import copy
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from msrl.blocks.envs import ids
+from msrl.errors import UsageError, suggestion
+
+Factory = Callable[[], Any]
+
+
+def resolve(env: Any) -> Any:
+    """What a name stands for: an EnvSpec, a class, a factory or an instance. Other things pass through."""
+    if not isinstance(env, str):
+        return env
+    where, _, name = ids.canonical_id(env).rpartition(":")
+    if not where:
+        return _portable_spec(name)
+    module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    if hasattr(module, name):
+        return getattr(module, name)
+    try:
+        return _portable_spec(ids.registered_id(name))
+    except UsageError as error:
+        if not name.isidentifier():
+            raise UsageError(f"Importing {where} did not register {name}. {error}") from None
+    defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+    raise UsageError(f"{where} has no {name!r}. {suggestion(name, defined) if defined else ''}".strip())
+
+
+def _portable_spec(env_id: str) -> EnvSpec:
+    """An id's entry in the registry, in a form that a worker can use without that registry."""
+    spec = gymnasium.registry[env_id]
+    if isinstance(spec.entry_point, str):
+        module = spec.entry_point.partition(":")[0]
+        if module == "__main__" or module in cloudpickle.list_registry_pickle_by_value():
+            return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return spec
+
+
+def _search_last(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def _import_module(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name!r} is neither the name of a module nor a path that ends in .py.")
+    _search_last(os.getcwd())  # An installed command, unlike `python`, does not search there.
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(
+            f"The environment's module {name!r} is neither installed nor in {os.getcwd()}. "
+            "Install it, or name its file: path/to/file.py:Class."
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"msrl_env_file_{zlib.crc32(os.fsencode(path)):08x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        _search_last(str(path.parent))
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        cloudpickle.register_pickle_by_value(module)  # A worker could not import it by this name.
+    return sys.modules[name]
+
+
+def is_instance(source: Any) -> bool:
+    """Whether `source` is an environment, as opposed to something that makes one."""
+    return not isinstance(source, type) and hasattr(source, "step") and hasattr(source, "reset")
+
+
+def is_atari(source: Any) -> bool:
+    return isinstance(source, EnvSpec) and str(source.entry_point).startswith("ale_py.")
+
+
+def factory_of(source: Any, env_kwargs: dict[str, Any], render_mode: str | None = None) -> Factory:
+    """A function that makes a new environment from a resolved `source`, and can be sent to a worker."""
+    if isinstance(source, EnvSpec):
+        rendering = {"render_mode": render_mode} if render_mode else {}
+        return functools.partial(_make_registered, source, {**env_kwargs, **rendering})
+    if is_instance(source):
+        if env_kwargs:
+            raise UsageError("env_kwargs cannot change an environment that is already made. Pass its class.")
+        return functools.partial(duplicate, source)
+    if not callable(source):
+        raise UsageError(
+            "The environment must be an id, a Gymnasium environment, a CompiledEnv, or a class or function "
+            f"that makes one; got {source!r:.80}."
+        )
+    signature = inspect.signature(source)
+    if render_mode and "render_mode" in signature.parameters:
+        env_kwargs = {**env_kwargs, "render_mode": render_mode}
+    try:
+        signature.bind(**env_kwargs)
+    except TypeError as error:
+        name = getattr(source, "__name__", "The environment's factory")
+        raise UsageError(
+            f"{name}{signature} cannot be called with env_kwargs={env_kwargs}: {error}."
+        ) from None
+    return functools.partial(source, **env_kwargs)
+
+
+def duplicate(env: Any) -> Any:
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        raise UsageError(
+            f"Evaluation and n_envs above 1 need copies of the environment, and {type(env).__name__} cannot "
+            f"be copied ({error}). Pass a factory, a function that makes a new one: env=lambda: MyEnv(...)."
+        ) from error
+
+
+def _make_registered(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env:
+    # These two wrappers would cost time at every step, to check what the runner checks or ensures.
+    spec = dataclasses.replace(spec, disable_env_checker=True, order_enforce=False)
+    try:
+        with warnings.catch_warnings():
+            # Importing Box2D gives these, and crashes the interpreter where warnings are errors.
+            warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+            return _make_atari(spec, env_kwargs) if is_atari(spec) else gymnasium.make(spec, **env_kwargs)
+    except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        for extra, package in [("box2d", ".envs.box2d"), ("mujoco", ".envs.mujoco"), ("atari", "ale_py")]:
+            if package in str(spec.entry_point):
+                raise UsageError(f"{spec.id} needs {ids.install_hint(extra)}.") from error
+        raise UsageError(f"{spec.id} needs a package that is not installed: {error}") from error
+    except TypeError as error:
+        if not any(f"unexpected keyword argument {key!r}" in str(error) for key in env_kwargs):
+            raise
+        raise UsageError(f"{spec.id} does not take env_kwargs={env_kwargs}: {error.__cause__}.") from error
+
+
+def _make_atari(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env:
+    """Up to 30 no-ops, 4 frames a step, grey, 84x84. Rewards are the game's, and an episode is a game."""
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    if env_kwargs.get("obs_type") == "ram":
+        return gymnasium.make(spec, **env_kwargs)
+    options = {"obs_type": "grayscale", **spec.kwargs, "frameskip": 4, **env_kwargs}
+    frame_skip, limit = options.pop("frameskip"), options.pop("max_episode_steps", None)
+    env: gymnasium.Env = gymnasium.wrappers.AtariPreprocessing(
+        gymnasium.make(spec, frameskip=1, **options),
+        frame_skip=frame_skip,
+        grayscale_obs=options["obs_type"] == "grayscale",
+    )
+    limit = limit or (options.get("max_num_frames_per_episode") or 0) // frame_skip
+    return gymnasium.wrappers.TimeLimit(env, limit) if limit else env

@@ -1,0 +1,238 @@
+"""Gymnasium's spaces as the plain arrays that networks and buffers work on."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from msrl.blocks.envs.errors import EnvError
+from msrl.errors import UsageError
+
+Keys = tuple[Any, ...]
+Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+
+
+def _leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf]]:
+    """The spaces at the ends of nested Dicts and Tuples, each with the keys that lead to it."""
+    if isinstance(space, Dict | Tuple):
+        children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+        for key, child in children:
+            yield from _leaves(child, role, (*keys, key))
+    elif isinstance(space, Leaf):
+        yield keys, space
+    else:
+        raise UsageError(
+            f"The space of {_name(role, keys)} is {space!r}, which is not supported. Use gymnasium.spaces' "
+            "Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+        )
+
+
+def _name(role: str, keys: Keys) -> str:
+    return f"the {role}" + "".join(f"[{key!r}]" for key in keys)
+
+
+def _choices(leaf: Leaf) -> list[int]:
+    """How many values each element of a discrete space has."""
+    if isinstance(leaf, Discrete):
+        return [int(leaf.n)]
+    if isinstance(leaf, MultiDiscrete):
+        return leaf.nvec.ravel().tolist()
+    return [2] * math.prod(leaf.shape)
+
+
+def _image_axes(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
+    """The transposition that puts an image's height and width last, or None for what is no image."""
+    if not (isinstance(leaf, Box) and leaf.dtype == np.uint8):
+        return None
+    if (leaf.low != 0).any() or (leaf.high != 255).any():
+        return None
+    stacked = stacked or len(leaf.shape) == 4
+    frame = leaf.shape[stacked:]
+    if len(frame) not in (2, 3):
+        return None
+    if len(frame) == 3 and frame[2] <= frame[0]:  # The channels are at the shorter end.
+        return (0, 3, 1, 2) if stacked else (2, 0, 1)
+    return tuple(range(len(leaf.shape)))
+
+
+class _Part:
+    """One leaf of an observation, and how it is written into the encoded array."""
+
+    def __init__(self, keys: Keys, leaf: Leaf, stacked: bool) -> None:
+        self.keys = keys
+        self.name = _name("observation", keys)
+        self.leaf = leaf
+        self.shape: tuple[int, ...] = leaf.shape or ()
+        self.size = math.prod(self.shape)
+        self.axes = _image_axes(leaf, stacked)
+        self.one_hot = isinstance(leaf, Discrete | MultiDiscrete)
+        if isinstance(leaf, Discrete | MultiDiscrete):
+            self.choices = np.array(_choices(leaf))
+            self.lowest = np.ravel(leaf.start).astype(np.int64)
+            self.offsets = np.cumsum(self.choices) - self.choices
+            self.size = int(self.choices.sum())
+
+    def image_shape(self) -> tuple[int, int, int]:
+        *channels, height, width = (self.shape[axis] for axis in self.axes or ())
+        return math.prod(channels), height, width
+
+    def read(self, observation: Any) -> np.ndarray:
+        try:
+            for key in self.keys:
+                observation = observation[key]
+        except (LookupError, TypeError):
+            raise EnvError(f"The observation space promises {self.name}, which is missing.") from None
+        try:
+            value = np.asarray(observation)
+        except ValueError:
+            value = np.array(None)
+        if value.dtype.kind not in "biuf":
+            raise EnvError(f"Expected numbers of shape {self.shape} as {self.name}, got {observation!r:.80}.")
+        if value.shape != self.shape and not (value.size == 1 == math.prod(self.shape)):
+            raise EnvError(f"The shape of {self.name} is {value.shape}, but its space says {self.shape}.")
+        if value.dtype.kind == "f" and not (np.abs(value) <= _FLOAT32_MAX).all():
+            fault = "NaN" if np.isnan(value).any() else "infinity (as float32)"
+            raise EnvError(f"There is {fault} in {self.name}: {np.array2string(value, threshold=20)}.")
+        return value.reshape(self.shape)
+
+    def write(self, observation: Any, out: np.ndarray) -> None:
+        value = self.read(observation)
+        if self.one_hot:
+            index = value.ravel() - self.lowest
+            if ((index < 0) | (index >= self.choices) | (index % 1 != 0)).any():
+                raise EnvError(f"The value of {self.name} is {value}, outside its space {self.leaf}.")
+            out[:] = 0
+            out[self.offsets + index.astype(np.int64)] = 1
+        else:
+            out[:] = (value.transpose(self.axes) if self.axes else value).ravel()
+
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def flat_mask(mask: Any, size: int) -> np.ndarray:
+    """An action mask as bool[size]. It may come in pieces, one for each element of the action."""
+    flags = np.array(_numbers(mask))
+    if flags.dtype.kind not in "biuf" or flags.shape != (size,) or not ((flags == 0) | (flags == 1)).all():
+        raise EnvError(f"The action mask must hold {size} zeros and ones, one a choice; got {mask!r:.120}.")
+    return flags.astype(bool)
+
+
+def _numbers(nested: Any) -> list[Any]:
+    if isinstance(nested, Mapping):
+        nested = list(nested.values())
+    if isinstance(nested, tuple | list):
+        return [number for piece in nested for number in _numbers(piece)]
+    return np.ravel(nested).tolist()
+
+
+@dataclass(frozen=True)
+class ObservationSpec:
+    """An observation as one array.
+
+    A lone image without a mask is uint8 [C,H,W]; its channels are `frame_stack` frames, oldest first.
+    Anything else is a float32 vector: the pixels of each of `images` (CHW, 0 to 255), then the other
+    leaves, the discrete ones one-hot, then `mask_size` flags that are 1 for an allowed action.
+    """
+
+    space: Space
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    images: tuple[tuple[int, int, int], ...]
+    mask_size: int
+    frame_stack: int
+    _parts: tuple[_Part, ...] = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, space: Space, mask_size: int = 0, frame_stack: int = 1) -> "ObservationSpec":
+        """With a `frame_stack` above 1, `space` is the stacked one: its first axis counts the frames."""
+        stacked = frame_stack > 1 and isinstance(space, Box) and space.shape[:1] == (frame_stack,)
+        parts = [_Part(keys, leaf, stacked) for keys, leaf in _leaves(space, "observation")]
+        parts.sort(key=lambda part: part.axes is None)
+        images = tuple(part.image_shape() for part in parts if part.axes)
+        if images and isinstance(space, Box) and not mask_size:
+            frames = frame_stack if stacked else 1
+            return cls(space, images[0], np.dtype(np.uint8), images, 0, frames, tuple(parts))
+        size = sum(part.size for part in parts)
+        if size == 0:
+            raise UsageError(f"The observation space {space} is empty.")
+        return cls(space, (size + mask_size,), np.dtype(np.float32), images, mask_size, 1, tuple(parts))
+
+    @property
+    def image_axes(self) -> tuple[int, ...] | None:
+        """For a space that is one image, the transposition that puts its height and width last."""
+        return self._parts[0].axes if isinstance(self.space, Box) else None
+
+    def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        """A new array of `shape` and `dtype`. Without `action_mask`, every action is allowed."""
+        out = np.empty(math.prod(self.shape), self.dtype)
+        start = 0
+        for part in self._parts:
+            part.write(observation, out[start : start + part.size])
+            start += part.size
+        if self.mask_size:
+            out[start:] = 1 if action_mask is None else flat_mask(action_mask, self.mask_size)
+        return out.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """An action as one array: int32 [] or [K], counted from 0, or float32 [D] in the environment's units."""
+
+    space: Space
+    kind: Literal["discrete", "multi-discrete", "continuous"]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    choices: tuple[int, ...]
+    low: np.ndarray = field(compare=False)
+    high: np.ndarray = field(compare=False)
+
+    @classmethod
+    def of(cls, space: Space) -> "ActionSpec":
+        leaves = [leaf for _, leaf in _leaves(space, "action")]
+        boxes = [leaf for leaf in leaves if isinstance(leaf, Box)]
+        if not any(math.prod(leaf.shape or ()) for leaf in leaves):
+            raise UsageError(f"The action space {space} is empty.")
+        if len(boxes) == len(leaves):
+            with np.errstate(over="ignore"):
+                low = np.concatenate([box.low.ravel() for box in boxes]).astype(np.float32)
+                high = np.concatenate([box.high.ravel() for box in boxes]).astype(np.float32)
+            return cls(space, "continuous", low.shape, np.dtype(np.float32), (), low, high)
+        if boxes:
+            raise UsageError(
+                f"The action space {space} mixes discrete and continuous parts, which no algorithm here "
+                "serves. Make it all one or the other with a gymnasium.ActionWrapper."
+            )
+        choices = tuple(count for leaf in leaves for count in _choices(leaf))
+        low, high = np.zeros(len(choices), np.float32), np.array(choices, np.float32) - 1
+        if isinstance(space, Discrete):
+            return cls(space, "discrete", (), np.dtype(np.int32), choices, low, high)
+        return cls(space, "multi-discrete", low.shape, np.dtype(np.int32), choices, low, high)
+
+    def decode(self, array: Any) -> Any:
+        """The action as the environment takes it. It shares no memory with `array`."""
+        return _assemble(self.space, np.ravel(array))[0]
+
+
+def _assemble(space: Any, values: np.ndarray) -> tuple[Any, np.ndarray]:
+    """A member of `space` made from the first of `values`, and the values that are left."""
+    if isinstance(space, Discrete):
+        return int(values[0]) + int(space.start), values[1:]
+    if isinstance(space, Dict | Tuple):
+        members = []
+        for child in space.values() if isinstance(space, Dict) else space:
+            member, values = _assemble(child, values)
+            members.append(member)
+        return (dict(zip(space, members, strict=True)) if isinstance(space, Dict) else tuple(members)), values
+    size = math.prod(space.shape)
+    member = values[:size].reshape(space.shape)
+    if isinstance(space, MultiDiscrete):
+        member = member + space.start
+    elif isinstance(space, Box) and space.dtype != np.float32:
+        # A bound that was rounded to float32 can lie just outside the space.
+        member = member.astype(np.float64) if space.dtype.kind == "f" else np.rint(member)
+        member = np.clip(member, space.low, space.high)
+    return np.array(member, space.dtype), values[size:]

@@ -1,0 +1,194 @@
+"""Step Gymnasium environments in subprocesses. MindSpore is not imported here.
+
+A worker is a fresh interpreter that gets its factory by cloudpickle. A fork would inherit MindSpore's
+threads in mid-flight, and multiprocessing's spawn would run the user's script again.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.prepare import open_runner
+from msrl.blocks.envs.runner import Arrays, check_same_spaces
+from msrl.blocks.envs.sources import Factory
+from msrl.errors import UsageError
+
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve(*sys.argv[1:3])"
+_WATCH_SECONDS = 0.2
+_GRACE_SECONDS = 3.0  # for an environment to close, before its worker is killed
+
+
+class WorkerTraceback(Exception):
+    """The traceback of an exception in a worker, shown as that exception's cause."""
+
+
+class _Worker:
+    """The parent's end of one subprocess, which steps the environments `rows` of the batch."""
+
+    def __init__(self, rows: slice) -> None:
+        self.rows = rows
+        self.unanswered = 0
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # The terminal's Ctrl-C is for the parent, which saves first.
+            )
+        self.readable = select.poll()
+        self.readable.register(self.connection, select.POLLIN)
+
+    def ask(self, method: str, argument: Any) -> None:
+        while self.unanswered:  # An error or an interrupt kept the last answer from being read.
+            self._receive()
+        try:
+            self.connection.send((method, argument))
+        except OSError:
+            raise self._died() from None
+        self.unanswered += 1
+
+    def answer(self) -> Any:
+        result, failure = self._receive()
+        if failure is None:
+            return result
+        pickled, summary, trace = failure
+        try:
+            error = pickle.loads(pickled)
+        except Exception:
+            error = EnvError(f"An environment in a worker raised {summary}")
+        raise error from WorkerTraceback(f"in process {self.process.pid}\n{trace}")
+
+    def _receive(self) -> Any:
+        # The end of the pipe alone would not tell of a death: the worker's own children may hold it open.
+        while not self.readable.poll(1000 * _WATCH_SECONDS):
+            if self.process.poll() is not None:
+                raise self._died()
+        try:
+            message = self.connection.recv()
+        except (EOFError, OSError):
+            raise self._died() from None
+        self.unanswered -= 1
+        return message
+
+    def _died(self) -> EnvError:
+        self.reap(time.monotonic() + _GRACE_SECONDS)
+        code = self.process.returncode
+        how = f"by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
+        return EnvError(
+            f"The environment worker with process id {self.process.pid} ended {how}. Its environment may "
+            "have crashed or run out of memory; with env_workers=0 it runs in the main process."
+        )
+
+    def reap(self, deadline: float) -> None:
+        try:
+            self.process.wait(max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+
+class WorkerPool:
+    """A Runner whose environments are shared out among subprocesses. The results are the same."""
+
+    def __init__(self, factory: Factory, n_envs: int, n_workers: int, frame_stack: int) -> None:
+        try:
+            pickled = cloudpickle.dumps(factory)
+        except Exception as error:
+            raise UsageError(
+                f"The environment cannot be sent to a worker ({error}). Pass a factory, a function that "
+                "makes it from nothing, or set env_workers=0."
+            ) from error
+        self.workers: list[_Worker] = []
+        try:
+            for rows in np.array_split(range(n_envs), min(n_workers, n_envs)):
+                self.workers.append(_Worker(slice(rows[0], rows[-1] + 1)))
+            for worker in self.workers:
+                worker.ask("open", (pickled, worker.rows.stop - worker.rows.start, frame_stack))
+            first, *others = (pickle.loads(worker.answer()) for worker in self.workers)
+            self.observation_spec, self.action_spec, self.max_episode_steps = first
+            for observation_spec, action_spec, _ in others:
+                check_same_spaces(self, observation_spec.space, action_spec.space)
+        except BaseException:
+            self.close()
+            raise
+
+    def _ask_all(self, method: str, batch: Any) -> list[Any]:
+        if not self.workers:
+            raise EnvError("The environments have been closed.")
+        for worker in self.workers:
+            worker.ask(method, batch[worker.rows])
+        return [worker.answer() for worker in self.workers]
+
+    def restart(self, seeds: Sequence[int]) -> np.ndarray:
+        return np.concatenate(self._ask_all("restart", seeds))
+
+    def step(self, actions: np.ndarray) -> Arrays:
+        return tuple(np.concatenate(parts) for parts in zip(*self._ask_all("step", actions), strict=True))
+
+    def close(self) -> None:
+        workers, self.workers = self.workers, []
+        for worker in workers:
+            with contextlib.suppress(OSError):
+                worker.connection.send(("close", None))
+            worker.connection.close()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for worker in workers:
+            worker.reap(deadline)
+
+
+def _die_with(parent: int) -> None:
+    """End this worker and its children once the parent is gone, even if an environment is stuck."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    time.sleep(_GRACE_SECONDS / 3)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _failure(error: Exception) -> tuple[bytes, str, str]:
+    try:
+        pickled = cloudpickle.dumps(error)
+    except Exception:
+        pickled = b""
+    return pickled, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+
+
+def serve(descriptor: str, parent: str) -> None:
+    """A worker's life: answer requests until the parent closes the pool or is gone."""
+    # A scheduler signals every process of a job, and the parent needs its workers until it has saved.
+    # SIG_IGN would be inherited by the programs that an environment starts; a handler is not.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_die_with, args=(int(parent),), daemon=True).start()
+    os.set_inheritable(int(descriptor), False)
+    connection = Connection(int(descriptor))
+    with contextlib.ExitStack() as release, contextlib.suppress(EOFError, ConnectionError):
+        while (request := connection.recv())[0] != "close":
+            method, argument = request
+            try:
+                if method == "open":
+                    pickled, n_envs, frame_stack = argument
+                    factory = pickle.loads(pickled)
+                    runner = open_runner((factory() for _ in range(n_envs)), frame_stack)
+                    release.callback(runner.close)
+                    specs = (runner.observation_spec, runner.action_spec, runner.max_episode_steps)
+                    answer: Any = (cloudpickle.dumps(specs), None)
+                else:
+                    answer = (getattr(runner, method)(argument), None)
+            except Exception as error:
+                answer = (None, _failure(error))
+            connection.send(answer)
