@@ -1,0 +1,113 @@
+"""A stochastic policy with a state-value network, and the learner of PG, A2C, PPO and PPOOffPolicy."""
+
+from typing import Literal
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+from pydantic import Field
+
+from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.blocks.distributions import apply_mask, distribution_for
+from msrl.blocks.losses import same_shape, squared_error, standardize
+from msrl.blocks.normalizers import ObservationNormalizer
+from msrl.blocks.optimizers import Adam
+from msrl.blocks.policy import Fields, Policy
+from msrl.blocks.random import RandomStream
+from msrl.blocks.settings import Real
+
+
+class ActorCriticSettings(AlgorithmSettings):
+    activation: Literal["relu", "tanh", "elu", "silu"] = Field("tanh", description="Of the hidden layers")
+    max_grad_norm: Real | None = Field(0.5, gt=0, description="Limit of the gradients' joint norm")
+    ent_coef: Real = Field(0.0, ge=0, description="Weight of the entropy bonus")
+    vf_coef: Real = Field(0.5, ge=0, description="Weight of the value loss")
+    normalize_advantage: bool = Field(True, description="Standardise the advantages of each batch")
+    log_std_init: Real = Field(0.0, description="First log spread of continuous actions, whose bounds are ±1")
+
+
+class ActorCriticPolicy(Policy):
+    """Two separate networks behind one observation normaliser, which is saved with them."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.observations, setup.actions)
+        normalize = (
+            getattr(setup.settings, "normalize_observations", False) and len(setup.observations.shape) == 1
+        )
+        self.normalizer = ObservationNormalizer(setup.observations) if normalize else None
+        self.distribution = distribution_for(setup.actions, setup.settings.log_std_init)
+        self.actor = setup.network("policy", self.distribution.size, gain=0.01)
+        self.critic = setup.network("critic", 1)
+        self.output_names = ("action", "value") if self.continuous else ("action", "value", "probabilities")
+
+    def _normalized(self, obs: Tensor) -> Tensor:
+        return obs if self.normalizer is None else self.normalizer(obs)
+
+    def update_normalizer(self, obs: Tensor) -> None:
+        if self.normalizer is not None:
+            self.normalizer.moments.add(obs)
+
+    def head(self, obs: Tensor) -> Tensor:
+        """The logits or means [B, size] that the distribution takes."""
+        return apply_mask(self.actor(self._normalized(obs)), obs, self.mask_size)
+
+    def value(self, obs: Tensor) -> Tensor:
+        """The value [B] of each observation."""
+        return self.critic(self._normalized(obs)).reshape(-1)
+
+    def greedy(self, obs: Tensor) -> Tensor:
+        return self.distribution.mode(self.head(obs))
+
+    def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+        head = self.head(obs)
+        action = self.distribution.sample(head, random)
+        return {
+            "action": action,
+            "log_prob": self.distribution.log_prob(head, action),
+            "value": self.value(obs),
+        }
+
+    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+        """The untrained policy is random enough, and its log-probabilities are needed."""
+        return self.explore(obs, random, settings)
+
+    def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:
+        both = (self.construct(obs), self.value(obs))
+        return both if self.continuous else both + (self.distribution.probabilities(self.head(obs)),)
+
+
+def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """The score-function loss of each row."""
+    same_shape(log_prob, advantage)
+    return -log_prob * advantage
+
+
+class ActorCriticLearner(nn.Cell):
+    """One update on a batch with obs, action, advantage, return and weight. Returns the loss."""
+
+    def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
+        super().__init__()
+        s = setup.settings
+        self.policy = policy
+        self.ent_coef, self.vf_coef, self.normalize_advantage = s.ent_coef, s.vf_coef, s.normalize_advantage
+        self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm, epsilon=1e-5)
+        self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights)
+
+    def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, now: Fields) -> Tensor:
+        return policy_gradient_loss(log_prob, advantage)
+
+    def loss(self, batch: Fields, advantage: Tensor, now: Fields) -> Tensor:
+        head, distribution = self.policy.head(batch["obs"]), self.policy.distribution
+        losses = self.policy_loss(distribution.log_prob(head, batch["action"]), advantage, batch, now)
+        losses = losses + self.vf_coef * squared_error(self.policy.value(batch["obs"]), batch["return"])
+        if self.ent_coef:
+            losses = losses - self.ent_coef * distribution.entropy(head)
+        return ops.mean(losses * batch["weight"])
+
+    def update(self, batch: Fields, now: Fields) -> Tensor:
+        advantage = standardize(batch["advantage"]) if self.normalize_advantage else batch["advantage"]
+        loss, gradients = self.loss_and_gradients(batch, advantage, now)
+        self.optimizer(gradients, now["learning_rate"])
+        return loss
+
+    def construct(self, batch: Fields, now: Fields) -> Tensor:
+        return self.update(batch, now)

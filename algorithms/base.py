@@ -1,0 +1,272 @@
+"""The Trainer that the built-in algorithms share: building a run, one call of collecting, and evaluation."""
+
+import contextlib
+import numbers
+import os
+from typing import Any, ClassVar
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from msrl import algorithms
+from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
+from msrl.blocks.commander import Commander
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.make import make_envs
+from msrl.blocks.policy import Fields
+from msrl.blocks.random import seed_sequence
+from msrl.blocks.state import variable, write, zeros
+from msrl.engine.jit import jit
+from msrl.errors import UsageError
+from msrl.trainer.handler import EVAL, MSRL, Actor
+from msrl.trainer.trainer import Trainer
+
+Tensors = tuple[Tensor, ...]
+
+
+class Algorithm(Trainer):
+    """An algorithm names its Settings, policy and learner; its family (off- or on-policy) gives the loop.
+
+    `policy_class(setup)` is a Policy. `learner_class(policy, setup)` is a Cell that takes a batch and the
+    Commander's settings and makes one update.
+    """
+
+    Settings: ClassVar[type[AlgorithmSettings]]
+    policy_class: ClassVar[Any]
+    learner_class: ClassVar[Any]
+    action_kinds: ClassVar[tuple[str, ...]]
+    remembered: ClassVar[tuple[str, ...]] = ()  # what `explore` gives beside "action", to be stored with it
+    needs_bounds: ClassVar[bool] = False
+    orthogonal_weights: ClassVar[bool] = False
+
+    @classmethod
+    def build(
+        cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None, engine: str | None = None
+    ) -> "Algorithm":
+        """A trainer for `env`: an id, an environment or a function that makes one.
+
+        `settings` is a dict, the path of a YAML file or an instance of `cls.Settings`.
+        """
+        s = cls.Settings.resolve(settings)
+        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
+            raise UsageError(f"seed should be a whole number from 0, but it is {seed!r}.")
+        how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
+        with contextlib.ExitStack() as on_error:
+            train_env = make_envs(env, s.n_envs, seed, "train", workers=s.env_workers, **how)
+            on_error.callback(train_env.close)
+            cls._check_actions(train_env)
+            eval_env = make_envs(env, s.eval_episodes if train_env.compiled else 1, seed, "eval", **how)
+            on_error.callback(eval_env.close)
+            setup = Setup(s, train_env, int(seed), model, cls.orthogonal_weights)
+            policy = cls.policy_class(setup)
+            actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"))
+            learner = cls.learner_class(policy, setup)
+            setup.check_models_used()
+            buffer = cls.make_buffer(train_env, setup)
+            handler = MSRL(env=train_env, eval_env=eval_env, actor=actor, learner=learner, buffer=buffer)
+            trainer = cls(handler, setup, engine)
+            on_error.pop_all()
+        return trainer
+
+    @classmethod
+    def _serves(cls, env: EnvBatch) -> bool:
+        spec = env.action_spec
+        if spec.kind not in cls.action_kinds:
+            return False
+        return not cls.needs_bounds or bool(np.isfinite([spec.low, spec.high]).all())
+
+    @classmethod
+    def _check_actions(cls, env: EnvBatch) -> None:
+        if not cls._serves(env):
+            able = [name for name in algorithms.NAMES if algorithms.trainer_class(name)._serves(env)]
+            kind = env.action_spec.kind
+            raise UsageError(
+                f"{cls.__name__.removesuffix('Trainer')} cannot serve this environment's "
+                f"{'unbounded' if kind in cls.action_kinds else kind} actions. These can: {', '.join(able)}."
+            )
+
+    def __init__(self, msrl: MSRL, setup: Setup, engine: str | None = None) -> None:
+        super().__init__(msrl, engine)
+        self.settings = setup.settings
+        self.seed = setup.seed
+        self.n_envs = setup.n_envs
+        self.clip_reward = setup.settings.clip_reward
+        self.step_limit = variable(MAX_STEPS, np.int32)
+        self.call_steps = variable(0, np.int32)
+        self.losses = zeros((2,))  # of this call's updates: their sum and their number
+        self.scores = _Scores(msrl.eval_env, setup.settings)
+        self.choice_fields = ("action", *self.remembered)
+        # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop, and the
+        # steps between the environment's are compiled one by one.
+        on_device = ms.get_context("device_target") != "CPU" or os.environ.get("MSRL_HOST_LOOP") == "1"
+        self.host_loop = on_device and not msrl.env.compiled
+
+    # What a family of algorithms gives.
+
+    @classmethod
+    def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
+        raise NotImplementedError
+
+    def episode_statistics(self) -> Any:
+        raise NotImplementedError
+
+    def collecting(self) -> Tensor:
+        """Whether this call takes another step."""
+        raise NotImplementedError
+
+    def choose(self, obs: Tensor) -> Fields:
+        raise NotImplementedError
+
+    def observe(self, transition: Fields) -> None:
+        """Take in a step, which the Commander has counted already."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Runs after the last step of a call."""
+
+    # Training.
+
+    def train_one_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        """Mean loss, mean return, steps taken, and (episodes ended, their mean length, updates so far)."""
+        return self._episode() if self.host_loop else self._compiled_episode()
+
+    def _episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        going = self._begin()
+        while going:
+            action, choice = self._choose()
+            going = self._absorb(choice, self.msrl.env.advance(action))
+        return self._report()
+
+    @jit
+    def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        return self._episode()
+
+    @jit
+    def _begin(self) -> Tensor:
+        ops.assign(self.call_steps, ops.zeros_like(self.call_steps))
+        ops.assign(self.losses, ops.zeros_like(self.losses))
+        return self.msrl.actor.commander.steps < self.step_limit
+
+    @jit
+    def _choose(self) -> tuple[Tensor, Tensors]:
+        choice = self.choose(self.msrl.env.obs)
+        fields = tuple([choice[name] for name in self.choice_fields])
+        return self.msrl.actor.policy.to_env(choice["action"]), fields
+
+    @jit
+    def _absorb(self, choice: Tensors, outcome: Tensors) -> Tensor:
+        transition = self.msrl.env.commit(outcome)
+        for i in range(len(choice)):
+            transition[self.choice_fields[i]] = choice[i]
+        self.msrl.actor.commander.count_steps(self.n_envs)
+        ops.assign(self.call_steps, self.call_steps + self.n_envs)
+        self.observe(transition)
+        return self.collecting()
+
+    @jit
+    def _report(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        self.finish()
+        episodes, mean_return, mean_length = self.episode_statistics().report()
+        loss = self.losses[0] / ops.maximum(self.losses[1], 1.0)
+        return (
+            loss,
+            mean_return,
+            self.call_steps + 0,
+            (episodes, mean_length, self.msrl.actor.commander.updates + 0),
+        )
+
+    def learning_reward(self, reward: Tensor) -> Tensor:
+        return ops.sign(reward) if self.clip_reward else reward
+
+    def count_update(self, loss: Tensor) -> None:
+        self.msrl.actor.commander.count_update()
+        ops.assign(self.losses, self.losses + ops.stack((loss, ops.ones_like(loss))))
+
+    # Evaluation.
+
+    def evaluate(self) -> Tensor:
+        """The greedy policy's mean return, over the same episodes each time."""
+        return self._evaluation() if self.host_loop else self._compiled_evaluation()
+
+    def _evaluation(self) -> Tensor:
+        self.msrl.eval_env.restart()
+        going = self._begin_scoring()
+        while going:
+            going = self._score(self.msrl.eval_env.advance(self._greedy()))
+        return self.scores.mean()
+
+    @jit
+    def _compiled_evaluation(self) -> Tensor:
+        return self._evaluation()
+
+    @jit
+    def _begin_scoring(self) -> Tensor:
+        return self.scores.begin()
+
+    @jit
+    def _greedy(self) -> Tensor:
+        return self.msrl.actor.policy.to_env(self.msrl.agent_act(EVAL, self.msrl.eval_env.obs)["action"])
+
+    @jit
+    def _score(self, outcome: Tensors) -> Tensor:
+        return self.scores.count(self.msrl.eval_env.commit(outcome))
+
+    # From Python.
+
+    @property
+    def policy(self) -> Any:
+        return self.msrl.actor.policy
+
+    @property
+    def steps(self) -> int:
+        """Environment steps so far."""
+        return int(self.msrl.actor.commander.steps.asnumpy())
+
+    def stop_at(self, steps: int) -> None:
+        """Collect no further than `steps` in all. An on-policy algorithm still finishes its rollout."""
+        if steps > MAX_STEPS:
+            raise UsageError(f"A run can take at most {MAX_STEPS:,} steps, not {steps:,}.")
+        write(self.step_limit, steps)
+
+    def trainable_variables(self) -> dict[str, nn.Cell]:
+        return {"policy_net": self.policy}
+
+    def state_loaded(self) -> None:
+        """Call after writing saved state back. A host environment's cannot be saved, so it starts over."""
+        if not self.msrl.env.compiled:
+            self.msrl.env.reseed(int(seed_sequence(self.seed, f"resume {self.steps}").generate_state(1)[0]))
+            self.episode_statistics().forget_running()
+
+    def close(self) -> None:
+        self.msrl.close()
+
+
+class _Scores(nn.Cell):
+    """Adds up the returns of an evaluation. Each environment plays as many episodes, long or short."""
+
+    def __init__(self, env: EnvBatch, settings: AlgorithmSettings) -> None:
+        super().__init__()
+        self.quota = float(settings.eval_episodes // env.n_envs)
+        self.max_steps = min(int(self.quota) * (env.max_episode_steps or settings.eval_max_steps), MAX_STEPS)
+        self.total = zeros((env.n_envs,))
+        self.ended = zeros((env.n_envs,))
+        self.steps = variable(0, np.int32)
+
+    def begin(self) -> Tensor:
+        for counter in (self.total, self.ended, self.steps):
+            ops.assign(counter, ops.zeros_like(counter))
+        return self.steps < self.max_steps
+
+    def count(self, transition: Fields) -> Tensor:
+        """Count a step, and tell whether another is needed."""
+        playing = (self.ended < self.quota).astype(ms.float32)
+        done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
+        ops.assign(self.total, self.total + playing * transition["reward"])
+        ops.assign(self.ended, self.ended + playing * done)
+        ops.assign(self.steps, self.steps + 1)
+        return ops.logical_and(self.ended.min() < self.quota, self.steps < self.max_steps)
+
+    def mean(self) -> Tensor:
+        """An episode that the step limit cut short counts with the return that it had by then."""
+        return self.total.sum() / ops.minimum(self.ended + 1.0, self.quota).sum()

@@ -1,0 +1,78 @@
+"""C51 (Bellemare et al., 2017): DQN that learns a distribution of returns over fixed atoms."""
+
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+from pydantic import Field, model_validator
+
+from msrl.algorithms.dqn import DQNLearner, DQNSettings, QPolicy
+from msrl.algorithms.off_policy import OffPolicyTrainer
+from msrl.algorithms.parts import Setup
+from msrl.blocks.distributions import apply_mask, one_hot
+from msrl.blocks.losses import same_shape
+from msrl.blocks.policy import Fields
+from msrl.blocks.settings import Count, Real
+
+
+class C51Settings(DQNSettings):
+    n_atoms: Count = Field(51, ge=2, le=1024, description="Returns that the distribution can take")
+    v_min: Real = Field(-100.0, description="The lowest of them")
+    v_max: Real = Field(100.0, description="The highest of them")
+
+    @model_validator(mode="after")
+    def _atoms_rise(self) -> Any:
+        if self.v_min >= self.v_max:
+            raise ValueError("v_min should be below v_max")
+        return self
+
+
+def project(probabilities: Tensor, returns: Tensor, v_min: float, v_max: float) -> Tensor:
+    """Move `probabilities` [B, N], which lie at `returns` [B, N], onto N even atoms from v_min to v_max.
+
+    An atom takes mass by its nearness, so a return that lands on one gives it everything.
+    """
+    same_shape(probabilities, returns)
+    size = returns.shape[1]
+    position = ops.minimum(ops.maximum((returns - v_min) * ((size - 1) / (v_max - v_min)), 0.0), size - 1.0)
+    distance = ops.abs(position.expand_dims(1) - ops.arange(size).astype(ms.float32).reshape(-1, 1))
+    return (ops.maximum(1.0 - distance, 0.0) * probabilities.expand_dims(1)).sum(2)
+
+
+class C51Policy(QPolicy):
+    def __init__(self, setup: Setup) -> None:
+        s = setup.settings
+        super().__init__(setup, s.n_atoms)
+        self.v_min, self.v_max = s.v_min, s.v_max
+        self.atoms = Tensor(np.linspace(s.v_min, s.v_max, s.n_atoms), ms.float32)
+
+    def q_values(self, obs: Tensor) -> Tensor:
+        return apply_mask((ops.softmax(self.per_action(obs), 2) * self.atoms).sum(2), obs, self.mask_size)
+
+    def logits(self, obs: Tensor, action: Tensor) -> Tensor:
+        """The logits [B, N] of the return of one action for each observation."""
+        return (self.per_action(obs) * one_hot(action, self.action_size).expand_dims(2)).sum(1)
+
+
+class C51Learner(DQNLearner):
+    def targets(self, batch: Fields) -> Tensor:
+        obs, policy = batch["next_obs"], self.policy
+        action = policy.greedy(obs) if self.double_q else self.target.net.greedy(obs)
+        returns = batch["reward"].reshape(-1, 1) + batch["discount"].reshape(-1, 1) * policy.atoms
+        return project(
+            ops.softmax(self.target.net.logits(obs, action), 1), returns, policy.v_min, policy.v_max
+        )
+
+    def loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
+        cross_entropy = -(
+            targets * ops.log_softmax(self.policy.logits(batch["obs"], batch["action"]), 1)
+        ).sum(1)
+        return ops.mean(cross_entropy * batch["weight"]), cross_entropy
+
+
+class C51Trainer(OffPolicyTrainer):
+    Settings = C51Settings
+    policy_class = C51Policy
+    learner_class = C51Learner
+    action_kinds = ("discrete",)

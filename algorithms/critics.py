@@ -1,0 +1,87 @@
+"""Action-value networks for continuous actions, and how DDPG, TD3 and SAC train them."""
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+from pydantic import Field
+
+from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
+from msrl.algorithms.parts import Setup
+from msrl.blocks.losses import squared_error, td_target
+from msrl.blocks.optimizers import Adam, Target
+from msrl.blocks.policy import Fields
+from msrl.blocks.settings import Count, Real, Widths
+
+_ROLES = ("critic", "critic2")
+
+
+class CriticSettings(OffPolicySettings):
+    batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
+    net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")
+    tau: Real = Field(
+        0.005, gt=0, le=1, description="Share of the way that target networks move in an update"
+    )
+
+
+class Critics(nn.Cell):
+    """One or two networks from an observation and an action to a value."""
+
+    def __init__(self, setup: Setup, count: int) -> None:
+        super().__init__()
+        size = setup.actions.shape[0]
+        self.nets = nn.CellList([setup.network(role, 1, action_size=size) for role in _ROLES[:count]])
+
+    def construct(self, obs: Tensor, action: Tensor) -> list[Tensor]:
+        return [net(obs, action).reshape(-1) for net in self.nets]
+
+    def lowest(self, obs: Tensor, action: Tensor) -> Tensor:
+        """The most cautious of their values [B]."""
+        values = self.construct(obs, action)
+        return values[0] if len(values) == 1 else ops.minimum(values[0], values[1])
+
+
+class CriticLearner(OffPolicyLearner):
+    """Holds the optimisers of a policy and its critics."""
+
+    n_critics = 2
+
+    def __init__(self, policy: Any, setup: Setup) -> None:
+        super().__init__()
+        s = setup.settings
+        self.policy = policy
+        self.critics = Critics(setup, self.n_critics)
+        self.critic_target = Target(self.critics, s.tau)
+        self.critic_optimizer = Adam(self.critics.trainable_params(), s.max_grad_norm)
+        self.actor_optimizer = Adam(policy.trainable_params(), s.max_grad_norm)
+        self.critic_gradients = ms.value_and_grad(
+            self.critic_loss, None, self.critic_optimizer.weights, has_aux=True
+        )
+        self.random = setup.random("learn")
+
+    def critic_loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
+        values = self.critics(batch["obs"], batch["action"])
+        losses = squared_error(values[0], targets)
+        for value in values[1:]:
+            losses = losses + squared_error(value, targets)
+        return ops.mean(losses * batch["weight"]), values[0] - targets
+
+    def update_critics(self, batch: Fields, next_value: Tensor, now: Fields) -> tuple[Tensor, Tensor]:
+        """One step towards the targets that `next_value` gives. Returns the loss and each row's error."""
+        targets = td_target(batch["reward"], batch["discount"], next_value)
+        (loss, errors), gradients = self.critic_gradients(batch, targets)
+        self.critic_optimizer(gradients, now["learning_rate"])
+        return loss, errors
+
+    def match_targets(self) -> None:
+        self.critic_target.match()
+
+
+class CriticTrainer(OffPolicyTrainer):
+    """The reported loss is the critics'."""
+
+    action_kinds = ("continuous",)
+    needs_bounds = True
+
+    def trainable_variables(self) -> dict[str, nn.Cell]:
+        return {"actor": self.policy, "critic": self.msrl.learner.critics}

@@ -1,0 +1,131 @@
+"""DQN (Mnih et al., 2015), with the options of double Q-learning and a dueling network."""
+
+from typing import Literal
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+from pydantic import Field
+
+from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
+from msrl.algorithms.parts import MAX_STEPS, Setup
+from msrl.blocks.commander import Schedule
+from msrl.blocks.distributions import apply_mask, best, pick
+from msrl.blocks.losses import huber, td_target
+from msrl.blocks.optimizers import Adam, Target
+from msrl.blocks.policy import Fields, Policy
+from msrl.blocks.random import RandomStream
+from msrl.blocks.settings import Count, Real
+from msrl.blocks.state import variable
+
+
+class QSettings(OffPolicySettings):
+    """What DQN, C51 and SQL have in common."""
+
+    max_grad_norm: Real | None = Field(10.0, gt=0, description="Limit of the gradients' joint norm")
+    target_update_interval: Count = Field(
+        500, ge=1, le=MAX_STEPS, description="Environment steps between updates of the target network"
+    )
+    tau: Real = Field(1.0, gt=0, le=1, description="Share of the way that the target network moves")
+    dueling: bool = Field(False, description="Learn a state's value apart from its actions' advantages")
+    exploration_initial_eps: Real = Field(1.0, ge=0, le=1, description="First chance of a random action")
+    exploration_final_eps: Real = Field(0.05, ge=0, le=1, description="Last chance of a random action")
+    exploration_fraction: Real = Field(0.1, ge=0, description="Share of total_steps that the change takes")
+    exploration_schedule: Literal["linear", "exponential"] = Field("linear", description="Its shape")
+
+    def schedules(self) -> dict[str, Schedule]:
+        start, end = self.exploration_initial_eps, self.exploration_final_eps
+        epsilon = Schedule(
+            start, end, self.exploration_fraction * self.total_steps, self.exploration_schedule
+        )
+        return super().schedules() | {"epsilon": epsilon}
+
+
+class DQNSettings(QSettings):
+    double_q: bool = Field(False, description="The online network chooses the next action")
+
+
+class QPolicy(Policy):
+    """Epsilon-greedy on a network that has `width` outputs for each action."""
+
+    output_names = ("action", "value", "q_values")
+
+    def __init__(self, setup: Setup, width: int = 1) -> None:
+        super().__init__(setup.observations, setup.actions)
+        self.dueling, self.width = setup.settings.dueling, width
+        self.net = setup.network("policy", (self.action_size + self.dueling) * width)
+
+    def per_action(self, obs: Tensor) -> Tensor:
+        """The outputs [B, A] or [B, A, width] for every action, allowed or not."""
+        out = self.net(obs)
+        if self.width > 1:
+            out = out.reshape(out.shape[0], -1, self.width)
+        if self.dueling:
+            value, advantage = out[:, :1], out[:, 1:]
+            return value + advantage - ops.mean(advantage, 1, True)
+        return out
+
+    def q_values(self, obs: Tensor) -> Tensor:
+        """Action values [B, A], far below any other where the mask forbids the action."""
+        return apply_mask(self.per_action(obs), obs, self.mask_size)
+
+    def greedy(self, obs: Tensor) -> Tensor:
+        return best(self.q_values(obs))
+
+    def exploit(self, obs: Tensor, random: RandomStream) -> Tensor:
+        """The action while collecting, unless epsilon replaces it."""
+        return self.greedy(obs)
+
+    def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+        at_random = random.uniform(obs.shape[:1]) < settings["epsilon"]
+        any_action = self.warm_up(obs, random, settings)["action"]
+        return {"action": ops.select(at_random, any_action, self.exploit(obs, random))}
+
+    def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:
+        q = self.q_values(obs)
+        return best(q), ops.amax(q, 1), q
+
+
+class DQNLearner(OffPolicyLearner):
+    def __init__(self, policy: QPolicy, setup: Setup) -> None:
+        super().__init__()
+        s = setup.settings
+        self.policy = policy
+        self.target = Target(policy, s.tau)
+        self.double_q = getattr(s, "double_q", False)
+        self.target_update_interval = s.target_update_interval
+        self.target_age = variable(0, np.int32)
+        self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm)
+        self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
+
+    def stepped(self, steps: int) -> None:
+        ops.assign(self.target_age, self.target_age + steps)
+        if self.target_age >= self.target_update_interval:
+            self.target.follow()
+            ops.assign(self.target_age, self.target_age % self.target_update_interval)
+
+    def match_targets(self) -> None:
+        self.target.match()
+
+    def next_value(self, obs: Tensor) -> Tensor:
+        q = self.target.net.q_values(obs)
+        return pick(q, self.policy.greedy(obs)) if self.double_q else ops.amax(q, 1)
+
+    def targets(self, batch: Fields) -> Tensor:
+        return td_target(batch["reward"], batch["discount"], self.next_value(batch["next_obs"]))
+
+    def loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
+        q = pick(self.policy.per_action(batch["obs"]), batch["action"])
+        return ops.mean(huber(q, targets) * batch["weight"]), q - targets
+
+    def construct(self, batch: Fields, now: Fields) -> tuple[Tensor, Tensor]:
+        (loss, errors), gradients = self.loss_and_gradients(batch, self.targets(batch))
+        self.optimizer(gradients, now["learning_rate"])
+        return loss, errors
+
+
+class DQNTrainer(OffPolicyTrainer):
+    Settings = DQNSettings
+    policy_class = QPolicy
+    learner_class = DQNLearner
+    action_kinds = ("discrete",)

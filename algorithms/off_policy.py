@@ -1,0 +1,125 @@
+"""The off-policy loop: store each step, and learn from replayed batches now and then."""
+
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor, nn, ops
+from pydantic import Field, model_validator
+
+from msrl.algorithms.base import Algorithm
+from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
+from msrl.blocks.buffers.replay import ReplayBuffer
+from msrl.blocks.buffers.statistics import EpisodeStatistics
+from msrl.blocks.commander import Schedule
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.policy import Fields
+from msrl.blocks.settings import Count, Real
+from msrl.blocks.state import variable
+from msrl.trainer.handler import COLLECT, INIT, MSRL
+
+# Steps of each environment in one call. One environment ends its call sooner, with its episode.
+_LONGEST_EPISODE_CALL = 1000
+_ROUND = 128
+
+
+class OffPolicySettings(AlgorithmSettings):
+    buffer_size: Count = Field(100_000, ge=1, description="Transitions kept for replay")
+    batch_size: Count = Field(64, ge=1, le=1 << 20, description="Transitions in an update")
+    learning_starts: Count = Field(1000, ge=0, le=MAX_STEPS, description="Random steps before learning")
+    train_freq: Count = Field(1, ge=1, le=MAX_STEPS, description="Steps of each environment between learning")
+    gradient_steps: Count = Field(1, ge=1, le=MAX_STEPS, description="Updates each time")
+    n_step: Count = Field(1, ge=1, le=1024, description="Rewards summed before bootstrapping")
+    prioritized_replay: bool = Field(False, description="Draw transitions by their last error")
+    prioritized_replay_alpha: Real = Field(0.6, ge=0, le=1, description="Power of the error")
+    prioritized_replay_beta: Real = Field(
+        0.4, ge=0, le=1, description="First power of the correction; ends at 1"
+    )
+
+    @model_validator(mode="after")
+    def _buffer_holds_a_step(self) -> Any:
+        if self.buffer_size < self.n_envs:
+            raise ValueError("buffer_size should be at least n_envs")
+        return self
+
+    def schedules(self) -> dict[str, Schedule]:
+        return super().schedules() | {"beta": Schedule(self.prioritized_replay_beta, 1.0, self.total_steps)}
+
+
+class OffPolicyLearner(nn.Cell):
+    """Called with a replayed batch and the Commander's settings; returns the loss and each row's error."""
+
+    def stepped(self, steps: int) -> None:
+        """Told of every `steps` environment steps, before any learning that is due."""
+
+    def match_targets(self) -> None:
+        """Make target networks equal to their sources. Called from Python, after loading weights."""
+
+
+class OffPolicyTrainer(Algorithm):
+    """A call is one episode of a lone environment, or a round of steps of several."""
+
+    @classmethod
+    def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
+        s = setup.settings
+        return ReplayBuffer(
+            env,
+            s.buffer_size,
+            s.batch_size,
+            setup.random("replay"),
+            gamma=s.gamma,
+            n_step=s.n_step,
+            priority_exponent=s.prioritized_replay_alpha if s.prioritized_replay else None,
+            extras=cls.remembered,
+        )
+
+    def __init__(self, msrl: MSRL, setup: Setup, engine: str | None = None) -> None:
+        super().__init__(msrl, setup, engine)
+        s = setup.settings
+        self.statistics = EpisodeStatistics(self.n_envs)
+        self.by_episode = self.n_envs == 1
+        self.longest_call = _LONGEST_EPISODE_CALL if self.by_episode else _ROUND * self.n_envs
+        self.learning_starts, self.train_freq = s.learning_starts, s.train_freq
+        self.gradient_steps, self.prioritized = s.gradient_steps, s.prioritized_replay
+        # The buffer, not the step count, says when to learn: a run may resume without its buffer.
+        self.rows_to_learn = min(s.learning_starts, s.buffer_size)
+        self.updates_left = variable(0, np.int32)
+
+    def episode_statistics(self) -> EpisodeStatistics:
+        return self.statistics
+
+    def collecting(self) -> Tensor:
+        steps = self.msrl.actor.commander.steps
+        going = ops.logical_and(self.call_steps < self.longest_call, steps < self.step_limit)
+        return ops.logical_and(going, ops.logical_not(self.msrl.env.first[0])) if self.by_episode else going
+
+    def choose(self, obs: Tensor) -> Fields:
+        if self.msrl.actor.commander.steps < self.learning_starts:
+            choice = self.msrl.agent_act(INIT, obs)
+        else:
+            choice = self.msrl.agent_act(COLLECT, obs)
+        return choice
+
+    def observe(self, transition: Fields) -> None:
+        self.statistics.count(transition)
+        transition["reward"] = self.learning_reward(transition["reward"])
+        self.msrl.replay_buffer_insert(transition)
+        self.msrl.learner.stepped(self.n_envs)
+        steps = self.msrl.actor.commander.steps
+        due = ops.logical_and(steps > self.learning_starts, self.msrl.buffer.size >= self.rows_to_learn)
+        due = ops.logical_and(due, steps // self.n_envs % self.train_freq == 0)
+        ops.assign(self.updates_left, due.astype(steps.dtype) * self.gradient_steps)
+        while self.updates_left > 0:
+            self._update()
+            ops.assign(self.updates_left, self.updates_left - 1)
+
+    def _update(self) -> None:
+        now = self.msrl.actor.commander()
+        batch = self.msrl.replay_buffer_sample()
+        if self.prioritized:
+            batch["weight"] = ops.pow(batch["weight"], now["beta"])
+        loss, errors = self.msrl.agent_learn(batch, now)
+        self.msrl.buffer.update_priorities(batch["row"], errors)
+        self.count_update(loss)
+
+    def networks_loaded(self) -> None:
+        self.msrl.learner.match_targets()

@@ -1,0 +1,124 @@
+"""The on-policy loop: collect a rollout, estimate its advantages, learn from it, and drop it."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+from pydantic import Field
+
+from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings
+from msrl.algorithms.base import Algorithm
+from msrl.algorithms.parts import Setup
+from msrl.blocks.buffers.rollout import RolloutBuffer
+from msrl.blocks.buffers.statistics import EpisodeStatistics
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.losses import advantages
+from msrl.blocks.normalizers import RewardNormalizer
+from msrl.blocks.policy import Fields
+from msrl.blocks.settings import Count
+from msrl.blocks.state import variable
+from msrl.trainer.handler import COLLECT, MSRL
+
+
+class OnPolicySettings(ActorCriticSettings):
+    n_steps: Count = Field(128, ge=1, le=1 << 20, description="Steps of each environment in a rollout")
+    normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
+    normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
+
+
+class OnPolicyTrainer(Algorithm):
+    """A call is one rollout, and `n_epochs` passes over it in minibatches of `batch_size`.
+
+    An algorithm without those two settings makes one update on the whole rollout, and one without
+    `gae_lambda` uses Monte Carlo returns.
+    """
+
+    policy_class = ActorCriticPolicy
+    remembered = ("log_prob", "value")
+    orthogonal_weights = True
+
+    @classmethod
+    def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
+        return RolloutBuffer(env, setup.settings.n_steps, (*cls.remembered, "final_value", "discounted"))
+
+    def __init__(self, msrl: MSRL, setup: Setup, engine: str | None = None) -> None:
+        super().__init__(msrl, setup, engine)
+        s = setup.settings
+        self.gamma, self.gae_lambda = s.gamma, getattr(s, "gae_lambda", 1.0)
+        self.rollout_size = s.n_steps * self.n_envs
+        self.batch_size = min(getattr(s, "batch_size", self.rollout_size), self.rollout_size)
+        self.n_epochs, self.n_minibatches = getattr(s, "n_epochs", 1), self.rollout_size // self.batch_size
+        self.rewards = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
+        self.shuffle = setup.random("shuffle")
+        self.epoch = variable(0, np.int32)
+        self.minibatch = variable(0, np.int32)
+
+    def episode_statistics(self) -> EpisodeStatistics:
+        return self.msrl.buffer.statistics
+
+    def collecting(self) -> Tensor:
+        return self.call_steps < self.rollout_size
+
+    def choose(self, obs: Tensor) -> Fields:
+        return self.msrl.agent_act(COLLECT, obs)
+
+    def observe(self, transition: Fields) -> None:
+        reward = self.learning_reward(transition["reward"])
+        transition["discounted"] = (
+            reward if self.rewards is None else self.rewards.track(reward, transition["first"])
+        )
+        # The next row has the value of the next observation, except after a time limit.
+        final_value = ops.zeros_like(reward)
+        if transition["truncated"].astype(ms.float32).sum() > 0.0:
+            final_value = self.msrl.actor.policy.value(transition["next_obs"])
+        transition["final_value"] = final_value
+        self.msrl.replay_buffer_insert(transition)
+
+    def finish(self) -> None:
+        if self.call_steps > 0:
+            rollout = self.msrl.replay_buffer_sample()
+            self._learn(rollout, self.estimate_advantages(rollout))
+            # Only now, so that the stored log-probabilities held throughout the update.
+            self.msrl.actor.policy.update_normalizer(rollout["obs"])
+            self.msrl.buffer.reset(keep_statistics=True)
+
+    def estimate_advantages(self, rollout: Fields) -> Tensor:
+        """The advantage of each row of a rollout."""
+        reward = self.learning_reward(rollout["reward"])
+        if self.rewards is not None:
+            self.rewards.moments.add(rollout["discounted"])
+            reward = self.rewards.moments.scale(reward)
+        shape = (-1, self.n_envs)
+        following = ops.concat((rollout["value"], self.msrl.actor.policy.value(self.msrl.env.obs)))[
+            self.n_envs :
+        ]
+        next_value = ops.select(rollout["truncated"], rollout["final_value"], following)
+        next_value = next_value * (1.0 - rollout["terminated"].astype(ms.float32))
+        done = ops.logical_or(rollout["terminated"], rollout["truncated"]).astype(ms.float32)
+        return advantages(
+            reward.reshape(shape),
+            rollout["value"].reshape(shape),
+            next_value.reshape(shape),
+            done.reshape(shape),
+            self.gamma,
+            self.gae_lambda,
+        ).reshape(-1)
+
+    def _learn(self, rollout: Fields, advantage: Tensor) -> None:
+        ops.assign(self.epoch, ops.zeros_like(self.epoch))
+        if self.n_epochs == 1 and self.batch_size == self.rollout_size:
+            self._update(rollout, advantage)
+            return
+        used = self.n_minibatches * self.batch_size  # the remainder sits out, another one each epoch
+        while self.epoch < self.n_epochs:
+            order = self.shuffle.permutation(self.rollout_size)[:used].reshape(-1, self.batch_size)
+            ops.assign(self.minibatch, ops.zeros_like(self.minibatch))
+            while self.minibatch < self.n_minibatches:
+                rows = ops.gather(order, self.minibatch, 0)
+                self._update(self.msrl.buffer.table.read(rows), ops.gather(advantage, rows, 0))
+                ops.assign(self.minibatch, self.minibatch + 1)
+            ops.assign(self.epoch, self.epoch + 1)
+
+    def _update(self, batch: Fields, advantage: Tensor) -> None:
+        batch["advantage"], batch["return"] = advantage, advantage + batch["value"]
+        batch["weight"] = ops.ones(advantage.shape)
+        self.count_update(self.msrl.agent_learn(batch, self.msrl.actor.commander()))

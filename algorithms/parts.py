@@ -1,0 +1,81 @@
+"""What an algorithm is built from: its settings, the environment's spaces, a seed and the user's models."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from mindspore import nn
+from pydantic import Field
+
+from msrl.blocks.commander import Schedule
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.networks import Architecture, Network
+from msrl.blocks.random import RandomStream, seed_sequence
+from msrl.blocks.settings import Count, Real, Settings, Widths
+from msrl.errors import UsageError, suggestion
+
+MAX_STEPS = 2_000_000_000  # the counters are int32, which every device has
+
+
+class AlgorithmSettings(Settings):
+    """The settings that every algorithm has."""
+
+    total_steps: Count = Field(
+        100_000, ge=1, le=MAX_STEPS, description="Default length of a run, and the horizon of its schedules"
+    )
+    n_envs: Count = Field(1, ge=1, le=65_536, description="Environments stepped at once")
+    env_backend: Literal["auto", "compiled", "gymnasium"] = Field(
+        "auto", description="auto takes the compiled environment where there is one"
+    )
+    env_workers: Count = Field(0, ge=0, le=1024, description="Subprocesses for host environments")
+    env_kwargs: dict[str, Any] = Field({}, description="Arguments for making the environment")
+    frame_stack: Count = Field(1, ge=1, le=64, description="Observations stacked; Atari has its own 4")
+    eval_episodes: Count = Field(10, ge=1, le=10_000, description="Episodes of one `evaluate()`")
+    eval_max_steps: Count = Field(
+        27_000, ge=1, le=MAX_STEPS, description="Steps allowed to an evaluation episode without a time limit"
+    )
+    gamma: Real = Field(0.99, ge=0, le=1, description="Discount")
+    clip_reward: bool = Field(False, description="Learn from the sign of the reward; reports keep its value")
+    learning_rate: Real = Field(1e-3, ge=0, description="Adam's step size")
+    learning_rate_final: Real | None = Field(None, ge=0, description="Reached linearly at total_steps")
+    max_grad_norm: Real | None = Field(None, gt=0, description="Limit of the gradients' joint norm")
+    net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
+    activation: Literal["relu", "tanh", "elu", "silu"] = Field("relu", description="Of the hidden layers")
+
+    def schedules(self) -> dict[str, Schedule]:
+        """The values that the Commander gives to the policy and the learner, by name."""
+        return {"learning_rate": Schedule(self.learning_rate, self.learning_rate_final, self.total_steps)}
+
+
+class Setup:
+    """Hands a policy and a learner their settings, networks and random streams.
+
+    `model` is None, a Cell for the policy, or a dict of Cells by role: "policy", "critic", "critic2".
+    """
+
+    def __init__(self, settings: Any, env: EnvBatch, seed: int, model: Any, orthogonal: bool) -> None:
+        self.settings = settings
+        self.seed = seed
+        self.n_envs = env.n_envs
+        self.observations = env.observation_spec
+        self.actions = env.action_spec
+        self._models = dict(model) if isinstance(model, Mapping) else {"policy": model}
+        self._roles: set[str] = set()
+        rng = np.random.default_rng(seed_sequence(seed, "weights"))
+        self._architecture = Architecture(settings.net_arch, settings.activation, rng, orthogonal)
+
+    def network(self, role: str, outputs: int, *, action_size: int = 0, gain: float = 1.0) -> nn.Cell:
+        """A network for `role`: the user's model for it, or else built-in layers."""
+        self._roles.add(role)
+        model = self._models.get(role)
+        return Network(
+            self.observations, outputs, self._architecture, model, action_size=action_size, gain=gain
+        )
+
+    def random(self, purpose: str) -> RandomStream:
+        return RandomStream(self.seed, purpose)
+
+    def check_models_used(self) -> None:
+        """Refuse a model for a role that no network has."""
+        for role in sorted(self._models.keys() - self._roles):
+            raise UsageError(f"This algorithm has no {role!r} model. {suggestion(role, sorted(self._roles))}")

@@ -1,0 +1,97 @@
+"""SAC (Haarnoja et al., 2018): two critics, and a squashed Gaussian policy that is paid for its entropy."""
+
+import math
+from typing import Literal
+
+import mindspore as ms
+from mindspore import Parameter, Tensor, ops
+from pydantic import Field, field_validator
+
+from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
+from msrl.algorithms.parts import Setup
+from msrl.blocks.distributions import normal_log_density
+from msrl.blocks.optimizers import Adam
+from msrl.blocks.policy import Fields, Policy
+from msrl.blocks.random import RandomStream
+from msrl.blocks.settings import Real
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+_LOG_2 = math.log(2)
+
+
+class SACSettings(CriticSettings):
+    ent_coef: Literal["auto"] | Real = Field("auto", description="The temperature, or auto to learn it")
+    ent_coef_init: Real = Field(1.0, gt=0, description="Where a learned temperature starts")
+    target_entropy: Real | None = Field(None, description="By default, minus the number of action dimensions")
+
+    @field_validator("ent_coef")
+    @classmethod
+    def _positive(cls, value: str | float) -> str | float:
+        if not isinstance(value, str) and value <= 0:
+            raise ValueError("should be auto or above 0")
+        return value
+
+
+def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh of a normal sample [B, D], and its log density [B]."""
+    x = mean + ops.exp(log_std) * noise
+    size = ops.abs(x)
+    log_slope = 2.0 * (_LOG_2 - size - ops.log(1.0 + ops.exp(-2.0 * size)))  # log(1 - tanh²), at any size
+    return ops.tanh(x), normal_log_density(noise, log_std) - log_slope.sum(1)
+
+
+class SquashedPolicy(Policy):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup.observations, setup.actions)
+        self.net = setup.network("policy", 2 * self.action_size)
+
+    def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions [B, D] for standard normal `noise` [B, D], and their log-probabilities [B]."""
+        mean, log_std = ops.split(self.net(obs), self.action_size, 1)
+        return squash(mean, ops.minimum(ops.maximum(log_std, _LOG_STD_RANGE[0]), _LOG_STD_RANGE[1]), noise)
+
+    def greedy(self, obs: Tensor) -> Tensor:
+        return ops.tanh(self.net(obs)[:, : self.action_size])
+
+    def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+        return {"action": self.sample(obs, random.normal((obs.shape[0], self.action_size)))[0]}
+
+
+class SACLearner(CriticLearner):
+    def __init__(self, policy: SquashedPolicy, setup: Setup) -> None:
+        super().__init__(policy, setup)
+        s = setup.settings
+        self.learns_temperature = s.ent_coef == "auto"
+        temperature = s.ent_coef_init if self.learns_temperature else s.ent_coef
+        self.log_temperature = Parameter(Tensor([math.log(temperature)], ms.float32))
+        self.temperature_optimizer = Adam([self.log_temperature])
+        self.target_entropy = -float(policy.action_size) if s.target_entropy is None else s.target_entropy
+        self.actor_gradients = ms.value_and_grad(
+            self.actor_loss, None, self.actor_optimizer.weights, has_aux=True
+        )
+
+    def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
+        action, log_prob = self.policy.sample(obs, noise)
+        return self.critic_target.net.lowest(obs, action) - temperature * log_prob
+
+    def actor_loss(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        action, log_prob = self.policy.sample(obs, noise)
+        return ops.mean(temperature * log_prob - self.critics.lowest(obs, action)), log_prob
+
+    def construct(self, batch: Fields, now: Fields) -> tuple[Tensor, Tensor]:
+        temperature = ops.exp(self.log_temperature)
+        noise = self.random.normal((2,) + batch["action"].shape)
+        result = self.update_critics(batch, self.next_value(batch["next_obs"], noise[0], temperature), now)
+        (_, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
+        self.actor_optimizer(gradients, now["learning_rate"])
+        if self.learns_temperature:
+            excess_entropy = -ops.mean(log_prob) - self.target_entropy  # the gradient for log_temperature
+            self.temperature_optimizer((excess_entropy.reshape(1),), now["learning_rate"])
+        self.critic_target.follow()
+        return result
+
+
+class SACTrainer(CriticTrainer):
+    Settings = SACSettings
+    policy_class = SquashedPolicy
+    learner_class = SACLearner

@@ -1,0 +1,1 @@
+"""Experience kept in Parameters, written and read inside the graph."""

@@ -1,0 +1,50 @@
+"""The on-policy buffer: the last `n_steps` steps of every environment."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from msrl.blocks.buffers.statistics import EpisodeStatistics
+from msrl.blocks.buffers.table import Column, Table
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.policy import Fields
+from msrl.blocks.state import variable
+
+
+class RolloutBuffer(nn.Cell):
+    """Keeps obs, action, reward, terminated, truncated and the float32 scalars named in `extras`.
+
+    Step t of environment e is row t * n_envs + e. `statistics` follows the episodes across rollouts.
+    """
+
+    def __init__(self, env: EnvBatch, n_steps: int, extras: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self.n_envs = env.n_envs
+        self.capacity = n_steps * env.n_envs
+        columns = {
+            "obs": Column.for_observations(env.observation_spec),
+            "action": Column(env.action_spec.shape, env.action_spec.dtype),
+            "terminated": Column(dtype=bool),
+            "truncated": Column(dtype=bool),
+        }
+        self.table = Table(self.capacity, columns | {name: Column() for name in ("reward", *extras)})
+        self.size = variable(0, np.int32)
+        self.statistics = EpisodeStatistics(env.n_envs)
+        self.envs = Tensor(np.arange(env.n_envs), ms.int32)
+        self.all_rows = Tensor(np.arange(self.capacity), ms.int32)
+
+    def add(self, transition: Fields) -> None:
+        """Add one step [n_envs, ...] of every environment."""
+        self.table.write(self.size + self.envs, transition)
+        ops.assign(self.size, self.size + self.n_envs)
+        self.statistics.count(transition)
+
+    def sample(self) -> Fields:
+        """The whole rollout [n_steps * n_envs, ...], in order."""
+        return self.table.read(self.all_rows)
+
+    def reset(self, keep_statistics: bool = False) -> None:
+        """Empty the buffer. After an update, keep the statistics: unfinished episodes go on."""
+        ops.assign(self.size, ops.zeros_like(self.size))
+        if not keep_statistics:
+            self.statistics.reset()

@@ -1,0 +1,67 @@
+"""Schedules, and the Commander that drives them from a run's saved counters."""
+
+import math
+from typing import Literal
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from msrl.blocks.state import variable
+
+
+class Schedule(nn.Cell):
+    """A value that goes from `start` to `end` while a counter goes from 0 to `duration`.
+
+    A linear schedule then stays at `end`. An exponential one has 1% of the way left by then, and keeps
+    closing in. Without an `end` the value is constant.
+    """
+
+    def __init__(
+        self,
+        start: float,
+        end: float | None = None,
+        duration: float = 1.0,
+        shape: Literal["linear", "exponential"] = "linear",
+        clock: Literal["steps", "updates"] = "steps",
+    ) -> None:
+        super().__init__()
+        self.constant = end is None or end == start
+        self.end = Tensor(start if end is None else end, ms.float32)
+        self.distance = 0.0 if end is None else start - end
+        self.linear = shape == "linear"
+        self.rate = (1.0 if self.linear else math.log(100)) / max(duration, 1.0)
+        self.by_steps = clock == "steps"
+
+    def construct(self, steps: Tensor, updates: Tensor) -> Tensor:
+        if self.constant:
+            return self.end
+        elapsed = (steps if self.by_steps else updates).astype(ms.float32) * self.rate
+        left = ops.maximum(1.0 - elapsed, 0.0) if self.linear else ops.exp(-elapsed)
+        return self.end + self.distance * left
+
+
+class Commander(nn.Cell):
+    """Joins the collector's `steps` with the learner's `updates`, and gives the settings of the moment.
+
+    The counters are Parameters, so a setting changes without recompiling and goes on after a resume.
+    """
+
+    def __init__(self, **schedules: Schedule) -> None:
+        super().__init__()
+        self.steps = variable(0, np.int32)
+        self.updates = variable(0, np.int32)
+        self.names = tuple(schedules)
+        self.schedules = nn.CellList(list(schedules.values()))
+
+    def count_steps(self, steps: int) -> None:
+        ops.assign(self.steps, self.steps + steps)
+
+    def count_update(self) -> None:
+        ops.assign(self.updates, self.updates + 1)
+
+    def construct(self) -> dict[str, Tensor]:
+        settings = {}
+        for i in range(len(self.names)):
+            settings[self.names[i]] = self.schedules[i](self.steps, self.updates)
+        return settings

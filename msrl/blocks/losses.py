@@ -1,0 +1,69 @@
+"""Losses and returns that several algorithms share, as pure functions of tensors."""
+
+from mindspore import Tensor, ops
+
+
+@ops.constexpr
+def _require_equal(shapes: tuple[tuple[int, ...], ...]) -> None:
+    if len(set(shapes)) > 1:
+        raise ValueError(
+            f"A loss got tensors of shapes {shapes}, which would broadcast. Give them one shape."
+        )
+
+
+def same_shape(*tensors: Tensor) -> None:
+    """Refuse, while compiling, what would broadcast: [B, 1] against [B] trains on nonsense in silence."""
+    _require_equal(tuple([tensor.shape for tensor in tensors]))
+
+
+def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
+    """The squared difference, element by element."""
+    same_shape(prediction, target)
+    error = prediction - target
+    return error * error
+
+
+def huber(prediction: Tensor, target: Tensor) -> Tensor:
+    """Half the squared difference up to a difference of 1, and linear beyond; element by element."""
+    same_shape(prediction, target)
+    error = prediction - target
+    slope = ops.stop_gradient(ops.minimum(ops.maximum(error, -1.0), 1.0))
+    return slope * (error - 0.5 * slope)
+
+
+def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
+    """reward + discount * next_value, all [B]. The discount is 0 after a terminal state."""
+    same_shape(reward, discount, next_value)
+    return reward + discount * next_value
+
+
+def standardize(x: Tensor) -> Tensor:
+    """`x` [B] with mean 0 and standard deviation 1. A batch of one has no spread, and stays as it is."""
+    if x.shape[0] == 1:
+        return x
+    centred = x - x.mean()
+    return centred / (ops.sqrt((centred * centred).sum() / (x.shape[0] - 1.0)) + 1e-8)
+
+
+def advantages(
+    reward: Tensor, value: Tensor, next_value: Tensor, done: Tensor, gamma: float, gae_lambda: float
+) -> Tensor:
+    """Generalised advantage estimates. All tensors are float32 [T, n].
+
+    `next_value` is the value of each step's true successor, 0 for a terminal one. `done` is 1 at the last
+    step of an episode, however it ended, and cuts the sum there.
+    """
+    same_shape(reward, value, next_value, done)
+    total = reward + gamma * next_value - value
+    carry = (gamma * gae_lambda) * (1.0 - done)
+    # Each pass doubles the number of later steps that a sum covers, so there are log2(T) passes.
+    for span in _doublings(reward.shape[0]):
+        padding = ops.zeros((span, reward.shape[1]), reward.dtype)
+        total = total + carry * ops.concat((total[span:], padding))
+        carry = carry * ops.concat((carry[span:], padding))
+    return total
+
+
+@ops.constexpr
+def _doublings(length: int) -> tuple[int, ...]:
+    return tuple(2**k for k in range((length - 1).bit_length()))

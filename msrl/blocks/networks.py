@@ -1,0 +1,162 @@
+"""Networks from observations to outputs, with initial weights that follow from a seed."""
+
+import math
+from dataclasses import dataclass
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.errors import UsageError
+
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+
+# (channels, kernel, stride) of each convolution. The first is the network of Mnih et al. (2015).
+_LARGE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+_SMALL_CNN = ((16, 3, 1), (32, 3, 2))
+_SMALLEST_LARGE_IMAGE = 36
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """How to make the layers of a run. Each layer takes its weights from `rng` in turn."""
+
+    widths: tuple[int, ...]
+    activation: str
+    rng: np.random.Generator
+    orthogonal: bool = False
+
+    def _weights(self, shape: tuple[int, ...], gain: float) -> dict[str, Tensor]:
+        rows, fan_in = shape[0], math.prod(shape[1:])
+        if self.orthogonal:
+            q, r = np.linalg.qr(self.rng.standard_normal((max(rows, fan_in), min(rows, fan_in))))
+            q = gain * q * np.sign(np.diag(r))
+            weight, bias = (q if rows >= fan_in else q.T), np.zeros(rows)
+        else:
+            bound = fan_in**-0.5
+            weight, bias = self.rng.uniform(-bound, bound, shape), self.rng.uniform(-bound, bound, rows)
+        return {
+            "weight_init": Tensor(np.ascontiguousarray(weight, np.float32).reshape(shape)),
+            "bias_init": Tensor(bias.astype(np.float32)),
+        }
+
+    def dense(self, inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Cell:
+        """A linear layer. `gain` scales orthogonal weights."""
+        return nn.Dense(inputs, outputs, **self._weights((outputs, inputs), gain))
+
+    def mlp(self, inputs: int, outputs: int, gain: float = 1.0) -> nn.Cell:
+        """The hidden layers, then a linear one with `gain`."""
+        layers = []
+        for width in self.widths:
+            layers += [self.dense(inputs, width), ACTIVATIONS[self.activation]()]
+            inputs = width
+        return nn.SequentialCell([*layers, self.dense(inputs, outputs, gain)])
+
+    def cnn(self, shape: tuple[int, ...]) -> tuple[nn.Cell, int]:
+        """Convolutions from [B, *shape] to flat features, and the number of those features."""
+        channels, height, width = shape
+        layers = []
+        for filters, kernel, stride in _LARGE_CNN if min(shape[1:]) >= _SMALLEST_LARGE_IMAGE else _SMALL_CNN:
+            kernel = min(kernel, height, width)
+            weights = self._weights((filters, channels, kernel, kernel), math.sqrt(2))
+            conv = nn.Conv2d(channels, filters, kernel, stride, pad_mode="valid", has_bias=True, **weights)
+            layers += [conv, nn.ReLU()]
+            channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+        return nn.SequentialCell([*layers, nn.Flatten()]), channels * height * width
+
+
+class Inputs(nn.Cell):
+    """An observation as a network takes it: float32, pixels from 0 to 1, without the action mask."""
+
+    def __init__(self, spec: ObservationSpec) -> None:
+        super().__init__()
+        self.lone_image = len(spec.shape) == 3
+        self.masked = spec.mask_size > 0
+        self.shape = spec.shape if self.lone_image else (spec.shape[0] - spec.mask_size,)
+        self.pixels = sum(math.prod(image) for image in spec.images)
+        if self.pixels and not self.lone_image:
+            self.scale = Tensor(np.where(np.arange(self.shape[0]) < self.pixels, 1 / 255, 1), ms.float32)
+
+    def construct(self, obs: Tensor) -> Tensor:
+        if self.lone_image:
+            return obs.astype(ms.float32) * (1 / 255)
+        if self.masked:
+            obs = obs[:, : self.shape[0]]
+        return obs * self.scale if self.pixels else obs
+
+
+class ImageFeatures(nn.Cell):
+    """Runs each image of an observation through a CNN of its own, and appends whatever is no image."""
+
+    def __init__(self, spec: ObservationSpec, architecture: Architecture) -> None:
+        super().__init__()
+        cnns, widths = zip(*map(architecture.cnn, spec.images), strict=True)
+        self.cnns = nn.CellList(cnns)
+        self.shapes = tuple((-1, *image) for image in spec.images)
+        self.bounds = (0, *np.cumsum([math.prod(image) for image in spec.images]).tolist())
+        self.rest = math.prod(spec.shape) - spec.mask_size - self.bounds[-1]
+        self.width = sum(widths) + self.rest
+
+    def construct(self, x: Tensor) -> Tensor:
+        if x.ndim == 4:
+            return self.cnns[0](x)
+        parts = []
+        for i in range(len(self.shapes)):
+            parts.append(self.cnns[i](x[:, self.bounds[i] : self.bounds[i + 1]].reshape(self.shapes[i])))
+        if self.rest:
+            parts.append(x[:, self.bounds[-1] :])
+        return ops.concat(parts, 1)
+
+
+def _width_of(model: nn.Cell, *shapes: tuple[int, ...]) -> int:
+    """The number of outputs of a user's Cell, found by calling it."""
+    if not isinstance(model, nn.Cell):
+        raise UsageError(f"model must be a mindspore.nn.Cell, not {type(model).__name__}.")
+    try:
+        output = model(*(ops.zeros((2, *shape), ms.float32) for shape in shapes))
+        output.asnumpy()
+    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+        reason = str(error).strip().splitlines()[0]
+        takes = " and ".join(str(["batch", *shape]) for shape in shapes)
+        raise UsageError(f"The model must turn float32 {takes} into one tensor, but: {reason}") from error
+    if output.ndim != 2 or output.shape[0] != 2:
+        raise UsageError(f"The model must return [batch, width], but gave {output.shape} for a batch of 2.")
+    return int(output.shape[1])
+
+
+class Network(nn.Cell):
+    """Observations [B, ...], and actions [B, action_size] if it takes them, to outputs [B, outputs].
+
+    A user's `model` replaces the built-in layers, and gets a linear head unless it has the right width.
+    """
+
+    def __init__(
+        self,
+        spec: ObservationSpec,
+        outputs: int,
+        architecture: Architecture,
+        model: nn.Cell | None = None,
+        *,
+        action_size: int = 0,
+        gain: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.inputs = Inputs(spec)
+        self.model = model
+        self.images = ImageFeatures(spec, architecture) if spec.images and model is None else None
+        if model is None:
+            width = self.inputs.shape[0] if self.images is None else self.images.width
+            self.layers = architecture.mlp(width + action_size, outputs, gain)
+        else:
+            width = _width_of(model, self.inputs.shape, *([(action_size,)] if action_size else []))
+            self.layers = None if width == outputs else architecture.dense(width, outputs, gain)
+
+    def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
+        x = self.inputs(obs)
+        if self.model is not None:
+            x = self.model(x, *action)
+            return x if self.layers is None else self.layers(x)
+        if self.images is not None:
+            x = self.images(x)
+        return self.layers(ops.concat((x,) + action, 1) if action else x)

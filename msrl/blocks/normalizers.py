@@ -1,0 +1,71 @@
+"""Running statistics that scale observations and rewards. They change in `add` and nowhere else."""
+
+import math
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from msrl.blocks.cluster import Average
+from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.state import variable, zeros
+
+_CLIP = 10.0
+_EPSILON = 1e-8
+
+
+class RunningMoments(nn.Cell):
+    """The mean and variance of all rows seen so far, on any worker."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.mean = zeros(shape)
+        self.variance = variable(np.ones(shape))
+        self.count = variable(0.0)
+        self.average = Average()
+
+    def add(self, rows: Tensor) -> None:
+        """Take in rows [N, *shape]."""
+        count = self.count + float(rows.shape[0])
+        share = float(rows.shape[0]) / count
+        (mean,) = self.average((rows.mean(0),))
+        (variance,) = self.average((ops.square(rows - mean).mean(0),))
+        shift = mean - self.mean
+        ops.assign(self.variance, (1.0 - share) * (self.variance + share * shift * shift) + share * variance)
+        ops.assign(self.mean, self.mean + share * shift)
+        ops.assign(self.count, count)
+
+    def scale(self, x: Tensor) -> Tensor:
+        """`x` in standard deviations, clipped."""
+        return ops.minimum(ops.maximum(x * ops.rsqrt(self.variance + _EPSILON), -_CLIP), _CLIP)
+
+
+class ObservationNormalizer(nn.Cell):
+    """Standardises a flat observation, apart from its pixels and its action mask."""
+
+    def __init__(self, spec: ObservationSpec) -> None:
+        super().__init__()
+        self.moments = RunningMoments(spec.shape)
+        position = np.arange(spec.shape[0])
+        chosen = (position >= sum(map(math.prod, spec.images))) & (position < len(position) - spec.mask_size)
+        self.chosen = None if chosen.all() else Tensor(chosen, ms.float32)
+
+    def construct(self, obs: Tensor) -> Tensor:
+        standard = self.moments.scale(obs - self.moments.mean)
+        return standard if self.chosen is None else self.chosen * standard + (1.0 - self.chosen) * obs
+
+
+class RewardNormalizer(nn.Cell):
+    """Divides rewards by the standard deviation of the discounted sum of an episode's rewards so far."""
+
+    def __init__(self, n_envs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.moments = RunningMoments(())
+        self.discounted = zeros((n_envs,))
+
+    def track(self, reward: Tensor, first: Tensor) -> Tensor:
+        """The discounted sums [n] after one more step; `first` marks where an episode begins."""
+        discounted = self.discounted * self.gamma * (1.0 - first.astype(ms.float32)) + reward
+        ops.assign(self.discounted, discounted)
+        return discounted

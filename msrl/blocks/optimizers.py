@@ -1,0 +1,86 @@
+"""Ways to change weights: Adam with gradient clipping, and a target network that follows another."""
+
+import copy
+from collections.abc import Iterable
+
+from mindspore import Parameter, Tensor, nn, ops
+
+from msrl.blocks.cluster import Average
+from msrl.blocks.state import named_state, variable, write, zeros
+
+_BETA1, _BETA2 = 0.9, 0.999
+
+
+def _borrow(cell: nn.Cell, name: str, parameters: Iterable[Parameter]) -> None:
+    """Give `cell` a tuple of another Cell's Parameters. A plain assignment would adopt and rename them."""
+    object.__setattr__(cell, name, tuple(parameters))
+
+
+def clip_by_norm(gradients: tuple[Tensor, ...], max_norm: float) -> tuple[Tensor, ...]:
+    """The gradients, scaled down together so that their joint norm is at most `max_norm`."""
+    norm = ops.sqrt(ops.addn([ops.square(gradient).sum() for gradient in gradients]))
+    scale = max_norm / ops.maximum(norm, max_norm)
+    return tuple([gradient * scale for gradient in gradients])
+
+
+class _Moments(nn.Cell):
+    def __init__(self, weight: Parameter) -> None:
+        super().__init__()
+        self.first = zeros(weight.shape)
+        self.second = zeros(weight.shape)
+
+
+class Adam(nn.Cell):
+    """Adam as Kingma and Ba give it. Call it with the gradients of `weights` and the learning rate."""
+
+    def __init__(
+        self, weights: Iterable[Parameter], max_grad_norm: float | None = None, epsilon: float = 1e-8
+    ) -> None:
+        super().__init__()
+        _borrow(self, "weights", weights)
+        self.moments = nn.CellList([_Moments(weight) for weight in self.weights])
+        self.decay1 = variable(1.0)
+        self.decay2 = variable(1.0)
+        self.max_grad_norm = max_grad_norm
+        self.epsilon = epsilon
+        self.average = Average()
+        self.apply_adam = ops.Adam()
+
+    def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> None:
+        gradients = self.average(gradients)
+        if self.max_grad_norm is not None:
+            gradients = clip_by_norm(gradients, self.max_grad_norm)
+        decay1, decay2 = self.decay1 * _BETA1, self.decay2 * _BETA2
+        ops.assign(self.decay1, decay1)
+        ops.assign(self.decay2, decay2)
+        # ops.Adam adds epsilon before the bias correction; this moves it after.
+        epsilon = self.epsilon * ops.sqrt(1.0 - decay2)
+        for i in range(len(gradients)):
+            weight, first, second = self.weights[i], self.moments[i].first, self.moments[i].second
+            self.apply_adam(
+                weight, first, second, decay1, decay2, learning_rate, _BETA1, _BETA2, epsilon, gradients[i]
+            )
+
+
+class Target(nn.Cell):
+    """A slow copy of a network, in `net`."""
+
+    def __init__(self, source: nn.Cell, tau: float) -> None:
+        super().__init__()
+        self.net = copy.deepcopy(source)
+        self.tau = tau
+        _borrow(self, "sources", named_state(source).values())
+        _borrow(self, "copies", named_state(self.net).values())
+        for parameter in self.copies:
+            parameter.requires_grad = False
+
+    def follow(self) -> None:
+        """Move a share `tau` of the way to the source."""
+        for i in range(len(self.copies)):
+            source, own = self.sources[i], self.copies[i]
+            ops.assign(own, source if self.tau == 1.0 else own + self.tau * (source - own))
+
+    def match(self) -> None:
+        """Become equal to the source. Call it from Python, not from a graph."""
+        for source, own in zip(self.sources, self.copies, strict=True):
+            write(own, source.asnumpy())

@@ -1,0 +1,77 @@
+"""The MSRL handler, which holds the parts of a run, and the Actor that chooses by phase."""
+
+from typing import Any
+
+from mindspore import Tensor, nn
+
+from msrl.blocks.commander import Commander
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.policy import Fields, Policy
+from msrl.blocks.random import RandomStream
+
+INIT = 1  # filling the buffer, before learning starts
+COLLECT = 2  # exploring
+EVAL = 3  # acting greedily, with no change to any state
+
+
+class Actor(nn.Cell):
+    """Asks a policy for the kind of action that a phase needs. Returns a dict with at least "action"."""
+
+    def __init__(self, policy: Policy, commander: Commander, random: RandomStream) -> None:
+        super().__init__()
+        self.policy = policy
+        self.commander = commander
+        self.random = random
+
+    def construct(self, phase: int, obs: Tensor) -> Fields:
+        if phase == EVAL:
+            return {"action": self.policy.greedy(obs)}
+        if phase == INIT:
+            return self.policy.warm_up(obs, self.random, self.commander())
+        return self.policy.explore(obs, self.random, self.commander())
+
+
+class MSRL(nn.Cell):
+    """A run's environments, actor, learner and buffer. A Trainer gives only the parts that it uses.
+
+    The actor is a Cell called with a phase and the arguments of `agent_act`; the learner is one called with
+    the arguments of `agent_learn`.
+    """
+
+    def __init__(
+        self,
+        *,
+        env: EnvBatch | None = None,
+        eval_env: EnvBatch | None = None,
+        actor: nn.Cell | None = None,
+        learner: nn.Cell | None = None,
+        buffer: nn.Cell | None = None,
+    ) -> None:
+        super().__init__()
+        self.env: Any = env
+        self.eval_env: Any = eval_env
+        self.actor: Any = actor
+        self.learner: Any = learner
+        self.buffer: Any = buffer
+
+    def agent_act(self, phase: int, *inputs: Any) -> Any:
+        """What the actor chooses in `phase`: INIT, COLLECT or EVAL."""
+        return self.actor(phase, *inputs)
+
+    def agent_learn(self, *inputs: Any) -> Any:
+        """One update of the learner."""
+        return self.learner(*inputs)
+
+    def replay_buffer_insert(self, transition: Fields) -> None:
+        """Store one step of every environment."""
+        self.buffer.add(transition)
+
+    def replay_buffer_sample(self) -> Fields:
+        """A batch from the buffer."""
+        return self.buffer.sample()
+
+    def close(self) -> None:
+        """Release the environments."""
+        for env in (self.env, self.eval_env):
+            if env is not None:
+                env.close()
