@@ -1,6 +1,6 @@
 """How long episodes take."""
 
-import time
+from time import perf_counter
 
 from msrl.callbacks.callback import Callback, CallbackParam, whole_number
 
@@ -19,10 +19,10 @@ class TimeCallback(Callback):
         self._seconds, self._episodes, self._steps = 0.0, 0, 0
 
     def episode_begin(self, params: CallbackParam) -> None:
-        self._started = time.perf_counter()
+        self._started = perf_counter()
 
     def episode_end(self, params: CallbackParam) -> None:
-        self._seconds += time.perf_counter() - self._started
+        self._seconds += perf_counter() - self._started
         self._episodes += 1
         self._steps += params.steps
         if params.is_due(self.print_rate):

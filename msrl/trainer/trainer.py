@@ -33,7 +33,7 @@ class MissingMethodError(MsrlError, NotImplementedError):
 class Trainer(nn.Cell):
     """Subclasses give `train_one_episode`, `evaluate` and `trainable_variables`.
 
-    `msrl` is the MSRL handler, or None for a trainer that needs none. `engine` is "auto", "native" or "graph".
+    `msrl` is the MSRL handler, or None for a trainer that needs none. `engine` is auto, native or graph.
     `episodes_done` counts over all calls of `train`, and goes on from a restored checkpoint's number.
     """
 
@@ -53,7 +53,7 @@ class Trainer(nn.Cell):
         raise self._missing("evaluate")
 
     def trainable_variables(self) -> dict[str, Any]:
-        """Returns the networks that checkpoints hold, by name."""
+        """Returns the networks that checkpoints hold, by name, with the policy first."""
         raise self._missing("trainable_variables")
 
     def networks_loaded(self) -> None:
@@ -89,7 +89,7 @@ class Trainer(nn.Cell):
         if ckpt_path is None:
             raise CheckpointError("load_and_eval needs ckpt_path: a folder of checkpoints, or a .ckpt file.")
         with Interrupts() as interrupts:
-            loaded = self._load(ckpt_path)
+            loaded = self._load(ckpt_path, scoring=True)
             result = self._score(interrupts)
         files = ", ".join(map(str, loaded.files.values()))
         print(f"Evaluate result is {result:.3f}, checkpoint file in {files}", flush=True)
@@ -123,7 +123,7 @@ class Trainer(nn.Cell):
         files = ", ".join(map(str, loaded.files.values()))
         print(f"Restored {files}: going on after episode {loaded.episode}.", flush=True)
 
-    def _load(self, ckpt_path: str | os.PathLike[str]) -> Loaded:
+    def _load(self, ckpt_path: str | os.PathLike[str], scoring: bool = False) -> Loaded:
         if not isinstance(ckpt_path, (str, os.PathLike)) or ckpt_path == "":
             raise CheckpointError(
                 f"ckpt_path must be the path of a folder or a .ckpt file, not {ckpt_path!r}."
@@ -131,7 +131,7 @@ class Trainer(nn.Cell):
         networks = self._networks()
         if not networks:
             raise CheckpointError(f"trainable_variables() names no network to load from {ckpt_path}.")
-        loaded = NetworkFolder(Path(ckpt_path).expanduser(), networks).load()
+        loaded = NetworkFolder(Path(ckpt_path).expanduser(), networks).load(needs_first=scoring)
         self.episodes_done = loaded.episode
         self._own_folders.clear()
         self._own_folders.update(file.absolute().parent.parent.resolve() for file in loaded.files.values())
@@ -164,7 +164,8 @@ def _record(result: Any, params: CallbackParam) -> None:
     if not isinstance(result, (tuple, list)) or len(result) not in (3, 4):
         got = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"one {type(result).__name__}"
         raise UsageError(
-            f"train_one_episode must return 3 or 4 values, {_RETURNS['train_one_episode']}, but it returned {got}."
+            f"train_one_episode must return 3 or 4 values, {_RETURNS['train_one_episode']}, "
+            f"but it returned {got}."
         )
     params.loss = _mean(result[0], "train_one_episode", "the loss")
     params.total_rewards = _mean(result[1], "train_one_episode", "the rewards")

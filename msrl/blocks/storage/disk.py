@@ -9,6 +9,9 @@ from pathlib import Path
 
 from msrl.errors import MsrlError, UsageError
 
+#: The version of a run folder and its checkpoint sets. Raise it when an older release would misread them.
+FORMAT = 1
+
 
 class WriteError(MsrlError):
     """The disk is full, or the place cannot be written."""
@@ -28,6 +31,13 @@ class StorageWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, StorageWarning, stacklevel=3)
+
+
+def check_format(version: int, file: Path) -> None:
+    if version > FORMAT:
+        raise CheckpointError(
+            f"{file} has format {version}, from a newer msrl. This one reads up to {FORMAT}: upgrade it."
+        )
 
 
 @contextmanager

@@ -172,7 +172,7 @@ def prepare_load(
         else:
             values[target] = stored[key]
     if missing := [key for key in parameters if key not in values and not omitted(key)]:
-        problems.append(f"missing keys: {_listed(missing)}")
+        problems.append(f"missing keys: {_listed(missing)}" + ("" if surplus else " (or it is cut short)"))
     if surplus:
         problems.append(f"keys that the network lacks: {_listed(surplus)}")
     for key, value in values.items():

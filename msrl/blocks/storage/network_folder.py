@@ -83,10 +83,19 @@ class NetworkFolder:
                 file.rename(aside / file.parent.name / file.name)
         warn(f"{self.path} held checkpoints that this run does not go on from. They are now in {aside}.")
 
-    def load(self) -> Loaded:
-        """Load the newest episode that every network has intact. On an error no network is changed."""
+    def load(self, needs_first: bool = False) -> Loaded:
+        """Load the newest episode that every network has intact. On an error no network is changed.
+
+        A file with no others of its episode loads alone. With `needs_first`, it must be the first network's.
+        """
         damage: list[DamagedError] = []
+        first = next(iter(self.networks))
         for files in self._choices():
+            if needs_first and first not in files:
+                raise CheckpointError(
+                    f"{self.path} holds {', '.join(files)} alone, so {first} would be scored untrained. "
+                    "Give the folder that holds every network."
+                )
             try:
                 pending = [prepare_load(self.networks[name], file) for name, file in files.items()]
             except DamagedError as error:
@@ -95,6 +104,8 @@ class NetworkFolder:
             episode = max(_number(file) or 0 for file in files.values())
             for problem in damage:
                 warn(f"{problem} Loading episode {episode} instead.")
+            if others := [name for name in self.networks if name not in files]:
+                warn(f"{self.path} holds {', '.join(files)} alone. Not loaded: {', '.join(others)}.")
             for load in pending:
                 load.apply()
             return Loaded(episode, files)
@@ -114,14 +125,13 @@ class NetworkFolder:
             if len({_number(file) for file in newest.values()} - {None}) > 1:
                 listed = ", ".join(file.name for file in newest.values())
                 warn(
-                    f"The networks in {self.path} have no episode in common. Loading the newest of each: {listed}."
+                    f"The networks in {self.path} have no episode in common. "
+                    f"Loading the newest of each: {listed}."
                 )
             yield newest
             return
         if ahead := [str(file) for file in newest.values() if _number(file) != max(shared)]:
-            warn(
-                f"Passing over {', '.join(ahead)}: episode {max(shared)} is the newest that every network has."
-            )
+            warn(f"Passing over {', '.join(ahead)}: not every network got past episode {max(shared)}.")
         for episode in sorted(shared, reverse=True):
             yield {name: files[episode] for name, files in by_episode.items()}
 
@@ -168,4 +178,8 @@ class NetworkFolder:
                 f"It is not clear which network {self.path} is for: {' or '.join(names)}. "
                 "Name it <network>_<episode>.ckpt, or give the folder that holds all of them."
             )
+        folder, episode = self.path.absolute().parent.parent, _number(self.path)
+        files = {name: folder / name / f"{name}_{episode}.ckpt" for name in names}
+        if files[owner] == self.path.absolute() and all(file.is_file() for file in files.values()):
+            return files
         return {owner: self.path}

@@ -1,0 +1,223 @@
+"""Checkpoint sets: folders that hold one moment of a run, whole or not at all.
+
+A set is written under a hidden name, synced and renamed, so a set with a number is complete. Its manifest
+has the size and CRC of every file. MindSpore is imported only to save or load one.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from msrl.blocks.storage.array_file import checksum, read_array, write_arrays
+from msrl.blocks.storage.disk import (
+    FORMAT,
+    CheckpointError,
+    DamagedError,
+    check_format,
+    partial_path,
+    sync,
+    warn,
+    write_synced,
+    writing,
+)
+
+if TYPE_CHECKING:
+    from mindspore import Parameter
+
+    from msrl.blocks.storage.network_file import Network
+
+#: Parameters by key, for each state file of a set: {"state": {...}, "buffer": {...}}.
+Parts = Mapping[str, Mapping[str, "Parameter"]]
+_MANIFEST = "manifest.json"
+
+
+def _crc(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+class CheckpointSet:
+    """One set. `path` works as a Trainer's `ckpt_path`; `episode` and `extras` are what it was saved with."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        file = path / _MANIFEST
+        try:
+            self._manifest = json.loads(file.read_bytes())
+            intact = self._manifest.pop("crc32") == _crc(self._manifest)
+        except FileNotFoundError:
+            raise DamagedError(f"{file} is missing.") from None
+        except OSError as error:
+            raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise DamagedError(f"{file} is damaged: it is cut short or corrupted.")
+        check_format(self._manifest["format"], file)
+        self.episode: int = self._manifest["episode"]
+        self.extras: dict[str, Any] = self._manifest["extras"]
+        self.parts: tuple[str, ...] = tuple(self._manifest["parts"])
+        self._verified: set[str] = set()
+
+    def network_file(self, name: str) -> Path:
+        """The `.ckpt` file of one network, as `load_model` takes it."""
+        relative = f"{name}/{name}_{self.episode}.ckpt"
+        if relative not in self._manifest["files"]:
+            names = [file.split("/")[0] for file in self._manifest["files"] if "/" in file]
+            raise CheckpointError(f"{self.path} has no network {name!r}. It has: {', '.join(names)}.")
+        return self.path / relative
+
+    def verify(self, skip_parts: Collection[str] = ()) -> None:
+        """Raise DamagedError, with the file's name, unless every file is as it was written."""
+        skipped = {f"{part}.bin" for part in skip_parts}
+        for name, expected in self._manifest["files"].items():
+            if name in skipped or name in self._verified:
+                continue
+            file = self.path / name
+            try:
+                size = file.stat().st_size
+                if size != expected["bytes"]:
+                    raise DamagedError(
+                        f"{file} is damaged: it has {size:,} bytes, not {expected['bytes']:,}."
+                    )
+                if checksum(file) != expected:
+                    raise DamagedError(f"{file} is damaged: its checksum is wrong.")
+            except FileNotFoundError:
+                raise DamagedError(f"{file} is missing.") from None
+            except OSError as error:
+                raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
+            self._verified.add(name)
+
+    def load(self, parts: Parts) -> None:
+        """Write the state into `parts`. Files, keys and shapes are checked before the first write."""
+        import mindspore as ms
+
+        from msrl.blocks.state import write
+
+        for part, parameters in parts.items():
+            layout = {key: (np.dtype(ms.dtype_to_nptype(p.dtype)), p.shape) for key, p in parameters.items()}
+            self._check_fit(part, layout)
+        self.verify(skip_parts=set(self.parts) - set(parts))
+        shares_memory = ms.get_context("device_target") == "CPU"
+        with ExitStack() as stack:  # once open, the files outlive a writer that prunes this set
+            files = {part: stack.enter_context((self.path / f"{part}.bin").open("rb")) for part in parts}
+            for part, parameters in parts.items():
+                for key, entry in self._manifest["parts"][part].items():
+                    array = parameters[key].asnumpy() if shares_memory else None
+                    if array is not None and array.flags.c_contiguous:
+                        read_array(files[part], entry, array)
+                    else:
+                        array = np.zeros(entry["shape"], entry["dtype"])
+                        read_array(files[part], entry, array)
+                        write(parameters[key], array)
+
+    def _check_fit(self, part: str, layout: dict[str, tuple[np.dtype, tuple[int, ...]]]) -> None:
+        if part not in self.parts:
+            raise CheckpointError(f"{self.path} was saved without its {part}.")
+        index = self._manifest["parts"][part]
+        problems = [f"it lacks {key}" for key in layout if key not in index]
+        for key, entry in index.items():
+            dtype, shape = np.dtype(entry["dtype"]), tuple(entry["shape"])
+            if key not in layout:
+                problems.append(f"the trainer lacks {key}")
+            elif (dtype, shape) != layout[key]:
+                problems.append(f"{key} is {dtype} {shape} there and {layout[key][0]} {layout[key][1]} here")
+        if problems:
+            more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
+            raise CheckpointError(
+                f"{self.path / part}.bin does not fit this trainer: {'; '.join(problems[:4])}{more}. "
+                "Use the settings, model and environment that it was saved with."
+            )
+
+
+class CheckpointSets:
+    """The sets in one folder, numbered in the order of saving. Only the holder of the run's lock writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def names(self) -> list[str]:
+        """Oldest first."""
+        return sorted((p.name for p in self.path.glob("*") if re.fullmatch("[0-9]+", p.name)), key=int)
+
+    def newest(self, skip_parts: Collection[str] = ()) -> CheckpointSet | None:
+        """The newest intact set, with a warning for each damaged one after it. None if nothing was saved.
+
+        `skip_parts=["buffer"]` spares a reader the check of a file that it will not load.
+        """
+        damage = []
+        for name in reversed(self.names()):
+            try:
+                found = CheckpointSet(self.path / name)
+                found.verify(skip_parts)
+            except DamagedError as error:
+                if (
+                    not (self.path / name).exists() and name not in self.names()
+                ):  # a writer pruned it meanwhile
+                    return self.newest(skip_parts)
+                damage.append(str(error))
+                continue
+            for problem in damage:
+                warn(f"{problem} Using {found.path} (episode {found.episode}) instead.")
+            return found
+        if damage:
+            raise DamagedError(f"{' '.join(damage)} No intact checkpoint is left in {self.path}.")
+        return None
+
+    def save(
+        self, episode: int, networks: Mapping[str, "Network"], parts: Parts, extras: Mapping[str, Any]
+    ) -> CheckpointSet:
+        """Add a set. `extras` is any JSON. A failure leaves the other sets as they were, and no litter."""
+        from msrl.blocks.storage.network_file import write_network
+
+        taken = [int(match[0]) for p in self.path.glob("*") if (match := re.match("[0-9]+", p.name))]
+        final = self.path / f"{max(taken, default=0) + 1:06d}"
+        folder = partial_path(final)
+        manifest: dict[str, Any] = {"format": FORMAT, "episode": episode, "files": {}, "parts": {}}
+        manifest["extras"] = json.loads(json.dumps(dict(extras)))  # as a reader will see it, for the CRC
+        with writing(final):
+            self._clear_partial()
+            try:
+                folder.mkdir(parents=True)
+                for name, network in networks.items():
+                    relative = f"{name}/{name}_{episode}.ckpt"
+                    (folder / name).mkdir()
+                    write_network(network, folder / relative)
+                    sync(folder / name)
+                    manifest["files"][relative] = checksum(folder / relative)
+                for part, parameters in parts.items():
+                    arrays = {key: parameter.asnumpy() for key, parameter in parameters.items()}
+                    index, sums = write_arrays(folder / f"{part}.bin", arrays)
+                    manifest["parts"][part], manifest["files"][f"{part}.bin"] = index, sums
+                write_synced(folder / _MANIFEST, json.dumps({**manifest, "crc32": _crc(manifest)}) + "\n")
+                sync(folder)
+                folder.rename(final)
+            finally:
+                self._clear_partial()
+            sync(self.path)
+            sync(self.path.parent)
+        return CheckpointSet(final)
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Each is hidden first, so that a crash leaves no half of a set under its number."""
+        with writing(self.path):
+            for name in names:
+                (self.path / name).rename(partial_path(self.path / name))
+            self._clear_partial()
+
+    def retire(self, name: str, reason: str) -> Path:
+        """Take a set out of use and keep it, as `<name>-<reason>`."""
+        with writing(self.path):
+            retired = (self.path / name).rename(self.path / f"{name}-{reason}")
+            sync(self.path)
+        return retired
+
+    def _clear_partial(self) -> None:
+        for folder in self.path.glob(partial_path(Path("*")).name):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,209 @@
+"""A run's folder: what the run is, its settings, its checkpoints and its metrics. It imports no MindSpore."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import shutil
+from collections.abc import Collection, Mapping
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import msrl
+from msrl.blocks.storage.checkpoint_sets import CheckpointSets
+from msrl.blocks.storage.disk import (
+    FORMAT,
+    CheckpointError,
+    DamagedError,
+    check_format,
+    partial_path,
+    replace_text,
+    sync,
+    write_synced,
+    writing,
+)
+from msrl.blocks.yaml_file import Layer, read_yaml, to_yaml
+from msrl.errors import UsageError
+
+_CONTENTS = ("config.yaml", "checkpoints", "best", "metrics.csv", "tensorboard")
+_IDENTITY = ("algorithm", "environment", "seed")
+
+
+class RunLockedError(UsageError):
+    """Something else is writing to the run's folder."""
+
+
+class RunFolder:
+    """Made by `create` (locked, for training) or `open` (not locked, for reading). `close` frees the lock.
+
+    `info` is run.json: format, algorithm, environment, seed, versions, created and extras.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config_path = self.path / "config.yaml"
+        self.metrics_path = self.path / "metrics.csv"
+        self.tensorboard_path = self.path / "tensorboard"
+        self.checkpoints = CheckpointSets(self.path / "checkpoints")
+        self.best = CheckpointSets(self.path / "best")
+        self.info: dict[str, Any] = {}
+        self._info_path = self.path / "run.json"
+        self._draft_path = partial_path(self._info_path)  # while it exists, _CONTENTS are litter of ours
+        self._lock: Any = None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        """An existing run, which may be training or read-only. Call `lock` before writing to it."""
+        run = cls(path)
+        run._read_info()
+        return run
+
+    @classmethod
+    def create(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        algorithm: str,
+        environment: str | None,
+        seed: int,
+        settings: Mapping[str, Any],
+        extras: Mapping[str, Any] | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        may_change: Collection[str] = (),
+    ) -> "RunFolder":
+        """Start a run in a new or empty folder, and lock it.
+
+        With `resume`, a run that is there is opened instead. It must have the same algorithm, environment,
+        seed and settings, except for the keys in `may_change`. With `overwrite`, a run that is there is
+        deleted. Files that are not a run's are never touched.
+        """
+        if resume and overwrite:
+            raise UsageError("Choose between resuming a run and overwriting it.")
+        run, config = cls(path), to_yaml(settings)
+        identity = dict(zip(_IDENTITY, (algorithm, environment, int(seed)), strict=True))
+        with writing(run.path):
+            run._check_not_foreign(overwrite)
+            run.path.mkdir(parents=True, exist_ok=True)
+        run.lock()
+        try:
+            if not run._info_path.exists() or overwrite:
+                run._start(
+                    {"format": FORMAT, **identity, **_provenance(), "extras": dict(extras or {})}, config
+                )
+            elif not resume:
+                raise UsageError(f"{run.path} already holds a run. Resume it, or choose another folder.")
+            run._read_info()
+            if run._check_same(identity, settings, may_change):
+                replace_text(run.config_path, config)
+        except BaseException:
+            run.close()
+            raise
+        return run
+
+    def settings(self) -> Layer:
+        """config.yaml, as a layer for `Settings.resolve`."""
+        return read_yaml(self.config_path)
+
+    @property
+    def locked(self) -> bool:
+        return self._lock is not None
+
+    def lock(self) -> None:
+        """Become the only writer. The system frees the lock when the process ends, however it ends."""
+        import filelock  # here, so that readers do not wait for it and asyncio to import
+
+        if self.locked:
+            return
+        lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
+        with writing(self.path):
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise RunLockedError(
+                    f"{self.path} is in use by another training. Wait for its end, or choose another folder."
+                ) from None
+        self._lock = lock
+
+    def close(self) -> None:
+        if self.locked:
+            self._lock.release()
+            self._lock = None
+
+    def __enter__(self) -> "RunFolder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_not_foreign(self, overwrite: bool) -> None:
+        # Listed first: another process may be creating the run right now.
+        names = sorted(p.name for p in self.path.glob("*") if not p.name.startswith("."))
+        if self._draft_path.exists():
+            return
+        if self._info_path.exists():
+            self._read_info()  # another program's run.json, or a newer format, is not ours to replace
+            return
+        if in_the_way := [name for name in names if name in _CONTENTS or not overwrite]:
+            raise UsageError(
+                f"{self.path} is not a run's folder and is not empty (it holds {', '.join(in_the_way[:3])}). "
+                "Choose a new or empty folder."
+            )
+
+    def _start(self, info: dict[str, Any], config: str) -> None:
+        """run.json gets its name last, so a crash leaves a folder that the next `create` takes over."""
+        with writing(self.path):
+            write_synced(self._draft_path, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
+            self._info_path.unlink(missing_ok=True)
+            sync(self.path)
+            for old in (self.path / name for name in _CONTENTS):
+                if old.is_dir() and not old.is_symlink():
+                    shutil.rmtree(old)
+                else:
+                    old.unlink(missing_ok=True)
+            write_synced(self.config_path, config)
+            sync(self.path)
+            self._draft_path.replace(self._info_path)
+            sync(self.path)
+
+    def _read_info(self) -> None:
+        file = self._info_path
+        try:
+            info = json.loads(file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            cause = "is not a run's folder: it has no run.json" if self.path.exists() else "does not exist"
+            raise CheckpointError(f"{self.path} {cause}.") from None
+        except OSError as error:
+            raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
+        except ValueError as error:
+            raise DamagedError(f"{file} is damaged: {error}.") from None
+        if not isinstance(info, dict) or type(info.get("format")) is not int:
+            raise CheckpointError(f"{file} was not written by msrl: it has no format number.")
+        check_format(info["format"], file)
+        if missing := [key for key in (*_IDENTITY, "extras") if key not in info]:
+            raise DamagedError(f"{file} is damaged: it lacks {', '.join(missing)}.")
+        self.info = info
+
+    def _check_same(
+        self, identity: dict[str, Any], settings: Mapping[str, Any], may_change: Collection[str]
+    ) -> bool:
+        """Returns whether config.yaml needs rewriting. A setting that the run predates is no difference."""
+        stored, given = self.settings(), json.loads(json.dumps(dict(settings)))
+        changed = [key for key in given if key in stored and stored[key] != given[key]]
+        clashes = [(key, self.info[key], value) for key, value in identity.items() if self.info[key] != value]
+        clashes = clashes or [(key, stored[key], given[key]) for key in changed if key not in may_change]
+        if clashes:
+            listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, old, new in clashes[:5])
+            raise UsageError(
+                f"{self.path} holds another run: {listed}. Use its values, or choose another folder."
+            )
+        return bool(changed)
+
+
+def _provenance() -> dict[str, Any]:
+    versions = {"msrl": msrl.__version__, "python": platform.python_version()}
+    for package in ("mindspore", "numpy", "gymnasium"):
+        found = next(iter(importlib.metadata.distributions(name=package)), None)
+        versions[package] = found.version if found else "unknown"
+    return {"versions": versions, "created": datetime.now(timezone.utc).isoformat(timespec="seconds")}

@@ -1,0 +1,127 @@
+"""A trainer's progress in a run's folder: saving it, and going on from it."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mindspore import nn
+
+from msrl.blocks.state import named_state
+from msrl.blocks.storage.checkpoint_sets import CheckpointSet, Parts
+from msrl.blocks.storage.disk import DamagedError, warn
+from msrl.blocks.storage.metrics import MetricsLog
+from msrl.blocks.storage.run_folder import RunFolder
+from msrl.errors import UsageError
+
+_BUFFER_PREFIX = "msrl.buffer."
+_SETS_KEPT = 2
+COLUMNS = ("episode", "steps", "seconds", "loss", "return", "eval_return")
+
+
+def state_parts(trainer: nn.Cell, buffer: bool) -> Parts:
+    """All of a trainer's state, by the file of a set that holds it."""
+    state = named_state(trainer)
+    parts = {"state": {key: value for key, value in state.items() if not key.startswith(_BUFFER_PREFIX)}}
+    if buffer and len(parts["state"]) < len(state):
+        parts["buffer"] = {key: value for key, value in state.items() if key not in parts["state"]}
+    return parts
+
+
+def load_state(trainer: nn.Cell, checkpoint: CheckpointSet, *, buffer: bool = True) -> None:
+    """Put a trainer where a set was saved. It needs no lock; an evaluation passes `buffer=False`."""
+    checkpoint.load(state_parts(trainer, buffer and "buffer" in checkpoint.parts))
+    trainer.episodes_done = checkpoint.episode
+    if hasattr(trainer, "state_loaded"):
+        trainer.state_loaded()
+
+
+class RunRecord:
+    """Joins a Trainer to a RunFolder, which it locks. Making one restores the newest intact set, if any.
+
+    The folder is then as it was when that set was saved: later metrics are cut, and later best sets retired.
+    `columns` are metrics beyond COLUMNS. `extras` is JSON of the caller's, saved with each set and restored.
+    """
+
+    def __init__(
+        self, run: RunFolder, trainer: nn.Cell, *, columns: Sequence[str] = (), save_buffer: bool = True
+    ) -> None:
+        run.lock()
+        self.run, self.trainer, self.save_buffer = run, trainer, save_buffer
+        self.restored = run.checkpoints.newest()
+        saved = self.restored.extras if self.restored else {}
+        if self.restored:
+            load_state(trainer, self.restored)
+        self.episode: int = trainer.episodes_done
+        self.steps: int = saved.get("steps", 0)
+        self.seconds: float = saved.get("seconds", 0.0)
+        self.best_score: float | None = saved.get("best_score")
+        self.extras: dict[str, Any] = dict(saved.get("extras", {}))
+        self._best: str | None = saved.get("best")
+        self._saved = self._moment() if self.restored else None
+        self.metrics = MetricsLog(
+            run.metrics_path,
+            run.tensorboard_path,
+            (*COLUMNS, *columns),
+            saved.get("metrics"),
+            ["eval_return"],
+        )
+        self._retire_later_sets()
+
+    def _moment(self) -> tuple[int, str | None, str]:
+        return self.episode, self._best, json.dumps(self.extras)
+
+    def _retire_later_sets(self) -> None:
+        checkpoints, best = self.run.checkpoints, self.run.best
+        for name in checkpoints.names():
+            if self.restored and int(name) > int(self.restored.path.name):
+                warn(f"The damaged checkpoint is kept as {checkpoints.retire(name, 'damaged')}.")
+        # These scores come from episodes that will run again. With host environments they may not recur.
+        for name in best.names():
+            if int(name) > int(self._best or 0):
+                best.retire(name, "undone")
+
+    def offer_best(self, score: float) -> bool:
+        """Keep the trainer's present state, without the buffer, if `score` beats the best so far."""
+        if not math.isfinite(score) or (self.best_score is not None and score <= self.best_score):
+            return False
+        self._check_locked()
+        extras = {"score": float(score), "steps": self.steps, "extras": self.extras}
+        networks, parts = self.trainer.trainable_variables(), state_parts(self.trainer, buffer=False)
+        self._best = self.run.best.save(self.episode, networks, parts, extras).path.name
+        self.best_score = float(score)
+        self._prune_best()
+        return True
+
+    def save(self) -> None:
+        """Add a checkpoint set, unless the newest is up to date, and only then remove the oldest."""
+        if self._saved == self._moment():
+            return
+        self._check_locked()
+        extras: Mapping[str, Any] = {
+            "steps": self.steps,
+            "seconds": self.seconds,
+            "best": self._best,
+            "best_score": self.best_score,
+            "metrics": self.metrics.sync(),
+            "extras": self.extras,
+        }
+        sets, parts = self.run.checkpoints, state_parts(self.trainer, self.save_buffer)
+        sets.save(self.episode, self.trainer.trainable_variables(), parts, extras)
+        self._saved = self._moment()
+        sets.remove(sets.names()[:-_SETS_KEPT])
+        self._prune_best()
+
+    def _prune_best(self) -> None:
+        """Keep the best set of now, and that of every checkpoint that a resume could go back to."""
+        needed = {self._best}
+        for name in self.run.checkpoints.names():
+            try:
+                needed.add(CheckpointSet(self.run.checkpoints.path / name).extras["best"])
+            except DamagedError:
+                continue  # no resume goes back to it
+        self.run.best.remove([name for name in self.run.best.names() if name not in needed])
+
+    def _check_locked(self) -> None:
+        if not self.run.locked:
+            raise UsageError(f"{self.run.path} was closed. Make a new RunRecord to go on with it.")

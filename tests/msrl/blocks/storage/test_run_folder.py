@@ -1,0 +1,116 @@
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from msrl.blocks.storage.run_folder import RunFolder, RunLockedError
+from msrl.errors import UsageError
+
+RUN = {
+    "algorithm": "DQN",
+    "environment": "CartPole-v1",
+    "seed": 3,
+    "settings": {"gamma": 0.9, "net_arch": (4,)},
+}
+
+
+def create(path, **changes):
+    return RunFolder.create(path, **{**RUN, **changes})
+
+
+def test_a_moved_run_opens(tmp_path):
+    create(tmp_path / "a" / "b", extras={"note": "训练"}).close()
+    run = RunFolder.open((tmp_path / "a" / "b").rename(tmp_path / "我的 run"))
+    assert [run.info[key] for key in ("format", "algorithm", "seed", "extras")] == [
+        1,
+        "DQN",
+        3,
+        {"note": "训练"},
+    ]
+    assert run.info["versions"]["mindspore"].startswith("2.")
+    assert run.settings() == {"gamma": 0.9, "net_arch": [4]}
+    assert run.checkpoints.newest() is None
+
+
+def test_an_old_run_is_replaced_only_on_request(tmp_path):
+    create(tmp_path, resume=True).close()
+    (tmp_path / "metrics.csv").write_text("old")
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(UsageError, match="already holds a run"):
+        create(tmp_path)
+    create(tmp_path, resume=True).close()
+    assert (tmp_path / "metrics.csv").exists()
+    with create(tmp_path, overwrite=True, seed=4) as run:
+        assert run.info["seed"] == 4
+    assert sorted(p.name for p in tmp_path.glob("[!.]*")) == ["config.yaml", "notes.txt", "run.json"]
+
+
+def test_resume_needs_the_same_run(tmp_path):
+    create(tmp_path).close()
+    with pytest.raises(UsageError, match="seed is 3 there and 4 here"):
+        create(tmp_path, resume=True, seed=4)
+    with pytest.raises(UsageError, match=r"gamma is 0\.9 there and 0\.5 here"):
+        create(tmp_path, resume=True, settings={"gamma": 0.5})
+    with create(tmp_path, resume=True, settings={"gamma": 0.5}, may_change=["gamma"]) as run:
+        assert run.settings() == {"gamma": 0.5}
+
+
+@pytest.mark.parametrize("options", [{}, {"resume": True}, {"overwrite": True}])
+@pytest.mark.parametrize("name", ["config.yaml", "run.json"])
+def test_a_foreign_folder_is_left_alone(tmp_path, name, options):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UsageError, match=r"not a run's folder|not written by msrl"):
+        create(tmp_path, **options)
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [(name, "{}")]
+
+
+def test_what_cannot_be_opened(tmp_path):
+    for path, message in [(tmp_path / "no", "does not exist"), (tmp_path, "has no run.json")]:
+        with pytest.raises(UsageError, match=message):
+            RunFolder.open(path)
+    for text, message in [
+        (json.dumps({"format": 2}), "format 2, from a newer msrl"),
+        ('{"for', "is damaged"),
+    ]:
+        (tmp_path / "run.json").write_text(text)
+        with pytest.raises(UsageError, match=message):
+            RunFolder.open(tmp_path)
+
+
+def test_creation_can_die_at_any_sync(tmp_path, monkeypatch):
+    for fatal in range(5):
+        calls = itertools.count()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(
+                os, "fsync", lambda _, calls=calls, fatal=fatal: next(calls) == fatal and sys.exit()
+            )
+            create(tmp_path / str(fatal))
+        with create(tmp_path / str(fatal), resume=True) as run:
+            assert run.settings()["gamma"] == 0.9
+
+
+def test_lock_refuses_writers_only_and_dies_with_its_process(tmp_path):
+    script = f"""
+import os, sys
+from msrl.blocks.storage.run_folder import RunFolder
+from msrl.blocks.storage.metrics import read_metrics
+run = RunFolder.create(sys.argv[1], **{RUN!r})
+RunFolder.open(sys.argv[1]).checkpoints.newest()
+if not os.fork():  # like an environment's worker, it outlives its parent
+    print("mindspore" in sys.modules, flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], **pipes) as child:
+        assert child.stdout.readline() == b"False\n"
+        with pytest.raises(RunLockedError, match="in use"):
+            create(tmp_path, overwrite=True)
+        assert RunFolder.open(tmp_path).info["seed"] == 3
+        child.kill()
+        child.wait()
+        with create(tmp_path, resume=True), pytest.raises(RunLockedError):
+            RunFolder.open(tmp_path).lock()
