@@ -1,5 +1,6 @@
 """What a callback is, and what it is told."""
 
+import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -79,4 +80,4 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     """Check an argument that counts episodes or files."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
         raise UsageError(f"{name} must be a whole number from {least}, not {value!r}.")
-    return int(value // 1)
+    return math.floor(float(value))

@@ -8,6 +8,7 @@ import ctypes
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -19,6 +20,14 @@ _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
 )
 _SIGINT = int(signal.SIGINT)
 _ECHO_SECONDS = 1.0  # a launcher that forwards Ctrl-C makes one key press arrive twice
+
+
+def _compiling(frame: FrameType | None) -> bool:
+    """An exception within MindSpore's compiler prints pages of errors, or is swallowed."""
+    return frame is not None and any(
+        caller.f_code.co_name == "compile" and caller.f_globals.get("__name__", "").startswith("mindspore.")
+        for caller, _ in traceback.walk_stack(frame)
+    )
 
 
 class Interrupts:
@@ -46,11 +55,14 @@ class Interrupts:
         return self
 
     def reclaim(self) -> None:
-        """Take Ctrl-C back after a graph call."""
+        """Take Ctrl-C back after a graph call, and act on a signal that came while it compiled."""
         _set_handler(_SIGINT, self._installed)
+        if self._pending is not None and self._defer is None:
+            number, self._pending = self._pending, None
+            self._deliver(number, None)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.reclaim()
+        _set_handler(_SIGINT, self._installed)
         for number, previous in self._previous.items():
             signal.signal(number, previous)
         if self._pending is not None and kind is None:
@@ -64,11 +76,13 @@ class Interrupts:
             and self._previous.get(signal.SIGINT, signal.SIG_IGN) is not signal.SIG_IGN
         ):
             number = signal.SIGINT  # nothing tells MindSpore's SIGTERM from a real one
-        if self._defer is None:
+        if self._defer is None and not _compiling(frame):
+            self._pending = None
             self._deliver(number, frame)
         elif self._pending is None:
             self._pending, self._pending_since = number, time.monotonic()
-            self._defer(signal.Signals(number).name)
+            if self._defer:
+                self._defer(signal.Signals(number).name)
         elif number == signal.SIGINT and time.monotonic() - self._pending_since > _ECHO_SECONDS:
             self._deliver(number, frame)
 

@@ -51,7 +51,7 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
-    def represent_list(self, data: Any) -> yaml.Node:
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
         return self.represent_sequence(_TAG + "seq", data, flow_style=True)
 
 
@@ -88,12 +88,18 @@ class _Document:
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 self.check_depth(event.start_mark, depth)
-                if getattr(event, "tag", None) not in (None, _TAG + "str", _TAG + "int", _TAG + "float"):
-                    raise self.refusal(event.start_mark, f"the tag {event.tag} is not read. Remove it.")
+                tag = getattr(event, "tag", None)
+                if tag not in (None, _TAG + "str", _TAG + "int", _TAG + "float"):
+                    raise self.refusal(event.start_mark, f"the tag {tag} is not read. Remove it.")
             return yaml.compose(text, _Loader)
         except yaml.MarkedYAMLError as error:
             if "'\\t'" in str(error.problem):
                 raise self.refusal(error.problem_mark, "YAML allows no tab here. Use spaces.") from None
+            text_read = getattr(error.problem_mark, "buffer", None) or ""
+            if space := re.search(r"(?m)^[^#\n]*?(?:^ *|:)[\u00a0\u3000]", text_read):
+                line = text_read.count("\n", 0, space.end()) + 1
+                place = f"{self.source}, line {line}" if self.numbered else self.source
+                raise UsageError(f"{place}: a no-break or wide space stands for a plain one.") from None
             context = error.context or ""
             if context and error.context_mark and self.numbered:
                 context += f" (line {error.context_mark.line + 1})"
@@ -132,7 +138,8 @@ class _Document:
             raise self.refusal(node.start_mark, f"{text!r} is no {kind}.") from None
 
     def mapping(self, node: yaml.Node, depth: int) -> Layer:
-        layer, lines = Layer(), {}
+        layer = Layer()
+        lines: dict[str, int] = {}
         for key_node, value_node in node.value:
             mark, key = key_node.start_mark, key_node.value
             if not isinstance(key_node, yaml.ScalarNode):

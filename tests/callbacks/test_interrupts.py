@@ -31,6 +31,12 @@ def host(x):
     send("graph")
     return x
 
+@ops.constexpr
+def one():
+    plan["count"] = 1 if plan.get("place") == "compile" else 0
+    send("compile")
+    return 1.0
+
 class Graph(msrl.Trainer):
     def __init__(self):
         super().__init__(None)
@@ -39,7 +45,7 @@ class Graph(msrl.Trainer):
 
     @ms.jit
     def train_one_episode(self):
-        count = self.host(self.count + 1)[0]
+        count = self.host(self.count + one())[0]
         ops.assign(self.count, count)
         return count, count, 1
 
@@ -65,6 +71,9 @@ def attempt(name, callbacks=()):
 
 results, trainer = {}, Graph()
 signal.signal(signal.SIGINT, signal.default_int_handler)
+plan.update(place="compile", signal=signal.SIGINT)
+attempt("compile")
+plan.clear()
 attempt("quiet")
 thread = threading.Thread(target=attempt, args=["thread"])
 thread.start()
@@ -117,6 +126,10 @@ def test_handlers_are_left_as_they_were(results, case):
 def test_signal_closes_callbacks_and_a_run_saves_its_episode(results, case, raised):
     assert results[case] == [raised, True, True]
     assert results[f"run {case}"] == [raised, True, True, 2]
+
+
+def test_ctrl_c_while_compiling(results):
+    assert results["compile"] == ["KeyboardInterrupt()", True, True]
 
 
 def test_the_programs_own_handler_is_called(results):

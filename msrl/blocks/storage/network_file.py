@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import mindspore as ms
 import numpy as np
@@ -13,7 +14,7 @@ from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.disk import CheckpointError, DamagedError, sync
 from msrl.errors import UsageError, suggestion
 
-Network = nn.Cell | Parameter
+Network: TypeAlias = nn.Cell | Parameter
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ def test_empty_file_gives_defaults(resolve, text):
         ("batch_size: 1\nbatch_size: 2", "line 2: batch_size is repeated: it is also on line 1"),
         ("env_kwargs:\n\tg: 1", "line 2: YAML allows no tab"),
         ("\nlearning_rate: -1", "line 2: learning_rate should be greater than 0, but it is -1"),
+        ("batch_size:\u00a02\ndouble: no", "line 1: a no-break or wide space"),
         ("horizon: 0", "line 1: horizon should be greater than or equal to 1"),
         ("batch_size: true", "batch_size should be a number, but it is True"),
         ("learning_rate: yes", "learning_rate should be a number"),
