@@ -83,5 +83,9 @@ class EnvBatch(nn.Cell):
         """Restart from a new seed. Call it from Python, not from a graph."""
         raise NotImplementedError
 
+    def _wait(self) -> None:
+        """Let MindSpore finish. A graph call or an eager operator may return before it has run."""
+        self.first.asnumpy()
+
     def close(self) -> None:
         """Release the environments. A second call does nothing."""

@@ -80,7 +80,7 @@ class Pendulum(CompiledEnv):
         spin = _clip(spin + 0.75 * ops.sin(angle) + 0.15 * torque, -8.0, 8.0)
         # The angle is kept wrapped: the reward needs it so, and float32 keeps its precision.
         state = ops.stack((_wrap(angle + 0.05 * spin), spin), 1)
-        return state, reward, spin > 8.0
+        return state, reward, ops.zeros_like(spin).astype(ms.bool_)
 
     def observation(self, state: Tensor) -> Tensor:
         angle, spin = ops.unstack(state, 1)

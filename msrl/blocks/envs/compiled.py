@@ -1,5 +1,6 @@
 """Environments that are written in MindSpore operators, and so run inside the graph."""
 
+import inspect
 from numbers import Integral
 
 import mindspore as ms
@@ -11,7 +12,7 @@ from msrl.blocks.envs.batch import EnvBatch, Outcome, snapshot
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import named_state, zeros
+from msrl.blocks.state import zeros
 from msrl.errors import UsageError
 
 
@@ -69,6 +70,13 @@ def check_definition(env: CompiledEnv) -> None:
     ]:
         if not isinstance(value, Integral) or value < least:
             raise UsageError(f"{name}.{key} must be a whole number of at least {least}, not {value!r}.")
+    arguments = ("state", "action", "noise")[: 3 if env.noise_size else 2]
+    try:
+        inspect.signature(env.transition).bind(*arguments)
+    except TypeError:
+        raise UsageError(
+            f"With noise_size={env.noise_size}, {name} must define transition(self, {', '.join(arguments)})."
+        ) from None
 
 
 @ops.constexpr
@@ -173,5 +181,4 @@ class CompiledBatch(EnvBatch):
     def reseed(self, seed: int) -> None:
         self.random.reseed(seed)
         self.restart()
-        for parameter in named_state(self).values():
-            parameter.asnumpy()  # Eager operators run in the background; this waits for them.
+        self._wait()

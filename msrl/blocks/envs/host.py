@@ -59,10 +59,14 @@ class HostBatch(EnvBatch):
         ops.assign(self.first, self.everywhere)
 
     def reseed(self, seed: int) -> None:
+        self._wait()
         words = seed_sequence(seed, f"environments/{self.purpose}").generate_state(self.n_envs)
         self.restarter.seeds = (words >> 1).tolist()  # Some simulators take only a signed 32-bit seed.
         write(self.obs, self.restarter.restart())
         write(self.first, np.ones(self.n_envs))
 
     def close(self) -> None:
-        self.closer()
+        try:
+            self._wait()
+        finally:
+            self.closer()

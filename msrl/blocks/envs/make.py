@@ -13,7 +13,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv
 from msrl.blocks.envs.host import HostBatch
 from msrl.blocks.envs.prepare import open_runner, prepare, unshared
-from msrl.blocks.envs.protocol import describe
+from msrl.blocks.envs.protocol import describe, time_limit
 from msrl.blocks.envs.workers import WorkerPool
 from msrl.errors import UsageError, suggestion
 
@@ -46,7 +46,7 @@ def make_envs(
     asked = {"env_backend='gymnasium'": backend == "gymnasium", "env_workers": workers}
     asked["frame_stack"] = frame_stack > 1
     host_only = [setting for setting, given in asked.items() if given]
-    source = sources.resolve(env)
+    source = _without_adapter(sources.resolve(env))
     if _has_compiled_form(source):
         host_only += ["env_kwargs"] if env_kwargs else []
         source = source if host_only else classic_control.BY_ID[source.id]
@@ -56,7 +56,7 @@ def make_envs(
     borrowed = source if purpose == "train" and sources.is_instance(source) else None
     first = None
     if _is_compiled(source) or (not workers and not isinstance(source, EnvSpec)):
-        first = factory() if borrowed is None else borrowed
+        first = _without_adapter(factory()) if borrowed is None else borrowed
     if isinstance(first, CompiledEnv):
         if host_only:
             raise UsageError(
@@ -123,6 +123,21 @@ def _has_compiled_form(source: Any) -> bool:
         and str(source.entry_point).startswith("gymnasium.envs.classic_control")
         and not source.kwargs
     )
+
+
+def _without_adapter(env: Any) -> Any:
+    """The CompiledEnv behind a result of `make_gymnasium`: a graph cannot call a graph through Python."""
+    adapter = getattr(env, "unwrapped", None)
+    if not isinstance(adapter, GymnasiumAdapter):
+        return env
+    compiled = adapter.rules.env
+    inner = env.env if isinstance(env, gymnasium.wrappers.TimeLimit) else env
+    if inner is not adapter or time_limit(env) != compiled.max_episode_steps:
+        raise UsageError(
+            f"Gymnasium's wrappers cannot be trained on top of the compiled {type(compiled).__name__}. "
+            "Pass the CompiledEnv itself, and make the change in a subclass."
+        )
+    return compiled
 
 
 def _is_compiled(source: Any) -> bool:

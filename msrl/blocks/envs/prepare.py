@@ -10,7 +10,9 @@ from typing import Any
 import gymnasium
 
 from msrl.blocks.envs import ids, protocol, sources
+from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.runner import Runner
+from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.errors import UsageError
 
 # The ids of the environments that an open batch is stepping. Two batches must never share one.
@@ -50,15 +52,29 @@ class _Lookalike(gymnasium.Env):
 
 
 class _FreshObservations(gymnasium.Wrapper):
-    """Copies of the observations. A frame stack keeps them, and an environment may reuse its array."""
+    """Checked copies of the observations, for a frame stack.
+
+    It keeps the frames, though an environment may reuse its array, and its own errors name no cause.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self.frame_spec = ObservationSpec.of(env.observation_space)
+
+    def _fresh(self, observation: Any) -> Any:
+        try:
+            self.frame_spec.encode(observation)
+        except EnvError as error:
+            raise EnvError(f"{protocol.name_of(self)}: {error}") from None
+        return copy.deepcopy(observation)
 
     def reset(self, **arguments: Any) -> Any:
         observation, info = protocol.reset(self.env, **arguments)
-        return copy.deepcopy(observation), info
+        return self._fresh(observation), info
 
     def step(self, action: Any) -> Any:
-        observation, *rest = self.env.step(action)
-        return copy.deepcopy(observation), *rest
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._fresh(observation), reward, terminated, truncated, info
 
 
 def _from_old_gym(env: Any, render_mode: str | None) -> gymnasium.Env:

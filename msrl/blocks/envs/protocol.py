@@ -1,5 +1,6 @@
 """Gymnasium's API as it is read here: what an environment says about itself, and how it can get it wrong."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ _LEAVE_OBSERVATIONS_ALONE = (
     wrappers.RecordEpisodeStatistics,
     wrappers.TimeLimit,
 )
+_RESET_KEYS = ("seed", "options")
 _OLD_API = "Update it, or derive it from gym.Env, which is converted."
 
 
@@ -67,19 +69,21 @@ def reset(env: gymnasium.Env, **arguments: Any) -> tuple[Any, Mapping[str, Any]]
     return result
 
 
-_RESET_KEYS = ("seed", "options")
-
-
 def explain_failed_step(env: gymnasium.Env, error: Exception) -> None:
-    """Raise a clear error if `error` came from unpacking the result of an old-style `step`.
+    """Raise a clear error if `error` came from unpacking a result of `step` that is not 5 values.
 
-    The unpacking happens in whichever wrapper lies next to the environment, so only its message tells.
+    The unpacking happens in whichever wrapper lies next to the environment, so only its message tells,
+    together with where it was raised: never in the environment's own code.
     """
-    if isinstance(error, ValueError) and "values to unpack (expected 5, got 4)" in str(error):
-        raise EnvError(
-            f"{name_of(env)}.step() returned an old-style tuple of 4 values; Gymnasium's is (observation, "
-            f"reward, terminated, truncated, info). {_OLD_API}"
-        ) from error
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_wrapper = isinstance(frame.f_locals.get("self"), gymnasium.Wrapper)
+    in_runner = frame.f_globals.get("__package__") == __package__
+    if not ("unpack" in str(error) and frame.f_code.co_name == "step" and (in_wrapper or in_runner)):
+        return
+    old = f" It returned an old-style tuple of 4 values. {_OLD_API}" if "got 4" in str(error) else ""
+    raise EnvError(
+        f"{name_of(env)}.step() must return 5 values: observation, reward, terminated, truncated, info.{old}"
+    ) from error
 
 
 def describe(env: gymnasium.Env) -> tuple[ObservationSpec, ActionSpec]:

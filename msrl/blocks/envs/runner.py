@@ -74,7 +74,7 @@ class Runner:
         for index, env in enumerate(self.envs):
             try:
                 obs, reward, terminated, truncated, info = env.step(decoded[index])
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 protocol.explain_failed_step(env, error)
                 raise
             try:

@@ -50,7 +50,8 @@ def _portable_spec(env_id: str) -> EnvSpec:
     if isinstance(spec.entry_point, str):
         module = spec.entry_point.partition(":")[0]
         if module == "__main__" or module in cloudpickle.list_registry_pickle_by_value():
-            return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+            creator: Any = load_env_creator(spec.entry_point)
+            return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

@@ -13,6 +13,7 @@ from msrl.errors import UsageError
 
 Keys = tuple[Any, ...]
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf]]:
@@ -68,12 +69,11 @@ class _Part:
         self.shape: tuple[int, ...] = leaf.shape or ()
         self.size = math.prod(self.shape)
         self.axes = _image_axes(leaf, stacked)
-        self.one_hot = isinstance(leaf, Discrete | MultiDiscrete)
+        self.one_hot: list[range] = []
         if isinstance(leaf, Discrete | MultiDiscrete):
-            self.choices = np.array(_choices(leaf))
-            self.lowest = np.ravel(leaf.start).astype(np.int64)
-            self.offsets = np.cumsum(self.choices) - self.choices
-            self.size = int(self.choices.sum())
+            starts = np.ravel(leaf.start).tolist()
+            self.one_hot = [range(start, start + n) for start, n in zip(starts, _choices(leaf), strict=True)]
+            self.size = sum(_choices(leaf))
 
     def image_shape(self) -> tuple[int, int, int]:
         *channels, height, width = (self.shape[axis] for axis in self.axes or ())
@@ -93,32 +93,35 @@ class _Part:
             raise EnvError(f"Expected numbers of shape {self.shape} as {self.name}, got {observation!r:.80}.")
         if value.shape != self.shape and not (value.size == 1 == math.prod(self.shape)):
             raise EnvError(f"The shape of {self.name} is {value.shape}, but its space says {self.shape}.")
-        if value.dtype.kind == "f" and not (np.abs(value) <= _FLOAT32_MAX).all():
+        if value.dtype.kind == "f" and not float(np.abs(value).max(initial=0)) <= _FLOAT32_MAX:
             fault = "NaN" if np.isnan(value).any() else "infinity (as float32)"
             raise EnvError(f"There is {fault} in {self.name}: {np.array2string(value, threshold=20)}.")
+        if self.axes and value.dtype != np.uint8 and (value != value.astype(np.uint8)).any():
+            raise EnvError(
+                f"The pixels of {self.name} must be whole numbers from 0 to 255, as its space says."
+            )
         return value.reshape(self.shape)
 
     def write(self, observation: Any, out: np.ndarray) -> None:
         value = self.read(observation)
         if self.one_hot:
-            index = value.ravel() - self.lowest
-            if ((index < 0) | (index >= self.choices) | (index % 1 != 0)).any():
-                raise EnvError(f"The value of {self.name} is {value}, outside its space {self.leaf}.")
-            out[:] = 0
-            out[self.offsets + index.astype(np.int64)] = 1
+            out.fill(0)
+            offset = 0
+            for number, allowed in zip(value.ravel().tolist(), self.one_hot, strict=True):
+                if number not in allowed:
+                    raise EnvError(f"The value of {self.name} is {value}, outside its space {self.leaf}.")
+                out[offset + int(number) - allowed.start] = 1
+                offset += len(allowed)
         else:
             out[:] = (value.transpose(self.axes) if self.axes else value).ravel()
 
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-def flat_mask(mask: Any, size: int) -> np.ndarray:
-    """An action mask as bool[size]. It may come in pieces, one for each element of the action."""
-    flags = np.array(_numbers(mask))
-    if flags.dtype.kind not in "biuf" or flags.shape != (size,) or not ((flags == 0) | (flags == 1)).all():
+def _flat_mask(mask: Any, size: int) -> list[Any]:
+    """An action mask as `size` flags. It may come in pieces, one for each element of the action."""
+    flags = _numbers(mask)
+    if len(flags) != size or not {0, 1}.issuperset(flags):
         raise EnvError(f"The action mask must hold {size} zeros and ones, one a choice; got {mask!r:.120}.")
-    return flags.astype(bool)
+    return flags
 
 
 def _numbers(nested: Any) -> list[Any]:
@@ -174,7 +177,7 @@ class ObservationSpec:
             part.write(observation, out[start : start + part.size])
             start += part.size
         if self.mask_size:
-            out[start:] = 1 if action_mask is None else flat_mask(action_mask, self.mask_size)
+            out[start:] = 1 if action_mask is None else _flat_mask(action_mask, self.mask_size)
         return out.reshape(self.shape)
 
 

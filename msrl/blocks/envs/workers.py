@@ -5,6 +5,8 @@ threads in mid-flight, and multiprocessing's spawn would run the user's script a
 """
 
 import contextlib
+import io
+import marshal
 import os
 import pickle
 import select
@@ -16,6 +18,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -36,12 +39,22 @@ class WorkerTraceback(Exception):
     """The traceback of an exception in a worker, shown as that exception's cause."""
 
 
+class _FactoryPickler(cloudpickle.Pickler):
+    """Keeps the file names of the code that it sends. cloudpickle drops them, and tracebacks need them."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 class _Worker:
     """The parent's end of one subprocess, which steps the environments `rows` of the batch."""
 
     def __init__(self, rows: slice) -> None:
         self.rows = rows
         self.unanswered = 0
+        self.reaped = False
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
@@ -95,19 +108,24 @@ class _Worker:
         )
 
     def reap(self, deadline: float) -> None:
-        try:
+        """Wait for the worker until `deadline`, then kill it and whatever its environments started."""
+        if self.reaped:
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(max(0.0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        self.process.wait()
+        self.reaped = True
 
 
 class WorkerPool:
     """A Runner whose environments are shared out among subprocesses. The results are the same."""
 
     def __init__(self, factory: Factory, n_envs: int, n_workers: int, frame_stack: int) -> None:
+        pickled = io.BytesIO()
         try:
-            pickled = cloudpickle.dumps(factory)
+            _FactoryPickler(pickled).dump(factory)
         except Exception as error:
             raise UsageError(
                 f"The environment cannot be sent to a worker ({error}). Pass a factory, a function that "
@@ -118,7 +136,7 @@ class WorkerPool:
             for rows in np.array_split(range(n_envs), min(n_workers, n_envs)):
                 self.workers.append(_Worker(slice(rows[0], rows[-1] + 1)))
             for worker in self.workers:
-                worker.ask("open", (pickled, worker.rows.stop - worker.rows.start, frame_stack))
+                worker.ask("open", (pickled.getvalue(), worker.rows.stop - worker.rows.start, frame_stack))
             first, *others = (pickle.loads(worker.answer()) for worker in self.workers)
             self.observation_spec, self.action_spec, self.max_episode_steps = first
             for observation_spec, action_spec, _ in others:
