@@ -1,0 +1,1 @@
+"""Measurements of msrl. They run from a checkout and are not installed with it."""

@@ -1,0 +1,104 @@
+"""The libraries that are measured, and the virtual environments that hold the peers."""
+
+import json
+import subprocess
+import sys
+import venv
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+
+class BenchmarkError(Exception):
+    """A library could not be installed, or failed in a measurement."""
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    title: str
+    seconds: float  # the length of one timed run
+    compiles: bool
+    packages: tuple[str, ...]  # for a peer, the pins to install; their versions go into the results
+
+    @property
+    def folder(self) -> Path:
+        return platformdirs.user_cache_path("msrl") / "peers" / self.name
+
+    @property
+    def python(self) -> str:
+        return sys.executable if self.name == "msrl" else str(self.folder / "bin" / "python")
+
+    def install(self) -> None:
+        """Make a peer's environment, unless it is there with these very pins."""
+        receipt, pins = self.folder / "pins.txt", "\n".join(self.packages)
+        if self.name == "msrl" or (receipt.exists() and receipt.read_text() == pins):
+            return
+        print(f"Installing {self.title} into {self.folder}", flush=True)
+        venv.create(self.folder, with_pip=True, symlinks=True)
+        pip = subprocess.run(
+            [self.python, "-m", "pip", "install", *self.packages], capture_output=True, text=True
+        )
+        if pip.returncode:
+            raise BenchmarkError(f"pip could not install {self.title}:\n{pip.stderr[-3000:]}")
+        receipt.write_text(pins)
+
+    def versions(self) -> dict[str, str]:
+        script = (
+            "import importlib.metadata as m, json, sys;"
+            "print(json.dumps({name: m.version(name) for name in sys.argv[1:]}))"
+        )
+        names = [package.partition("==")[0] for package in self.packages]
+        return json.loads(subprocess.check_output([self.python, "-c", script, *names]))
+
+
+LIBRARIES = {
+    library.name: library
+    for library in (
+        # Its runs are longer, because every call of Agent.train also opens logs and saves the run.
+        Library("msrl", "msrl", 3.0, True, ("msrl", "mindspore", "gymnasium", "numpy")),
+        Library(
+            "rejax",
+            "rejax",
+            1.5,
+            True,
+            (
+                "rejax==0.1.3",
+                "gymnax==0.0.9",
+                "jax==0.10.2",
+                "jaxlib==0.10.2",
+                "flax==0.12.8",
+                "optax==0.2.9",
+                "distrax==0.1.9",
+                "numpy==2.4.6",
+            ),
+        ),
+        # It compiles with g++, and links to Python's shared library.
+        Library(
+            "rltools",
+            "RLtools",
+            1.5,
+            True,
+            ("rltools==2.2.1", "pybind11==3.1.0", "scipy-openblas32==0.3.34.481.6"),
+        ),
+        # PyPI's torch for Linux is a CUDA build of several GB. It works, on the CPU. For the small CPU build,
+        # set PIP_EXTRA_INDEX_URL to the CPU index in PyTorch's install guide: the pin matches 2.13.0+cpu.
+        Library(
+            "sb3",
+            "Stable-Baselines3",
+            2.0,
+            False,
+            (
+                "stable-baselines3==2.9.2",
+                "torch==2.13.0",
+                "gymnasium==1.4.0",
+                "numpy==2.4.6",
+                "box2d==2.3.10",
+                "pygame-ce==2.5.8",
+                "mujoco==4.2.0",
+                "imageio==2.39.0",
+            ),
+        ),
+    )
+}

@@ -1,0 +1,57 @@
+"""Stable-Baselines3. It always steps Gymnasium's environments."""
+
+from typing import Any
+
+import stable_baselines3
+import torch
+from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.env_util import make_vec_env
+
+from benchmarks.speed.protocol import Job, serve
+
+ACTIVATIONS = {"relu": torch.nn.ReLU, "tanh": torch.nn.Tanh}
+NEVER_DONE = ("double_q", "normalize_observations", "normalize_rewards")
+
+
+class Learner:
+    def __init__(self, job: Job) -> None:
+        torch.set_num_threads(job.options["threads"])
+        # With the fused Adam below, these are PyTorch's switches for speed that leave the work as it is.
+        torch.set_flush_denormal(True)
+        torch.distributions.Distribution.set_default_validate_args(False)
+
+        settings = dict(job.settings)
+        settings.pop("env_backend", None)
+        settings.pop("eval_episodes", None)
+        for name in NEVER_DONE:
+            if settings.pop(name, False):
+                raise ValueError(f"This side cannot do {name}.")
+        policy = {
+            "net_arch": settings.pop("net_arch"),  # PPO and SAC give each network layers of its own
+            "activation_fn": ACTIVATIONS[settings.pop("activation")],
+            "optimizer_kwargs": {"fused": True},
+        }
+        envs = make_vec_env(job.env, settings.pop("n_envs"), seed=job.seed)
+        algorithm = getattr(stable_baselines3, job.algorithm)
+        self.job = job
+        self.model = algorithm(
+            "MlpPolicy", envs, policy_kwargs=policy, seed=job.seed, device="cpu", **settings
+        )
+
+    def run(self, steps: int) -> None:
+        self.model.learn(steps, reset_num_timesteps=False)
+
+    def solve(self, target: float, every: int, limit: int) -> dict[str, Any]:
+        episodes = self.job.settings["eval_episodes"]
+        evaluation = EvalCallback(
+            make_vec_env(self.job.env, episodes, seed=self.job.seed + 1000),  # side by side is fastest
+            StopTrainingOnRewardThreshold(target),
+            n_eval_episodes=episodes,
+            eval_freq=every,
+        )
+        self.model.learn(limit, evaluation)
+        return {"solved": evaluation.best_mean_reward >= target, "steps": self.model.num_timesteps}
+
+
+if __name__ == "__main__":
+    serve(Learner)

@@ -1,0 +1,109 @@
+"""The results as Markdown."""
+
+import math
+from collections.abc import Callable, Iterable
+from statistics import median
+
+from benchmarks.speed.libraries import LIBRARIES
+from benchmarks.speed.results import Record, describe, figure, speed_ups, typical_times
+
+
+def table(head: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] + ["---:"] * (len(head) - 1), *rows])
+
+
+def verdict(record: Record, rival: str) -> str:
+    ratio, target = speed_ups(record).get(rival), record["targets"].get(rival)
+    if ratio is None or target is None:
+        return ""
+    return f"**{figure(ratio)}x** (target {target:g}x{'' if ratio >= target else ', missed'})"
+
+
+def steady_state(records: list[Record]) -> list[str]:
+    libraries = [name for name in LIBRARIES if any(name in record["sides"] for record in records)]
+    head = ["Workload", *(LIBRARIES[name].title for name in libraries)]
+
+    def row(record: Record, cell: Callable[[Record], str]) -> list[str]:
+        sides = record["sides"]
+        return [record["title"], *(cell(sides[name]) if name in sides else "" for name in libraries)]
+
+    def step(side: Record) -> str:
+        samples = side["step_us"]
+        return f"{figure(median(samples))} ({figure(min(samples))}-{figure(max(samples))})"
+
+    def compiling(side: Record) -> str:
+        return "" if side["compile_seconds"] is None else f"{side['compile_seconds']:.1f}"
+
+    return [
+        "## Time for a step",
+        "Microseconds for one environment step with its learning: the median (fastest-slowest) of the runs.",
+        table(
+            [*head, "Over the fastest peer", "Over Stable-Baselines3"],
+            ([*row(record, step), verdict(record, "fastest"), verdict(record, "sb3")] for record in records),
+        ),
+        "## Compile time",
+        "Seconds from the end of the imports to the end of the first steps, with empty caches. Each peer has "
+        "the threads that make it train fastest. Target: no slower than rejax.",
+        table(head, (row(record, compiling) for record in records)),
+        "## Peak memory",
+        "MiB resident in the training process, its framework included.",
+        table(head, (row(record, lambda side: figure(side["peak_mib"])) for record in records)),
+    ]
+
+
+def solve(record: Record) -> list[str]:
+    def seed(run: Record) -> str:
+        return f"{run['seconds']:.1f} ({run['steps']:,}{'' if run['solved'] else ', not solved'})"
+
+    rows = [
+        [
+            LIBRARIES[library].title,
+            figure(seconds) if math.isfinite(seconds) else "not solved",
+            ", ".join(seed(run) for run in record["sides"][library]),
+            verdict(record, "sb3") if library == "msrl" else "",
+        ]
+        for library, seconds in typical_times(record).items()
+    ]
+    solved = record["solved"]
+    return [
+        f"## {record['title']}",
+        f"Solved is a mean of {solved['target']} over {record['settings']['eval_episodes']} greedy episodes, "
+        f"tried every {solved['every']:,} steps up to {solved['limit']:,}. Caches are empty. "
+        "msrl uses its recipe, and Stable-Baselines3 the RL Zoo's settings.",
+        table(["Library", "Median, s", "Each seed, s (steps)", "Over Stable-Baselines3"], rows),
+    ]
+
+
+def study(record: Record) -> list[str]:
+    rows = record["rows"]
+    columns = list(next(iter(rows.values())))
+    return [
+        f"## {record['title']}",
+        *([f"Target: {record['target']}."] if record["target"] else []),
+        table(["", *columns], ([label, *map(figure, row.values())] for label, row in rows.items())),
+    ]
+
+
+def provenance(records: dict[str, Record]) -> list[str]:
+    machines: dict[str, list[str]] = {}
+    versions: dict[str, None] = {}
+    for name, record in records.items():
+        machine = record["machine"]
+        text = (
+            f"{describe(machine)}, {machine['memory_gib']} GiB, {machine['system']}, "
+            f"Python {machine['python']}, {machine['compiler']}, {record['date']}"
+        )
+        machines.setdefault(text, []).append(name)
+        for packages in record["versions"].values():
+            versions[", ".join(f"{package} {version}" for package, version in packages.items())] = None
+    lines = [f"{text}: {', '.join(names)}" for text, names in machines.items()] + list(versions)
+    return ["## Hardware and versions", "\n".join(f"- {line}" for line in lines)]
+
+
+def markdown(records: dict[str, Record]) -> str:
+    steady = [record for record in records.values() if record["kind"] == "steady"]
+    parts = ["# Speed", "Written by `python -m benchmarks.speed`.", *(steady_state(steady) if steady else [])]
+    for record in records.values():
+        if record["kind"] != "steady":
+            parts += solve(record) if record["kind"] == "solve" else study(record)
+    return "\n\n".join(parts + provenance(records)) + "\n"

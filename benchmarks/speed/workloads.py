@@ -1,0 +1,177 @@
+"""The work to be timed. Every side reads it from here, under Stable-Baselines3's names, in float32."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    algorithm: str
+    env: str
+    settings: dict[str, Any]
+    unit: int  # the fewest steps that are run at a time: a whole rollout, if on-policy
+    options: dict[str, dict[str, Any]]  # the libraries that can run it, each with its best settings
+    targets: dict[str, float] = field(default_factory=dict)  # msrl's speed-up over "fastest" and "sb3"
+
+    def but(self, **settings: Any) -> "Workload":
+        return replace(self, settings={**self.settings, **settings})
+
+
+OFF_POLICY = {"gamma": 0.99, "n_envs": 1, "buffer_size": 100_000, "train_freq": 1, "gradient_steps": 1}
+DQN = {
+    **OFF_POLICY,
+    "net_arch": [64, 64],
+    "activation": "relu",
+    "batch_size": 64,
+    "learning_rate": 1e-3,
+    "learning_starts": 200,
+    "target_update_interval": 250,
+    "tau": 1.0,
+    "double_q": False,
+    "max_grad_norm": 10.0,
+    # Constant, because a random action may skip the network.
+    "exploration_initial_eps": 0.05,
+    "exploration_final_eps": 0.05,
+}
+# Two critics and a learned temperature, with the actor and the targets updated at every step. No clipping.
+SAC = {
+    **OFF_POLICY,
+    "net_arch": [64, 64],
+    "activation": "relu",
+    "batch_size": 256,
+    "learning_rate": 3e-4,
+    "learning_starts": 300,
+    "target_update_interval": 1,
+    "tau": 0.005,
+    "ent_coef": "auto",
+}
+# The policy and the value have a network each.
+PPO = {
+    "gamma": 0.99,
+    "net_arch": [64, 64],
+    "activation": "tanh",
+    "n_envs": 16,
+    "n_steps": 128,
+    "n_epochs": 4,
+    "batch_size": 256,
+    "learning_rate": 3e-4,
+    "gae_lambda": 0.95,
+    "clip_range": 0.2,
+    "ent_coef": 0.01,
+    "vf_coef": 0.5,
+    "max_grad_norm": 0.5,
+    "normalize_advantage": True,
+    "normalize_observations": False,
+    "normalize_rewards": False,
+}
+
+# Each peer's best settings, found on two AMD EPYC cores.
+# - A second thread pays at 256x256 only: rejax on C goes from 8000 us to 4900, RLtools from 9000 to 5200.
+#   With smaller networks it costs rejax 10 to 20%, though it would compile in a third less time.
+# - rejax slows down with its buffer's size (on A, 170 us at 2,000 rows and 130 at 512; no gain below that),
+#   so it gets a tiny one, while the others keep 100,000 rows.
+# - RLtools is as fast with OpenBLAS as with MKL on B, and faster on C.
+NATIVE = {"engine": "native"}
+ONE_THREAD, TWO_THREADS = {"threads": 1}, {"threads": 2}
+TINY_BUFFER = {"buffer_size": 512}
+
+WORKLOADS = {
+    "A": Workload(
+        "A. DQN, CartPole, 64x64",
+        "DQN",
+        "CartPole-v1",
+        DQN,
+        unit=200,
+        options={"msrl": NATIVE, "rejax": ONE_THREAD | TINY_BUFFER, "sb3": ONE_THREAD},
+        targets={"fastest": 4, "sb3": 40},
+    ),
+    "B": Workload(
+        "B. SAC, Pendulum, 64x64",
+        "SAC",
+        "Pendulum-v1",
+        SAC,
+        unit=50,
+        options={"msrl": NATIVE, "rejax": ONE_THREAD | TINY_BUFFER, "rltools": ONE_THREAD, "sb3": ONE_THREAD},
+        targets={"fastest": 1.6, "sb3": 12},
+    ),
+    "C": Workload(
+        "C. SAC, Pendulum, 256x256",
+        "SAC",
+        "Pendulum-v1",
+        {**SAC, "net_arch": [256, 256]},
+        unit=25,
+        options={
+            "msrl": NATIVE,
+            "rejax": TWO_THREADS | TINY_BUFFER,
+            "rltools": TWO_THREADS,
+            "sb3": TWO_THREADS,
+        },
+        targets={"fastest": 1.1, "sb3": 3},
+    ),
+    "D": Workload(
+        "D. PPO, CartPole, 16 environments",
+        "PPO",
+        "CartPole-v1",
+        PPO,
+        unit=16 * 128,
+        options={"msrl": NATIVE, "rejax": ONE_THREAD, "sb3": ONE_THREAD},
+        targets={"fastest": 2, "sb3": 20},
+    ),
+    "A-gymnasium": Workload(
+        "A with Gymnasium's Python CartPole",
+        "DQN",
+        "CartPole-v1",
+        {**DQN, "env_backend": "gymnasium"},
+        unit=200,
+        options={"msrl": NATIVE, "sb3": ONE_THREAD},
+        targets={"sb3": 20},
+    ),
+    # The RL Zoo's minibatches and epochs, so its updates for each step, in a rollout an eighth as long.
+    "lunar-lander": Workload(
+        "PPO, LunarLander (Box2D)",
+        "PPO",
+        "LunarLander-v3",
+        {**PPO, "batch_size": 64, "gamma": 0.999, "gae_lambda": 0.98},
+        unit=16 * 128,
+        options={"msrl": NATIVE, "sb3": ONE_THREAD},
+        targets={"sb3": 5},
+    ),
+    "half-cheetah": Workload(
+        "SAC, HalfCheetah (MuJoCo), 256x256",
+        "SAC",
+        "HalfCheetah-v5",
+        {**SAC, "net_arch": [256, 256]},
+        unit=25,
+        options={"msrl": NATIVE, "sb3": TWO_THREADS},
+        targets={"sb3": 3},
+    ),
+}
+
+# Here alone the work differs. Stable-Baselines3 takes these, the RL Zoo's settings; msrl its own recipe.
+SOLVE = Workload(
+    "Process start to a solved CartPole, DQN",
+    "DQN",
+    "CartPole-v1",
+    {
+        "n_envs": 1,
+        "net_arch": [256, 256],
+        "activation": "relu",
+        "learning_rate": 2.3e-3,
+        "gamma": 0.99,
+        "batch_size": 64,
+        "buffer_size": 100_000,
+        "learning_starts": 1000,
+        "train_freq": 256,
+        "gradient_steps": 128,
+        "target_update_interval": 10,
+        "exploration_fraction": 0.16,
+        "exploration_final_eps": 0.04,
+        "eval_episodes": 10,  # on both sides
+    },
+    unit=1,
+    options={"msrl": NATIVE | {"recipe": True}, "sb3": ONE_THREAD},
+    targets={"sb3": 4},
+)
+# Solved is a mean return of `target` in a greedy evaluation. One is made `every` so many steps, to `limit`.
+SOLVED = {"target": 475, "every": 2560, "limit": 50_000}
