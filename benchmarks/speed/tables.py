@@ -36,7 +36,9 @@ def steady_state(records: list[Record]) -> list[str]:
 
     return [
         "## Time for a step",
-        "Microseconds for one environment step with its learning: the median (fastest-slowest) of the runs.",
+        "Microseconds for one environment step with its learning: the median (fastest-slowest) of the runs. "
+        "Each peer has its best settings. rejax slows down with its replay buffer's size, so it gets a tiny "
+        "one. Stable-Baselines3 steps Gymnasium's environments, and the other peers compiled ones.",
         table(
             [*head, "Over the fastest peer", "Over Stable-Baselines3"],
             ([*row(record, step), verdict(record, "fastest"), verdict(record, "sb3")] for record in records),

@@ -42,7 +42,6 @@ SAC = {
     "batch_size": 256,
     "learning_rate": 3e-4,
     "learning_starts": 300,
-    "target_update_interval": 1,
     "tau": 0.005,
     "ent_coef": "auto",
 }
@@ -67,8 +66,9 @@ PPO = {
 }
 
 # Each peer's best settings, found on two AMD EPYC cores.
-# - A second thread pays at 256x256 only: rejax on C goes from 8000 us to 4900, RLtools from 9000 to 5200.
+# - A second thread pays at 256x256: rejax on C goes from 8000 us to 4900, RLtools from 9000 to 5200.
 #   With smaller networks it costs rejax 10 to 20%, though it would compile in a third less time.
+#   Stable-Baselines3 gains from it in SAC (5% on B, 20% on C) and nowhere else.
 # - rejax slows down with its buffer's size (on A, 170 us at 2,000 rows and 130 at 512; no gain below that),
 #   so it gets a tiny one, while the others keep 100,000 rows.
 # - RLtools is as fast with OpenBLAS as with MKL on B, and faster on C.
@@ -92,7 +92,12 @@ WORKLOADS = {
         "Pendulum-v1",
         SAC,
         unit=50,
-        options={"msrl": NATIVE, "rejax": ONE_THREAD | TINY_BUFFER, "rltools": ONE_THREAD, "sb3": ONE_THREAD},
+        options={
+            "msrl": NATIVE,
+            "rejax": ONE_THREAD | TINY_BUFFER,
+            "rltools": ONE_THREAD,
+            "sb3": TWO_THREADS,
+        },
         targets={"fastest": 1.6, "sb3": 12},
     ),
     "C": Workload(

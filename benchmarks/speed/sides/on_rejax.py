@@ -22,7 +22,7 @@ def off_policy(job: Job) -> dict[str, Any]:
         "fill_buffer": settings["learning_starts"],
         "batch_size": settings["batch_size"],
         "num_epochs": settings["gradient_steps"],
-        "target_update_freq": settings["target_update_interval"],
+        "target_update_freq": settings.get("target_update_interval", 1),
         "polyak": 1 - settings["tau"],
         "agent_kwargs": {"activation": settings["activation"]},  # swish unless told
     }

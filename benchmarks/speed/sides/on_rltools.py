@@ -58,7 +58,6 @@ class Learner:
             N_ENVIRONMENTS=settings["n_envs"],
             N_WARMUP_STEPS=settings["learning_starts"],
             REPLAY_BUFFER_CAP=settings["buffer_size"],
-            CRITIC_TARGET_UPDATE_INTERVAL=settings["target_update_interval"],
             STEP_LIMIT=10**9,  # past it, a step returns at once
             **{f"{owner}_{name}": value for owner in ("ACTOR", "CRITIC") for name, value in network.items()},
         )
