@@ -3,6 +3,7 @@
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn
+from mindspore.common.initializer import initializer
 from numpy.typing import ArrayLike, DTypeLike
 
 
@@ -12,8 +13,8 @@ def variable(value: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Parameter:
-    """A `variable` full of zeros."""
-    return Parameter(Tensor.from_numpy(np.zeros(shape, dtype)), requires_grad=False)
+    """A `variable` full of zeros. A large one takes memory only as it is written."""
+    return Parameter(initializer("zeros", shape, Tensor(np.zeros(1, dtype)).dtype), requires_grad=False)
 
 
 def named_state(cell: nn.Cell) -> dict[str, Parameter]:
@@ -26,7 +27,7 @@ def named_state(cell: nn.Cell) -> dict[str, Parameter]:
 
 def write(parameter: Parameter, value: ArrayLike) -> None:
     """Overwrite a Parameter so that compiled graphs see it, which they do not after `set_data`."""
-    array = np.asarray(value, ms.dtype_to_nptype(parameter.dtype)).reshape(parameter.shape)
+    array = np.asarray(value, str(parameter.dtype).lower()).reshape(parameter.shape)
     if ms.get_context("device_target") == "CPU":
         parameter.asnumpy()[...] = array
     else:

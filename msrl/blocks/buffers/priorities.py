@@ -48,4 +48,4 @@ class SumTree(nn.Cell):
             totals = ops.cumsum(weights, 1)
             child = (totals < uniform[i] * totals[:, -1:]).astype(ms.float32).sum(1).astype(ms.int32)
             rows = rows * _FAN_OUT + child
-        return rows, ops.gather_elements(weights, 1, child.reshape(-1, 1)).reshape(-1)
+        return rows, ops.gather_nd(self.levels[0].weights, ops.stack((rows // _FAN_OUT, rows % _FAN_OUT), 1))

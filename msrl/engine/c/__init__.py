@@ -1,0 +1,1 @@
+"""Renders a Program as C, and builds it."""

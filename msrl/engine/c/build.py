@@ -1,0 +1,97 @@
+"""Compiles C into shared libraries, in a cache that is the user's own."""
+
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from msrl.engine.errors import NativeUnavailable
+
+# No flag here lets the compiler reorder sums or assume that NaN does not occur.
+FLAGS = [
+    "-std=gnu11", "-O2", "-fopenmp-simd", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math",
+    "-fwrapv", "-fno-strict-aliasing", "-fPIC", "-pthread", "-w",
+]  # fmt: skip
+_THIS_CPU = {
+    "x86_64": ["-march=native", "-mprefer-vector-width=512"],
+    "aarch64": ["-mcpu=native"],
+}
+
+
+def compiler() -> list[str]:
+    """`$CC`, which may have arguments, or else `cc`."""
+    name, *arguments = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    path = shutil.which(name)
+    if path is None:
+        raise NativeUnavailable(f"there is no C compiler {name!r}: install gcc or clang, or set CC")
+    return [path, *arguments]
+
+
+@functools.cache
+def _cpu() -> str:
+    """What tells this CPU from another that shares the cache, as cluster nodes do through a home folder."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text(errors="replace").split("\n\n")[0].splitlines() if info.exists() else []
+    telling = [line for line in lines if line.startswith(("model", "flags", "Features", "CPU "))]
+    return "\n".join([platform.system(), platform.machine(), *platform.libc_ver(), *telling])
+
+
+def cache_folder() -> Path:
+    """`$MSRL_CACHE_DIR`, or the user's cache. We run code from it, so nobody else may write there."""
+    folder = (
+        Path(os.environ.get("MSRL_CACHE_DIR") or platformdirs.user_cache_dir("msrl")).expanduser().absolute()
+    )
+    folder /= "native"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise NativeUnavailable(
+            f"others can write to the build cache {folder}: set MSRL_CACHE_DIR to your own"
+        )
+    return folder
+
+
+def build(source: str) -> Path:
+    """The library for `source`. The C lies beside it, under the same name with `.c`."""
+    command = compiler()
+    # The compiler's file stands for its version, so that a warm cache starts no process.
+    binary = os.stat(command[0])
+    command[1:1] = [*FLAGS, *_THIS_CPU.get(platform.machine(), [])]
+    identity = [source, *command, str(binary.st_size), str(binary.st_mtime_ns), _cpu()]
+    try:
+        library = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.so"
+        if not _is_whole(library):
+            _compile(command, source, library)
+    except OSError as error:
+        raise NativeUnavailable(f"the build cache cannot be used ({error}): set MSRL_CACHE_DIR") from error
+    return library
+
+
+def _is_whole(library: Path) -> bool:
+    """A library ends in the digest of the rest. Loading one that was cut short would crash the process."""
+    content = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def _compile(command: list[str], source: str, library: Path) -> None:
+    """Builds apart and renames, so two processes may build at once and none sees half a library."""
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        c_file, output = Path(scratch, "program.c"), Path(scratch, "program.so")
+        c_file.write_text(source, encoding="utf-8")
+        arguments = [*command, "-shared", str(c_file), "-o", str(output), "-lm"]
+        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)
+        c_file.replace(library.with_suffix(".c"))
+        if done.returncode or not output.exists():
+            lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+            reason = next((line for line in lines if "error" in line), lines[0])
+            raise NativeUnavailable(f"{command[0]} failed on {library.with_suffix('.c')}: {reason}")
+        with output.open("ab") as file:
+            file.write(hashlib.sha256(output.read_bytes()).digest())
+        output.replace(library)

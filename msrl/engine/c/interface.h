@@ -1,0 +1,34 @@
+/* What generated code, the runtime and Python agree on. */
+#include <stdint.h>
+
+typedef struct Context Context;
+
+/* Strides count floats. */
+typedef struct {
+  int (*enter)(int (*program)(Context *), Context *c);
+  int (*call_host)(Context *c, int index);
+  void (*parallel)(void (*band)(Context *, long), Context *c, long parts);
+  void (*matmul)(long m, long n, long k, const float *a, long a_row, long a_step, const float *b, long b_step,
+                 float *out, long out_row);
+  void (*dots)(long m, long n, long k, const float *a, long a_row, const float *b, long b_column, float *out,
+               long out_row, long out_column);
+  void (*transpose)(long rows, long columns, const float *in, long in_row, float *out, long out_row);
+  void (*sort)(long n, const int32_t *keys, int32_t *order, int32_t *scratch);
+} Runtime;
+
+struct Context {
+  const Runtime *runtime;
+  char *arena;
+  void **outside;
+  int (*host)(int index);
+  int64_t bad_index;
+  uint64_t float_mode; /* the caller's, to put back for Python */
+};
+
+#define ARENA(type, offset) ((type *)(c->arena + offset))
+#define OUTSIDE(type, index) ((type *)c->outside[index])
+#define KERNEL static __attribute__((noinline))
+#define INLINE static inline __attribute__((always_inline))
+#define CHECK(indices, count, bound, code)                             \
+  for (long i = 0; i < count; i++)                                     \
+    if ((uint64_t)(int64_t)(indices)[i] >= bound) return c->bad_index = (indices)[i], code

@@ -1,0 +1,127 @@
+"""Renders a Program as one C file: a function for each distinct kernel, and `msrl_run` to call them.
+
+No name or text of the user's reaches the C, and no data does: a buffer is a place in the arena or an entry
+in a table of pointers. Runs that differ only in seed or weights therefore share one build.
+"""
+
+from dataclasses import dataclass, replace
+from importlib import resources
+
+from msrl.engine import ir
+from msrl.engine.c import scalars
+from msrl.engine.c.loops import linear, render_loops
+from msrl.engine.c.routines import Routine, routine_for
+from msrl.engine.ir import Band, Buffer, Check, HostCall, If, Kernel, Loop, Program, Statement, View
+from msrl.engine.passes.lifetimes import buffers_of, plan_arena
+
+HOST_FAILED = -1  # what `msrl_run` returns, beside 0 for success and n for the failure of the n-th Check
+
+
+@dataclass
+class Rendered:
+    source: str
+    external: list[Buffer]  # in the order of the table of pointers
+    arena_bytes: int
+    checks: list[Check]
+    host_calls: list[HostCall]
+
+
+def header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def render(program: Program) -> Rendered:
+    renderer = _Renderer(program)
+    body = renderer.block(program.body)
+    functions = [f"KERNEL void {name}{text}" for text, name in renderer.kernels.items()]
+    main = _function("int msrl_run(Context *c)", [*body, "return 0;"])
+    source = "\n".join([header("interface.h"), header("scalars.h"), *functions, *renderer.bands, main])
+    return Rendered(
+        source, list(renderer.external), renderer.arena_bytes, renderer.checks, renderer.host_calls
+    )
+
+
+def _function(signature: str, lines: list[str]) -> str:
+    return "\n".join([signature + " {", *("  " + line for line in lines), "}\n"])
+
+
+class _Renderer:
+    def __init__(self, program: Program) -> None:
+        self.offsets, self.arena_bytes = plan_arena(program)
+        outside = [buffer for buffer in buffers_of(program) if buffer not in self.offsets]
+        self.external = {buffer: k for k, buffer in enumerate(outside)}
+        self.kernels: dict[str, str] = {}
+        self.bands: list[str] = []
+        self.checks: list[Check] = []
+        self.host_calls: list[HostCall] = []
+        self.labels: dict[Loop, str] = {}
+
+    def pointer(self, buffer: Buffer | None, offset: int | str = 0) -> str:
+        assert buffer is not None
+        c_type = scalars.memory_type(buffer.stored_as)
+        if buffer in self.offsets:
+            base = f"ARENA({c_type}, {self.offsets[buffer]})"
+        else:
+            base = f"OUTSIDE({c_type}, {self.external[buffer]})"
+        return base if str(offset) == "0" else f"{base} + {offset}"
+
+    def block(self, statements: list[Statement]) -> list[str]:
+        return [line for statement in statements for line in self.statement(statement)]
+
+    def inner(self, statements: list[Statement]) -> list[str]:
+        return ["  " + line for line in self.block(statements)]
+
+    def statement(self, s: Statement) -> list[str]:
+        match s:
+            case Kernel():
+                return self.kernel(s, parts=1)
+            case Band():
+                name, calls = (
+                    f"band{len(self.bands)}",
+                    [x for k in s.kernels for x in self.kernel(k, s.parts)],
+                )
+                self.bands.append(_function(f"static void {name}(Context *c, long part)", calls))
+                return [f"c->runtime->parallel({name}, c, {s.parts});"]
+            case Check():
+                self.checks.append(s)
+                return [f"CHECK({self.pointer(s.indices)}, {s.indices.size}, {s.bound}, {len(self.checks)});"]
+            case HostCall():
+                self.host_calls.append(s)
+                return [f"if (c->runtime->call_host(c, {len(self.host_calls) - 1})) return {HOST_FAILED};"]
+            case If():
+                test = f"if (*({self.pointer(s.condition.buffer, s.condition.offset)})) {{"
+                return [test, *self.inner(s.then), "} else {", *self.inner(s.otherwise), "}"]
+            case Loop():
+                self.labels[s] = f"loop{len(self.labels)}"
+                return [f"{self.labels[s]}: {{", *self.inner(s.body), "}"]
+        return [f"goto {self.labels[s.loop]};"]
+
+    def kernel(self, kernel: Kernel, parts: int) -> list[str]:
+        """The call that runs a kernel, or in a band, this thread's `part` of it."""
+        if parts > 1:  # the part is one more axis, in front, and its loop is the band itself
+            rows = kernel.shape[0] // parts
+            stores = ir.rewrite_stores(
+                kernel.stores, lambda v: replace(v, strides=(v.strides[0] * rows, *v.strides))
+            )
+            kernel = Kernel((parts, rows, *kernel.shape[1:]), stores, kernel.routine)
+        given = ["part"] * (parts > 1)
+        if routine := routine_for(kernel, len(given)):
+            return [self.routine(routine, given)]
+        names: dict[Buffer, str] = {}
+        body = render_loops(kernel, given, lambda buffer: names.setdefault(buffer, f"p{len(names)}"))
+        formals = [
+            f"{scalars.memory_type(buffer.stored_as)} *restrict {name}" for buffer, name in names.items()
+        ]
+        text = _function(f"({', '.join(formals + [f'long {name}' for name in given])})", body)
+        title = f"kernel{len(self.kernels)}_{'x'.join(map(str, kernel.shape)) or 'scalar'}"
+        return [f"{self.kernels.setdefault(text, title)}({', '.join([*map(self.pointer, names), *given])});"]
+
+    def routine(self, routine: Routine, given: list[str]) -> str:
+        names = given + [f"i{k}" for k in range(len(given), len(routine.outer))]
+        arguments = [
+            self.pointer(x.buffer, linear(names, x.strides, x.offset)) if isinstance(x, View) else str(x)
+            for x in routine.arguments
+        ]
+        loops = list(zip(names, routine.outer, strict=True))[len(given) :]
+        heads = "".join(f"for (long {name} = 0; {name} < {extent}; {name}++) " for name, extent in loops)
+        return f"{heads}c->runtime->{routine.name}({', '.join(arguments)});"

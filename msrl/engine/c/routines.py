@@ -1,0 +1,51 @@
+"""Matches kernels to the hand-tuned routines of the runtime."""
+
+from dataclasses import dataclass
+
+from msrl.engine import ir
+from msrl.engine.c.loops import coalesced
+from msrl.engine.ir import Kernel, Shape, View
+
+_TRANSPOSE_BLOCK = 8
+
+
+@dataclass
+class Routine:
+    """A call of `name` at each point of the `outer` axes. A View stands for its address at that point."""
+
+    name: str
+    outer: Shape
+    arguments: list[View | int]
+
+
+def routine_for(kernel: Kernel, fixed: int) -> Routine | None:
+    """The routine that computes `kernel`, if any. The first `fixed` axes stay outside it."""
+    store = kernel.stores[0]
+    out = store.target
+    if kernel.routine in ("matmul", "dots"):
+        a, b = ir.views(store.value)
+        sizes, (row, column) = list(kernel.shape[-3:]), out.strides[-3:-1]
+        if kernel.routine == "matmul":
+            arguments = [a, a.strides[-3], a.strides[-1], b, b.strides[-1], out, row]
+        else:
+            arguments = [a, a.strides[-3], b, b.strides[-2], out, row, column]
+        return Routine(kernel.routine, kernel.shape[:-3], [*sizes, *arguments])
+    if kernel.routine == "sort":
+        (keys,) = ir.views(store.value)
+        return Routine("sort", kernel.shape[:-1], [kernel.shape[-1], keys, out, kernel.stores[1].target])
+    is_copy = len(kernel.stores) == 1 and isinstance(store.value, View) and not store.combine
+    return _transposition(coalesced(kernel, fixed), fixed) if is_copy and not kernel.routine else None
+
+
+def _transposition(kernel: Kernel, fixed: int) -> Routine | None:
+    target, (source, *_) = kernel.stores[0].target, ir.views(kernel.stores[0].value)
+    if len(kernel.shape) < fixed + 2 or source.indices or target.indices or source.dtype != "float32":
+        return None
+    if kernel.shape[-1] % _TRANSPOSE_BLOCK or kernel.shape[-2] % _TRANSPOSE_BLOCK:
+        return None
+    for rows, columns in ((-2, -1), (-1, -2)):
+        if source.strides[columns] == target.strides[rows] == 1:
+            sizes = [kernel.shape[rows], kernel.shape[columns]]
+            arguments = [source, source.strides[rows], target, target.strides[columns]]
+            return Routine("transpose", kernel.shape[:-2], [*sizes, *arguments])
+    return None

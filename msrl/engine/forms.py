@@ -1,0 +1,116 @@
+"""The forms, beside maps and views, that MindSpore's operators reduce to: reduce, scan, index and sort."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from msrl.engine.array import INT32, Array, apply, where
+from msrl.engine.errors import IndexOutOfRange
+from msrl.engine.ir import Apply, Check, Kernel, Shape, Store
+
+_UNROLLED_REDUCTION = 6  # up to this many terms, a reduction is an expression, which fuses like any map
+
+
+def _identity(function: str, dtype: np.dtype) -> Any:
+    if function in ("add", "mul") or dtype.kind == "b":
+        return int(function in ("mul", "min"))
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if function == "max" else high
+
+
+def reduce(function: str, x: Array, axes: Sequence[int]) -> Array:
+    """Fold `axes` with "add", "mul", "max" or "min". They stay, with extent 1."""
+    axes = [axis % x.ndim for axis in axes] if x.ndim else []
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count == 0:
+        return x.builder.full(shape, _identity(function, x.dtype), x.dtype)
+    if count <= _UNROLLED_REDUCTION:
+        terms = [x.evaluated() if count > 2 else x]
+        for axis in axes:
+            terms = [term.slice(axis, k, 1) for term in terms for k in range(x.shape[axis])]
+        return functools.reduce(lambda a, b: apply(function, a, b), terms)
+    result = x.builder.empty(shape, x.dtype)
+    x.builder.store(result.broadcast_to(x.shape), x, function, _identity(function, x.dtype))
+    return result
+
+
+def arg_extreme(function: str, x: Array, axis: int) -> tuple[Array, Array]:
+    """The first position of the "max" or "min" along `axis`, and its value. A NaN wins."""
+    x = x.evaluated()
+    extreme = reduce(function, x, [axis]).evaluated()
+    found = apply("eq", x, extreme) | apply("ne", x, x)
+    return reduce("min", where(found, x.builder.iota(x.shape, axis), x.shape[axis] - 1), [axis]), extreme
+
+
+def scan(function: str, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    """Running sums or products along `axis`."""
+    result, length = x.builder.empty(x.shape, x.dtype), x.shape[axis]
+    out, x = result.move_axis(axis, -1), x.move_axis(axis, -1)
+    if reverse:
+        out, x = out.flip(-1), x.flip(-1)
+    x.builder.store(out.slice(-1, 0, 1), _identity(function, x.dtype) if exclusive else x.slice(-1, 0, 1))
+    rest, before = out.slice(-1, 1, length - 1), out.slice(-1, 0, length - 1)
+    step = Apply(function, (before.expr, x.slice(-1, 0 if exclusive else 1, length - 1).expr), x.dtype)
+    if rest.size:
+        x.builder.block.append(Kernel(rest.shape, [Store(rest.view, step)], "scan"))
+    return result
+
+
+def checked(index: Array, bound: int, operator: str) -> Array:
+    """`index` in memory, proven to lie below `bound`: now if it is constant, or else at run time."""
+    values = index.known()
+    if values is not None:
+        for value in values[(values < 0) | (values >= bound)]:
+            raise IndexOutOfRange(f"{operator}: index {value} is outside a dimension of size {bound}.")
+        return index.stored()
+    index = index.astype(np.dtype("int64") if index.dtype.itemsize > 4 else INT32).copy(range(index.ndim))
+    assert index.view.buffer is not None
+    index.builder.block.append(Check(index.view.buffer, bound, operator))
+    return index
+
+
+def indexed(x: Array, shape: Shape, axes: Sequence[int | Array]) -> Array:
+    """A window of `shape` on the memory of `x`, to copy at once or to store into.
+
+    Axis k of `x` follows axis `axes[k]` of the window, or is picked by `axes[k]`, a checked index that
+    broadcasts to `shape`.
+    """
+    strides, indices = [0] * len(shape), []
+    for axis, stride in zip(axes, x.view.strides, strict=True):
+        if isinstance(axis, Array):
+            indices.append((axis.broadcast_to(shape).view, stride))
+        else:
+            strides[axis] = stride
+    return Array(x.builder, shape, replace(x.view, strides=tuple(strides), indices=tuple(indices)))
+
+
+def along_axis(x: Array, axis: int, index: Array) -> Array:
+    """The window whose element p is x at p, with coordinate `axis` replaced by index[p]."""
+    return indexed(x, index.shape, [index if k == axis % x.ndim else k for k in range(x.ndim)])
+
+
+def argsort(x: Array, axis: int, descending: bool) -> Array:
+    """The int32 positions that sort `x` along `axis`; equal values keep their order."""
+    key = apply("sort_key", x) if x.dtype.kind == "f" else x.astype(INT32)
+    key = (-1 - key if descending else key).move_axis(axis, -1).copy(range(x.ndim))
+    order = x.builder.empty(key.shape, INT32, range(x.ndim))
+    scratch = x.builder.empty(key.shape, INT32, range(x.ndim))
+    x.builder.block.append(
+        Kernel(key.shape, [Store(order.view, key.view), Store(scratch.view, key.view)], "sort")
+    )
+    return order.move_axis(-1, axis)
+
+
+def concatenate(pieces: Sequence[Array], axis: int, dtype: np.dtype) -> Array:
+    shape = list(pieces[0].shape)
+    shape[axis] = sum(piece.shape[axis] for piece in pieces)
+    result, start = pieces[0].builder.empty(tuple(shape), dtype), 0
+    for piece in pieces:
+        result.builder.store(result.slice(axis, start, piece.shape[axis]), piece)
+        start += piece.shape[axis]
+    return result

@@ -1,0 +1,257 @@
+"""The engine's intermediate representation: loop nests over strided memory, inside structured control.
+
+Nearly every operator is a Kernel: for each point of an index space, `target[address] ⊕= expression`.
+An address is linear in the point, plus at most some values read from index tensors. Maps, reductions,
+broadcasts, transposes, slices, concatenation, gathers and scatters differ only in those strides.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class Role(Enum):
+    TEMPORARY = auto()  # in the arena, where its place is reused once it is dead
+    REGISTER = auto()  # a temporary that never leaves one kernel, and so needs no memory
+    STATE = auto()  # a Parameter's own memory; `source` is the Parameter
+    CONSTANT = auto()  # `source` is its data
+    SHARED = auto()  # Python reads or writes it: arguments, results, and both sides of a host call
+
+
+@dataclass(eq=False)
+class Buffer:
+    dtype: np.dtype
+    size: int
+    role: Role = Role.TEMPORARY
+    source: Any = None
+
+    @property
+    def stored_as(self) -> np.dtype:
+        """Booleans of our own are as wide as a float, so that they share its vector lanes."""
+        return np.dtype("int32") if self.dtype == bool and self.role is Role.TEMPORARY else self.dtype
+
+
+@dataclass(frozen=True)
+class View:
+    """The element at offset + Σ point[k] * strides[k] + Σ index[point] * step, for (index, step) in indices.
+
+    Without a buffer it is that address itself, as an int32: an iota.
+    """
+
+    buffer: Buffer | None
+    strides: Shape
+    offset: int = 0
+    indices: tuple[tuple[View, int], ...] = ()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype("int32") if self.buffer is None else self.buffer.dtype
+
+
+@dataclass(frozen=True)
+class Literal:
+    value: bool | int | float
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A scalar function, by a name that every renderer knows. "cast" converts to `dtype`."""
+
+    function: str
+    arguments: tuple[Expr, ...]
+    dtype: np.dtype
+
+
+Expr = View | Literal | Apply
+
+
+@dataclass(frozen=True)
+class Store:
+    """target = value, or with `combine`, target = combine(target, value), starting from `initial` if given."""
+
+    target: View
+    value: Expr
+    combine: str | None = None
+    initial: Literal | None = None
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Its stores, in order, at each point of `shape`. The points are independent unless `routine` is "scan".
+
+    The other routines are hand-tuned forms of one pattern each. A shape ends in the axes that they work on:
+
+    - "scan" (n): a store may read what the point before it, along n, has written
+    - "matmul" (m, n, k): target = Σ_k a * b, with b and the target dense along n, and n a multiple of 16
+    - "dots" (m, n, k): the same sum, with a and b dense along k
+    - "sort" (n): the first target gets the stable order of the int32 value; the second is scratch
+    """
+
+    shape: Shape
+    stores: list[Store]
+    routine: str | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Band:
+    """Kernels cut into `parts` along their first axes, where no part touches what another writes."""
+
+    parts: int
+    kernels: list[Kernel]
+
+
+@dataclass(eq=False)
+class Check:
+    """Stop with an error unless every element of `indices` is from 0 up to, but without, `bound`."""
+
+    indices: Buffer
+    bound: int
+    operator: str
+
+
+@dataclass(eq=False)
+class HostCall:
+    function: Callable[..., Any]
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+@dataclass(eq=False)
+class If:
+    condition: View
+    then: list[Statement]
+    otherwise: list[Statement]
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs its body, again for each Repeat of it, and ends when the body reaches its end."""
+
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Repeat:
+    loop: Loop
+
+
+Statement = Kernel | Band | Check | HostCall | If | Loop | Repeat
+
+
+@dataclass(frozen=True)
+class Port:
+    """A row-major tensor in a SHARED buffer. Python gets it as a number if `is_number`."""
+
+    buffer: Buffer
+    shape: Shape
+    is_number: bool = False
+
+
+@dataclass
+class Program:
+    arguments: list[Port]
+    body: list[Statement]
+    result: Any  # Ports and constants, in nested tuples
+
+
+def views(expr: Expr) -> Iterator[View]:
+    """Every View in `expr`, those of indices included."""
+    if isinstance(expr, Apply):
+        for argument in expr.arguments:
+            yield from views(argument)
+    elif isinstance(expr, View):
+        yield expr
+        for index, _ in expr.indices:
+            yield from views(index)
+
+
+def rewrite(expr: Any, change: Callable[[View], View]) -> Any:
+    """`expr` with `change` applied to every View."""
+    if isinstance(expr, Apply):
+        return Apply(expr.function, tuple(rewrite(a, change) for a in expr.arguments), expr.dtype)
+    if isinstance(expr, View):
+        if expr.indices:
+            expr = replace(
+                expr, indices=tuple((rewrite(index, change), step) for index, step in expr.indices)
+            )
+        return change(expr)
+    return expr
+
+
+def rewrite_stores(stores: list[Store], change: Callable[[View], View]) -> list[Store]:
+    return [Store(rewrite(s.target, change), rewrite(s.value, change), s.combine, s.initial) for s in stores]
+
+
+def loads(store: Store) -> Iterator[View]:
+    """The Views that a store reads to find its value and its address."""
+    yield from views(store.value)
+    for index, _ in store.target.indices:
+        yield from views(index)
+
+
+def accesses(stores: list[Store]) -> Iterator[View]:
+    for store in stores:
+        yield from loads(store)
+        yield store.target
+
+
+def count_operations(expr: Expr) -> int:
+    return 1 + sum(map(count_operations, expr.arguments)) if isinstance(expr, Apply) else 0
+
+
+def blocks(statement: Statement) -> list[list[Statement]]:
+    """The blocks directly inside a statement."""
+    if isinstance(statement, If):
+        return [statement.then, statement.otherwise]
+    return [statement.body] if isinstance(statement, Loop) else []
+
+
+def walk(block: list[Statement]) -> Iterator[Statement]:
+    """Every statement, in the order of the text."""
+    for statement in block:
+        yield statement
+        for inner in blocks(statement):
+            yield from walk(inner)
+
+
+def all_blocks(block: list[Statement]) -> list[list[Statement]]:
+    return [block, *(inner for statement in walk(block) for inner in blocks(statement))]
+
+
+def effects(statement: Statement) -> tuple[set[Buffer], set[Buffer]]:
+    """The buffers that a statement reads and writes itself, without the blocks inside it."""
+    read: set[Any] = set()
+    written: set[Any] = set()
+    if isinstance(statement, Kernel | Band):
+        for kernel in statement.kernels if isinstance(statement, Band) else [statement]:
+            read |= {view.buffer for store in kernel.stores for view in loads(store)}
+            written |= {store.target.buffer for store in kernel.stores}
+    elif isinstance(statement, Check):
+        read = written = {statement.indices}  # as if written, so that no user of the indices moves before it
+    elif isinstance(statement, HostCall):
+        read, written = {p.buffer for p in statement.inputs}, {p.buffer for p in statement.outputs}
+    elif isinstance(statement, If):
+        read = {statement.condition.buffer}
+    return read - {None}, written
+
+
+def ports(result: Any) -> Iterator[Port]:
+    """The Ports in a program's result."""
+    if isinstance(result, Port):
+        yield result
+    elif isinstance(result, tuple):
+        for item in result:
+            yield from ports(item)

@@ -1,0 +1,175 @@
+"""The native engine from end to end: a Cell's graph in, a function on the Parameters' own memory out."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor, nn
+
+from msrl.engine import mindir, private
+from msrl.engine.c.build import build
+from msrl.engine.c.render import HOST_FAILED, header, render
+from msrl.engine.errors import IndexOutOfRange, NativeUnavailable
+from msrl.engine.ir import Buffer, HostCall, Port, Program, Role
+from msrl.engine.lower import lower
+from msrl.engine.passes import optimize
+from msrl.engine.passes.lifetimes import ALIGNMENT
+from msrl.errors import UsageError
+
+_HOST_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
+_ENTER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+_MOST_THREADS, _MOST_DEFAULT_THREADS = 64, 4
+
+
+class _Context(ctypes.Structure):
+    """`struct Context` of interface.h."""
+
+    _fields_ = (
+        ("runtime", ctypes.c_void_p),
+        ("arena", ctypes.c_void_p),
+        ("outside", ctypes.c_void_p),
+        ("host", _HOST_FUNCTION),
+        ("bad_index", ctypes.c_int64),
+        ("float_mode", ctypes.c_uint64),
+    )
+
+
+def thread_count() -> int:
+    """`$MSRL_THREADS`, or a power of two that fits the cores that this process may use."""
+    text = os.environ.get("MSRL_THREADS", "").strip()
+    if not text:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(1 << (cores.bit_length() - 1), _MOST_DEFAULT_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
+        raise UsageError(f"MSRL_THREADS should be a whole number from 1 to {_MOST_THREADS}, not {text!r}.")
+    return int(text)
+
+
+def runtime_source() -> str:
+    return "\n".join(map(header, ["interface.h", "matrices.h", "threads.h", "runtime.h"]))
+
+
+def _type_of(tensor: Tensor) -> mindir.Type:
+    name = str(tensor.dtype).lower()
+    if name not in mindir.DTYPES.values():
+        raise NativeUnavailable(f"it has no {name} tensors")
+    return mindir.Type(np.dtype(name), tuple(tensor.shape))
+
+
+def compile_cell(cell: nn.Cell, arguments: Sequence[Tensor]) -> "Executable":
+    """`cell.construct` as native code, for arguments of these shapes and dtypes."""
+    threads = thread_count()
+    with ThreadPoolExecutor(1) as background:
+        runtime = background.submit(build, runtime_source())
+        proto, parameters = private.export(cell, tuple(arguments))
+        model = mindir.read(proto)
+        state = {name: (_type_of(parameters[name]), parameters[name]) for name in model.parameters.values()}
+        program = lower(model, state, [_type_of(argument) for argument in arguments])
+        optimize(program, threads)
+        return Executable(program, runtime.result())
+
+
+def _load(library: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise NativeUnavailable(f"its library does not load: {error}") from error
+
+
+class Executable:
+    """A built Program with its memory. Call it with the Program's arguments, as Tensors."""
+
+    def __init__(self, program: Program, runtime: Path) -> None:
+        rendered = render(program)
+        library = build(rendered.source)
+        self.source_path = library.with_suffix(".c")
+        self._main = ctypes.cast(_load(library).msrl_run, ctypes.c_void_p)
+        table = ctypes.c_void_p.in_dll(_load(runtime), "msrl_runtime")
+        self._enter = _ENTER(table.value or 0)
+        self._checks = rendered.checks
+        self._arena = np.zeros(rendered.arena_bytes + ALIGNMENT, np.uint8)
+        self._memory: dict[Buffer, np.ndarray] = {}
+        self._pointers = (ctypes.c_void_p * len(rendered.external))()
+        self._state = [(k, b.source) for k, b in enumerate(rendered.external) if b.role is Role.STATE]
+        for k, buffer in enumerate(rendered.external):
+            if buffer.role is not Role.STATE:
+                data = np.zeros(buffer.size, buffer.dtype) if buffer.source is None else buffer.source.copy()
+                self._memory[buffer], self._pointers[k] = data, data.ctypes.data
+        self._arguments = [self._array(port) for port in program.arguments]
+        self._result = self._reader(program.result)
+        self._failures: list[BaseException] = []
+        self._context = _Context(
+            ctypes.addressof(table),
+            -(-self._arena.ctypes.data // ALIGNMENT) * ALIGNMENT,
+            ctypes.addressof(self._pointers),
+            _host_dispatcher([self._host_call(call) for call in rendered.host_calls], self._failures),
+        )
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Tensor) -> Any:
+        with self._lock:
+            private.finish_eager_work()
+            for memory, argument in zip(self._arguments, arguments, strict=True):
+                memory[...] = argument.asnumpy()
+            for k, parameter in self._state:  # anew each time, since `set_data` moves a Parameter
+                self._pointers[k] = parameter.data_ptr() or parameter.asnumpy().ctypes.data
+            status = self._enter(self._main, ctypes.addressof(self._context))
+            if status == HOST_FAILED:
+                # Without a recorded failure, Ctrl-C arrived just as Python was entered.
+                raise self._failures.pop() if self._failures else KeyboardInterrupt()
+            if status:
+                check = self._checks[status - 1]
+                index = self._context.bad_index
+                raise IndexOutOfRange(
+                    f"{check.operator}: index {index} is outside a dimension of size {check.bound}."
+                )
+            return self._result()
+
+    def _array(self, port: Port) -> np.ndarray:
+        return self._memory[port.buffer].reshape(port.shape)
+
+    def _reader(self, result: Any) -> Callable[[], Any]:
+        if isinstance(result, tuple):
+            readers = [self._reader(item) for item in result]
+            return lambda: tuple([read() for read in readers])
+        if not isinstance(result, Port):
+            return lambda: result
+        array = self._array(result)
+        return array.item if result.is_number else lambda: Tensor.from_numpy(array.copy())
+
+    def _host_call(self, call: HostCall) -> Callable[[], None]:
+        function, inputs = call.function, [self._array(port) for port in call.inputs]
+        outputs = [self._array(port) for port in call.outputs]
+        shapes = [output.shape for output in outputs]
+
+        def run() -> None:
+            results = function(*[array.copy() for array in inputs])
+            if not outputs:
+                return
+            results = results if type(results) is tuple else (results,)
+            found = [getattr(result, "shape", ()) for result in results]
+            if found != shapes:
+                raise UsageError(f"A PyFunc was declared to return shapes {shapes}, but returned {found}.")
+            for output, result in zip(outputs, results, strict=True):
+                output[...] = result
+
+        return run
+
+
+def _host_dispatcher(calls: list[Callable[[], None]], failures: list[BaseException]) -> Any:
+    """What C calls to reach Python. An exception cannot cross C, so it waits in `failures`."""
+
+    def dispatch(index: int) -> int:
+        try:
+            calls[index]()
+        except BaseException as error:
+            failures.append(error)
+            return 0
+        return 1
+
+    return _HOST_FUNCTION(dispatch)

@@ -1,0 +1,128 @@
+"""Arithmetic, comparisons and logic, element by element."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from msrl.engine.array import BOOL, Array, apply, where
+from msrl.engine.ir import Literal
+from msrl.engine.operators.table import Operation, rule, rules
+
+
+def _in_result_type(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A rule whose inputs are first cast to the type of its result."""
+    return lambda op, *xs: function(*(None if x is None else op.builder.array(x, op.dtype) for x in xs))
+
+
+def _function(name: str) -> Callable[..., Array]:
+    return functools.partial(apply, name)
+
+
+def power(x: Array, y: Array) -> Array:
+    exponent = y.expr.value if isinstance(y.expr, Literal) and y.size <= x.size and y.ndim <= x.ndim else None
+    if exponent in (1, 2, 3):
+        return functools.reduce(Array.__mul__, [x] * int(exponent))
+    return apply("pow", x, y)
+
+
+def clamp(x: Array, low: Any, high: Any) -> Array:
+    x = x if low is None else apply("max", x, low)
+    return x if high is None else apply("min", x, high)
+
+
+def sign(x: Array) -> Array:
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add ScalarAdd": _function("add"),
+    "Sub ScalarSub": _function("sub"),
+    "Mul Muls ScalarMul": _function("mul"),
+    "Div Divs RealDiv ScalarDiv": _function("div"),
+    "AddExt AddScalar": lambda x, y, alpha: x + y * alpha,
+    "SubExt SubScalar": lambda x, y, alpha: x - y * alpha,
+    "FloorDiv FloorDivScalar ScalarFloorDiv": _function("floor_div"),
+    "FloorMod RemainderTensorScalar RemainderTensorTensor RemainderScalarTensor ScalarMod": _function(
+        "floor_mod"
+    ),
+    "Pow PowTensorScalar PowScalarTensor ScalarPow": power,
+    "Maximum": _function("max"),
+    "Minimum": _function("min"),
+    "ClampScalar ClampTensor ClipByValue": clamp,
+    "Addcmul": lambda x, a, b, value: x + value * a * b,
+    "Addcdiv": lambda x, a, b, value: x + value * a / b,
+    "Lerp LerpScalar": lambda x, y, weight: x + weight * (y - x),
+    "Neg ScalarUsub": _function("neg"),
+    "Abs": _function("abs"),
+    "Sign": sign,
+    "Square": lambda x: x * x,
+    "Reciprocal Inv": lambda x: 1 / x,
+    "Rsqrt": lambda x: 1 / apply("sqrt", x),
+    "SqrtGrad": lambda y, dy: dy / (2 * y),
+    "RsqrtGrad": lambda y, dy: -0.5 * dy * y * y * y,
+    "ReciprocalGrad InvGrad": lambda y, dy: -dy * y * y,
+    "AbsGrad": lambda x, dy: dy * sign(x),
+    "AtanGrad": lambda x, dy: dy / (1 + x * x),
+    "Log2": lambda x: apply("log", x) / math.log(2),
+    "Atan2 Atan2Ext": _function("atan2"),
+    "BitwiseAnd": _function("and"),
+    "BitwiseOr": _function("or"),
+    "BitwiseXor": _function("xor"),
+    "LeftShift": _function("shift_left"),
+    "RightShift": _function("shift_right"),
+}
+_ARITHMETIC |= {
+    name: _function(name.lower())
+    for name in [
+        "Sqrt",
+        "Exp",
+        "Expm1",
+        "Log",
+        "Log1p",
+        "Sin",
+        "Cos",
+        "Tan",
+        "Atan",
+        "Atanh",
+        "Erf",
+        "Floor",
+        "Ceil",
+    ]
+}
+rules({names: _in_result_type(function) for names, function in _ARITHMETIC.items()})
+
+
+def _predicate(function: str, swap: bool = False) -> Callable[..., Array]:
+    def lower(op: Operation, x: Any, y: Any) -> Array:
+        x = x if isinstance(x, Array) or isinstance(y, Array) else op.builder.array(x)
+        return apply(function, y, x) if swap else apply(function, x, y)
+
+    return lower
+
+
+rules({
+    "Less LessScalar ScalarLt scalar_lt": _predicate("lt"),
+    "LessEqual LessEqualScalar ScalarLe scalar_le": _predicate("le"),
+    "Greater GreaterScalar ScalarGt scalar_gt": _predicate("lt", swap=True),
+    "GreaterEqual GreaterEqualScalar ScalarGe scalar_ge": _predicate("le", swap=True),
+    "Equal EqScalar ScalarEq scalar_eq": _predicate("eq"),
+    "NotEqual NeScalar": _predicate("ne"),
+    "LogicalAnd bool_and": lambda op, x, y: op.builder.array(x, BOOL) & op.builder.array(y, BOOL),
+    "LogicalOr bool_or": lambda op, x, y: op.builder.array(x, BOOL) | op.builder.array(y, BOOL),
+    "LogicalXor": lambda op, x, y: apply("ne", x.astype(BOOL), y.astype(BOOL)),
+    "LogicalNot BoolNot bool_not": lambda op, x: apply("eq", op.builder.array(x, BOOL), False),
+    "IsNan": lambda op, x: apply("ne", x, x),
+    "IsInf": lambda op, x: apply("eq", apply("abs", x), math.inf),
+    "IsFinite": lambda op, x: apply("abs", x) < math.inf,
+    "Select": lambda op, condition, x, y: where(condition, op.builder.array(x, op.dtype), op.builder.array(y, op.dtype)),
+    "MaskedFill": lambda op, x, mask, value: where(mask, op.builder.array(value, x.dtype), x),
+    "AddN": lambda op, terms: functools.reduce(Array.__add__, terms),
+    "Cast ScalarCast ScalarToTensor TensorToScalar ScalarBool": lambda op, x, *_: op.builder.array(x, op.dtype),
+    "Identity identity TensorMove StopGradient Contiguous Clone ScalarUadd mutable": lambda op, x, *_: x,
+})  # fmt: skip
+
+
+@rule("Round")
+def _round(op: Operation, x: Array, decimals: int = 0) -> Array:
+    return x if x.dtype.kind != "f" else apply("rint", x * 10.0**decimals) / 10.0**decimals

@@ -1,0 +1,83 @@
+"""Removes work that lowering emitted to be safe: copies that nobody needs, and values that nobody reads."""
+
+from dataclasses import replace
+
+from msrl.engine import ir
+from msrl.engine.ir import Buffer, If, Kernel, Program, Role, Statement, View
+from msrl.engine.passes.lifetimes import Timeline
+
+
+def _discard(program: Program, statements: set[Statement]) -> None:
+    for block in ir.all_blocks(program.body):
+        block[:] = [statement for statement in block if statement not in statements]
+
+
+def remove_dead_stores(program: Program) -> None:
+    """Drop the kernels whose temporaries reach no Parameter, result, condition or host call."""
+    effects = {statement: ir.effects(statement) for statement in ir.walk(program.body)}
+    dead = {
+        statement
+        for statement, (_, written) in effects.items()
+        if isinstance(statement, Kernel) and all(buffer.role is Role.TEMPORARY for buffer in written)
+    }
+    needed = {buffer for statement, (read, _) in effects.items() if statement not in dead for buffer in read}
+    count = None
+    while count != len(dead):
+        count = len(dead)
+        for statement, (read, written) in reversed(effects.items()):
+            if statement in dead and not needed.isdisjoint(written):
+                dead.remove(statement)
+                needed |= read
+    _discard(program, set(dead))
+
+
+def _whole_copy(statement: Statement) -> tuple[Buffer, Buffer] | None:
+    """(target, source) if the statement copies one whole buffer to a temporary, element for element."""
+    if not isinstance(statement, Kernel) or statement.routine:
+        return None
+    (store,) = statement.stores
+    target, source = store.target, store.value
+    if not isinstance(source, View) or not source.buffer or not target.buffer or store.combine:
+        return None
+    same = replace(source, buffer=target.buffer) == target and not target.indices
+    whole = statement.size == source.buffer.size == target.buffer.size
+    return (target.buffer, source.buffer) if same and whole and target.buffer.role is Role.TEMPORARY else None
+
+
+def _updates_in_step(statement: Statement, copy: Buffer, original: Buffer) -> bool:
+    """Whether a statement that writes `original` reads `copy` only at the element that it is writing."""
+    if not isinstance(statement, Kernel) or statement.routine:
+        return False
+    (store,) = statement.stores
+    reads = {replace(view, buffer=original) for view in ir.loads(store) if view.buffer is copy}
+    return reads <= {store.target} and not store.target.indices and not store.combine
+
+
+def forward_copies(program: Program) -> None:
+    """Let the readers of a copy read the original, if that does not change while they need it.
+
+    This is what makes reading a Parameter free, be it a weight or a replay buffer of gigabytes.
+    """
+    timeline = Timeline(program)
+    originals: dict[Buffer, Buffer] = {}
+    removed = set()
+    for time, statement in enumerate(timeline.statements):
+        pair = _whole_copy(statement)
+        if pair is None or timeline.writes[pair[0]] != [time]:
+            continue
+        copy, original = pair[0], originals.get(pair[1], pair[1])
+        until = timeline.needed_until(time, max(timeline.reads[copy], default=time))
+        changes = [t for t in timeline.writes[original] if time < t <= until]
+        if all(t == until and _updates_in_step(timeline.statements[t], copy, original) for t in changes):
+            originals[copy] = original
+            removed.add(statement)
+    _discard(program, removed)
+
+    def forwarded(view: View) -> View:
+        return replace(view, buffer=originals[view.buffer]) if view.buffer in originals else view
+
+    for statement in timeline.statements:
+        if isinstance(statement, Kernel):
+            statement.stores = ir.rewrite_stores(statement.stores, forwarded)
+        elif isinstance(statement, If):
+            statement.condition = forwarded(statement.condition)
