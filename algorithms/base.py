@@ -16,8 +16,8 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.make import make_envs
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.state import variable, write, zeros
-from msrl.engine.jit import jit
+from msrl.blocks.state import clear, variable, write, zeros
+from msrl.engine.jit import compiled_methods, jit
 from msrl.errors import UsageError
 from msrl.trainer.handler import EVAL, MSRL, Actor
 from msrl.trainer.trainer import Trainer
@@ -94,7 +94,8 @@ class Algorithm(Trainer):
         self.clip_reward = setup.settings.clip_reward
         self.step_limit = variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
-        self.losses = zeros((2,))  # of this call's updates: their sum and their number
+        self.call_loss = zeros(())
+        self.call_updates = zeros(())
         self.scores = _Scores(msrl.eval_env, setup.settings)
         self.choice_fields = ("action", *self.remembered)
         # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop, and the
@@ -102,7 +103,8 @@ class Algorithm(Trainer):
         on_device = ms.get_context("device_target") != "CPU" or os.environ.get("MSRL_HOST_LOOP") == "1"
         self.host_loop = on_device and not msrl.env.compiled
 
-    # What a family of algorithms gives.
+    # What a family of algorithms gives. A method with a loop or a branch returns a tensor: on the graph
+    # engine, None from one is a call into Python.
 
     @classmethod
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
@@ -111,19 +113,16 @@ class Algorithm(Trainer):
     def episode_statistics(self) -> Any:
         raise NotImplementedError
 
-    def collecting(self) -> Tensor:
-        """Whether this call takes another step."""
-        raise NotImplementedError
-
     def choose(self, obs: Tensor) -> Fields:
         raise NotImplementedError
 
-    def observe(self, transition: Fields) -> None:
-        """Take in a step, which the Commander has counted already."""
+    def observe(self, transition: Fields) -> Tensor:
+        """Take in a step, which the Commander has counted already. Returns whether this call takes another."""
         raise NotImplementedError
 
-    def finish(self) -> None:
-        """Runs after the last step of a call."""
+    def finish(self) -> Tensor:
+        """Runs after the last step of a call. Returns the call's mean loss."""
+        return self.mean_loss()
 
     # Training.
 
@@ -144,14 +143,15 @@ class Algorithm(Trainer):
 
     @jit
     def _begin(self) -> Tensor:
-        ops.assign(self.call_steps, ops.zeros_like(self.call_steps))
-        ops.assign(self.losses, ops.zeros_like(self.losses))
+        clear(self.call_steps, self.call_loss, self.call_updates)
         return self.msrl.actor.commander.steps < self.step_limit
 
     @jit
     def _choose(self) -> tuple[Tensor, Tensors]:
         choice = self.choose(self.msrl.env.obs)
-        fields = tuple([choice[name] for name in self.choice_fields])
+        fields: Tensors = ()
+        for name in self.choice_fields:
+            fields += (choice[name],)
         return self.msrl.actor.policy.to_env(choice["action"]), fields
 
     @jit
@@ -161,14 +161,12 @@ class Algorithm(Trainer):
             transition[self.choice_fields[i]] = choice[i]
         self.msrl.actor.commander.count_steps(self.n_envs)
         ops.assign(self.call_steps, self.call_steps + self.n_envs)
-        self.observe(transition)
-        return self.collecting()
+        return self.observe(transition)
 
     @jit
     def _report(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-        self.finish()
+        loss = self.finish()
         episodes, mean_return, mean_length = self.episode_statistics().report()
-        loss = self.losses[0] / ops.maximum(self.losses[1], 1.0)
         return (
             loss,
             mean_return,
@@ -181,7 +179,11 @@ class Algorithm(Trainer):
 
     def count_update(self, loss: Tensor) -> None:
         self.msrl.actor.commander.count_update()
-        ops.assign(self.losses, self.losses + ops.stack((loss, ops.ones_like(loss))))
+        ops.assign(self.call_loss, self.call_loss + loss)
+        ops.assign(self.call_updates, self.call_updates + 1.0)
+
+    def mean_loss(self) -> Tensor:
+        return self.call_loss / ops.maximum(self.call_updates, 1.0)
 
     # Evaluation.
 
@@ -219,6 +221,12 @@ class Algorithm(Trainer):
         return self.msrl.actor.policy
 
     @property
+    def engine_used(self) -> str | None:
+        """ "native" or "graph", once an episode has run."""
+        engines = {method.engine for method in compiled_methods(self)}
+        return "graph" if "graph" in engines else next(iter(engines), None)
+
+    @property
     def steps(self) -> int:
         """Environment steps so far."""
         return int(self.msrl.actor.commander.steps.asnumpy())
@@ -254,8 +262,7 @@ class _Scores(nn.Cell):
         self.steps = variable(0, np.int32)
 
     def begin(self) -> Tensor:
-        for counter in (self.total, self.ended, self.steps):
-            ops.assign(counter, ops.zeros_like(counter))
+        clear(self.total, self.ended, self.steps)
         return self.steps < self.max_steps
 
     def count(self, transition: Fields) -> Tensor:

@@ -29,11 +29,13 @@ class Critics(nn.Cell):
 
     def __init__(self, setup: Setup, count: int) -> None:
         super().__init__()
+        self.twin = count == 2
         size = setup.actions.shape[0]
         self.nets = nn.CellList([setup.network(role, 1, action_size=size) for role in _ROLES[:count]])
 
-    def construct(self, obs: Tensor, action: Tensor) -> list[Tensor]:
-        return [net(obs, action).reshape(-1) for net in self.nets]
+    def construct(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
+        first = self.nets[0](obs, action).reshape(-1)
+        return (first, self.nets[1](obs, action).reshape(-1)) if self.twin else (first,)
 
     def lowest(self, obs: Tensor, action: Tensor) -> Tensor:
         """The most cautious of their values [B]."""
@@ -62,8 +64,8 @@ class CriticLearner(OffPolicyLearner):
     def critic_loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
         values = self.critics(batch["obs"], batch["action"])
         losses = squared_error(values[0], targets)
-        for value in values[1:]:
-            losses = losses + squared_error(value, targets)
+        if len(values) == 2:
+            losses = losses + squared_error(values[1], targets)
         return ops.mean(losses * batch["weight"]), values[0] - targets
 
     def update_critics(self, batch: Fields, next_value: Tensor, now: Fields) -> tuple[Tensor, Tensor]:

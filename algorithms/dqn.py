@@ -98,11 +98,12 @@ class DQNLearner(OffPolicyLearner):
         self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm)
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
 
-    def stepped(self, steps: int) -> None:
+    def stepped(self, steps: int) -> Tensor:
         ops.assign(self.target_age, self.target_age + steps)
         if self.target_age >= self.target_update_interval:
             self.target.follow()
             ops.assign(self.target_age, self.target_age % self.target_update_interval)
+        return self.target_age
 
     def match_targets(self) -> None:
         self.target.match()

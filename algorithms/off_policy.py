@@ -48,7 +48,7 @@ class OffPolicySettings(AlgorithmSettings):
 class OffPolicyLearner(nn.Cell):
     """Called with a replayed batch and the Commander's settings; returns the loss and each row's error."""
 
-    def stepped(self, steps: int) -> None:
+    def stepped(self, steps: int) -> Any:
         """Told of every `steps` environment steps, before any learning that is due."""
 
     def match_targets(self) -> None:
@@ -87,7 +87,7 @@ class OffPolicyTrainer(Algorithm):
     def episode_statistics(self) -> EpisodeStatistics:
         return self.statistics
 
-    def collecting(self) -> Tensor:
+    def _collecting(self) -> Tensor:
         steps = self.msrl.actor.commander.steps
         going = ops.logical_and(self.call_steps < self.longest_call, steps < self.step_limit)
         return ops.logical_and(going, ops.logical_not(self.msrl.env.first[0])) if self.by_episode else going
@@ -99,7 +99,7 @@ class OffPolicyTrainer(Algorithm):
             choice = self.msrl.agent_act(COLLECT, obs)
         return choice
 
-    def observe(self, transition: Fields) -> None:
+    def observe(self, transition: Fields) -> Tensor:
         self.statistics.count(transition)
         transition["reward"] = self.learning_reward(transition["reward"])
         self.msrl.replay_buffer_insert(transition)
@@ -111,6 +111,7 @@ class OffPolicyTrainer(Algorithm):
         while self.updates_left > 0:
             self._update()
             ops.assign(self.updates_left, self.updates_left - 1)
+        return self._collecting()
 
     def _update(self) -> None:
         now = self.msrl.actor.commander()

@@ -15,7 +15,7 @@ from msrl.blocks.losses import advantages
 from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count
-from msrl.blocks.state import variable
+from msrl.blocks.state import clear, variable
 from msrl.trainer.handler import COLLECT, MSRL
 
 
@@ -55,13 +55,10 @@ class OnPolicyTrainer(Algorithm):
     def episode_statistics(self) -> EpisodeStatistics:
         return self.msrl.buffer.statistics
 
-    def collecting(self) -> Tensor:
-        return self.call_steps < self.rollout_size
-
     def choose(self, obs: Tensor) -> Fields:
         return self.msrl.agent_act(COLLECT, obs)
 
-    def observe(self, transition: Fields) -> None:
+    def observe(self, transition: Fields) -> Tensor:
         reward = self.learning_reward(transition["reward"])
         transition["discounted"] = (
             reward if self.rewards is None else self.rewards.track(reward, transition["first"])
@@ -72,14 +69,20 @@ class OnPolicyTrainer(Algorithm):
             final_value = self.msrl.actor.policy.value(transition["next_obs"])
         transition["final_value"] = final_value
         self.msrl.replay_buffer_insert(transition)
+        return self.call_steps < self.rollout_size
 
-    def finish(self) -> None:
+    def finish(self) -> Tensor:
         if self.call_steps > 0:
             rollout = self.msrl.replay_buffer_sample()
-            self._learn(rollout, self.estimate_advantages(rollout))
+            advantage = self.estimate_advantages(rollout)
+            if self.n_epochs == 1 and self.batch_size == self.rollout_size:
+                self._update(rollout, advantage)
+            else:
+                self._run_epochs(advantage)
             # Only now, so that the stored log-probabilities held throughout the update.
             self.msrl.actor.policy.update_normalizer(rollout["obs"])
             self.msrl.buffer.reset(keep_statistics=True)
+        return self.mean_loss()
 
     def estimate_advantages(self, rollout: Fields) -> Tensor:
         """The advantage of each row of a rollout."""
@@ -103,20 +106,18 @@ class OnPolicyTrainer(Algorithm):
             self.gae_lambda,
         ).reshape(-1)
 
-    def _learn(self, rollout: Fields, advantage: Tensor) -> None:
-        ops.assign(self.epoch, ops.zeros_like(self.epoch))
-        if self.n_epochs == 1 and self.batch_size == self.rollout_size:
-            self._update(rollout, advantage)
-            return
+    def _run_epochs(self, advantage: Tensor) -> Tensor:
+        clear(self.epoch)
         used = self.n_minibatches * self.batch_size  # the remainder sits out, another one each epoch
         while self.epoch < self.n_epochs:
             order = self.shuffle.permutation(self.rollout_size)[:used].reshape(-1, self.batch_size)
-            ops.assign(self.minibatch, ops.zeros_like(self.minibatch))
+            clear(self.minibatch)
             while self.minibatch < self.n_minibatches:
                 rows = ops.gather(order, self.minibatch, 0)
                 self._update(self.msrl.buffer.table.read(rows), ops.gather(advantage, rows, 0))
                 ops.assign(self.minibatch, self.minibatch + 1)
             ops.assign(self.epoch, self.epoch + 1)
+        return self.epoch
 
     def _update(self, batch: Fields, advantage: Tensor) -> None:
         batch["advantage"], batch["return"] = advantage, advantage + batch["value"]

@@ -4,7 +4,7 @@ from mindspore import Tensor, ops
 
 
 @ops.constexpr
-def _require_equal(shapes: tuple[tuple[int, ...], ...]) -> None:
+def _require_equal(*shapes: tuple[int, ...]) -> None:
     if len(set(shapes)) > 1:
         raise ValueError(
             f"A loss got tensors of shapes {shapes}, which would broadcast. Give them one shape."
@@ -13,7 +13,7 @@ def _require_equal(shapes: tuple[tuple[int, ...], ...]) -> None:
 
 def same_shape(*tensors: Tensor) -> None:
     """Refuse, while compiling, what would broadcast: [B, 1] against [B] trains on nonsense in silence."""
-    _require_equal(tuple([tensor.shape for tensor in tensors]))
+    _require_equal(*map(ops.shape, tensors))
 
 
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from typing import Any
 
 from mindspore import Parameter, Tensor, nn, ops
 
@@ -9,6 +10,8 @@ from msrl.blocks.cluster import Average
 from msrl.blocks.state import named_state, variable, write, zeros
 
 _BETA1, _BETA2 = 0.9, 0.999
+_each = ops.Map()  # over tuples; it compiles ten times faster than a comprehension
+_adam = ops.Adam()
 
 
 def _borrow(cell: nn.Cell, name: str, parameters: Iterable[Parameter]) -> None:
@@ -16,11 +19,24 @@ def _borrow(cell: nn.Cell, name: str, parameters: Iterable[Parameter]) -> None:
     object.__setattr__(cell, name, tuple(parameters))
 
 
+def _sum_of_squares(x: Tensor) -> Tensor:
+    return ops.sum(x * x)
+
+
 def clip_by_norm(gradients: tuple[Tensor, ...], max_norm: float) -> tuple[Tensor, ...]:
     """The gradients, scaled down together so that their joint norm is at most `max_norm`."""
-    norm = ops.sqrt(ops.addn([ops.square(gradient).sum() for gradient in gradients]))
-    scale = max_norm / ops.maximum(norm, max_norm)
-    return tuple([gradient * scale for gradient in gradients])
+    norm = ops.sqrt(ops.addn(_each(_sum_of_squares, gradients)))
+    return _each(ops.partial(ops.mul, max_norm / ops.maximum(norm, max_norm)), gradients)
+
+
+def _adam_step(
+    scalars: tuple[Any, ...], weight: Tensor, first: Tensor, second: Tensor, gradient: Tensor
+) -> Any:
+    return _adam(weight, first, second, *scalars, gradient)
+
+
+def _move(share: float, own: Tensor, source: Tensor) -> Tensor:
+    return ops.assign(own, source if share == 1.0 else own + share * (source - own))
 
 
 class _Moments(nn.Cell):
@@ -39,14 +55,15 @@ class Adam(nn.Cell):
         super().__init__()
         _borrow(self, "weights", weights)
         self.moments = nn.CellList([_Moments(weight) for weight in self.weights])
+        _borrow(self, "firsts", (moments.first for moments in self.moments))
+        _borrow(self, "seconds", (moments.second for moments in self.moments))
         self.decay1 = variable(1.0)
         self.decay2 = variable(1.0)
         self.max_grad_norm = max_grad_norm
         self.epsilon = epsilon
         self.average = Average()
-        self.apply_adam = ops.Adam()
 
-    def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> None:
+    def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> Any:
         gradients = self.average(gradients)
         if self.max_grad_norm is not None:
             gradients = clip_by_norm(gradients, self.max_grad_norm)
@@ -55,11 +72,8 @@ class Adam(nn.Cell):
         ops.assign(self.decay2, decay2)
         # ops.Adam adds epsilon before the bias correction; this moves it after.
         epsilon = self.epsilon * ops.sqrt(1.0 - decay2)
-        for i in range(len(gradients)):
-            weight, first, second = self.weights[i], self.moments[i].first, self.moments[i].second
-            self.apply_adam(
-                weight, first, second, decay1, decay2, learning_rate, _BETA1, _BETA2, epsilon, gradients[i]
-            )
+        step = ops.partial(_adam_step, (decay1, decay2, learning_rate, _BETA1, _BETA2, epsilon))
+        return _each(step, self.weights, self.firsts, self.seconds, gradients)
 
 
 class Target(nn.Cell):
@@ -74,11 +88,9 @@ class Target(nn.Cell):
         for parameter in self.copies:
             parameter.requires_grad = False
 
-    def follow(self) -> None:
+    def follow(self) -> Any:
         """Move a share `tau` of the way to the source."""
-        for i in range(len(self.copies)):
-            source, own = self.sources[i], self.copies[i]
-            ops.assign(own, source if self.tau == 1.0 else own + self.tau * (source - own))
+        return _each(ops.partial(_move, self.tau), self.copies, self.sources)
 
     def match(self) -> None:
         """Become equal to the source. Call it from Python, not from a graph."""

@@ -2,7 +2,7 @@
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -15,6 +15,15 @@ def variable(value: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Parameter:
     """A `variable` full of zeros. A large one takes memory only as it is written."""
     return Parameter(initializer("zeros", shape, Tensor(np.zeros(1, dtype)).dtype), requires_grad=False)
+
+
+def _clear_one(parameter: Parameter) -> Tensor:
+    return ops.assign(parameter, ops.zeros_like(parameter))
+
+
+def clear(*parameters: Parameter) -> tuple[Tensor, ...]:
+    """Set Parameters to zero, in a graph or outside one."""
+    return tuple(map(_clear_one, parameters))
 
 
 def named_state(cell: nn.Cell) -> dict[str, Parameter]:

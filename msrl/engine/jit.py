@@ -70,8 +70,7 @@ class _Entry(nn.Cell):
     def construct(self, *tensors: Tensor) -> Any:
         return self.function(*_filled(self.template, tensors))
 
-    # Strict syntax refuses what would otherwise run in Python, and cut gradients there without an error.
-    @ms.jit(fullgraph=True)
+    @ms.jit
     def on_graph_engine(self, *tensors: Tensor) -> Any:
         return self.construct(*tensors)
 

@@ -1,9 +1,11 @@
 """The native engine from end to end: a Cell's graph in, a function on the Parameters' own memory out."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -61,10 +63,24 @@ def _type_of(tensor: Tensor) -> mindir.Type:
     return mindir.Type(np.dtype(name), tuple(tensor.shape))
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Each collection walks all of MindSpore's objects, and together they took a fifth of a compilation."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    gc.freeze()  # MindSpore asks for one itself
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
 def compile_cell(cell: nn.Cell, arguments: Sequence[Tensor]) -> "Executable":
     """`cell.construct` as native code, for arguments of these shapes and dtypes."""
     threads = thread_count()
-    with ThreadPoolExecutor(1) as background:
+    with _without_garbage_collection(), ThreadPoolExecutor(1) as background:
         runtime = background.submit(build, runtime_source())
         proto, parameters = private.export(cell, tuple(arguments))
         model = mindir.read(proto)

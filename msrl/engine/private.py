@@ -1,5 +1,6 @@
 """The one module that touches MindSpore's private interfaces. Its tests say when they move."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from mindspore.graph._parse import compile_config
 from mindspore.graph.api import _cell_graph_executor, _pynative_executor
 from mindspore.ops.operations._pyfunc_registry import get_pyfunc
 from mindspore.train.mind_ir_pb2 import ModelProto
+
+from msrl.engine.errors import NativeUnavailable
 
 # By default `total += r` in a graph overwrites the constant that `total` started from, so each call
 # begins where the last one ended.
@@ -20,9 +23,16 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...]) -> tuple[Any, dict[str,
     `mindspore.export` would copy every Parameter into the model, a replay buffer included.
     """
     strict = JitConfig(jit_syntax_level="STRICT").jit_config_dict
-    graph_id, _ = _cell_graph_executor.compile(
-        cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=strict
-    )
+    try:
+        graph_id, _ = _cell_graph_executor.compile(
+            cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=strict
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        if "jit_syntax_level" not in str(error).lower():
+            raise
+        place = re.search(r"In file (.+?:\d+)", str(error))
+        where = f" at {place[1]}" if place else ""
+        raise NativeUnavailable(f"the code{where} has to run in Python, where no gradient passes") from error
     model = ModelProto.FromString(
         _cell_graph_executor._get_func_graph_proto(cell, graph_id, "mind_ir", False, True)
     )

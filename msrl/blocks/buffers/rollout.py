@@ -8,7 +8,7 @@ from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.buffers.table import Column, Table
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import variable
+from msrl.blocks.state import clear, variable
 
 
 class RolloutBuffer(nn.Cell):
@@ -45,6 +45,6 @@ class RolloutBuffer(nn.Cell):
 
     def reset(self, keep_statistics: bool = False) -> None:
         """Empty the buffer. After an update, keep the statistics: unfinished episodes go on."""
-        ops.assign(self.size, ops.zeros_like(self.size))
+        clear(self.size)
         if not keep_statistics:
             self.statistics.reset()

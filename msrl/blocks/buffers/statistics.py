@@ -4,7 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import zeros
+from msrl.blocks.state import clear, zeros
 
 
 class EpisodeStatistics(nn.Cell):
@@ -14,36 +14,45 @@ class EpisodeStatistics(nn.Cell):
         super().__init__()
         self.running_return = zeros((n_envs,))
         self.running_length = zeros((n_envs,))
-        self.ended = zeros((3,))  # since the last report: episodes, their summed return, their summed length
-        self.means = zeros((2,))  # return and length, at the last report that had an episode
+        # Of the episodes that ended since the last report.
+        self.ended = zeros((n_envs,))
+        self.ended_return = zeros((n_envs,))
+        self.ended_length = zeros((n_envs,))
+        self.mean_return = zeros(())
+        self.mean_length = zeros(())
 
     def count(self, transition: Fields) -> None:
         """Count one step of every environment."""
         done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
         total, length = self.running_return + transition["reward"], self.running_length + 1.0
-        ops.assign(self.ended, self.ended + ops.stack((done, done * total, done * length)).sum(1))
-        ops.assign(self.running_return, total * (1.0 - done))
-        ops.assign(self.running_length, length * (1.0 - done))
+        ops.assign(self.ended, self.ended + done)
+        ops.assign(self.ended_return, self.ended_return + done * total)
+        ops.assign(self.ended_length, self.ended_length + done * length)
+        ops.assign(self.running_return, total - done * total)
+        ops.assign(self.running_length, length - done * length)
 
     def report(self) -> tuple[Tensor, Tensor, Tensor]:
         """How many episodes ended since the last report, their mean return and their mean length.
 
         If none did, the means are those of the last report.
         """
-        episodes = self.ended[0] + 0.0
-        any_ended = ops.minimum(episodes, 1.0)
-        means = self.ended[1:] / ops.maximum(episodes, 1.0) + (1.0 - any_ended) * self.means
-        ops.assign(self.means, means)
-        ops.assign(self.ended, ops.zeros_like(self.ended))
-        return episodes, means[0], means[1]
+        episodes = ops.sum(self.ended)
+        mean_return = ops.select(
+            episodes > 0.0, ops.sum(self.ended_return) / ops.maximum(episodes, 1.0), self.mean_return
+        )
+        mean_length = ops.select(
+            episodes > 0.0, ops.sum(self.ended_length) / ops.maximum(episodes, 1.0), self.mean_length
+        )
+        ops.assign(self.mean_return, mean_return)
+        ops.assign(self.mean_length, mean_length)
+        clear(self.ended, self.ended_return, self.ended_length)
+        return episodes, mean_return, mean_length
 
     def forget_running(self) -> None:
         """Drop the episodes in flight."""
-        ops.assign(self.running_return, ops.zeros_like(self.running_return))
-        ops.assign(self.running_length, ops.zeros_like(self.running_length))
+        clear(self.running_return, self.running_length)
 
     def reset(self) -> None:
         """Drop everything."""
         self.forget_running()
-        ops.assign(self.ended, ops.zeros_like(self.ended))
-        ops.assign(self.means, ops.zeros_like(self.means))
+        clear(self.ended, self.ended_return, self.ended_length, self.mean_return, self.mean_length)

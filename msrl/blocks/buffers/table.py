@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -12,6 +13,8 @@ from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import zeros
+
+_make_dict = ops.Primitive("make_dict")  # from keys and values; `dict(zip(...))` does not compile
 
 
 @dataclass(frozen=True)
@@ -35,46 +38,62 @@ def row_bytes(columns: dict[str, Column]) -> int:
     return sum(column.pixels + 4 * column.floats for column in columns.values())
 
 
+def _flat(fields: Fields, name: str) -> Tensor:
+    return ops.cast(ops.reshape(fields[name], (fields[name].shape[0], -1)), ms.float32)
+
+
+def _restored(flat: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    return ops.cast(ops.reshape(flat, shape), dtype)
+
+
 class Table(nn.Cell):
     """`rows` rows of `columns`. A row lies in one piece of memory, so a random read misses the cache once."""
 
     def __init__(self, rows: int, columns: dict[str, Column]) -> None:
         super().__init__()
         require_memory(rows * row_bytes(columns), f"A buffer of {rows:,} rows")
-        layout, pixels, floats = [], 0, 0
-        for name, column in columns.items():
-            dtype = Tensor(np.zeros(1, column.dtype)).dtype
-            spans = (pixels, pixels + column.pixels, floats, floats + column.floats)
-            layout.append((name, (-1, *column.shape), dtype, *spans))
-            pixels, floats = spans[1], spans[3]
-        self.layout = tuple(layout)
-        self.floats = zeros((rows, floats))
-        self.pixels = zeros((rows, pixels), np.uint8) if pixels else None
+        plain = {name: column for name, column in columns.items() if not column.pixels}
+        self.names = tuple(plain)
+        self.widths = tuple(column.floats for column in plain.values())
+        self.shapes = tuple((-1, *column.shape) for column in plain.values())
+        self.dtypes = tuple(Tensor(np.zeros(1, column.dtype)).dtype for column in plain.values())
+        self.floats = zeros((rows, sum(self.widths)))
+        self.image_names = tuple(name for name in columns if name not in plain)
+        self.images = nn.CellList([_ImageColumn(rows, columns[name]) for name in self.image_names])
 
     def write(self, rows: Tensor, fields: Fields) -> None:
         """Put `fields` [N, ...] into the int32 `rows` [N]. Fields without a column are left out."""
-        pixels, floats = [], []
-        for name, _, _, pixel_start, pixel_end, float_start, float_end in self.layout:
-            flat = fields[name].reshape(rows.shape[0], -1)
-            split = pixel_end - pixel_start
-            if split:
-                pixels.append(flat[:, :split].astype(ms.uint8))
-            if float_end > float_start:
-                floats.append((flat[:, split:] if split else flat).astype(ms.float32))
-        ops.scatter_update(self.floats, rows, ops.concat(floats, 1))
-        if pixels:
-            ops.scatter_update(self.pixels, rows, ops.concat(pixels, 1))
+        ops.scatter_update(self.floats, rows, ops.concat(map(ops.partial(_flat, fields), self.names), 1))
+        for i in range(len(self.image_names)):
+            self.images[i].write(rows, fields[self.image_names[i]])
 
     def read(self, rows: Tensor) -> Fields:
         """The fields [N, ...] of the int32 `rows` [N]."""
-        floats = ops.gather(self.floats, rows, 0)
-        pixels = None if self.pixels is None else ops.gather(self.pixels, rows, 0)
-        fields = {}
-        for name, shape, dtype, pixel_start, pixel_end, float_start, float_end in self.layout:
-            parts = []
-            if pixel_end > pixel_start:
-                parts.append(pixels[:, pixel_start:pixel_end].astype(dtype))  # type: ignore[index]
-            if float_end > float_start:
-                parts.append(floats[:, float_start:float_end].astype(dtype))
-            fields[name] = (parts[0] if len(parts) == 1 else ops.concat(parts, 1)).reshape(shape)
+        pieces = ops.split(ops.gather(self.floats, rows, 0), self.widths, 1)
+        values = tuple(map(_restored, pieces, self.shapes, self.dtypes))
+        fields = _make_dict(self.names, values)
+        for i in range(len(self.image_names)):
+            fields[self.image_names[i]] = self.images[i].read(rows)
         return fields
+
+
+class _ImageColumn(nn.Cell):
+    """Observations with pixels, which are kept as uint8, and perhaps other numbers after them."""
+
+    def __init__(self, rows: int, column: Column) -> None:
+        super().__init__()
+        self.split = column.pixels
+        self.pixels = zeros((rows, column.pixels) if column.floats else (rows, *column.shape), np.uint8)
+        self.rest = zeros((rows, column.floats)) if column.floats else None
+
+    def write(self, rows: Tensor, obs: Tensor) -> None:
+        if self.rest is not None:
+            ops.scatter_update(self.rest, rows, obs[:, self.split :])
+            obs = obs[:, : self.split].astype(ms.uint8)
+        ops.scatter_update(self.pixels, rows, obs)
+
+    def read(self, rows: Tensor) -> Tensor:
+        pixels = ops.gather(self.pixels, rows, 0)
+        if self.rest is None:
+            return pixels
+        return ops.concat((pixels.astype(ms.float32), ops.gather(self.rest, rows, 0)), 1)
