@@ -1,0 +1,15 @@
+total_steps: 10_000_000
+net_arch: [512]
+learning_rate: 1e-4
+batch_size: 32
+buffer_size: 1_000_000
+learning_starts: 50_000
+train_freq: 4
+n_step: 3
+double_q: true
+target_update_interval: 4000
+exploration_final_eps: 0.01
+clip_reward: true
+eval_episodes: 5
+v_min: -10
+v_max: 10

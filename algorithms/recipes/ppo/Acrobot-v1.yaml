@@ -1,0 +1,11 @@
+total_steps: 999_424
+n_envs: 16
+n_steps: 256
+batch_size: 256
+n_epochs: 8
+gae_lambda: 0.94
+learning_rate: 1e-3
+learning_rate_final: 1e-5
+ent_coef: 0.003
+normalize_observations: true
+normalize_rewards: true

@@ -1,0 +1,9 @@
+total_steps: 1_499_136
+n_envs: 16
+n_steps: 256
+batch_size: 256
+learning_rate: 6e-4
+learning_rate_final: 1e-5
+log_std_init: -0.5
+normalize_observations: true
+normalize_rewards: true

@@ -1,0 +1,10 @@
+total_steps: 999_424
+n_envs: 8
+n_steps: 256
+batch_size: 128
+gamma: 0.995
+learning_rate: 4e-4
+learning_rate_final: 1e-5
+log_std_init: -0.7
+normalize_observations: true
+normalize_rewards: true

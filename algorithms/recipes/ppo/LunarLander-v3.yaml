@@ -1,0 +1,11 @@
+total_steps: 598_016
+n_envs: 16
+n_steps: 256
+batch_size: 256
+gamma: 0.999
+gae_lambda: 0.97
+ent_coef: 0.005
+learning_rate: 1e-3
+learning_rate_final: 2e-5
+normalize_observations: true
+normalize_rewards: true

@@ -1,0 +1,9 @@
+total_steps: 999_424
+n_envs: 16
+n_steps: 16
+n_epochs: 4
+gae_lambda: 0.98
+learning_rate: 3e-4
+learning_rate_final: 1e-4
+normalize_observations: true
+normalize_rewards: true

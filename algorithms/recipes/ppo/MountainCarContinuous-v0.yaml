@@ -1,0 +1,11 @@
+total_steps: 299_008
+n_envs: 16
+n_steps: 128
+batch_size: 256
+gamma: 0.999
+learning_rate: 1e-3
+learning_rate_final: 1e-5
+log_std_init: 1
+ent_coef: 0.01
+normalize_observations: true
+normalize_rewards: true

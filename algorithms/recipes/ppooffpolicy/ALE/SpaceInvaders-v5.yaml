@@ -1,0 +1,10 @@
+total_steps: 10_000_000
+net_arch: [512]
+activation: relu
+learning_rate: 2.5e-4
+learning_rate_final: 1e-5
+train_freq: 8
+ent_coef: 0.01
+clip_range: 0.1
+clip_reward: true
+eval_episodes: 5
