@@ -17,6 +17,33 @@ _HOMES = {
     "msrl.engine.jit": ["jit"],
     "msrl.trainer.trainer": ["Trainer"],
     "msrl.trainer.handler": ["MSRL", "INIT", "COLLECT", "EVAL"],
+    "msrl.blocks.envs.compiled": ["CompiledEnv"],
+    "msrl.blocks.storage.network_file": ["load_model"],
+    "msrl.agent.agent": ["Agent"],
+    "msrl.agent.built_in": [
+        "A2CAgent",
+        "C51Agent",
+        "DDPGAgent",
+        "DQNAgent",
+        "PGAgent",
+        "PPOAgent",
+        "PPOF",
+        "PPOOffPolicyAgent",
+        "SACAgent",
+        "SQLAgent",
+        "TD3Agent",
+    ],
+    "msrl.agent.loading": ["load", "load_policy"],
+    "msrl.agent.evaluator": ["Evaluator"],
+    "msrl.agent.catalogue": [
+        "supported_algo",
+        "supported_algo_list",
+        "supported_env",
+        "env_supported",
+        "algo_supported",
+        "is_supported",
+        "register_algorithm",
+    ],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = list(_HOME_OF)

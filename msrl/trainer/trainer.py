@@ -46,15 +46,15 @@ class Trainer(nn.Cell):
 
     def train_one_episode(self) -> tuple[Any, ...]:
         """Collect and learn once. Returns (loss, rewards, steps) or (loss, rewards, steps, others)."""
-        raise self._missing("train_one_episode")
+        raise self.__missing("train_one_episode")
 
     def evaluate(self) -> Any:
         """Returns the policy's mean return."""
-        raise self._missing("evaluate")
+        raise self.__missing("evaluate")
 
     def trainable_variables(self) -> dict[str, Any]:
         """Returns the networks that checkpoints hold, by name, with the policy first."""
-        raise self._missing("trainable_variables")
+        raise self.__missing("trainable_variables")
 
     def networks_loaded(self) -> None:
         """Called after networks were loaded from `.ckpt` files: the place to copy them to their targets."""
@@ -71,17 +71,17 @@ class Trainer(nn.Cell):
         params = CallbackParam(_own_folders=self._own_folders)
         with Interrupts(partial(_interrupt, params) if manager.defers_interrupts else None) as interrupts:
             if ckpt_path is not None:
-                self._restore(ckpt_path)
+                self.__restore(ckpt_path)
             params.cur_episode = self.episodes_done
             params.episodes_num = self.episodes_done + episodes
-            params.evaluate = partial(self._score, interrupts)
+            params.evaluate = partial(self.__score, interrupts)
             try:
-                params.vars = self._networks()
+                params.vars = self.__networks()
             except MissingMethodError:
                 params.vars = {}  # only checkpoints need them, and CheckpointCallback says so
             with manager:
                 manager.begin(params)
-                self._run_episodes(manager, params, interrupts)
+                self.__run_episodes(manager, params, interrupts)
                 manager.end(params)
 
     def load_and_eval(self, ckpt_path: str | os.PathLike[str] | None = None) -> float:
@@ -89,13 +89,15 @@ class Trainer(nn.Cell):
         if ckpt_path is None:
             raise CheckpointError("load_and_eval needs ckpt_path: a folder of checkpoints, or a .ckpt file.")
         with Interrupts() as interrupts:
-            loaded = self._load(ckpt_path, scoring=True)
-            result = self._score(interrupts)
+            loaded = self.__load(ckpt_path, scoring=True)
+            result = self.__score(interrupts)
         files = ", ".join(map(str, loaded.files.values()))
         print(f"Evaluate result is {result:.3f}, checkpoint file in {files}", flush=True)
         return result
 
-    def _run_episodes(self, manager: CallbackManager, params: CallbackParam, interrupts: Interrupts) -> None:
+    # Two underscores, so that no method of a subclass replaces one of these by chance.
+
+    def __run_episodes(self, manager: CallbackManager, params: CallbackParam, interrupts: Interrupts) -> None:
         done, run_episode = self.episodes_done, self.train_one_episode
         try:
             while done < params.episodes_num and not params.stop_requested:
@@ -108,14 +110,14 @@ class Trainer(nn.Cell):
         finally:
             self.episodes_done = done  # only now: setting a Cell's attribute is slow
 
-    def _score(self, interrupts: Interrupts) -> float:
+    def __score(self, interrupts: Interrupts) -> float:
         result = _mean(self.evaluate(), "evaluate", "its result")
         interrupts.reclaim()
         return result
 
-    def _restore(self, ckpt_path: str | os.PathLike[str]) -> None:
+    def __restore(self, ckpt_path: str | os.PathLike[str]) -> None:
         try:
-            loaded = self._load(ckpt_path)
+            loaded = self.__load(ckpt_path)
         except NothingSavedError:
             start = "going on with the present weights" if self.episodes_done else "starting fresh"
             print(f"No checkpoint in {ckpt_path} yet: {start}.", flush=True)
@@ -123,12 +125,12 @@ class Trainer(nn.Cell):
         files = ", ".join(map(str, loaded.files.values()))
         print(f"Restored {files}: going on after episode {loaded.episode}.", flush=True)
 
-    def _load(self, ckpt_path: str | os.PathLike[str], scoring: bool = False) -> Loaded:
+    def __load(self, ckpt_path: str | os.PathLike[str], scoring: bool = False) -> Loaded:
         if not isinstance(ckpt_path, (str, os.PathLike)) or ckpt_path == "":
             raise CheckpointError(
                 f"ckpt_path must be the path of a folder or a .ckpt file, not {ckpt_path!r}."
             )
-        networks = self._networks()
+        networks = self.__networks()
         if not networks:
             raise CheckpointError(f"trainable_variables() names no network to load from {ckpt_path}.")
         loaded = NetworkFolder(Path(ckpt_path).expanduser(), networks).load(needs_first=scoring)
@@ -138,7 +140,7 @@ class Trainer(nn.Cell):
         self.networks_loaded()
         return loaded
 
-    def _networks(self) -> dict[str, Any]:
+    def __networks(self) -> dict[str, Any]:
         networks = self.trainable_variables()
         if not isinstance(networks, Mapping) or not all(
             isinstance(network, (nn.Cell, Parameter)) for network in networks.values()
@@ -149,7 +151,7 @@ class Trainer(nn.Cell):
                 raise UsageError(f"trainable_variables: {name!r} cannot name a network's folder.")
         return dict(networks)
 
-    def _missing(self, method: str) -> MissingMethodError:
+    def __missing(self, method: str) -> MissingMethodError:
         return MissingMethodError(
             f"{type(self).__name__} must define {method}(), returning {_RETURNS[method]}."
         )

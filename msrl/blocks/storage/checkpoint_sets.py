@@ -65,11 +65,12 @@ class CheckpointSet:
         self.parts: tuple[str, ...] = tuple(self._manifest["parts"])
         self._verified: set[str] = set()
 
-    def network_file(self, name: str) -> Path:
-        """The `.ckpt` file of one network, as `load_model` takes it."""
+    def network_file(self, name: str | None = None) -> Path:
+        """The `.ckpt` file of one network, as `load_model` takes it. By default the first, the policy."""
+        names = [file.split("/")[0] for file in self._manifest["files"] if "/" in file]
+        name = name or next(iter(names), None)
         relative = f"{name}/{name}_{self.episode}.ckpt"
         if relative not in self._manifest["files"]:
-            names = [file.split("/")[0] for file in self._manifest["files"] if "/" in file]
             raise CheckpointError(f"{self.path} has no network {name!r}. It has: {', '.join(names)}.")
         return self.path / relative
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msrl
-from msrl.blocks.storage.checkpoint_sets import CheckpointSets
+from msrl.blocks.storage.checkpoint_sets import CheckpointSet, CheckpointSets
 from msrl.blocks.storage.disk import (
     FORMAT,
     CheckpointError,
@@ -72,12 +72,14 @@ class RunFolder:
         resume: bool = False,
         overwrite: bool = False,
         may_change: Collection[str] = (),
+        replace_untrained: bool = False,
     ) -> "RunFolder":
         """Start a run in a new or empty folder, and lock it.
 
         With `resume`, a run that is there is opened instead. It must have the same algorithm, environment,
         seed and settings, except for the keys in `may_change`. With `overwrite`, a run that is there is
-        deleted. Files that are not a run's are never touched.
+        deleted; with `replace_untrained`, only one that never finished an episode. Files that are not a
+        run's are never touched.
         """
         if resume and overwrite:
             raise UsageError("Choose between resuming a run and overwriting it.")
@@ -88,12 +90,16 @@ class RunFolder:
             run.path.mkdir(parents=True, exist_ok=True)
         run.lock()
         try:
+            overwrite = overwrite or (replace_untrained and not resume and run._is_untrained())
             if not run._info_path.exists() or overwrite:
                 run._start(
                     {"format": FORMAT, **identity, **_provenance(), "extras": dict(extras or {})}, config
                 )
             elif not resume:
-                raise UsageError(f"{run.path} already holds a run. Resume it, or choose another folder.")
+                raise UsageError(
+                    f"{run.path} already holds a run. Resume it (--resume, resume=True), replace it "
+                    "(--overwrite, overwrite=True), or choose another folder."
+                )
             run._read_info()
             if run._check_same(identity, settings, may_change):
                 replace_text(run.config_path, config)
@@ -151,6 +157,14 @@ class RunFolder:
                 "Choose a new or empty folder."
             )
 
+    def _is_untrained(self) -> bool:
+        if self.best.path.exists() or (self.metrics_path.exists() and _has_rows(self.metrics_path)):
+            return False
+        try:
+            return not any(CheckpointSet(path).episode for path in self.checkpoints.path.glob("[0-9]*"))
+        except DamagedError:
+            return False
+
     def _start(self, info: dict[str, Any], config: str) -> None:
         """run.json gets its name last, so a crash leaves a folder that the next `create` takes over."""
         with writing(self.path):
@@ -199,6 +213,11 @@ class RunFolder:
                 f"{self.path} holds another run: {listed}. Use its values, or choose another folder."
             )
         return bool(changed)
+
+
+def _has_rows(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(file.readline() and file.read(1))
 
 
 def _provenance() -> dict[str, Any]:

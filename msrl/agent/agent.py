@@ -1,0 +1,260 @@
+"""The Agent: an algorithm, an environment and a run's folder. It is a thin layer over `Trainer.train`."""
+
+import copy
+import math
+import numbers
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from msrl import algorithms
+from msrl.agent import catalogue
+from msrl.agent.device import select_device
+from msrl.agent.keeper import Keeper
+from msrl.agent.naming import Environment, default_folder, title_of
+from msrl.agent.pacing import Evaluation, Goal
+from msrl.agent.player import PathLike, Player
+from msrl.agent.progress import Progress
+from msrl.agent.stored import as_path, find_set
+from msrl.algorithms.parts import MAX_STEPS
+from msrl.blocks.storage.network_file import LoadReport, load_model
+from msrl.blocks.storage.run_folder import RunFolder
+from msrl.callbacks.callback import Callback, whole_number
+from msrl.callbacks.manager import CallbackManager
+from msrl.callbacks.run import MetricsCallback, SaveCallback
+from msrl.engine.jit import resolve_engine
+from msrl.errors import UsageError
+
+_A = TypeVar("_A", bound="Agent")
+_EVALUATIONS = 20  # in a run of total_steps
+_SPENT = 0.05  # a learning rate that ends below this share of its start has next to stopped
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """Where a run stands after `Agent.train`. Steps, episodes and seconds count from the run's start."""
+
+    path: Path
+    steps: int
+    episodes: int  # calls of `train_one_episode`
+    seconds: float
+    steps_per_second: float | None  # of this call, without its first episode, which compiles
+    eval_return: float | None  # of the last evaluation
+    best_return: float | None
+    engine: str | None  # "native" or "graph"; None if nothing has run
+    stop_reason: str  # "steps", "target_return", or what a callback gave
+
+
+class Agent(Player):
+    """Trains an algorithm on `env_id`, or on `env`: an environment, its class or a function that makes one.
+
+    Settings are the algorithm's defaults, then the environment's recipe if there is one, then `cfg`: a dict,
+    a YAML file's path or a list of those. `exp_name` is the run's folder, by default a new one in ./runs.
+    One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, or a dict of Cells
+    by role. Without `save_buffer`, checkpoints are small, and a resumed run fills its buffer again.
+    """
+
+    algorithm: ClassVar[str]
+    trainer_class: ClassVar[Any] = None  # None for a built-in algorithm, which is imported when it is needed
+
+    def __init__(
+        self,
+        env_id: str | None = None,
+        env: Any = None,
+        seed: int = 0,
+        exp_name: PathLike | None = None,
+        cfg: Any = None,
+        model: Any = None,
+        engine: str | None = None,
+        device: str = "CPU",
+        device_id: int | None = None,
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        save_buffer: bool = True,
+    ) -> None:
+        if not hasattr(self, "algorithm"):
+            raise UsageError("Agent is the base class. Use an algorithm's own, such as msrl.DQNAgent.")
+        if resume and overwrite:
+            raise UsageError("Choose between resuming a run and overwriting it.")
+        environment, seed = Environment.of(env_id, env), whole_number("seed", seed)
+        path = None if exp_name is None else as_path(exp_name, "exp_name")
+        if path is None and resume:
+            path = default_folder(self.algorithm, environment.title, seed, resume=True).absolute()
+        roles = sorted(model) if isinstance(model, Mapping) else ["policy"] * (model is not None)
+        identity: dict[str, Any] = {
+            "algorithm": self.algorithm,
+            "environment": environment.name,
+            "seed": seed,
+            "extras": {"environment_title": environment.title, "models": roles},
+        }
+        base: Any = catalogue.recipe_file(self.algorithm, environment.title)
+        if path and resume and (path / "run.json").exists():
+            stored = RunFolder.open(path)
+            for key in ("algorithm", "environment"):  # a project's files may have moved with the run
+                if _file_name(stored.info[key]) == _file_name(identity[key]):
+                    identity[key] = stored.info[key]
+            if identity["algorithm"] == stored.info["algorithm"]:
+                base = stored.settings()
+        layers = cfg if isinstance(cfg, list) else [cfg]
+        trainer = self._build(environment, [base, *layers], seed, model, engine, device, device_id)
+        try:
+            path = path or default_folder(self.algorithm, environment.title, seed, resume=False).absolute()
+            self._attach(trainer, environment, path, identity, save_buffer)
+            self._keeper.claim(resume, overwrite)
+            if resume:
+                self._keeper.read()
+        except BaseException:
+            trainer.close()
+            raise
+
+    @classmethod
+    def _build(
+        cls,
+        environment: Environment,
+        layers: list[Any],
+        seed: int,
+        model: Any,
+        engine: str | None,
+        device: str,
+        device_id: int | None,
+    ) -> Any:
+        trainer_class = cls.trainer_class or algorithms.trainer_class(cls.algorithm)
+        settings, engine = trainer_class.Settings.resolve(*layers), resolve_engine(engine)
+        settings.to_yaml()  # what config.yaml cannot keep is refused before there is a folder
+        select_device(device, device_id)
+        return trainer_class.build(environment.source, settings, seed=seed, model=model, engine=engine)
+
+    def _attach(
+        self, trainer: Any, environment: Environment, path: Path, identity: dict[str, Any], save_buffer: bool
+    ) -> None:
+        super().__init__(trainer, trainer.policy, environment, path)
+        self.trainer, self.seed = trainer, trainer.seed
+        self._keeper = Keeper(path, trainer, identity, save_buffer)
+        self._best: Player | None = None
+        self._warned_of_schedule = self._closed = False
+
+    @property
+    def steps(self) -> int:
+        """Environment steps so far."""
+        return int(self.trainer.steps)
+
+    def train(
+        self,
+        step: int | None = None,
+        callbacks: Callback | Iterable[Callback] | None = None,
+        target_return: float | None = None,
+        eval_every: int | None = None,
+        *,
+        save_every: int | None = None,
+        progress: bool = True,
+    ) -> TrainResult:
+        """Train until `step` environment steps in all, by default the setting `total_steps`.
+
+        `step` only says where to stop: schedules follow `total_steps`, so stopping and going on changes
+        nothing. It stops sooner at an evaluation of `target_return` or more. `eval_every` (0: never) and
+        `save_every` count steps, and change nothing that is learnt.
+        """
+        total = self.settings.total_steps
+        step = total if step is None else whole_number("step", step)
+        every = (
+            max(total // _EVALUATIONS, 1) if eval_every is None else whole_number("eval_every", eval_every)
+        )
+        save_every = None if save_every is None else whole_number("save_every", save_every, least=1)
+        listed = CallbackManager(callbacks).callbacks
+        _check_target(target_return, evaluates=bool(every or listed))
+        if self._closed:
+            raise UsageError(
+                f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
+            )
+        # Episodes in a host environment can cost as much as training does.
+        thrifty = eval_every is None and target_return is None and not self.trainer.msrl.env.compiled
+
+        with self._keeper.training() as record:
+            self.trainer.stop_at(step)
+            title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
+            goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
+            if goal.reason is None:
+                self._warn_of_schedule(step)
+                evaluation = [Evaluation(record, every, total * thrifty)] if every else []
+                keeping = [
+                    MetricsCallback(record, attrgetter("others")),
+                    SaveCallback(record, every_steps=save_every),
+                ]
+                self.trainer.train(MAX_STEPS, [*evaluation, *listed, goal, *keeping, shown])
+            elif progress:
+                print(f"Nothing to train: the run in {self.path} is at step {record.steps:,}.", flush=True)
+        return TrainResult(
+            self.path,
+            record.steps,
+            record.episode,
+            record.seconds,
+            shown.steps_per_second,
+            record.extras.get("evaluation", {}).get("return"),
+            record.best_score,
+            self.trainer.engine_used,
+            goal.reason or "callback",
+        )
+
+    def _warn_of_schedule(self, step: int) -> None:
+        s = self.settings
+        spent = s.learning_rate_final is not None and s.learning_rate_final < _SPENT * s.learning_rate
+        if step > s.total_steps and spent and not self._warned_of_schedule:
+            self._warned_of_schedule = True
+            warnings.warn(
+                f"The learning rate falls to {s.learning_rate_final:g} at total_steps={s.total_steps:,}, so "
+                f"little is learnt from there to step {step:,}. For a longer run, set total_steps at its start.",
+                stacklevel=3,
+            )
+
+    @property
+    def best(self) -> Player:
+        """The policy of the best evaluation, or the newest saved before any. The agent stays as it is."""
+        _, found = find_set(self.path, best=True)
+        if self._best is None or self._best.steps != found.extras["steps"]:
+            policy = copy.deepcopy(self.policy)
+            load_model(policy, found.network_file())
+            self._best = Player(self.trainer, policy, self._environment, self.path, found.extras["steps"])
+        return self._best
+
+    def load_weights(
+        self,
+        path: PathLike,
+        *,
+        omit_keys: str | Iterable[str] = (),
+        replace_prefix: Mapping[str, str] | None = None,
+    ) -> LoadReport:
+        """Warm-start the policy from a `.ckpt` file, a run's folder or its `best/`. See `load_model`."""
+        file = as_path(path, "path")
+        if file.is_dir():
+            file = find_set(file)[1].network_file()
+        report = load_model(self.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
+        self.trainer.networks_loaded()
+        return report
+
+    def close(self) -> None:
+        """Release the training environments and their workers. The policy can still be used."""
+        self._closed = True
+        self.trainer.close()
+
+    def __enter__(self: _A) -> _A:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _file_name(name: str | None) -> str | None:
+    return Path(name).name if name and ".py:" in name else name
+
+
+def _check_target(target: Any, evaluates: bool) -> None:
+    if target is None:
+        return
+    if isinstance(target, bool) or not isinstance(target, numbers.Real) or math.isnan(target):
+        raise UsageError(f"target_return must be a number, not {target!r}.")
+    if not evaluates:
+        raise UsageError("target_return needs evaluations, and eval_every=0 turns them off.")

@@ -1,0 +1,66 @@
+"""An Agent for each built-in algorithm."""
+
+from msrl.agent.agent import Agent
+
+
+class A2CAgent(Agent):
+    """Advantage actor-critic, for any actions."""
+
+    algorithm = "A2C"
+
+
+class C51Agent(Agent):
+    """Categorical DQN, for discrete actions."""
+
+    algorithm = "C51"
+
+
+class DDPGAgent(Agent):
+    """Deep deterministic policy gradient, for bounded continuous actions."""
+
+    algorithm = "DDPG"
+
+
+class DQNAgent(Agent):
+    """Deep Q-learning, for discrete actions."""
+
+    algorithm = "DQN"
+
+
+class PGAgent(Agent):
+    """Policy gradient on Monte Carlo returns, for any actions."""
+
+    algorithm = "PG"
+
+
+class PPOAgent(Agent):
+    """Proximal policy optimisation, for any actions."""
+
+    algorithm = "PPO"
+
+
+class PPOOffPolicyAgent(Agent):
+    """PPO's clipped loss on replayed transitions."""
+
+    algorithm = "PPOOffPolicy"
+
+
+class SACAgent(Agent):
+    """Soft actor-critic, for bounded continuous actions."""
+
+    algorithm = "SAC"
+
+
+class SQLAgent(Agent):
+    """Soft Q-learning, for discrete actions."""
+
+    algorithm = "SQL"
+
+
+class TD3Agent(Agent):
+    """Twin delayed DDPG, for bounded continuous actions."""
+
+    algorithm = "TD3"
+
+
+PPOF = PPOAgent

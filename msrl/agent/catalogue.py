@@ -1,0 +1,176 @@
+"""Which algorithms there are, and for which environments each has a recipe. It imports no MindSpore."""
+
+import csv
+import importlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msrl import algorithms
+from msrl.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    from msrl.agent.agent import Agent
+
+_RECIPES = Path(algorithms.__file__).with_name("recipes")
+_recipe_folders: dict[str, Path | None] = {name: _RECIPES / name.lower() for name in algorithms.NAMES}
+_registered: dict[str, type["Agent"]] = {}
+
+supported_algo_list: list[str]  # these two come from `__getattr__`, so that they follow registrations
+supported_env: list[str]
+
+
+def _find(name: Any, known: Iterable[str]) -> str | None:
+    return next((each for each in known if each.lower() == str(name).lower()), None)
+
+
+def _recipes(algorithm: str) -> dict[str, Path]:
+    folder = _recipe_folders.get(algorithm)
+    if folder is None:
+        return {}
+    files = sorted(file for file in folder.rglob("*.yaml") if not file.name.startswith("."))
+    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
+
+
+def algorithm_name(algo: str) -> str:
+    """The catalogue's spelling of an algorithm's name."""
+    name = _find(algo, _recipe_folders) or ("PPO" if _find(algo, ["PPOF"]) else None)
+    if name is None:
+        raise UsageError(f"There is no algorithm {algo!r}. {suggestion(str(algo), _recipe_folders)}")
+    return name
+
+
+def environment_name(env_id: str) -> str:
+    """The catalogue's spelling of the id of an environment that has a recipe."""
+    known = env_supported()
+    if found := _find(env_id, known):
+        return found
+    # Another version of a task, or another of the spellings of an Atari game, is answered with ours.
+    task = re.compile(r"^ale/|(noframeskip|deterministic)?(-v\d+)?$")
+    same = [each for each in known if task.sub("", each.lower()) == task.sub("", str(env_id).lower())]
+    advice = f"Use {same[-1]}." if same else suggestion(str(env_id), known)
+    raise UsageError(f"There is no recipe for {env_id!r}. {advice}")
+
+
+def recipe_file(algorithm: str, env_id: str | None) -> Path | None:
+    recipes = _recipes(algorithm)
+    found = _find(env_id, recipes)
+    return recipes[found] if found else None
+
+
+def recipe_results() -> dict[tuple[str, str], dict[str, Any]]:
+    """What the built-in recipes reached, by (algorithm, environment), for those that were run to the end."""
+    file = _RECIPES / "results.csv"
+    if not file.exists():
+        return {}
+    with file.open(encoding="utf-8", newline="") as text:
+        return {
+            (algorithm_name(row["algorithm"]), row["env"]): {
+                "steps": int(row["steps"]),
+                "seeds": [int(seed) for seed in row["seeds"].split()],
+                "returns": [float(value) for value in row["returns"].split()],
+                **{key: float(row[key]) if row[key] else None for key in ("median", "seconds", "target")},
+            }
+            for row in csv.DictReader(text)
+        }
+
+
+def env_supported(algo: str | None = None) -> list[str]:
+    """The environments for which `algo`, or any algorithm, has a recipe."""
+    names = _recipe_folders if algo is None else [algorithm_name(algo)]
+    return sorted({env_id for name in names for env_id in _recipes(name)})
+
+
+def algo_supported(env_id: str | None = None) -> list[str]:
+    """The algorithms that have a recipe for `env_id`, or all algorithms."""
+    if env_id is None:
+        return list(_recipe_folders)
+    env_id = environment_name(env_id)
+    return [name for name in _recipe_folders if recipe_file(name, env_id)]
+
+
+def is_supported(env_id: str | None = None, algo: str | None = None) -> bool:
+    """Whether the pair has a recipe. With one argument, whether the catalogue lists it."""
+    if env_id is None and algo is None:
+        raise UsageError("is_supported needs env_id, algo or both.")
+    if algo is not None and algo not in supported_algo:
+        return False
+    return env_id is None or _find(env_id, env_supported(algo)) is not None
+
+
+def agent_class(algo: str) -> type["Agent"]:
+    """The Agent of an algorithm in the catalogue, or of a Trainer named file.py:Class or module:Class."""
+    if ":" in algo:
+        from msrl.blocks.envs import ids, sources
+
+        where = algo.rpartition(":")[0]
+        if where.endswith(".py") and not Path(where).expanduser().is_file():
+            raise UsageError(f"The algorithm {algo!r} is in the file {where}, which does not exist.")
+        return _new_agent_class(ids.canonical_id(algo), sources.resolve(algo))
+    name = algorithm_name(algo)
+    return _registered.get(name) or getattr(importlib.import_module("msrl.agent.built_in"), f"{name}Agent")
+
+
+def _new_agent_class(name: str, trainer: Any) -> type["Agent"]:
+    from msrl.agent.agent import Agent
+    from msrl.algorithms.base import Algorithm
+
+    if not (isinstance(trainer, type) and issubclass(trainer, Algorithm)):
+        raise UsageError(f"An algorithm must be a subclass of {Algorithm.__module__}.Algorithm: {trainer!r}.")
+    title = name.rpartition(":")[2]
+    return type(f"{title}Agent", (Agent,), {"algorithm": name, "trainer_class": trainer})
+
+
+def register_algorithm(
+    name: str, trainer: type, recipes: str | os.PathLike[str] | None = None
+) -> type["Agent"]:
+    """Add an algorithm for this process, and return its Agent. `recipes` is a folder of `<env id>.yaml`.
+
+    Registering a name again replaces it, unless it is built in.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
+        raise UsageError(f"An algorithm's name is a word of letters, digits, _ and -, unlike {name!r}.")
+    if _find(name, [*algorithms.NAMES, "PPOF"]):
+        raise UsageError(f"{name} is built in. Give yours another name.")
+    folder = None if recipes is None else Path(recipes).expanduser().absolute()
+    if folder is not None and not folder.is_dir():
+        raise UsageError(f"recipes should be a folder of <environment id>.yaml files, unlike {folder}.")
+    agent = _new_agent_class(name, trainer)
+    if earlier := _find(name, _registered):
+        del _registered[earlier], _recipe_folders[earlier]
+    _registered[name], _recipe_folders[name] = agent, folder
+    return agent
+
+
+class _AgentClasses(Mapping[str, type["Agent"]]):
+    """The Agent of each algorithm, by its name in any case. Only taking one out imports MindSpore."""
+
+    def __getitem__(self, algo: str) -> type["Agent"]:
+        if algo not in self:
+            raise KeyError(algo)
+        return agent_class(algo)
+
+    def __contains__(self, algo: object) -> bool:
+        return _find(algo, [*_recipe_folders, "PPOF"]) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_recipe_folders)
+
+    def __len__(self) -> int:
+        return len(_recipe_folders)
+
+    def __repr__(self) -> str:
+        return f"<Agent classes for {', '.join(self)}>"
+
+
+supported_algo = _AgentClasses()
+
+
+def __getattr__(name: str) -> list[str]:
+    if name == "supported_algo_list":
+        return algo_supported()
+    if name == "supported_env":
+        return env_supported()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,89 @@
+"""Playing seeded episodes in Gymnasium environments, from Python."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+
+from msrl.blocks.envs import protocol
+from msrl.blocks.envs.errors import EnvError
+
+if TYPE_CHECKING:
+    from msrl.agent.player import Player
+
+
+@dataclass
+class Episode:
+    seed: int
+    total: float = 0.0
+    length: int = 0
+    outputs: dict[str, list[Any]] = field(default_factory=dict)  # of the policy, at each step
+
+
+class _Lane:
+    """One environment and the episodes that it has yet to play. `episode` is None once they are done."""
+
+    def __init__(self, player: "Player", env: gymnasium.Env, episodes: list[Episode], limit: int | None):
+        self.player, self.env, self.waiting = player, env, iter(episodes)
+        self.limit = limit or step_limit(player, env)
+        self._begin()
+
+    def _begin(self) -> None:
+        self.episode = next(self.waiting, None)
+        if self.episode:
+            self._see(*protocol.reset(self.env, seed=self.episode.seed))
+
+    def _see(self, observation: Any, info: Any) -> None:
+        mask = info.get(protocol.MASK_KEY) if isinstance(info, Mapping) else None
+        try:
+            self.observation = self.player.observation_spec.encode(observation, mask)
+        except EnvError as error:
+            raise EnvError(f"{protocol.name_of(self.env)}: {error}") from None
+
+    def step(self, episode: Episode, action: Any) -> None:
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        except (TypeError, ValueError) as error:
+            protocol.explain_failed_step(self.env, error)
+            raise
+        episode.total += float(np.asarray(reward).item())
+        episode.length += 1
+        if not math.isfinite(episode.total):
+            raise EnvError(f"{protocol.name_of(self.env)}: The reward is {reward}.")
+        if terminated or truncated or episode.length >= self.limit:
+            self._begin()
+        else:
+            self._see(observation, info)
+
+
+def step_limit(player: "Player", env: gymnasium.Env) -> int:
+    """The steps after which an episode is cut, so that an endless environment is no hang."""
+    return protocol.time_limit(env) or int(player.settings.eval_max_steps)
+
+
+def play(
+    player: "Player",
+    envs: Sequence[gymnasium.Env],
+    seeds: Sequence[int],
+    outputs: Sequence[str] = (),
+    limit: int | None = None,
+) -> list[Episode]:
+    """An episode for each seed, keeping the policy's `outputs`.
+
+    The episodes are dealt to the environments beforehand. Taking the first to end would favour short ones.
+    """
+    episodes = [Episode(int(seed), outputs={name: [] for name in outputs}) for seed in seeds]
+    lanes = [_Lane(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
+    while any(lane.episode for lane in lanes):
+        # A lane that is done keeps its row, since another batch size would compile again.
+        results = player.outputs_for(np.stack([lane.observation for lane in lanes]))
+        for row, lane in enumerate(lanes):
+            if episode := lane.episode:
+                for name, values in episode.outputs.items():
+                    value = results[name][row]
+                    values.append(player.action_spec.decode(value) if name == "action" else value)
+                lane.step(episode, player.action_spec.decode(results["action"][row]))
+    return episodes

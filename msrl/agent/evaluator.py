@@ -1,0 +1,104 @@
+"""Scoring policies on episodes of their own, apart from training."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from msrl.agent.episodes import Episode, play
+from msrl.agent.statistics import STATISTICS
+from msrl.blocks.envs.adapter import GymnasiumAdapter
+from msrl.blocks.random import seed_sequence
+from msrl.callbacks.callback import whole_number
+from msrl.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    from msrl.agent.player import Player
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """The lists have an entry for each episode. `outputs[i][name]` has a row for each step of episode i."""
+
+    name: str
+    eval_value: float  # the mean return
+    eval_value_std: float  # the standard deviation of the returns
+    stats: dict[str, Any]
+    returns: list[float] = field(repr=False)
+    lengths: list[int] = field(repr=False)
+    seeds: list[int] = field(repr=False)  # what `reset` was given
+    outputs: list[dict[str, np.ndarray]] = field(repr=False)
+    videos: list[Path] = field(default_factory=list)
+
+
+def _names(given: str | Iterable[str] | None) -> list[str]:
+    return (
+        [str(name) for name in given] if isinstance(given, list | tuple | set) else [str(given)] * bool(given)
+    )
+
+
+def episode_seeds(seed: int, stream: str, count: int) -> list[int]:
+    """The seeds of the first `count` episodes of a named stream."""
+    return seed_sequence(seed, f"evaluator {stream}").generate_state(count).tolist()
+
+
+class Evaluator:
+    """Plays the same `episodes` with each policy that it is given. They follow from `name` and `seed`.
+
+    `env` replaces the policy's own environment. `stats` is "rewards", "winrate", a list of them or None.
+    `outputs` names what to keep of each step, out of the policy's `output_names`.
+    """
+
+    def __init__(
+        self,
+        name: str = "eval",
+        env: Any = None,
+        *,
+        episodes: int = 10,
+        n_envs: int = 4,
+        seed: int = 0,
+        stats: str | Iterable[str] | None = "rewards",
+        outputs: str | Iterable[str] | None = None,
+    ) -> None:
+        self.name, self.env = str(name), env
+        self.episodes = whole_number("The number of episodes", episodes, least=1)
+        self.n_envs = min(whole_number("The number of environments", n_envs, least=1), self.episodes)
+        self.seed = whole_number("seed", seed)
+        self.outputs = _names(outputs)
+        chosen = [each.lower() for each in _names(stats) if each.lower() != "none"]
+        for unknown in (each for each in chosen if each not in STATISTICS):
+            raise UsageError(
+                f"There is no statistic {unknown!r}. {suggestion(unknown, [*STATISTICS, 'none'])}"
+            )
+        self._statistics = [STATISTICS[each]() for each in dict.fromkeys(chosen)]
+
+    def run(self, player: "Player") -> EvalResult:
+        """Score an agent, its `best`, or what `load_policy` gave. It changes nothing in the agent."""
+        if not hasattr(player, "outputs_for"):
+            raise UsageError(f"An evaluator runs an agent or a loaded policy, not {player!r:.60}.")
+        for unknown in (name for name in self.outputs if name not in player.output_names):
+            raise UsageError(
+                f"This policy has no output {unknown!r}. {suggestion(unknown, player.output_names)}"
+            )
+        with ExitStack() as stack:
+            envs = [stack.enter_context(player.make_env(self.env))]
+            if not isinstance(envs[0].unwrapped, GymnasiumAdapter):  # each of those would compile anew
+                envs += [stack.enter_context(player.make_env(self.env)) for _ in range(self.n_envs - 1)]
+            seeds = episode_seeds(self.seed, self.name, self.episodes)
+            return self.summarize(play(player, envs, seeds, self.outputs))
+
+    def summarize(self, episodes: list[Episode], videos: Iterable[Path] = ()) -> EvalResult:
+        returns, lengths = [each.total for each in episodes], [each.length for each in episodes]
+        stats = {key: value for each in self._statistics for key, value in each(returns, lengths).items()}
+        outputs = [{name: _rows(values) for name, values in each.outputs.items()} for each in episodes]
+        mean, spread = float(np.mean(returns)), float(np.std(returns))
+        seeds = [each.seed for each in episodes]
+        return EvalResult(self.name, mean, spread, stats, returns, lengths, seeds, outputs, list(videos))
+
+
+def _rows(values: list[Any]) -> np.ndarray:
+    nested = isinstance(values[0], tuple | dict)
+    return np.fromiter(values, object) if nested else np.array(values)

@@ -1,0 +1,101 @@
+"""Opening a run's folder again."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msrl.agent import catalogue
+from msrl.agent.agent import Agent
+from msrl.agent.naming import Environment
+from msrl.agent.player import PathLike, Player
+from msrl.agent.stored import as_path, find_set
+from msrl.blocks.storage.network_file import load_model
+from msrl.blocks.storage.run_folder import RunFolder
+from msrl.errors import UsageError
+
+_SMALL_BUFFER = 2048  # above the largest n_step
+
+
+def load(
+    path: PathLike,
+    env: Any = None,
+    model: Any = None,
+    *,
+    engine: str | None = None,
+    device: str = "CPU",
+    device_id: int | None = None,
+    save_buffer: bool = True,
+) -> Agent:
+    """The agent of a run's folder, at its newest intact checkpoint. Nothing is written until it trains.
+
+    A run holds no code, so an `env` or a `model` that has no name must be given again.
+    """
+    run = RunFolder.open(as_path(path, "A run's folder"))
+    agent_class, environment = _what_it_needs(run, env, model)
+    seed = run.info["seed"]
+    trainer = agent_class._build(environment, [run.settings()], seed, model, engine, device, device_id)
+    agent = agent_class.__new__(agent_class)
+    identity = {key: run.info[key] for key in ("algorithm", "environment", "seed", "extras")}
+    try:
+        agent._attach(trainer, environment, run.path, identity, save_buffer)
+        agent._keeper.read()
+    except BaseException:
+        trainer.close()
+        raise
+    if not agent.steps:
+        warnings.warn(f"{run.path} has no trained checkpoint yet, so the agent is untrained.", stacklevel=2)
+    return agent
+
+
+def load_policy(
+    path: PathLike,
+    env: Any = None,
+    model: Any = None,
+    *,
+    best: bool = False,
+    omit_keys: str | Iterable[str] = (),
+    replace_prefix: Mapping[str, str] | None = None,
+    engine: str | None = None,
+    device: str = "CPU",
+    device_id: int | None = None,
+) -> Player:
+    """Only the policy of a run's folder, of its `best/`, or of one checkpoint set: no buffer, no workers.
+
+    Loading is strict but for `omit_keys` and `replace_prefix`; a warning lists what they left out.
+    """
+    run, found = find_set(as_path(path, "A run's folder"), best)
+    agent_class, environment = _what_it_needs(run, env, model)
+    stored = run.settings()
+    small = {"n_envs": 1, "env_workers": 0, "buffer_size": _SMALL_BUFFER}
+    layers = [stored, {key: value for key, value in small.items() if key in stored}]
+    trainer = agent_class._build(environment, layers, run.info["seed"], model, engine, device, device_id)
+    trainer.close()
+    report = load_model(
+        trainer.policy, found.network_file(), omit_keys=omit_keys, replace_prefix=replace_prefix
+    )
+    if report.kept or report.unused:
+        warnings.warn(str(report), stacklevel=2)
+    player = Player(trainer, trainer.policy, environment, run.path, found.extras["steps"])
+    player.settings = type(trainer.settings).resolve(stored)
+    return player
+
+
+def _what_it_needs(run: RunFolder, env: Any, model: Any) -> tuple[type[Agent], Environment]:
+    info = run.info
+    if ":" not in info["algorithm"] and info["algorithm"] not in catalogue.supported_algo:
+        raise UsageError(
+            f"{run.path} was trained with {info['algorithm']}, which is not built in. "
+            "Call msrl.register_algorithm for it first."
+        )
+    if env is None and info["environment"] is None:
+        raise UsageError(
+            f"{run.path} cannot name its environment ({info['extras'].get('environment_title', 'an object')}). "
+            "Give it again: msrl.load(path, env=...), or --env file.py:Class on the command line."
+        )
+    if model is None and (roles := info["extras"].get("models")):
+        raise UsageError(
+            f"{run.path} was trained with your own model ({', '.join(roles)}). "
+            "Give a new one of the same shape: msrl.load(path, model=...)."
+        )
+    environment = Environment.of(info["environment"] if env is None else env, None)
+    return catalogue.agent_class(info["algorithm"]), environment

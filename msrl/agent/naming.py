@@ -1,0 +1,76 @@
+"""How a run names its environment and its folder."""
+
+import itertools
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msrl.blocks.envs.ids import canonical_id
+from msrl.blocks.storage.disk import writing
+from msrl.errors import UsageError
+
+_RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a user gave as the environment."""
+
+    source: Any  # as `make_envs` takes it
+    name: str | None  # makes it again in another process; None if nothing does
+    title: str  # for people, and for finding a recipe
+
+    @classmethod
+    def of(cls, env_id: Any, env: Any) -> "Environment":
+        """With both, `env` is the environment and `env_id` only picks the recipe."""
+        source = env_id if env is None else env
+        if source is None:
+            raise UsageError('An agent needs an environment: env_id="CartPole-v1", or env= one of your own.')
+        if isinstance(source, str):
+            source = canonical_id(source)
+        name = source if isinstance(source, str) else _import_name(source)
+        if env is not None and env_id is not None:
+            return cls(source, name, title_of(canonical_id(str(env_id))))
+        return cls(source, name, title_of(name) if name else _object_title(source))
+
+
+def title_of(name: str) -> str:
+    """An algorithm's or an environment's name without its file or module."""
+    return name.rpartition(":")[2]
+
+
+def _import_name(source: Any) -> str | None:
+    """Nothing in a script or a notebook has one: importing it would run it again."""
+    module = sys.modules.get(getattr(source, "__module__", ""))
+    name = getattr(source, "__qualname__", "")
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not source:
+        return None
+    return f"{module.__name__}:{name}"
+
+
+def _object_title(source: Any) -> str:
+    base = getattr(source, "unwrapped", source)
+    title = getattr(getattr(base, "spec", None), "id", None) or getattr(
+        source, "__name__", type(base).__name__
+    )
+    return "env" if title in ("<lambda>", "partial") else str(title)
+
+
+def default_folder(algorithm: str, environment: str, seed: int, resume: bool) -> Path:
+    """A new folder such as runs/dqn-CartPole-v1-seed0, or -2, -3, ...; for `resume`, the last of those."""
+    stem = re.sub(r"[^\w.-]+", "-", f"{title_of(algorithm).lower()}-{environment}-seed{seed}")
+    matches = (re.fullmatch(re.escape(stem) + r"(?:-(\d+))?", path.name) for path in _RUNS.glob("*"))
+    last = max((int(match[1] or 1) for match in matches if match), default=0)
+    numbers = itertools.count(max(last, 1) if resume else last + 1)
+    with writing(_RUNS.absolute()):
+        _RUNS.mkdir(exist_ok=True)
+        while True:
+            number = next(numbers)
+            path = _RUNS / (stem if number == 1 else f"{stem}-{number}")
+            try:
+                path.mkdir(exist_ok=resume)
+            except FileExistsError:  # another process took it just now
+                continue
+            return path

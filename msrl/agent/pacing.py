@@ -1,0 +1,65 @@
+"""The callbacks that say when an agent's training evaluates, and when it ends."""
+
+from time import monotonic
+from typing import Any
+
+from msrl.blocks.storage.run_record import RunRecord
+from msrl.callbacks.callback import Callback, CallbackParam
+
+_EVALUATION_SHARE = 0.03  # of a run's time
+
+
+class Evaluation(Callback):
+    """Evaluates after the episode that passes a multiple of `every` steps.
+
+    With `thrifty_until`, it skips those before that step count that would take over 3% of the time.
+    """
+
+    def __init__(self, record: RunRecord, every: int, thrifty_until: int = 0) -> None:
+        self.record, self.every, self.thrifty_until = record, every, thrifty_until
+        self._due = self._after(record.steps)
+        self._rested = 0.0
+        self._compiled = False
+
+    def _after(self, steps: int) -> int:
+        due = (steps // self.every + 1) * self.every
+        return min(due, self.thrifty_until) if steps < self.thrifty_until else due
+
+    def episode_end(self, params: CallbackParam) -> None:
+        before = self.record.steps  # the record counts this episode later
+        steps = before + params.steps
+        if steps < self._due:
+            return
+        self._due, started = self._after(steps), monotonic()
+        if params.interrupted or (steps < self.thrifty_until and started < self._rested):
+            return
+        params.eval_result = params.evaluate()
+        if self._compiled:
+            self._rested = started + (monotonic() - started) / _EVALUATION_SHARE
+        self._compiled = True
+
+
+class Goal(Callback):
+    """Stops at `steps`, or at an evaluation of `target` or more. The record keeps the last evaluation."""
+
+    def __init__(self, record: RunRecord, steps: int, target: float | None) -> None:
+        self.record, self.steps, self.target = record, steps, target
+        self.reason = self._reached(record.steps)
+
+    def _reached(self, steps: int) -> str | None:
+        last: Any = self.record.extras.get("evaluation")
+        if self.target is not None and last and last["steps"] == steps and last["return"] >= self.target:
+            return "target_return"
+        return "steps" if steps >= self.steps else None
+
+    def episode_end(self, params: CallbackParam) -> None:
+        steps = self.record.steps + params.steps
+        if params.eval_result is not None:
+            self.record.extras["evaluation"] = {"steps": steps, "return": float(params.eval_result)}
+        elif steps < self.steps:
+            return
+        if reason := self._reached(steps):
+            params.request_stop(reason)
+
+    def end(self, params: CallbackParam) -> None:
+        self.reason = params.stop_reason or "callback"

@@ -1,0 +1,54 @@
+"""What an evaluator can report about its episodes, by name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Statistic = Callable[[Sequence[float], Sequence[int]], dict[str, Any]]
+
+
+def half_width(values: Any) -> Any:
+    """Half of Student's 95% confidence interval for the mean over the first axis, of two values or more."""
+    from scipy.special import stdtrit
+
+    count = len(values)
+    return stdtrit(count - 1, 0.975) * np.std(values, axis=0, ddof=1) / np.sqrt(count)
+
+
+class _Rewards:
+    def __call__(self, returns: Sequence[float], lengths: Sequence[int]) -> dict[str, Any]:
+        mean = float(np.mean(returns))
+        half = float(half_width(returns)) if len(returns) > 1 else None
+        return {
+            "mean_return": mean,
+            "std_return": float(np.std(returns)),
+            "ci95": None if half is None else [mean - half, mean + half],
+            "min_return": min(returns),
+            "max_return": max(returns),
+            "mean_length": float(np.mean(lengths)),
+        }
+
+
+class _WinRate:
+    """A positive return is a win, a negative one a loss. It remembers the evaluator's earlier runs."""
+
+    def __init__(self) -> None:
+        self.wins = self.episodes = 0
+        self.best = 0.0
+
+    def __call__(self, returns: Sequence[float], lengths: Sequence[int]) -> dict[str, Any]:
+        wins, losses = sum(value > 0 for value in returns), sum(value < 0 for value in returns)
+        self.wins, self.episodes = self.wins + wins, self.episodes + len(returns)
+        self.best = max(self.best, wins / len(returns))
+        return {
+            "wins": wins,
+            "losses": losses,
+            "draws": len(returns) - wins - losses,
+            "win_rate": wins / len(returns),
+            "overall_win_rate": self.wins / self.episodes,
+            "best_win_rate": self.best,
+        }
+
+
+STATISTICS: dict[str, Callable[[], Statistic]] = {"rewards": _Rewards, "winrate": _WinRate}

@@ -1,0 +1,56 @@
+"""`msrl export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from msrl.cli import options
+from msrl.cli.output import only_json, print_json, shell_path
+from msrl.errors import UsageError, suggestion
+
+_FORMATS = ("onnx", "mindir")
+
+
+def command(
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run's folder, RUN/best, or one checkpoint set.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Ends in .onnx or .mindir. [default: RUN/policy.onnx]")
+    ] = None,
+    file_format: Annotated[
+        str | None, typer.Option("--format", metavar="NAME", help="onnx or mindir. [default: as --out ends]")
+    ] = None,
+    best: options.Best = False,
+    env: options.Env = None,
+    json: options.Json = False,
+) -> None:
+    """Write a run's greedy policy as ONNX or MindIR, with normalisation and action scaling inside."""
+    from msrl.agent.stored import as_path, find_set
+
+    suffix = f".{(file_format or 'onnx').lower()}"
+    if suffix[1:] not in _FORMATS:
+        raise UsageError(f"There is no format {file_format!r}. {suggestion(suffix[1:], _FORMATS)}")
+    folder, checkpoint = find_set(as_path(run, "RUN"), best)
+    if out is None or out.is_dir():
+        out = (out or folder.path) / f"policy{suffix}"
+    elif not out.suffix:
+        out = out.with_suffix(suffix)
+    elif file_format and out.suffix.lower() != suffix:
+        raise UsageError(f"--format {file_format} needs a file that ends in {suffix}, not {out}.")
+
+    from msrl.agent.loading import load_policy
+
+    with only_json(json):
+        player = load_policy(checkpoint.path, env)
+        file = player.export(out)
+    specs = {"observation": player.observation_spec, "action": player.action_spec}
+    ports = {
+        name: {"dtype": str(spec.dtype), "shape": ["batch", *spec.shape]} for name, spec in specs.items()
+    }
+    if json:
+        print_json({"path": file, "steps": player.steps, **ports})
+        return
+    takes, gives = (f"{name} {p['dtype']}[{', '.join(map(str, p['shape']))}]" for name, p in ports.items())
+    print(f"Wrote {shell_path(file)}: {takes} -> {gives}")

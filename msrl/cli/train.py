@@ -1,0 +1,110 @@
+"""`msrl train`."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from msrl.cli import options
+from msrl.cli.options import count
+from msrl.cli.output import only_json, print_json, shell_path
+from msrl.errors import UsageError
+
+if TYPE_CHECKING:
+    from msrl.agent.agent import TrainResult
+
+
+def command(
+    algo: Annotated[str, typer.Argument(metavar="ALGO", help="A name from `msrl list`, or file.py:Class.")],
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")],
+    steps: Annotated[
+        int | None, count(help="Stop at this many environment steps in all. [default: total_steps]")
+    ] = None,
+    seed: Annotated[int, count(help="Seed of the weights, the exploration and the episodes.")] = 0,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run's folder. [default: a new one in ./runs]")
+    ] = None,
+    config: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="YAML settings, on top of the recipe.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, on top of --config.")
+    ] = None,
+    target_return: Annotated[
+        float | None, typer.Option(metavar="X", help="Stop at an evaluation with this mean return.")
+    ] = None,
+    eval_every: Annotated[
+        int | None, count(help="Steps between evaluations; 0 for none. [default: total_steps/20]")
+    ] = None,
+    save_every: Annotated[int | None, count(help="Steps between checkpoints. [default: 15 seconds]")] = None,
+    save_buffer: Annotated[bool, typer.Option(help="Keep the replay buffer, for an exact resume.")] = True,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in the folder, or start it.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Delete the run in the folder first.")
+    ] = False,
+    engine: options.Engine = None,
+    device: options.Device = "CPU",
+    device_id: options.DeviceId = None,
+    json: options.Json = False,
+) -> None:
+    """Train an algorithm on an environment, with its recipe if there is one."""
+    from msrl.agent import catalogue
+    from msrl.agent.device import device_name
+    from msrl.blocks.envs.ids import canonical_id
+    from msrl.blocks.yaml_file import parse_assignments, read_yaml
+
+    # What can be refused without MindSpore is refused at once, and before --overwrite deletes anything.
+    algo = algo if ":" in algo else catalogue.algorithm_name(algo)
+    env, device = canonical_id(env), device_name(device)
+    layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
+    if save_every == 0:
+        raise UsageError("--save-every must be at least 1.")
+    if target_return is not None and eval_every == 0:
+        raise UsageError("--target-return needs evaluations, and --eval-every 0 turns them off.")
+
+    with (
+        only_json(json),
+        catalogue.agent_class(algo)(
+            env,
+            seed=seed,
+            exp_name=out,
+            cfg=layers,
+            engine=engine,
+            device=device,
+            device_id=device_id,
+            resume=resume,
+            overwrite=overwrite,
+            save_buffer=save_buffer,
+        ) as agent,
+    ):
+        if not agent.steps and not catalogue.is_supported(env, algo):
+            print(f"{algo} has no recipe for {env}: starting from its default settings.")
+        try:
+            result = agent.train(
+                steps, target_return=target_return, eval_every=eval_every, save_every=save_every
+            )
+        except (KeyboardInterrupt, SystemExit):
+            saved = agent._keeper.run.checkpoints.newest(skip_parts=["buffer"])
+            print(
+                f"Stopped; step {saved.extras['steps'] if saved else 0:,} is saved. "
+                f"Go on with: msrl train ... --out {shell_path(agent.path)} --resume",
+                file=sys.stderr,
+            )
+            raise
+    if json:
+        print_json({"algorithm": algo, "env": env, "seed": seed, **dataclasses.asdict(result)})
+    else:
+        _summarize(result)
+
+
+def _summarize(result: "TrainResult") -> None:
+    line = "Reached the target return" if result.stop_reason == "target_return" else "Done"
+    line += f": {result.steps:,} steps in {result.seconds:,.1f} s."
+    if result.eval_return is not None and result.best_return is not None:
+        line += f" Mean return {result.eval_return:,.2f} in the last evaluation, {result.best_return:,.2f} at best."
+    print(line)
+    print(f"Evaluate it with: msrl eval {shell_path(result.path)}")
