@@ -41,7 +41,7 @@ class TrainResult:
     steps: int
     episodes: int  # calls of `train_one_episode`
     seconds: float
-    steps_per_second: float | None  # of this call, without its first episode, which compiles
+    steps_per_second: float | None  # of this call, without compiling; None if it was too short
     eval_return: float | None  # of the last evaluation
     best_return: float | None
     engine: str | None  # "native" or "graph"; None if nothing has run

@@ -19,7 +19,10 @@ def _score(value: float) -> str:
 
 
 class Progress(Callback):
-    """Measures the speed, which leaves out the first episode because it compiles, and shows it if `shown`."""
+    """Measures the speed, and shows it if `shown`.
+
+    The first episode and the first evaluation compile, so the speed leaves them out.
+    """
 
     order = 3
 
@@ -31,6 +34,7 @@ class Progress(Callback):
         self._start: tuple[float, int] | None = None
         self._due_time = self._due_steps = 0.0
         self._shown_steps = -1
+        self._last_time, self._evaluated = 0.0, False
         self._tenth = (goal - record.steps) / 10
 
     def begin(self, params: CallbackParam) -> None:
@@ -48,6 +52,11 @@ class Progress(Callback):
         if params.others[0]:
             self._recent.append((params.others[0], params.total_rewards))
         steps, now = self.record.steps, monotonic()
+        if params.eval_result is not None and not self._evaluated:
+            self._evaluated = True
+            if self._start:
+                self._start = (self._start[0] + now - self._last_time, self._start[1] + params.steps)
+        self._last_time = now
         if self._start is None:
             self._start = (now, steps)
             self._postpone(now, steps)

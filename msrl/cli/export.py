@@ -26,7 +26,10 @@ def command(
     env: options.Env = None,
     json: options.Json = False,
 ) -> None:
-    """Write a run's greedy policy as ONNX or MindIR, with normalisation and action scaling inside."""
+    """Write a run's policy as ONNX or MindIR.
+
+    Normalisation and action scaling are inside: observations go in, and greedy actions come out.
+    """
     from msrl.agent.stored import as_path, find_set
 
     suffix = f".{(file_format or 'onnx').lower()}"

@@ -51,7 +51,10 @@ def command(
     device_id: options.DeviceId = None,
     json: options.Json = False,
 ) -> None:
-    """Train an algorithm on an environment, with its recipe if there is one."""
+    """Train an algorithm on an environment.
+
+    Settings are the defaults, then the recipe if there is one, then --config, then --set.
+    """
     from msrl.agent import catalogue
     from msrl.agent.device import device_name
     from msrl.blocks.envs.ids import canonical_id

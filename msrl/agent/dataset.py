@@ -1,0 +1,157 @@
+"""Recording a policy's episodes as a Minari dataset."""
+
+import copy
+import itertools
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Dict, Space, Tuple
+
+from msrl.agent import extras
+from msrl.agent.episodes import play, step_limit
+from msrl.agent.stored import as_path
+from msrl.blocks.envs.protocol import MASK_KEY
+from msrl.blocks.random import seed_sequence
+from msrl.blocks.storage.disk import partial_path, writing
+from msrl.callbacks.callback import whole_number
+from msrl.errors import UsageError
+
+if TYPE_CHECKING:
+    from msrl.agent.player import Player
+
+_STEPS_IN_MEMORY = 1000
+
+
+def _stack(space: Space, values: list[Any]) -> Any:
+    """Members of `space` as Minari keeps them: the space's nesting outside, and time inside."""
+    if isinstance(space, Dict):
+        return {key: _stack(child, [value[key] for value in values]) for key, child in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(_stack(child, [value[i] for value in values]) for i, child in enumerate(space))
+    return np.array(values, space.dtype).reshape((len(values), *(space.shape or ())))
+
+
+class _Recorder(gymnasium.Wrapper):
+    """Remembers the episode since the last reset."""
+
+    def __init__(self, env: gymnasium.Env, player: "Player") -> None:
+        super().__init__(env)
+        self.player = player
+
+    def reset(self, **arguments: Any) -> Any:
+        observation, info = self.env.reset(**arguments)
+        self.observations: list[Any] = []
+        self.masks: list[np.ndarray] = []
+        self.moves: list[tuple[Any, float, bool, bool]] = []
+        self._see(observation, info)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        chosen = copy.deepcopy(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._see(observation, info)
+        self.moves.append((chosen, float(np.asarray(reward).item()), bool(terminated), bool(truncated)))
+        return observation, reward, terminated, truncated, info
+
+    def _see(self, observation: Any, info: Any) -> None:
+        self.observations.append(copy.deepcopy(observation))  # an environment may reuse its array
+        spec = self.player.observation_spec
+        if spec.mask_size:
+            self.masks.append(spec.encode(observation, info.get(MASK_KEY))[-spec.mask_size :].astype(np.int8))
+
+    def episode(self, seed: int) -> Any:
+        from minari.data_collector import EpisodeBuffer
+
+        actions, rewards, terminations, truncations = map(list, zip(*self.moves, strict=True))
+        truncations[-1] = truncations[-1] or not terminations[-1]  # a step limit of ours cut it short
+        return EpisodeBuffer(
+            seed=seed,
+            observations=_stack(self.observation_space, self.observations),
+            actions=_stack(self.action_space, actions),
+            rewards=rewards,
+            terminations=terminations,
+            truncations=truncations,
+            infos={MASK_KEY: np.array(self.masks)} if self.masks else {},
+        )
+
+
+def _destination(player: "Player", path: Any, dataset_id: str | None) -> tuple[Path, str]:
+    from minari.dataset.minari_dataset import parse_dataset_id
+    from minari.storage import get_dataset_path
+
+    if dataset_id is not None:
+        try:
+            parse_dataset_id(dataset_id)
+        except (ValueError, TypeError):
+            raise UsageError(
+                f'dataset_id should look like "cartpole/dqn-v0", unlike {dataset_id!r}.'
+            ) from None
+    if path is not None:
+        folder = as_path(path, "save_data_path")
+    elif dataset_id is not None:
+        folder = Path(get_dataset_path(dataset_id))
+    else:
+        folders = (player.path / "datasets" / f"greedy-v{n}" for n in itertools.count())
+        folder = next(each for each in folders if not each.exists())
+        dataset_id = folder.name
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} exists, and a dataset replaces nothing. Choose a new or empty folder.")
+    return folder, dataset_id or "greedy-v0"
+
+
+def collect(
+    player: "Player", n_sample: Any, n_episode: Any, path: Any, dataset_id: str | None, seed: Any
+) -> Any:
+    """See `Player.collect_data`. The dataset gets its name only when it is whole."""
+    if (n_sample is None) == (n_episode is None):
+        raise UsageError("collect_data needs either n_sample, a number of steps, or n_episode.")
+    steps = None if n_sample is None else whole_number("n_sample", n_sample, least=1)
+    episodes = None if n_episode is None else whole_number("n_episode", n_episode, least=1)
+    rng = np.random.default_rng(seed_sequence(whole_number("seed", seed), "dataset"))
+    minari = extras.require("minari", "data", "collect_data")
+    extras.require("h5py", "data", "collect_data")
+    folder, dataset_id = _destination(player, path, dataset_id)
+    draft = partial_path(folder)
+    try:
+        with player.make_env() as env:
+            storage = _new_storage(draft, env)
+            recorder, limit = _Recorder(env, player), step_limit(player, env)
+            waiting: list[Any] = []
+            done_steps = done_episodes = stored_steps = 0
+            while done_steps != steps and done_episodes != episodes:
+                left = limit if steps is None else min(limit, steps - done_steps)
+                (episode,) = play(player, [recorder], [int(rng.integers(2**31))], limit=left)
+                waiting.append(recorder.episode(episode.seed))
+                done_steps, done_episodes = done_steps + episode.length, done_episodes + 1
+                if done_steps - stored_steps >= _STEPS_IN_MEMORY:
+                    with writing(folder):
+                        storage.update_episodes(waiting)
+                    waiting, stored_steps = [], done_steps
+        with writing(folder):
+            storage.update_episodes(waiting)
+            description = f"The greedy policy of an msrl run, after {player.steps} steps of training."
+            storage.update_metadata(
+                {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
+            )
+            draft.replace(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return minari.MinariDataset(folder / "data")
+
+
+def _new_storage(draft: Path, env: gymnasium.Env) -> Any:
+    from minari.dataset.minari_storage import MinariStorage
+
+    spec = env.spec
+    if spec and any(wrapper.kwargs is None for wrapper in spec.additional_wrappers):
+        spec = None  # it would not make this environment again
+    try:
+        spec and spec.to_json()
+    except (TypeError, ValueError):
+        spec = None
+    with writing(draft):
+        draft.mkdir(parents=True)
+        return MinariStorage.new(draft / "data", env.observation_space, env.action_space, spec, "hdf5")

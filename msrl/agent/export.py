@@ -1,0 +1,82 @@
+"""Writing a policy as one file: a batch of encoded observations in, greedy actions out."""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn
+
+from msrl.agent import extras
+from msrl.blocks.storage.disk import partial_path, writing
+from msrl.callbacks.interrupts import Interrupts
+from msrl.errors import MsrlError, UsageError
+
+if TYPE_CHECKING:
+    from msrl.agent.player import Player
+
+
+class ExportError(MsrlError):
+    """The policy cannot be written in this format."""
+
+
+def export(player: "Player", file: Path) -> Path:
+    writers = {".onnx": _onnx, ".mindir": _mindir}
+    if file.suffix.lower() not in writers:
+        raise UsageError(f"A policy's file ends in .onnx or .mindir, unlike {file}.")
+    policy = copy.deepcopy(player.policy)  # the exporters change a Cell's mode and its Parameters' names
+    # MindSpore refuses a file name with a space or a non-Latin letter.
+    with tempfile.TemporaryDirectory() as scratch, Interrupts():
+        try:
+            content = writers[file.suffix.lower()](
+                player, policy, Path(scratch, f"policy{file.suffix.lower()}")
+            )
+        except RuntimeError as error:
+            reason = str(error).strip().splitlines()[0]
+            raise ExportError(f"MindSpore cannot write this policy as {file.suffix}: {reason}") from error
+    file = file.absolute()
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial_path(file).write_bytes(content)
+            partial_path(file).replace(file)
+        finally:
+            partial_path(file).unlink(missing_ok=True)
+    return file
+
+
+def _mindir(player: "Player", policy: nn.Cell, scratch: Path) -> bytes:
+    spec = player.observation_spec
+    any_batch = Tensor(shape=(None, *spec.shape), dtype=Tensor(np.zeros(1, spec.dtype)).dtype)
+    ms.export(policy, any_batch, file_name=str(scratch), file_format="MINDIR")
+    return scratch.read_bytes()
+
+
+def _onnx(player: "Player", policy: nn.Cell, scratch: Path) -> bytes:
+    extras.require("onnx", "onnx", "An ONNX file")
+    extras.require("onnxruntime", "onnx", "An ONNX file")
+    from msrl.agent.onnx_model import run_onnx, to_onnx
+
+    content = to_onnx(policy, player.observation_spec, player.action_spec, scratch)
+    observations = _probes(player)
+    expected = np.concatenate([player.outputs_for(row[None])["action"] for row in observations])
+    try:
+        found = run_onnx(content, observations)
+    except Exception as error:  # onnxruntime's errors have no base class of their own
+        raise ExportError(f"onnxruntime refuses what MindSpore wrote; use .mindir. {error}") from error
+    tolerance = 1e-3 * (player.action_spec.kind == "continuous")
+    # Rounding may settle a near tie the other way, but not many.
+    if found.shape != expected.shape or np.isclose(found, expected, tolerance, tolerance).mean() < 0.9:
+        raise ExportError("What MindSpore wrote as ONNX acts unlike the policy. Use .mindir.")
+    return content
+
+
+def _probes(player: "Player", count: int = 32) -> np.ndarray:
+    """Random observations. Each has a random mask, of which the policy takes an empty one for a full one."""
+    spec, rng = player.observation_spec, np.random.default_rng(0)
+    space = copy.deepcopy(spec.space)
+    space.seed(0)
+    rows = [spec.encode(space.sample(), rng.integers(2, size=spec.mask_size)) for _ in range(count)]
+    return np.clip(rows, -1000, 1000).astype(spec.dtype)  # some spaces are bounded by the largest float

@@ -1,0 +1,175 @@
+"""Learning curves from runs' folders. It imports no MindSpore."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from msrl.agent import extras
+from msrl.agent.statistics import half_width
+from msrl.blocks.storage.disk import CheckpointError, warn, writing
+from msrl.blocks.storage.metrics import read_metrics
+from msrl.blocks.storage.run_folder import RunFolder
+from msrl.errors import UsageError, suggestion
+
+_POINTS = 100
+_DEEPEST = 4  # folders between the one that was named and a run
+_X_TITLES = {"steps": "Environment steps", "seconds": "Seconds", "episode": "Episodes (compiled calls)"}
+_Y_TITLES = {
+    "return": "Return in training",
+    "eval_return": "Return in evaluation",
+    "length": "Episode length",
+}
+_FORMATS = (".png", ".svg", ".pdf")
+
+Series = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Curve:
+    env: str
+    label: str
+    runs: list[Path]
+    x: np.ndarray
+    mean: np.ndarray
+    band: np.ndarray | None  # half the 95% interval of the mean over runs; None for one run
+
+
+def _runs_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    if (folder / "run.json").is_file():
+        yield folder
+    elif depth:
+        for child in sorted(folder.glob("[!.]*")):
+            if child.is_dir():
+                yield from _runs_under(child, depth - 1)
+
+
+def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    found: dict[Path, RunFolder] = {}
+    for path in (path.expanduser() for path in paths):
+        if not (runs := list(_runs_under(path))):
+            raise CheckpointError(f"{path} {'holds no run' if path.exists() else 'does not exist'}.")
+        found |= {run.resolve(): RunFolder.open(run) for run in runs}
+    return list(found.values())
+
+
+def _series(run: RunFolder, metric: str, x: str) -> Series | None:
+    """The metric, with its rows averaged into at most _POINTS stretches."""
+    table = read_metrics(run.metrics_path) if run.metrics_path.exists() else {}
+    if not table:
+        return None
+    for unknown in (name for name in (metric, x) if name not in table):
+        raise UsageError(f"{run.metrics_path} has no column {unknown!r}. {suggestion(unknown, table)}")
+    xs, ys = np.array(table[x]), np.array(table[metric])
+    weights = np.ones_like(xs)
+    if metric in ("return", "length") and "episodes_ended" in table:
+        weights = np.array(table["episodes_ended"])  # a row in which none ended only repeats the last
+    kept = np.isfinite(xs) & np.isfinite(ys) & (weights > 0)
+    xs, ys, weights = xs[kept], ys[kept], weights[kept]
+    if len(xs) <= _POINTS:
+        return (xs, ys) if len(xs) else None
+    totals = [np.histogram(xs, _POINTS, weights=each)[0] for each in (weights, weights * xs, weights * ys)]
+    filled = totals[0] > 0
+    return totals[1][filled] / totals[0][filled], totals[2][filled] / totals[0][filled]
+
+
+def combine(series: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The mean of several runs and its band, as far as the shortest goes: no run is extrapolated."""
+    if len(series) == 1:
+        return *series[0], None
+    start, stop = max(xs[0] for xs, _ in series), min(xs[-1] for xs, _ in series)
+    grid = np.linspace(min(start, stop), stop, _POINTS if start < stop else 1)
+    values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
+    return grid, values.mean(axis=0), half_width(values)
+
+
+def curves_of(runs: Sequence[RunFolder], metric: str = "return", x: str = "steps") -> list[Curve]:
+    """One for each environment, algorithm and table of settings. A label says which settings differ."""
+    groups: dict[tuple[str, str], dict[str, list[tuple[Path, Series]]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    empty = []
+    for run in runs:
+        if (series := _series(run, metric, x)) is None:
+            empty.append(str(run.path))
+            continue
+        env = run.info["extras"].get("environment_title") or str(run.info["environment"])
+        algorithm = run.info["algorithm"].rpartition(":")[2]
+        groups[env, algorithm][json.dumps(run.settings(), sort_keys=True)].append((run.path, series))
+    if not groups:
+        raise UsageError(f"There is no {metric} to draw yet in {', '.join(empty)}.")
+    if empty:
+        warn(f"Left out, with no {metric} yet: {', '.join(empty)}.")
+    curves = []
+    for (env, algorithm), variants in sorted(groups.items()):
+        tables = [json.loads(text) for text in variants]
+        differing = sorted({key for t in tables for key in t if any(t[key] != u.get(key) for u in tables)})
+        for table, members in zip(tables, variants.values(), strict=True):
+            paths, all_series = zip(*members, strict=True)
+            label = " ".join([algorithm, *(f"{key}={table.get(key)}" for key in differing)])
+            label += f" ({len(paths)} runs)" if len(paths) > 1 else ""
+            ends = [xs[-1] for xs, _ in all_series]
+            if min(ends) < 0.8 * max(ends):
+                warn(f"{label} is drawn as far as its shortest run goes: {paths[int(np.argmin(ends))]}.")
+            curves.append(Curve(env, label, list(paths), *combine(all_series)))
+    return curves
+
+
+def plot(
+    paths: Sequence[Path], file: Path, metric: str = "return", x: str = "steps"
+) -> tuple[Path, list[Curve]]:
+    """Draw a panel for each environment into `file`."""
+    if file.suffix.lower() not in _FORMATS:
+        raise UsageError(f"A plot's file ends in {', '.join(_FORMATS)}, unlike {file}.")
+    curves = curves_of(find_runs(paths), metric, x)
+    extras.require("matplotlib", "plot", "A plot")
+    from matplotlib.figure import Figure
+
+    envs = list(dict.fromkeys(curve.env for curve in curves))
+    columns = min(len(envs), 3)
+    rows = -(-len(envs) // columns)
+    figure = Figure(figsize=(6.4 * columns, 4.4 * rows), dpi=150, layout="constrained")
+    for index, env in enumerate(envs, start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        _draw(axes, [curve for curve in curves if curve.env == env])
+        axes.set(title=_literal(env), xlabel=_X_TITLES.get(x, x), ylabel=_Y_TITLES.get(metric, metric))
+    file = file.expanduser().absolute()
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(file)
+    return file, curves
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")  # Matplotlib reads mathematics between dollar signs
+
+
+def _draw(axes: Any, curves: list[Curve]) -> None:
+    import textwrap
+
+    from matplotlib.ticker import EngFormatter
+
+    for index, curve in enumerate(curves):
+        (line,) = axes.plot(
+            curve.x,
+            curve.mean,
+            label=textwrap.fill(_literal(curve.label), 70),
+            linestyle=("-", "--", ":")[index // 10 % 3],  # there are ten colours
+            marker="o" if len(curve.x) < 5 else None,
+        )
+        if curve.band is not None:
+            low, high = curve.mean - curve.band, curve.mean + curve.band
+            axes.fill_between(curve.x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)
+    banded = any(curve.band is not None for curve in curves)
+    axes.legend(
+        fontsize="small", title="mean and its 95% interval" if banded else None, title_fontsize="small"
+    )
+    axes.set_xlim(left=0)
+    if axes.get_xlim()[1] >= 1000:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)

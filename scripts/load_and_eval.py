@@ -1,0 +1,33 @@
+"""Score a run's newest network files with `Trainer.load_and_eval`, in a trainer that is built afresh."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from msrl import MsrlError, algorithms
+from msrl.agent.device import select_device
+from msrl.agent.stored import find_set
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="the folder of a built-in algorithm's run")
+    parser.add_argument("--device", default="CPU")
+    parser.add_argument("--device-id", type=int)
+    parser.add_argument("--engine")
+    arguments = parser.parse_args()
+
+    run, checkpoint = find_set(arguments.run.expanduser())
+    select_device(arguments.device, arguments.device_id)
+    trainer = algorithms.trainer_class(run.info["algorithm"]).build(
+        run.info["environment"], run.settings(), seed=run.info["seed"], engine=arguments.engine
+    )
+    trainer.load_and_eval(checkpoint.path)
+    trainer.close()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except MsrlError as error:
+        sys.exit(f"error: {error}")
