@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
 from msrl.engine import native
 from msrl.engine.errors import NativeUnavailable
@@ -30,25 +30,35 @@ def resolve_engine(engine: str | None = None) -> str:
     return chosen
 
 
-def _template(value: Any, tensors: list[Tensor]) -> tuple[str, Any]:
-    """Describes an argument by constants alone, and moves its tensors to `tensors`."""
+Template = tuple[tuple[str, Any], ...]
+
+
+def _describe(value: Any, nodes: list[tuple[str, Any]], tensors: list[Tensor]) -> int:
+    """Moves an argument's tensors to `tensors`, and lists its structure in `nodes`. Returns its node's place.
+
+    Nodes name their children by place, since MindSpore refuses constants that nest deeply.
+    """
+    node: tuple[str, Any]
     if isinstance(value, tuple | list):
-        return "tuple", tuple(_template(item, tensors) for item in value)
-    if isinstance(value, dict):
-        return "dict", tuple((key, _template(item, tensors)) for key, item in value.items())
-    if isinstance(value, Tensor | np.ndarray):
+        node = "tuple", tuple([_describe(item, nodes, tensors) for item in value])
+    elif isinstance(value, dict):
+        node = "dict", tuple([(key, _describe(item, nodes, tensors)) for key, item in value.items()])
+    elif isinstance(value, Tensor | np.ndarray):
+        node = "tensor", len(tensors)
         tensors.append(value if isinstance(value, Tensor) else Tensor(value))
-        return "tensor", len(tensors) - 1
-    return type(value).__name__ + " constant", value
+    else:
+        node = f"constant {type(value).__name__}", value  # with its type, because 1 == 1.0 == True
+    nodes.append(node)
+    return len(nodes) - 1
 
 
-def _filled(template: tuple[str, Any], tensors: tuple[Tensor, ...]) -> Any:
-    """Undoes `_template`, while the graph compiles."""
-    kind, content = template
+def _rebuilt(template: Template, tensors: tuple[Tensor, ...], place: int) -> Any:
+    """Undoes `_describe`, while the graph compiles."""
+    kind, content = template[place]
     if kind == "tuple":
-        return tuple([_filled(item, tensors) for item in content])
+        return tuple(map(ops.partial(_rebuilt, template, tensors), content)) if content else ()
     if kind == "dict":
-        return {item[0]: _filled(item[1], tensors) for item in content}
+        return {item[0]: _rebuilt(template, tensors, item[1]) for item in content}
     return tensors[content] if kind == "tensor" else content
 
 
@@ -56,7 +66,7 @@ class _Entry(nn.Cell):
     """A function as a Cell that takes only tensors, which is what MindSpore can export."""
 
     def __init__(
-        self, function: Callable[..., Any], owner: nn.Cell | None, template: tuple[str, Any]
+        self, function: Callable[..., Any], owner: nn.Cell | None, template: Template
     ) -> None:
         super().__init__(auto_prefix=False)
         self.owner = owner
@@ -68,7 +78,7 @@ class _Entry(nn.Cell):
                 parameter.name = path
 
     def construct(self, *tensors: Tensor) -> Any:
-        return self.function(*_filled(self.template, tensors))
+        return self.function(*_rebuilt(self.template, tensors, -1))
 
     @ms.jit
     def on_graph_engine(self, *tensors: Tensor) -> Any:
@@ -130,10 +140,10 @@ def jit(function: _F) -> _F:
         owner = arguments[0] if arguments and isinstance(arguments[0], nn.Cell) else None
         cache = unowned if owner is None else vars(owner).setdefault("_msrl_compiled", _Cache())
         tensors: list[Tensor] = []
-        template = _template(arguments[owner is not None :], tensors)
-        choice = resolve_engine(
-            None if owner is None else vars(owner).get("engine", getattr(type(owner), "engine", None))
-        )
+        nodes: list[tuple[str, Any]] = []
+        _describe(arguments[owner is not None :], nodes, tensors)
+        template = tuple(nodes)
+        choice = resolve_engine(getattr(owner, "engine", None))
         key = (function, choice, template, *[(tensor.shape, tensor.dtype) for tensor in tensors])
         if key not in cache:
             cache[key] = Compiled(_Entry(function, owner, template), function.__qualname__, choice, tensors)

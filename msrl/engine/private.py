@@ -30,8 +30,8 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...]) -> tuple[Any, dict[str,
     except (TypeError, ValueError, RuntimeError) as error:
         if "jit_syntax_level" not in str(error).lower():
             raise
-        place = re.search(r"In file (.+?:\d+)", str(error))
-        where = f" at {place[1]}" if place else ""
+        places = re.findall(r"In file (.+?:\d+)", str(error))
+        where = f" at {places[-1]}" if places else ""
         raise NativeUnavailable(f"the code{where} has to run in Python, where no gradient passes") from error
     model = ModelProto.FromString(
         _cell_graph_executor._get_func_graph_proto(cell, graph_id, "mind_ir", False, True)

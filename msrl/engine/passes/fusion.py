@@ -8,7 +8,6 @@ from msrl.engine.passes.grouping import Group, grouped
 from msrl.engine.passes.lifetimes import Timeline
 
 _MOST_STORES = 24  # beyond this a loop runs out of registers
-_LARGE = 4096
 
 
 def _is_pointwise(view: View) -> bool:
@@ -16,9 +15,9 @@ def _is_pointwise(view: View) -> bool:
 
 
 def _stays_alone(kernel: Kernel) -> bool:
-    """Scatters and large sums down columns would keep the loop that they join from vectors or threads."""
+    """Scatters, and sums over the first axis, would keep the loop that they join from vectors or threads."""
     target = kernel.stores[0].target
-    down_columns = kernel.size >= _LARGE and target.strides[0] == 0
+    down_columns = target.strides[:1] == (0,)
     adds_to_memory = kernel.stores[0].combine is not None and kernel.stores[0].initial is None
     return bool(kernel.routine or down_columns or adds_to_memory or (target.indices and kernel.shape))
 

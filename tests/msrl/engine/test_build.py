@@ -1,0 +1,62 @@
+"""The build cache."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from msrl.engine.c import build as building
+from msrl.engine.c.build import build
+from msrl.engine.errors import NativeUnavailable
+
+SOURCE = "int answer(void) { return 42; }"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MSRL_CACHE_DIR", str(tmp_path / "my cache; 缓存 $HOME"))
+    return building.cache_folder()
+
+
+def test_a_warm_cache_runs_no_compiler(monkeypatch):
+    library = build(SOURCE)
+    monkeypatch.setattr(subprocess, "run", None)
+    assert build(SOURCE) == library
+    assert ctypes.CDLL(str(library)).answer() == 42
+    assert library.with_suffix(".c").read_text() == SOURCE
+
+
+def test_the_key_has_the_content_the_compiler_and_the_cpu(monkeypatch):
+    libraries = {build(SOURCE), build(SOURCE + "\n")}
+    monkeypatch.setenv("CC", f"{shutil.which('cc')} -g")
+    libraries.add(build(SOURCE))
+    monkeypatch.setattr(building, "_cpu", lambda: "another")
+    assert len(libraries | {build(SOURCE)}) == 4
+
+
+def test_builds_at_once_all_succeed(cache):
+    with ThreadPoolExecutor(4) as pool:
+        (library,) = set(pool.map(build, [SOURCE] * 4))
+    assert ctypes.CDLL(str(library)).answer() == 42
+    assert sorted(path.suffix for path in cache.iterdir()) == [".c", ".so"]
+
+
+def test_a_damaged_library_is_built_again():
+    library = build(SOURCE)
+    library.write_bytes(library.read_bytes()[:5000])
+    assert ctypes.CDLL(str(build(SOURCE))).answer() == 42
+
+
+def test_the_cache_is_private(cache):
+    assert cache.stat().st_mode & 0o777 == 0o700
+    os.chmod(cache, 0o777)
+    with pytest.raises(NativeUnavailable, match="others can write"):
+        build(SOURCE)
+
+
+def test_a_compilers_error_names_the_source():
+    with pytest.raises(NativeUnavailable, match=r"failed on .*\.c: .*error"):
+        build("not C")
