@@ -14,10 +14,10 @@ from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
 from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.make import make_envs
-from msrl.blocks.policy import Fields
+from msrl.blocks.policy import Fields, bounded
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.state import clear, variable, write, zeros
-from msrl.engine.jit import compiled_methods, jit
+from msrl.engine.jit import compiled_methods, jit, resolve_engine
 from msrl.errors import UsageError
 from msrl.trainer.handler import EVAL, MSRL, Actor
 from msrl.trainer.trainer import Trainer
@@ -48,6 +48,19 @@ class Algorithm(Trainer):
 
         `settings` is a dict, the path of a YAML file or an instance of `cls.Settings`.
         """
+        chosen = resolve_engine(engine)
+        msrl = cls.handler(env, settings, seed=seed, model=model)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(msrl.close)
+            trainer = cls(msrl)
+            on_error.pop_all()
+        if engine:
+            trainer.engine = chosen
+        return trainer
+
+    @classmethod
+    def handler(cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None) -> MSRL:
+        """The environments, actor, learner and buffer that `cls(msrl)` takes. `build` does both steps."""
         s = cls.Settings.resolve(settings)
         if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
             raise UsageError(f"seed should be a whole number from 0, but it is {seed!r}.")
@@ -59,22 +72,21 @@ class Algorithm(Trainer):
             eval_env = make_envs(env, s.eval_episodes if train_env.compiled else 1, seed, "eval", **how)
             on_error.callback(eval_env.close)
             setup = Setup(s, train_env, int(seed), model, cls.orthogonal_weights)
+            buffer = cls.make_buffer(train_env, setup)
             policy = cls.policy_class(setup)
             actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"))
             learner = cls.learner_class(policy, setup)
             setup.check_models_used()
-            buffer = cls.make_buffer(train_env, setup)
-            handler = MSRL(env=train_env, eval_env=eval_env, actor=actor, learner=learner, buffer=buffer)
-            trainer = cls(handler, setup, engine)
             on_error.pop_all()
-        return trainer
+        parts: Any = {"env": train_env, "eval_env": eval_env, "actor": actor, "learner": learner}
+        return MSRL(**parts, buffer=buffer, settings=s, seed=int(seed))
 
     @classmethod
     def _serves(cls, env: EnvBatch) -> bool:
         spec = env.action_spec
         if spec.kind not in cls.action_kinds:
             return False
-        return not cls.needs_bounds or bool(np.isfinite([spec.low, spec.high]).all())
+        return not cls.needs_bounds or bool(bounded(spec).all())
 
     @classmethod
     def _check_actions(cls, env: EnvBatch) -> None:
@@ -86,17 +98,20 @@ class Algorithm(Trainer):
                 f"{'unbounded' if kind in cls.action_kinds else kind} actions. These can: {', '.join(able)}."
             )
 
-    def __init__(self, msrl: MSRL, setup: Setup, engine: str | None = None) -> None:
+    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
+        if not isinstance(msrl, MSRL) or not isinstance(msrl.settings, self.Settings):
+            name = type(self).__name__
+            raise UsageError(f"{name} takes what {name}.handler(env) gives. Or call {name}.build(env).")
         super().__init__(msrl, engine)
-        self.settings = setup.settings
-        self.seed = setup.seed
-        self.n_envs = setup.n_envs
-        self.clip_reward = setup.settings.clip_reward
+        self.settings: Any = msrl.settings
+        self.seed = msrl.seed
+        self.n_envs = msrl.env.n_envs
+        self.clip_reward = self.settings.clip_reward
         self.step_limit = variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
         self.call_loss = zeros(())
         self.call_updates = zeros(())
-        self.scores = _Scores(msrl.eval_env, setup.settings)
+        self.scores = _Scores(msrl.eval_env, self.settings)
         self.choice_fields = ("action", *self.remembered)
         # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop, and the
         # steps between the environment's are compiled one by one.
@@ -117,7 +132,7 @@ class Algorithm(Trainer):
         raise NotImplementedError
 
     def observe(self, transition: Fields) -> Tensor:
-        """Take in a step, which the Commander has counted already. Returns whether this call takes another."""
+        """Take in a step that the Commander has counted. Returns whether this call takes another."""
         raise NotImplementedError
 
     def finish(self) -> Tensor:
@@ -256,10 +271,10 @@ class _Scores(nn.Cell):
     def __init__(self, env: EnvBatch, settings: AlgorithmSettings) -> None:
         super().__init__()
         self.quota = float(settings.eval_episodes // env.n_envs)
-        self.max_steps = min(int(self.quota) * (env.max_episode_steps or settings.eval_max_steps), MAX_STEPS)
+        self.max_steps = min(env.max_episode_steps or settings.eval_max_steps, MAX_STEPS)
         self.total = zeros((env.n_envs,))
         self.ended = zeros((env.n_envs,))
-        self.steps = variable(0, np.int32)
+        self.steps = variable(0, np.int32)  # of the present episodes
 
     def begin(self) -> Tensor:
         clear(self.total, self.ended, self.steps)
@@ -271,9 +286,9 @@ class _Scores(nn.Cell):
         done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
         ops.assign(self.total, self.total + playing * transition["reward"])
         ops.assign(self.ended, self.ended + playing * done)
-        ops.assign(self.steps, self.steps + 1)
+        ops.assign(self.steps, (self.steps + 1) * (1.0 - done.min()).astype(ms.int32))
         return ops.logical_and(self.ended.min() < self.quota, self.steps < self.max_steps)
 
     def mean(self) -> Tensor:
-        """An episode that the step limit cut short counts with the return that it had by then."""
+        """An episode that reaches the step limit is the last, and counts with the return that it had."""
         return self.total.sum() / ops.minimum(self.ended + 1.0, self.quota).sum()

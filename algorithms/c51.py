@@ -12,6 +12,7 @@ from msrl.algorithms.off_policy import OffPolicyTrainer
 from msrl.algorithms.parts import Setup
 from msrl.blocks.distributions import apply_mask, one_hot
 from msrl.blocks.losses import same_shape
+from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 
@@ -43,6 +44,8 @@ def project(probabilities: Tensor, returns: Tensor, v_min: float, v_max: float) 
 class C51Policy(QPolicy):
     def __init__(self, setup: Setup) -> None:
         s = setup.settings
+        projection = f"Projecting n_atoms={s.n_atoms} for batch_size={s.batch_size:,}"
+        require_memory(4 * s.batch_size * s.n_atoms**2, projection)
         super().__init__(setup, s.n_atoms)
         self.v_min, self.v_max = s.v_min, s.v_max
         self.atoms = Tensor(np.linspace(s.v_min, s.v_max, s.n_atoms), ms.float32)

@@ -41,6 +41,9 @@ class OffPolicySettings(AlgorithmSettings):
             raise ValueError("buffer_size should be at least n_envs")
         return self
 
+    def rows_in_update(self) -> int:
+        return self.batch_size
+
     def schedules(self) -> dict[str, Schedule]:
         return super().schedules() | {"beta": Schedule(self.prioritized_replay_beta, 1.0, self.total_steps)}
 
@@ -72,9 +75,9 @@ class OffPolicyTrainer(Algorithm):
             extras=cls.remembered,
         )
 
-    def __init__(self, msrl: MSRL, setup: Setup, engine: str | None = None) -> None:
-        super().__init__(msrl, setup, engine)
-        s = setup.settings
+    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
+        super().__init__(msrl, engine)
+        s = self.settings
         self.statistics = EpisodeStatistics(self.n_envs)
         self.by_episode = self.n_envs == 1
         self.longest_call = _LONGEST_EPISODE_CALL if self.by_episode else _ROUND * self.n_envs

@@ -14,6 +14,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.losses import advantages
 from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
+from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count
 from msrl.blocks.state import clear, variable
 from msrl.trainer.handler import COLLECT, MSRL
@@ -23,6 +24,10 @@ class OnPolicySettings(ActorCriticSettings):
     n_steps: Count = Field(128, ge=1, le=1 << 20, description="Steps of each environment in a rollout")
     normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
     normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
+
+    def rows_in_update(self) -> int:
+        rollout = self.n_steps * self.n_envs
+        return min(getattr(self, "batch_size", rollout), rollout)
 
 
 class OnPolicyTrainer(Algorithm):
@@ -40,15 +45,15 @@ class OnPolicyTrainer(Algorithm):
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
         return RolloutBuffer(env, setup.settings.n_steps, (*cls.remembered, "final_value", "discounted"))
 
-    def __init__(self, msrl: MSRL, setup: Setup, engine: str | None = None) -> None:
-        super().__init__(msrl, setup, engine)
-        s = setup.settings
+    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
+        super().__init__(msrl, engine)
+        s = self.settings
         self.gamma, self.gae_lambda = s.gamma, getattr(s, "gae_lambda", 1.0)
         self.rollout_size = s.n_steps * self.n_envs
-        self.batch_size = min(getattr(s, "batch_size", self.rollout_size), self.rollout_size)
+        self.batch_size = s.rows_in_update()
         self.n_epochs, self.n_minibatches = getattr(s, "n_epochs", 1), self.rollout_size // self.batch_size
         self.rewards = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
-        self.shuffle = setup.random("shuffle")
+        self.shuffle = RandomStream(self.seed, "shuffle")
         self.epoch = variable(0, np.int32)
         self.minibatch = variable(0, np.int32)
 
@@ -69,10 +74,11 @@ class OnPolicyTrainer(Algorithm):
             final_value = self.msrl.actor.policy.value(transition["next_obs"])
         transition["final_value"] = final_value
         self.msrl.replay_buffer_insert(transition)
-        return self.call_steps < self.rollout_size
+        # The buffer knows, not the call: an environment's exception may have left a part of a rollout.
+        return self.msrl.buffer.size < self.rollout_size
 
     def finish(self) -> Tensor:
-        if self.call_steps > 0:
+        if self.msrl.buffer.size == self.rollout_size:
             rollout = self.msrl.replay_buffer_sample()
             advantage = self.estimate_advantages(rollout)
             if self.n_epochs == 1 and self.batch_size == self.rollout_size:

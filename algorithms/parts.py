@@ -1,20 +1,24 @@
 """What an algorithm is built from: its settings, the environment's spaces, a seed and the user's models."""
 
+import itertools
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 from mindspore import nn
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.memory import require_memory
 from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.settings import Count, Real, Settings, Widths
 from msrl.errors import UsageError, suggestion
 
 MAX_STEPS = 2_000_000_000  # the counters are int32, which every device has
+_MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
 
 class AlgorithmSettings(Settings):
@@ -42,6 +46,17 @@ class AlgorithmSettings(Settings):
     net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
     activation: Literal["relu", "tanh", "elu", "silu"] = Field("relu", description="Of the hidden layers")
 
+    @field_validator("net_arch")
+    @classmethod
+    def _network_is_in_reach(cls, widths: tuple[int, ...]) -> tuple[int, ...]:
+        if len(widths) > _MOST_LAYERS or max(widths, default=0) > _WIDEST_LAYER:
+            raise ValueError(f"should have at most {_MOST_LAYERS} layers, of at most {_WIDEST_LAYER:,} units")
+        return widths
+
+    def rows_in_update(self) -> int:
+        """The size of the batch that an update takes."""
+        raise NotImplementedError
+
     def schedules(self) -> dict[str, Schedule]:
         """The values that the Commander gives to the policy and the learner, by name."""
         return {"learning_rate": Schedule(self.learning_rate, self.learning_rate_final, self.total_steps)}
@@ -61,6 +76,9 @@ class Setup:
         self.actions = env.action_spec
         self._models = dict(model) if isinstance(model, Mapping) else {"policy": model}
         self._roles: set[str] = set()
+        self._bytes = 0
+        if (critic := self._models.get("critic")) is not None and critic is self._models.get("critic2"):
+            raise UsageError("critic and critic2 must be two Cells: the same one twice is only one opinion.")
         rng = np.random.default_rng(seed_sequence(seed, "weights"))
         self._architecture = Architecture(settings.net_arch, settings.activation, rng, orthogonal)
 
@@ -68,9 +86,19 @@ class Setup:
         """A network for `role`: the user's model for it, or else built-in layers."""
         self._roles.add(role)
         model = self._models.get(role)
+        if model is None:
+            self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
         return Network(
             self.observations, outputs, self._architecture, model, action_size=action_size, gain=gain
         )
+
+    def _require_room(self, widths: tuple[int, ...]) -> None:
+        """A weight comes with a gradient and two moments, and a unit with a value and a gradient a row."""
+        rows = self.settings.rows_in_update()
+        weights = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
+        self._bytes += 4 * (4 * weights + 2 * rows * sum(widths))
+        arch = list(self.settings.net_arch)
+        require_memory(self._bytes, f"Training networks with net_arch={arch} on {rows:,} rows at once")
 
     def random(self, purpose: str) -> RandomStream:
         return RandomStream(self.seed, purpose)

@@ -8,6 +8,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.state import variable
+from msrl.errors import UsageError, suggestion
 
 
 class Schedule(nn.Cell):
@@ -26,6 +27,9 @@ class Schedule(nn.Cell):
         clock: Literal["steps", "updates"] = "steps",
     ) -> None:
         super().__init__()
+        for given, known in ((shape, ("linear", "exponential")), (clock, ("steps", "updates"))):
+            if given not in known:
+                raise UsageError(f"A Schedule cannot be {given!r}. {suggestion(str(given), known)}")
         self.constant = end is None or end == start
         self.end = Tensor(start if end is None else end, ms.float32)
         self.distance = 0.0 if end is None else start - end

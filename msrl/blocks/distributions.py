@@ -35,10 +35,15 @@ def best(scores: Tensor) -> Tensor:
 
 
 def apply_mask(scores: Tensor, obs: Tensor, mask_size: int) -> Tensor:
-    """Scores [B, A] with those of the actions that `obs` forbids made FORBIDDEN."""
+    """Scores [B, A] with those of the actions that `obs` forbids made FORBIDDEN.
+
+    A mask that allows nothing counts as none. Environments give one at an episode's end, and after a time
+    limit that observation's value is needed.
+    """
     if mask_size == 0:
         return scores
     allowed = obs[:, obs.shape[1] - mask_size :]
+    allowed = allowed + (1.0 - ops.amax(allowed, 1, True))
     return scores * allowed + FORBIDDEN * (1.0 - allowed)
 
 
@@ -72,32 +77,41 @@ class Categorical(nn.Cell):
 
 
 class MultiCategorical(nn.Cell):
-    """Several independent choices, their logits side by side. Actions are int32 [B, K]."""
+    """Several independent choices, their logits side by side. Actions are int32 [B, K].
+
+    Each choice becomes a row of one Categorical, so the graph is as small for sixty choices as for two.
+    """
 
     def __init__(self, choices: tuple[int, ...]) -> None:
         super().__init__()
-        self.size = sum(choices)
-        self.bounds = (0, *np.cumsum(choices).tolist())
-        self.parts = tuple(range(len(choices)))
-        self.each = Categorical(0)
+        self.size, self.count = sum(choices), len(choices)
+        self.each = Categorical(max(choices))
+        real = (np.arange(max(choices)) < np.array(choices)[:, None]).reshape(-1)
+        self.padded = not real.all()
+        self.sources = Tensor(np.cumsum(real) - 1, ms.int32)
+        self.places = Tensor(np.flatnonzero(real), ms.int32)
+        self.padding = Tensor(np.where(real, 0.0, 2 * FORBIDDEN), ms.float32)
 
-    def _part(self, logits: Tensor, k: int) -> Tensor:
-        return logits[:, self.bounds[k] : self.bounds[k + 1]]
+    def _rows(self, logits: Tensor) -> Tensor:
+        if self.padded:
+            logits = ops.gather(logits, self.sources, 1) + self.padding
+        return logits.reshape(-1, self.each.size)
 
     def mode(self, logits: Tensor) -> Tensor:
-        return ops.stack([best(self._part(logits, k)) for k in self.parts], 1)
+        return best(self._rows(logits)).reshape(-1, self.count)
 
     def sample(self, logits: Tensor, random: RandomStream) -> Tensor:
-        return self.mode(logits - ops.log(-ops.log(random.uniform(logits.shape))))
+        return self.each.sample(self._rows(logits), random).reshape(-1, self.count)
 
     def log_prob(self, logits: Tensor, action: Tensor) -> Tensor:
-        return ops.stack([self.each.log_prob(self._part(logits, k), action[:, k]) for k in self.parts]).sum(0)
+        return self.each.log_prob(self._rows(logits), action).reshape(-1, self.count).sum(1)
 
     def entropy(self, logits: Tensor) -> Tensor:
-        return ops.stack([self.each.entropy(self._part(logits, k)) for k in self.parts]).sum(0)
+        return self.each.entropy(self._rows(logits)).reshape(-1, self.count).sum(1)
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return ops.concat([self.each.probabilities(self._part(logits, k)) for k in self.parts], 1)
+        probabilities = self.each.probabilities(self._rows(logits)).reshape(logits.shape[0], -1)
+        return ops.gather(probabilities, self.places, 1) if self.padded else probabilities
 
 
 class Gaussian(nn.Cell):

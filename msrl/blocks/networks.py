@@ -115,20 +115,25 @@ def _width_of(model: nn.Cell, *shapes: tuple[int, ...]) -> int:
         raise UsageError(f"model must be a mindspore.nn.Cell, not {type(model).__name__}.")
     try:
         output = model(*(ops.zeros((2, *shape), ms.float32) for shape in shapes))
+        if not isinstance(output, Tensor):
+            raise TypeError(f"it returned a {type(output).__name__}.")
         output.asnumpy()
-    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         takes = " and ".join(str(["batch", *shape]) for shape in shapes)
         raise UsageError(f"The model must turn float32 {takes} into one tensor, but: {reason}") from error
     if output.ndim != 2 or output.shape[0] != 2:
         raise UsageError(f"The model must return [batch, width], but gave {output.shape} for a batch of 2.")
+    if output.dtype != ms.float32:
+        raise UsageError(f"The model must return float32, but gave {output.dtype}.")
     return int(output.shape[1])
 
 
 class Network(nn.Cell):
     """Observations [B, ...], and actions [B, action_size] if it takes them, to outputs [B, outputs].
 
-    A user's `model` replaces the built-in layers, and gets a linear head unless it has the right width.
+    A user's `model` replaces the built-in layers, and gets a linear head unless it has the right width
+    and weights of its own.
     """
 
     def __init__(
@@ -150,7 +155,8 @@ class Network(nn.Cell):
             self.layers = architecture.mlp(width + action_size, outputs, gain)
         else:
             width = _width_of(model, self.inputs.shape, *([(action_size,)] if action_size else []))
-            self.layers = None if width == outputs else architecture.dense(width, outputs, gain)
+            complete = width == outputs and model.trainable_params()
+            self.layers = None if complete else architecture.dense(width, outputs, gain)
 
     def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
         x = self.inputs(obs)

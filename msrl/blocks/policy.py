@@ -13,6 +13,11 @@ from msrl.blocks.random import RandomStream
 Fields = dict[str, Tensor]
 
 
+def bounded(actions: ActionSpec) -> np.ndarray:
+    """Which continuous actions have both bounds. Some spaces write the largest float for none."""
+    return np.maximum(np.abs(actions.low), np.abs(actions.high)) < 1e30
+
+
 class Policy(nn.Cell):
     """Chooses actions. Called, it gives the greedy ones in the environment's units.
 
@@ -27,8 +32,8 @@ class Policy(nn.Cell):
         self.continuous = actions.kind == "continuous"
         self.action_size = actions.shape[0] if self.continuous else sum(actions.choices)
         if self.continuous:
-            bounded = np.isfinite(actions.low) & np.isfinite(actions.high)
-            low, high = np.where(bounded, actions.low, -1.0), np.where(bounded, actions.high, 1.0)
+            scaled = bounded(actions)
+            low, high = np.where(scaled, actions.low, -1.0), np.where(scaled, actions.high, 1.0)
             self.centre = Tensor((high + low) / 2, ms.float32)
             self.radius = Tensor((high - low) / 2, ms.float32)
             self.low = Tensor(actions.low, ms.float32)

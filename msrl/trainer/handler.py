@@ -35,7 +35,7 @@ class MSRL(nn.Cell):
     """A run's environments, actor, learner and buffer. A Trainer gives only the parts that it uses.
 
     The actor is a Cell called with a phase and the arguments of `agent_act`; the learner is one called with
-    the arguments of `agent_learn`.
+    the arguments of `agent_learn`. `settings` and `seed` are what the parts were made with.
     """
 
     def __init__(
@@ -46,12 +46,18 @@ class MSRL(nn.Cell):
         actor: nn.Cell | None = None,
         learner: nn.Cell | None = None,
         buffer: nn.Cell | None = None,
+        settings: Any = None,
+        seed: int = 0,
     ) -> None:
         super().__init__()
+        self.settings = settings
+        self.seed = seed
         self.env: Any = env
         self.eval_env: Any = eval_env
         self.actor: Any = actor
         self.learner: Any = learner
+        # State is named by its first path. This one stays in a run that is saved without its buffer.
+        self.statistics: Any = getattr(buffer, "statistics", None)
         self.buffer: Any = buffer
 
     def agent_act(self, phase: int, *inputs: Any) -> Any:

@@ -14,8 +14,10 @@ from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import variable
+from msrl.errors import UsageError
 
 _LEAST_ERROR = 1e-6
+_MOST_ROWS = 1_000_000_000  # sums of two row numbers must fit in int32
 
 
 class ReplayBuffer(nn.Cell):
@@ -52,7 +54,12 @@ class ReplayBuffer(nn.Cell):
         else:
             columns |= {"obs": Column.for_observations(spec), "next_obs": Column.for_observations(spec)}
             image_bytes = 0
-        require_memory(self.rows * row_bytes(columns) + image_bytes, f"A replay buffer of {capacity:,} rows")
+        what = f"A replay buffer with buffer_size={capacity:,}"
+        require_memory(self.rows * row_bytes(columns) + image_bytes, what)
+        if self.rows > _MOST_ROWS:
+            raise UsageError(f"{what} is too long: it can hold {_MOST_ROWS:,} transitions.")
+        what = f"Reading batch_size={batch_size:,} rows with n_step={n_step}"
+        require_memory(batch_size * (n_step * row_bytes(columns) + 2 * math.prod(spec.shape)), what)
         self.table = Table(self.rows, columns)
         self.frames = FrameStore(spec, slots, n_envs) if lone_image else None
         self.cursor = variable(0, np.int32)
@@ -134,7 +141,7 @@ class ReplayBuffer(nn.Cell):
         return (self.cursor - rows + (self.rows - 1)) % self.rows // self.n_envs
 
     def _n_step_return(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The discounted reward [B] and number [B] of up to n steps, cut where the episode or the data end."""
+        """The discounted reward [B] and number [B] of up to n steps, cut at the episode's or data's end."""
         window = self.table.read(((rows.reshape(-1, 1) + self.ahead * self.n_envs) % self.rows).reshape(-1))
         new_episode = ops.logical_and(window["first"].reshape(-1, self.n_step) > 0.0, self.ahead > 0)
         cut = ops.logical_or(new_episode, self.ahead > self._newer_steps(rows).reshape(-1, 1))

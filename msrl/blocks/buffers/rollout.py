@@ -5,8 +5,9 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.buffers.statistics import EpisodeStatistics
-from msrl.blocks.buffers.table import Column, Table
+from msrl.blocks.buffers.table import Column, Table, row_bytes
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import clear, variable
 
@@ -26,8 +27,10 @@ class RolloutBuffer(nn.Cell):
             "action": Column(env.action_spec.shape, env.action_spec.dtype),
             "terminated": Column(dtype=bool),
             "truncated": Column(dtype=bool),
-        }
-        self.table = Table(self.capacity, columns | {name: Column() for name in ("reward", *extras)})
+        } | {name: Column() for name in ("reward", *extras)}
+        what = f"A rollout with n_steps={n_steps:,} and n_envs={env.n_envs:,}"
+        require_memory(2 * self.capacity * row_bytes(columns), what)  # `sample` copies it
+        self.table = Table(self.capacity, columns)
         self.size = variable(0, np.int32)
         self.statistics = EpisodeStatistics(env.n_envs)
         self.envs = Tensor(np.arange(env.n_envs), ms.int32)

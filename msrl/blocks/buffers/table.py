@@ -10,7 +10,6 @@ from mindspore import Tensor, nn, ops
 from numpy.typing import DTypeLike
 
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import zeros
 
@@ -51,7 +50,6 @@ class Table(nn.Cell):
 
     def __init__(self, rows: int, columns: dict[str, Column]) -> None:
         super().__init__()
-        require_memory(rows * row_bytes(columns), f"A buffer of {rows:,} rows")
         plain = {name: column for name, column in columns.items() if not column.pixels}
         self.names = tuple(plain)
         self.widths = tuple(column.floats for column in plain.values())
