@@ -45,6 +45,9 @@ class AlgorithmSettings(Settings):
     max_grad_norm: Real | None = Field(None, gt=0, description="Limit of the gradients' joint norm")
     net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
     activation: Literal["relu", "tanh", "elu", "silu"] = Field("relu", description="Of the hidden layers")
+    scale_observations: bool = Field(
+        False, description="Take a Box's bounded entries to the range from -1 to 1"
+    )
 
     @field_validator("net_arch")
     @classmethod
@@ -80,7 +83,9 @@ class Setup:
         if (critic := self._models.get("critic")) is not None and critic is self._models.get("critic2"):
             raise UsageError("critic and critic2 must be two Cells: the same one twice is only one opinion.")
         rng = np.random.default_rng(seed_sequence(seed, "weights"))
-        self._architecture = Architecture(settings.net_arch, settings.activation, rng, orthogonal)
+        self._architecture = Architecture(
+            settings.net_arch, settings.activation, rng, orthogonal, settings.scale_observations
+        )
 
     def network(self, role: str, outputs: int, *, action_size: int = 0, gain: float = 1.0) -> nn.Cell:
         """A network for `role`: the user's model for it, or else built-in layers."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import mindspore as ms
 import numpy as np
+from gymnasium.spaces import Box
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.spaces import ObservationSpec
@@ -16,6 +17,7 @@ ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 _LARGE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL_CNN = ((16, 3, 1), (32, 3, 2))
 _SMALLEST_LARGE_IMAGE = 36
+_NO_BOUND = 1e30  # environments write the largest float for infinity
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Architecture:
     activation: str
     rng: np.random.Generator
     orthogonal: bool = False
+    scale_observations: bool = False
 
     def _weights(self, shape: tuple[int, ...], gain: float) -> dict[str, Tensor]:
         rows, fan_in = shape[0], math.prod(shape[1:])
@@ -67,15 +70,29 @@ class Architecture:
 
 
 class Inputs(nn.Cell):
-    """An observation as a network takes it: float32, pixels from 0 to 1, without the action mask."""
+    """An observation as a network takes it: float32, pixels from 0 to 1, without the action mask.
 
-    def __init__(self, spec: ObservationSpec) -> None:
+    `by_bounds` also takes each bounded entry of a Box to the range from -1 to 1.
+    """
+
+    def __init__(self, spec: ObservationSpec, by_bounds: bool = False) -> None:
         super().__init__()
         self.lone_image = len(spec.shape) == 3
         self.masked = spec.mask_size > 0
         self.shape = spec.shape if self.lone_image else (spec.shape[0] - spec.mask_size,)
         self.pixels = sum(math.prod(image) for image in spec.images)
-        if self.pixels and not self.lone_image:
+        self.scale = self.centre = None
+        if by_bounds:
+            if self.pixels or not isinstance(spec.space, Box):
+                raise UsageError(f"scale_observations needs a Box that is no image, not {spec.space}.")
+            low, high = spec.space.low.ravel().astype(float), spec.space.high.ravel().astype(float)
+            bounded = (low < high) & (np.maximum(-low, high) < _NO_BOUND)
+            low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+            self.centre, self.scale = (
+                Tensor((low + high) / 2, ms.float32),
+                Tensor(2 / (high - low), ms.float32),
+            )
+        elif self.pixels and not self.lone_image:
             self.scale = Tensor(np.where(np.arange(self.shape[0]) < self.pixels, 1 / 255, 1), ms.float32)
 
     def construct(self, obs: Tensor) -> Tensor:
@@ -83,7 +100,8 @@ class Inputs(nn.Cell):
             return obs.astype(ms.float32) * (1 / 255)
         if self.masked:
             obs = obs[:, : self.shape[0]]
-        return obs * self.scale if self.pixels else obs
+        obs = obs if self.centre is None else obs - self.centre
+        return obs if self.scale is None else obs * self.scale
 
 
 class ImageFeatures(nn.Cell):
@@ -147,7 +165,7 @@ class Network(nn.Cell):
         gain: float = 1.0,
     ) -> None:
         super().__init__()
-        self.inputs = Inputs(spec)
+        self.inputs = Inputs(spec, architecture.scale_observations)
         self.model = model
         self.images = ImageFeatures(spec, architecture) if spec.images and model is None else None
         if model is None:
