@@ -1,0 +1,78 @@
+"""A sweep's plot: the leaders' learning curves, and each configuration's score with its seeds."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from msrl.agent.statistics import half_width
+from msrl.blocks.storage.disk import writing
+from msrl.cli.curves import Curve, _draw, _literal
+from msrl.cli.sweep.race import Race, Standing
+
+_CURVES, _ROWS = 4, 20
+
+
+def draw(race: Race, standings: list[Standing], labels: list[str], file: Path) -> None:
+    plan = race.plan
+    scored = [(each, text) for each, text in zip(standings, labels, strict=True) if each.status != "failed"]
+    shown = [(each, textwrap.fill(_literal(text), 50)) for each, text in scored[:_ROWS]]
+    lines = max(text.count("\n") + 1 for _, text in shown)
+    figure = Figure(
+        figsize=(13, max(4.6, 1.2 + len(shown) * 0.16 * (lines + 1))), dpi=150, layout="constrained"
+    )
+    curves, scores = figure.subplots(1, 2, width_ratios=[3, 2])
+    titles = (name.rpartition(":")[2] for name in (plan.algorithm, plan.environment))
+    figure.suptitle(_literal(f"{' on '.join(titles)}, {len(plan.seeds)} seed{'s' * (len(plan.seeds) > 1)}"))
+    _draw_curves(curves, race, [each for each, _ in scored])
+    _draw_scores(scores, race, shown)
+    if len(scored) > _ROWS:
+        scores.set_title(f"The best {_ROWS} of {len(standings)}", fontsize="medium")
+    with writing(file):
+        figure.savefig(file)
+
+
+def _draw_curves(axes: Any, race: Race, standings: list[Standing]) -> None:
+    curves, means = [], []
+    for rank, (index, length, status) in enumerate(standings):
+        steps, returns = np.array(race.plan.marks[:length]), np.array(race.curves(index, length))
+        means += [returns.min(), returns.max()]
+        if rank < _CURVES:
+            band = half_width(returns) if len(returns) > 1 else None
+            curves.append(Curve(race.plan.environment, f"#{index}", [], steps, returns.mean(axis=0), band))
+        else:
+            axes.plot(steps, returns.mean(axis=0), color="0.75", linewidth=0.8, zorder=1)
+        if status == "stopped":
+            axes.plot(steps[-1], returns[:, -1].mean(), "x", color=_colour(rank), markersize=5)
+    _draw(axes, curves)
+    axes.set(xlabel="Environment steps (x: stopped there)", ylabel="Return in evaluation")
+    low, high = min(means), max(means)
+    if low < high:  # the band of a few seeds can be many times wider than all that happened
+        axes.set_ylim(low - 0.08 * (high - low), high + 0.08 * (high - low))
+
+
+def _draw_scores(axes: Any, race: Race, shown: list[tuple[Standing, str]]) -> None:
+    ticks = []
+    for rank, ((index, length, status), text) in enumerate(shown):
+        scores, colour = race.scores(index, length), _colour(rank)
+        half = half_width(scores) if len(scores) > 1 else None
+        face = colour if status == "finished" else "white"
+        axes.errorbar(
+            np.mean(scores), rank, xerr=half, fmt="o", color=colour, markerfacecolor=face, capsize=3
+        )
+        axes.plot(scores, [rank] * len(scores), "|", color="black", alpha=0.5, markersize=9)
+        ticks.append(text if status == "finished" else f"{text}\nstopped at {race.plan.marks[length - 1]:,}")
+        if rank and length != shown[rank - 1][0].length:  # scores compare only within a round
+            axes.axhline(rank - 0.5, color="0.6", linewidth=0.8, linestyle=":")
+    axes.set_yticks(range(len(shown)), ticks, fontsize="x-small")
+    axes.set_ylim(len(shown) - 0.5, -0.5)
+    what = "Last evaluation" if race.plan.score == "last" else "Mean evaluation"
+    axes.set_xlabel(f"{what}: mean, 95% interval, | a seed")
+    axes.grid(axis="x", alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _colour(rank: int) -> str:
+    return f"C{rank}" if rank < _CURVES else "0.5"

@@ -1,0 +1,140 @@
+"""A sweep's folder: its plan in sweep.json, its scores so far in scores.json, and its runs."""
+
+import dataclasses
+import json
+import reprlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+import msrl
+from msrl.blocks.storage.disk import CheckpointError, DamagedError, replace_text, writing
+from msrl.cli.sweep.race import Plan, Race
+from msrl.errors import UsageError
+
+#: Raise it when an older release would misread sweep.json or scores.json.
+FORMAT = 1
+_CONTENTS = ("scores.json", "results.csv", "best.yaml", "sweep.png", "runs")
+
+
+class SweepFolder:
+    """`create` and `open` take the lock, and set `race`. Only the process that has the lock writes here."""
+
+    race: Race
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.plan_file, self._scores_file = self.path / "sweep.json", self.path / "scores.json"
+        self._lock: Any = None
+
+    def __enter__(self) -> "SweepFolder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def run_path(self, configuration: int, seed: int | None = None) -> Path:
+        runs = self.path / "runs" / str(configuration)
+        return runs if seed is None else runs / f"seed-{seed}"
+
+    def holds_sweep(self) -> bool:
+        """Raises if the folder holds anything else."""
+        with writing(self.path):
+            if self.plan_file.exists():
+                self._read(self.plan_file)
+                return True
+            if names := sorted(file.name for file in self.path.glob("[!.]*")):
+                raise UsageError(
+                    f"{self.path} is no sweep's folder and is not empty (it holds {', '.join(names[:3])}). "
+                    "Choose a new or empty folder."
+                )
+        return False
+
+    def create(self, request: dict[str, Any], plan: Plan, overwrite: bool = False) -> None:
+        self._take()
+        if self.holds_sweep() and not overwrite:
+            raise UsageError(f"Another sweep has just been made in {self.path}. Choose another folder.")
+        with writing(self.path):
+            for old in (self.path / name for name in _CONTENTS):
+                if old.is_dir() and not old.is_symlink():
+                    shutil.rmtree(old)
+                else:
+                    old.unlink(missing_ok=True)
+        content = {"msrl": msrl.__version__, "request": request, "plan": dataclasses.asdict(plan)}
+        replace_text(self.plan_file, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+        self.race = Race(plan)
+
+    def open(self, request: dict[str, Any]) -> None:
+        """The stored plan holds, even if a recipe or a default has changed since."""
+        self._take()
+        stored = self._read(self.plan_file)
+        try:
+            self.race, asked = Race(Plan(**stored["plan"])), dict(stored["request"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedError(f"{self.plan_file} is damaged: {error!r}.") from None
+        if clashes := list(_differences(asked, json.loads(json.dumps(request)))):
+            raise UsageError(
+                f"{self.path} holds another sweep: {'; '.join(clashes[:3])}. "
+                "Use its values, or choose another folder."
+            )
+        if self._scores_file.exists():
+            try:
+                scores = self._read(self._scores_file)
+                for run in scores["runs"]:
+                    self.race.returns[run["configuration"], run["seed"]] = list(map(float, run["returns"]))
+                self.race.failures = {each["configuration"]: each["error"] for each in scores["failures"]}
+            except (DamagedError, KeyError, TypeError, ValueError) as error:
+                raise DamagedError(
+                    f"{self._scores_file} is damaged. Delete it and resume: the runs have the scores too."
+                ) from error
+
+    def save_scores(self) -> None:
+        race = self.race
+        content = {
+            "format": FORMAT,
+            "steps": race.plan.marks,
+            "runs": [
+                {"configuration": c, "seed": s, "returns": r} for (c, s), r in sorted(race.returns.items())
+            ],
+            "failures": [{"configuration": c, "error": text} for c, text in sorted(race.failures.items())],
+        }
+        replace_text(self._scores_file, json.dumps(content) + "\n")
+
+    def _take(self) -> None:
+        lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise UsageError(f"{self.path} is in use by a sweep that is running.") from None
+        self._lock = lock
+
+    @staticmethod
+    def _read(file: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(file.read_bytes())
+        except OSError as error:
+            raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
+        except ValueError as error:
+            raise DamagedError(f"{file} is damaged: {error}.") from None
+        if not isinstance(content, dict) or type(content.get("format")) is not int:
+            raise CheckpointError(f"{file} was not written by msrl: it has no format number.")
+        if content["format"] > FORMAT:
+            raise CheckpointError(
+                f"{file} has format {content['format']}, from a newer msrl. "
+                f"This one reads up to {FORMAT}: upgrade it."
+            )
+        return content
+
+
+def _differences(old: Any, new: Any, name: str = "") -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _differences(old.get(key, ...), new.get(key, ...), f"{name} {key}".strip())
+    elif old != new:
+        there, here = ("not given" if value is ... else reprlib.repr(value) for value in (old, new))
+        yield f"{name} is {there} there and {here} here"
