@@ -1,8 +1,6 @@
 """The Agent: an algorithm, an environment and a run's folder. It is a thin layer over `Trainer.train`."""
 
 import copy
-import math
-import numbers
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from msrl.agent import catalogue
 from msrl.agent.device import select_device
 from msrl.agent.keeper import Keeper
 from msrl.agent.naming import Environment, default_folder, title_of
-from msrl.agent.pacing import Evaluation, Goal
+from msrl.agent.pacing import Evaluation, Goal, check_plan
 from msrl.agent.player import PathLike, Player
 from msrl.agent.progress import Progress
 from msrl.agent.stored import as_path, find_set
@@ -158,14 +156,10 @@ class Agent(Player):
         nothing. It stops sooner at an evaluation of `target_return` or more. `eval_every` (0: never) and
         `save_every` count steps, and change nothing that is learnt.
         """
-        total = self.settings.total_steps
-        step = total if step is None else whole_number("step", step)
-        every = (
-            max(total // _EVALUATIONS, 1) if eval_every is None else whole_number("eval_every", eval_every)
-        )
-        save_every = None if save_every is None else whole_number("save_every", save_every, least=1)
-        listed = CallbackManager(callbacks).callbacks
-        _check_target(target_return, evaluates=bool(every or listed))
+        listed, total = CallbackManager(callbacks).callbacks, self.settings.total_steps
+        check_plan(step, target_return, eval_every, save_every, own_evaluation=bool(listed))
+        step = int(total if step is None else step)
+        every = max(total // _EVALUATIONS, 1) if eval_every is None else int(eval_every)
         if self._closed:
             raise UsageError(
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
@@ -206,7 +200,7 @@ class Agent(Player):
             self._warned_of_schedule = True
             warnings.warn(
                 f"The learning rate falls to {s.learning_rate_final:g} at total_steps={s.total_steps:,}, so "
-                f"little is learnt from there to step {step:,}. For a longer run, set total_steps at its start.",
+                f"little is learnt from there to step {step:,}. Give a longer run its own total_steps.",
                 stacklevel=3,
             )
 
@@ -249,12 +243,3 @@ class Agent(Player):
 
 def _file_name(name: str | None) -> str | None:
     return Path(name).name if name and ".py:" in name else name
-
-
-def _check_target(target: Any, evaluates: bool) -> None:
-    if target is None:
-        return
-    if isinstance(target, bool) or not isinstance(target, numbers.Real) or math.isnan(target):
-        raise UsageError(f"target_return must be a number, not {target!r}.")
-    if not evaluates:
-        raise UsageError("target_return needs evaluations, and eval_every=0 turns them off.")

@@ -1,5 +1,7 @@
 """Choosing the device that MindSpore computes on."""
 
+import logging
+
 from msrl.callbacks.callback import whole_number
 from msrl.errors import UsageError, suggestion
 
@@ -30,6 +32,8 @@ def select_device(device: str = "CPU", device_id: int | None = None) -> None:
 
     if ms.get_context("device_target") == name and device_id in (None, ms.get_context("device_id")):
         return
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # it logs a long line for each library that it misses
     try:
         ms.set_device(name, device_id)
     except (RuntimeError, ValueError) as error:
@@ -37,3 +41,5 @@ def select_device(device: str = "CPU", device_id: int | None = None) -> None:
         if "Unsupported device target" in reason and name in _NEEDS:
             raise UsageError(f"MindSpore finds no {name} here. Install {_NEEDS[name]}.") from error
         raise UsageError(f"MindSpore cannot use the {name}; a process has one device. {reason}") from error
+    finally:
+        logging.disable(disabled)

@@ -8,7 +8,7 @@ from msrl.agent import catalogue
 from msrl.agent.agent import Agent
 from msrl.agent.naming import Environment
 from msrl.agent.player import PathLike, Player
-from msrl.agent.stored import as_path, find_set
+from msrl.agent.stored import as_path, environment_title, find_set
 from msrl.blocks.storage.network_file import load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -89,7 +89,7 @@ def _what_it_needs(run: RunFolder, env: Any, model: Any) -> tuple[type[Agent], E
         )
     if env is None and info["environment"] is None:
         raise UsageError(
-            f"{run.path} cannot name its environment ({info['extras'].get('environment_title', 'an object')}). "
+            f"{run.path} cannot name its environment ({environment_title(run)}). "
             "Give it again: msrl.load(path, env=...), or --env file.py:Class on the command line."
         )
     if model is None and (roles := info["extras"].get("models")):

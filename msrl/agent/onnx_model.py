@@ -18,6 +18,13 @@ _INPUT, _OUTPUT = "observation", "action"
 _TRACED_BATCH = 251
 
 
+class _SpelledOutElu(nn.ELU):
+    """The exporter has no Elu."""
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.relu(x) + (ops.exp(ops.minimum(x, 0.0)) - 1.0)  # MindSpore's alpha is always 1
+
+
 def _reciprocal_root(x: Tensor) -> Tensor:
     return ops.pow(x, -0.5)
 
@@ -33,6 +40,10 @@ def _without_rsqrt() -> Iterator[None]:
 
 
 def to_onnx(policy: nn.Cell, observations: ObservationSpec, actions: ActionSpec, scratch: Path) -> bytes:
+    """`policy` is a copy, which this changes."""
+    for _, cell in policy.cells_and_names():
+        if type(cell) is nn.ELU:
+            cell.__class__ = _SpelledOutElu
     example = Tensor(np.zeros((_TRACED_BATCH, *observations.shape), observations.dtype))
     with _without_rsqrt():
         ms.onnx.export(policy, example, file_name=str(scratch), input_names=[_INPUT])

@@ -1,12 +1,37 @@
 """The callbacks that say when an agent's training evaluates, and when it ends."""
 
+import math
+import numbers
 from time import monotonic
 from typing import Any
 
+from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks.storage.run_record import RunRecord
-from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+from msrl.errors import UsageError
 
 _EVALUATION_SHARE = 0.03  # of a run's time
+
+
+def check_plan(
+    step: Any, target: Any, eval_every: Any, save_every: Any, own_evaluation: bool = False
+) -> None:
+    """Refuse what `Agent.train` cannot do. With `own_evaluation`, a user's callback may evaluate."""
+    for name, value, least in [
+        ("step", step, 0),
+        ("eval_every", eval_every, 0),
+        ("save_every", save_every, 1),
+    ]:
+        if value is not None:
+            whole_number(name, value, least)
+    if step is not None and step > MAX_STEPS:
+        raise UsageError(f"A run can take at most {MAX_STEPS:,} steps, not {int(step):,}.")
+    if target is None:
+        return
+    if isinstance(target, bool) or not isinstance(target, numbers.Real) or math.isnan(target):
+        raise UsageError(f"target_return must be a number, not {target!r}.")
+    if eval_every == 0 and not own_evaluation:
+        raise UsageError("target_return needs evaluations, and eval_every=0 turns them off.")
 
 
 class Evaluation(Callback):

@@ -113,8 +113,8 @@ class Player:
         if seen.shape != mine.shape or shapes[0] != shapes[1]:
             made.close()
             raise UsageError(
-                f"The policy sees {mine.space} and acts in {self.action_spec.space}, but this environment has "
-                f"{made.observation_space} and {made.action_space}."
+                f"The policy sees {mine.space} and acts in {self.action_spec.space}, but this "
+                f"environment has {made.observation_space} and {made.action_space}."
             )
         return made
 

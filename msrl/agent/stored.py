@@ -15,6 +15,10 @@ def as_path(path: object, what: str) -> Path:
     return Path(path).expanduser().absolute()
 
 
+def environment_title(run: RunFolder) -> str:
+    return str(run.info["extras"].get("environment_title", run.info["environment"]))
+
+
 def find_set(path: Path, best: bool = False) -> tuple[RunFolder, CheckpointSet]:
     """A run and the intact, trained set that `path` means. Without any evaluation, the newest is the best."""
     if (path / "manifest.json").exists():

@@ -1,6 +1,7 @@
 """Learning curves from runs' folders. It imports no MindSpore."""
 
 import json
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from msrl.agent import extras
 from msrl.agent.statistics import half_width
+from msrl.agent.stored import environment_title
 from msrl.blocks.storage.disk import CheckpointError, warn, writing
 from msrl.blocks.storage.metrics import read_metrics
 from msrl.blocks.storage.run_folder import RunFolder
@@ -37,6 +39,7 @@ class Curve:
     x: np.ndarray
     mean: np.ndarray
     band: np.ndarray | None  # half the 95% interval of the mean over runs; None for one run
+    extent: tuple[float, float]  # the lowest and the highest point of any of the runs
 
 
 def _runs_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
@@ -97,7 +100,7 @@ def curves_of(runs: Sequence[RunFolder], metric: str = "return", x: str = "steps
         if (series := _series(run, metric, x)) is None:
             empty.append(str(run.path))
             continue
-        env = run.info["extras"].get("environment_title") or str(run.info["environment"])
+        env = environment_title(run)
         algorithm = run.info["algorithm"].rpartition(":")[2]
         groups[env, algorithm][json.dumps(run.settings(), sort_keys=True)].append((run.path, series))
     if not groups:
@@ -115,7 +118,8 @@ def curves_of(runs: Sequence[RunFolder], metric: str = "return", x: str = "steps
             ends = [xs[-1] for xs, _ in all_series]
             if min(ends) < 0.8 * max(ends):
                 warn(f"{label} is drawn as far as its shortest run goes: {paths[int(np.argmin(ends))]}.")
-            curves.append(Curve(env, label, list(paths), *combine(all_series)))
+            points = np.concatenate([ys for _, ys in all_series])
+            curves.append(Curve(env, label, list(paths), *combine(all_series), (points.min(), points.max())))
     return curves
 
 
@@ -149,8 +153,6 @@ def _literal(text: str) -> str:
 
 
 def _draw(axes: Any, curves: list[Curve]) -> None:
-    import textwrap
-
     from matplotlib.ticker import EngFormatter
 
     for index, curve in enumerate(curves):
@@ -169,6 +171,9 @@ def _draw(axes: Any, curves: list[Curve]) -> None:
         fontsize="small", title="mean and its 95% interval" if banded else None, title_fontsize="small"
     )
     axes.set_xlim(left=0)
+    low, high = min(curve.extent[0] for curve in curves), max(curve.extent[1] for curve in curves)
+    if low < high:  # the band of two or three runs can be many times as wide, and would flatten the curves
+        axes.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
     if axes.get_xlim()[1] >= 1000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)

@@ -41,10 +41,10 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Score runs in Gymnasium's own environment. Several are compared on the same episodes."""
-    from msrl.agent.stored import as_path, find_set
+    from msrl.agent.stored import as_path, environment_title, find_set
 
     found = [find_set(as_path(run, "RUN"), best) for run in runs]
-    titles = {run.info["extras"].get("environment_title", run.info["environment"]) for run, _ in found}
+    titles = {environment_title(run) for run, _ in found}
     if len(titles) > 1 and env is None:
         raise UsageError(
             f"These runs are for {' and '.join(sorted(titles))}. Choose one environment with --env."

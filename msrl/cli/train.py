@@ -10,7 +10,6 @@ import typer
 from msrl.cli import options
 from msrl.cli.options import count
 from msrl.cli.output import only_json, print_json, shell_path
-from msrl.errors import UsageError
 
 if TYPE_CHECKING:
     from msrl.agent.agent import TrainResult
@@ -58,17 +57,17 @@ def command(
     from msrl.agent import catalogue
     from msrl.agent.device import device_name
     from msrl.blocks.envs.ids import canonical_id
+    from msrl.blocks.storage.run_folder import RunFolder
     from msrl.blocks.yaml_file import parse_assignments, read_yaml
 
-    # What can be refused without MindSpore is refused at once, and before --overwrite deletes anything.
+    # What can be refused without MindSpore is refused at once.
     algo = algo if ":" in algo else catalogue.algorithm_name(algo)
     env, device = canonical_id(env), device_name(device)
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
-    if save_every == 0:
-        raise UsageError("--save-every must be at least 1.")
-    if target_return is not None and eval_every == 0:
-        raise UsageError("--target-return needs evaluations, and --eval-every 0 turns them off.")
 
+    from msrl.agent.pacing import check_plan
+
+    check_plan(steps, target_return, eval_every, save_every)  # before --overwrite deletes anything
     with (
         only_json(json),
         catalogue.agent_class(algo)(
@@ -91,7 +90,7 @@ def command(
                 steps, target_return=target_return, eval_every=eval_every, save_every=save_every
             )
         except (KeyboardInterrupt, SystemExit):
-            saved = agent._keeper.run.checkpoints.newest(skip_parts=["buffer"])
+            saved = RunFolder(agent.path).checkpoints.newest(skip_parts=["buffer"])
             print(
                 f"Stopped; step {saved.extras['steps'] if saved else 0:,} is saved. "
                 f"Go on with: msrl train ... --out {shell_path(agent.path)} --resume",
@@ -108,6 +107,6 @@ def _summarize(result: "TrainResult") -> None:
     line = "Reached the target return" if result.stop_reason == "target_return" else "Done"
     line += f": {result.steps:,} steps in {result.seconds:,.1f} s."
     if result.eval_return is not None and result.best_return is not None:
-        line += f" Mean return {result.eval_return:,.2f} in the last evaluation, {result.best_return:,.2f} at best."
+        line += f" Last evaluation {result.eval_return:,.2f}, best {result.best_return:,.2f}."
     print(line)
     print(f"Evaluate it with: msrl eval {shell_path(result.path)}")

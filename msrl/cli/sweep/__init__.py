@@ -17,7 +17,7 @@ from msrl.errors import UsageError
 def command(
     algo: Annotated[str, typer.Argument(metavar="ALGO", help="A name from `msrl list`, or file.py:Class.")],
     env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")],
-    more_seeds: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,  # --seeds 0 1 2
+    more_seeds: Annotated[list[str] | None, typer.Argument(metavar="SEED", hidden=True)] = None,  # --seeds 0 1 2
     space: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The YAML search space. [default: only seeds vary]")
     ] = None,
@@ -75,10 +75,7 @@ def command(
     from msrl.cli.sweep.planning import Request, parse_seeds
     from msrl.cli.sweep.space import Space
 
-    if not all(importlib.util.find_spec(name) for name in ("ray", "pandas", "pyarrow", "matplotlib")):
-        raise UsageError(
-            'A sweep needs `pip install "ray[tune]" matplotlib` (in a checkout: `pip install ".[sweep]"`).'
-        )
+    _require_extra()
     if more_seeds and seeds is None:
         raise UsageError(f"Unexpected argument {more_seeds[0]!r}. A search space goes after --space.")
     if resume and overwrite:
@@ -121,6 +118,16 @@ def command(
         print_json(summary)
     else:
         report.show(summary)
+
+
+def _require_extra() -> None:
+    hint = '`pip install "ray[tune]" "pyarrow<26" matplotlib` (in a checkout: `pip install ".[sweep]"`)'
+    if not all(importlib.util.find_spec(name) for name in ("ray", "pandas", "pyarrow", "matplotlib")):
+        raise UsageError(f"A sweep needs {hint}.")
+    try:
+        importlib.import_module("pyarrow")  # from 26 on it refuses the NumPy that MindSpore needs
+    except ImportError as error:
+        raise UsageError(f"Ray Tune cannot be imported: {error}. A sweep needs {hint}.") from error
 
 
 def _run(folder: Any, resources: Any, engine: str | None) -> None:

@@ -1,0 +1,297 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from mindspore import nn
+
+import msrl
+from msrl.blocks.state import named_state, write
+from msrl.blocks.storage.disk import StorageWarning
+from msrl.blocks.storage.metrics import read_metrics
+from msrl.blocks.storage.run_folder import RunFolder, RunLockedError
+from msrl.callbacks import Callback
+from msrl.callbacks.loss import DivergedError
+
+
+class After(Callback):
+    """Calls `act(params)` after the third episode."""
+
+    def __init__(self, act):
+        self.act, self.count = act, 0
+
+    def episode_end(self, params):
+        self.count += 1
+        if self.count == 3:
+            self.act(params)
+
+
+def values(cell):
+    return {key: parameter.asnumpy().copy() for key, parameter in named_state(cell).items()}
+
+
+def assert_same(first, second):
+    assert first.keys() == second.keys()
+    assert [key for key in first if not np.array_equal(first[key], second[key])] == []
+
+
+def assert_rows_whole(agent):
+    rows = read_metrics(agent.path / "metrics.csv")
+    assert rows["episode"] == list(range(1, agent.trainer.episodes_done + 1))
+    assert rows["steps"][-1] == agent.steps and (np.diff(rows["steps"]) > 0).all()
+
+
+@pytest.fixture(scope="module")
+def spare(tmp_path_factory, small):
+    """Each test trains it on from wherever it is."""
+    cfg = {**small, "total_steps": 10**6}
+    agent = msrl.DQNAgent("CartPole-v1", exp_name=tmp_path_factory.mktemp("spare"), cfg=cfg)
+    agent.train(300, progress=False)
+    return agent
+
+
+def test_a_run_holds_what_it_was_and_what_it_did(unbroken):
+    result, path = unbroken.result, unbroken.path
+    assert (result.steps, result.stop_reason, result.engine) == (4000, "steps", "native")
+    info = json.loads((path / "run.json").read_text())
+    assert (info["algorithm"], info["environment"], info["seed"]) == ("DQN", "CartPole-v1", 3)
+    assert info["versions"]["msrl"] == msrl.__version__
+    assert type(unbroken.settings).resolve(path / "config.yaml") == unbroken.settings
+    assert RunFolder.open(path).settings().keys() == unbroken.settings.model_dump().keys()
+    assert list((path / "tensorboard").iterdir())
+    assert_rows_whole(unbroken)
+    rows = read_metrics(path / "metrics.csv")
+    scores = np.array(rows["eval_return"])
+    passes_a_twentieth = np.diff(np.array([0, *rows["steps"]]) // 200) > 0
+    assert (np.isfinite(scores) == passes_a_twentieth).all()
+    assert result.eval_return == pytest.approx(scores[-1])
+    assert result.best_return == pytest.approx(np.nanmax(scores))
+    assert unbroken.best.steps == rows["steps"][np.nanargmax(scores)]
+
+
+def test_best_is_another_policy_and_leaves_the_agent_alone(unbroken):
+    before = values(unbroken.trainer)
+    assert_same(values(unbroken.best.policy), values(msrl.load_policy(unbroken.path / "best").policy))
+    assert_same(values(unbroken.policy), values(msrl.load_policy(unbroken.path).policy))
+    unbroken.best.batch_evaluate(1, 1)
+    assert_same(before, values(unbroken.trainer))
+
+
+def test_stopping_moving_evaluating_and_saving_change_nothing(unbroken, small, tmp_path):
+    first = msrl.DQNAgent("CartPole-v1", seed=3, exp_name="实验 1", cfg=small, resume=True)
+    first.train(777, eval_every=0, save_every=100, progress=False)
+    first.train(1501, eval_every=0, progress=False)
+    assert first.steps == 1501
+    shutil.move(first.path, tmp_path / "搬 家")
+    second = msrl.load("搬 家")
+    assert type(second) is msrl.DQNAgent and second.steps == 1501
+    second.train(eval_every=1000, progress=False)
+    assert_same(values(second.trainer), values(unbroken.trainer))
+    assert_rows_whole(second)
+
+
+def test_a_checkpoint_goes_from_one_engine_to_the_other_and_ctrl_c_saves_on_the_way(spare):
+    start = spare.steps
+    other = msrl.load(spare.path, engine="graph")
+    with pytest.raises(KeyboardInterrupt):
+        other.train(10**5, After(lambda _: os.kill(os.getpid(), signal.SIGINT)), eval_every=0, progress=False)
+    assert other.trainer.engine_used == "graph" and start < other.steps <= start + 1500
+    with pytest.warns(
+        UserWarning, match=f"is from step {other.steps:,}, and this agent was at step {start:,}"
+    ):
+        assert spare.train(other.steps, progress=False).steps == other.steps
+    assert_same(values(spare.trainer.msrl), values(other.trainer.msrl))
+    spare.train(other.steps + 50, progress=False)
+    assert_rows_whole(spare)
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_and_the_agent_goes_on(spare, number, error):
+    episodes = spare.trainer.episodes_done
+    with pytest.raises(error):
+        spare.train(10**6, After(lambda _: os.kill(os.getpid(), number)), progress=False)
+    assert RunFolder.open(spare.path).checkpoints.newest().episode == episodes + 3
+    spare.train(spare.steps + 50, progress=False)
+    assert_rows_whole(spare)
+
+
+def test_a_nan_leaves_the_good_checkpoint_and_training_goes_back_to_it(spare):
+    start, good = spare.steps, values(spare.policy)
+    weight = spare.policy.trainable_params()[0]
+    with pytest.raises(DivergedError, match="NaN"):
+        spare.train(10**6, After(lambda _: write(weight, np.full(weight.shape, np.nan))), progress=False)
+    assert_same(values(msrl.load_policy(spare.path).policy), good)
+    assert spare.train(start, progress=False).steps == start
+    assert_same(values(spare.policy), good)
+    assert_rows_whole(spare)
+
+
+def test_an_environments_exception_arrives_and_loses_no_checkpoint(doorman, doors, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="hinge"):
+        patch.setattr(doors, "broken", True)
+        doorman.train(3000, progress=False)
+    assert doorman.train(2000, progress=False).steps == doorman.steps == 2000
+
+
+def test_a_target_or_a_callback_stops_the_run(spare):
+    start = spare.steps
+    reached = spare.train(10**6, target_return=5, eval_every=100, progress=False)
+    assert reached.stop_reason == "target_return" and start < reached.steps <= start + 600
+    assert spare.train(10**6, target_return=5, progress=False).steps == reached.steps
+    missed = spare.train(reached.steps + 600, target_return=501, eval_every=100, progress=False)
+    assert (missed.stop_reason, missed.steps) == ("steps", reached.steps + 600)
+    stopped = spare.train(10**6, [After(lambda params: params.request_stop("enough"))], progress=False)
+    assert (stopped.stop_reason, stopped.episodes) == ("enough", missed.episodes + 3)
+
+
+def test_the_folder_is_locked_only_while_training(spare):
+    other = msrl.load(spare.path)
+
+    def intrude(params):
+        with pytest.raises(RunLockedError):
+            other.train(10**6)
+        with pytest.raises(RunLockedError):
+            msrl.DQNAgent("CartPole-v1", exp_name=spare.path, overwrite=True)
+        params.request_stop("refused")
+
+    assert spare.train(10**6, After(intrude), progress=False).stop_reason == "refused"
+    with RunFolder.open(spare.path) as run:
+        run.lock()
+    assert_rows_whole(spare)
+
+
+def test_progress_is_plain_lines_outside_a_terminal(spare, capsys):
+    goal = spare.steps + 2000
+    spare.train(goal)
+    out = capsys.readouterr().out
+    assert "Engine: native" in out and "\r" not in out and "\x1b" not in out
+    last = out.splitlines()[-1]
+    assert last.startswith(f"step {goal:,}  return ") and "steps/s" in last and last.endswith("0:00:00 left")
+    assert len(out.splitlines()) <= 13
+
+
+def test_a_run_without_its_buffer(spare, monkeypatch):
+    monkeypatch.setattr(spare._keeper._record, "save_buffer", False)
+    spare.train(spare.steps + 10, progress=False)
+    shutil.copytree(spare.path, "copy")
+    assert RunFolder.open("copy").checkpoints.newest().parts == ("state",)
+    again = msrl.load("copy", save_buffer=False)
+    assert again.train(0, progress=False).steps == spare.steps
+    assert again.trainer.msrl.buffer.size.asnumpy() == 0
+    assert_same(values(again.policy), values(spare.policy))
+
+
+def test_a_damaged_checkpoint_is_named_and_passed_over(spare):
+    earlier = spare.train(spare.steps + 10, progress=False).steps
+    spare.train(earlier + 10, progress=False)
+    shutil.copytree(spare.path, "copy")
+    (RunFolder.open("copy").checkpoints.newest().path / "state.bin").write_bytes(b"cut")
+    with pytest.warns(StorageWarning, match=r"state\.bin is damaged"):
+        assert msrl.load("copy").steps == earlier
+
+
+def test_a_trained_run_is_replaced_only_on_request(unbroken):
+    shutil.copytree(unbroken.path, "run")
+    with pytest.raises(ValueError, match="already holds a run"):
+        msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run")
+    with pytest.raises(ValueError, match=r"gamma is 0\.99 there and 0\.5 here"):
+        msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run", cfg={"gamma": 0.5}, resume=True)
+    with pytest.raises(ValueError, match="algorithm is 'DQN' there and 'PPO' here"):
+        msrl.PPOAgent("CartPole-v1", seed=3, exp_name="run", resume=True)
+    with pytest.raises(ValueError, match="unknown setting 'gama'"):
+        msrl.DQNAgent("CartPole-v1", exp_name="run", cfg={"gama": 0.5}, overwrite=True)
+    resumed = msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run", resume=True)
+    assert resumed.steps == 4000 and resumed.settings == unbroken.settings
+
+    assert msrl.PPOAgent("CartPole-v1", exp_name="run", overwrite=True).steps == 0
+    with pytest.raises(ValueError, match="holds another run"):
+        resumed.train(0)
+    assert msrl.A2CAgent("CartPole-v1", exp_name="run").steps == 0  # what never trained is no loss
+    with pytest.raises(ValueError, match="no trained checkpoint"):
+        msrl.load_policy("run")
+
+
+def test_without_a_name_each_agent_gets_its_own_folder():
+    names = [msrl.DQNAgent("CartPole-v1", resume=r).path for r in (False, False, True)]
+    runs = Path("runs").absolute()
+    assert names == [runs / "dqn-CartPole-v1-seed0", *[runs / "dqn-CartPole-v1-seed0-2"] * 2]
+
+
+def test_a_recipe_follows_the_id_also_of_an_instance():
+    recipe = msrl.DQNAgent("CartPole-v1").settings
+    assert recipe != type(recipe)() == msrl.DQNAgent("Blackjack-v1").settings
+    assert msrl.DQNAgent(env=gymnasium.make("CartPole-v1")).settings == recipe
+
+
+def test_load_asks_for_what_a_run_cannot_name(doorman, doors):
+    with pytest.raises(ValueError, match=r"msrl\.load\(path, env=\.\.\.\)"):
+        msrl.load(doorman.path)
+    assert_same(values(msrl.load(doorman.path, env=doors).policy), values(doorman.policy))
+    with pytest.raises(ValueError, match="does not fit"):
+        msrl.load(doorman.path, env="CartPole-v1")
+
+    own = msrl.DQNAgent("CartPole-v1", model=nn.Dense(4, 7))
+    own.train(0, progress=False)
+    with pytest.raises(ValueError, match=r"msrl\.load\(path, model=\.\.\.\)"):
+        msrl.load(own.path)
+    with pytest.warns(UserWarning, match="untrained"):
+        assert_same(values(msrl.load(own.path, model=nn.Dense(4, 7)).policy), values(own.policy))
+
+
+def test_a_warm_start_is_strict_reports_and_is_kept(unbroken):
+    student = msrl.C51Agent("CartPole-v1", cfg={"net_arch": unbroken.settings.net_arch})
+    with pytest.raises(ValueError, match="Nothing was loaded"):
+        student.load_weights(unbroken.path)
+    report = student.load_weights(unbroken.path, omit_keys=["net.layers.4"])
+    assert set(report.kept) >= {"net.layers.4.weight", "net.layers.4.bias"}
+    student.train(0, progress=False)
+    with pytest.warns(UserWarning, match="untrained"):
+        stored = msrl.load(student.path)
+    key = "net.layers.0.weight"
+    assert np.array_equal(values(stored.policy)[key], values(unbroken.policy)[key])
+    assert np.array_equal(values(stored.trainer.msrl.learner.target.net)[key], values(unbroken.policy)[key])
+
+
+def test_training_past_a_spent_learning_rate_warns_once(spare, monkeypatch, recwarn):
+    short = spare.settings.model_copy(update={"total_steps": 10, "learning_rate_final": 0.0})
+    monkeypatch.setattr(spare, "settings", short)
+    for _ in range(2):
+        spare.train(spare.steps + 5, eval_every=0, progress=False)
+    assert sum("total_steps=10" in str(warning.message) for warning in recwarn) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({}, "needs an environment"),
+        ({"env_id": "LunarLander-v2"}, "Use LunarLander-v3"),
+        ({"env_id": "Pendulum-v1"}, "These can: .*SAC"),
+        ({"env_id": "CartPole-v1", "seed": -1}, "seed must be"),
+        ({"env_id": "CartPole-v1", "device": "TPU"}, "no device 'TPU'"),
+        ({"env_id": "CartPole-v1", "engine": "fast"}, "no engine"),
+        ({"env_id": "CartPole-v1", "exp_name": ""}, "must be a path"),
+        ({"env_id": "CartPole-v1", "resume": True, "overwrite": True}, "Choose between"),
+        ({"env_id": "CartPole-v1", "cfg": {"buffer_size": 2e9, "n_step": 1, "frame_stack": 64}}, "memory"),
+    ],
+)
+def test_a_mistake_is_refused_and_leaves_no_folder(arguments, cause):
+    with pytest.raises(msrl.MsrlError, match=cause):
+        msrl.DQNAgent(**arguments)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"step": 1.5}, {"step": 10**10}, {"target_return": "high"}, {"target_return": 1, "eval_every": 0}],
+)
+def test_train_refuses_bad_arguments(spare, arguments):
+    steps = spare.steps
+    with pytest.raises(ValueError):
+        spare.train(**arguments)
+    assert spare.steps == steps

@@ -1,0 +1,74 @@
+import gymnasium
+import mindspore as ms
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+
+import msrl
+from msrl.agent.export import ExportError
+from msrl.blocks.state import named_state, write
+
+VECTOR, IMAGE = Box(-3, 3, (4,)), Box(0, 255, (10, 12, 3), np.uint8)
+LOPSIDED = Box(np.float32([0, -5]), np.float32([10, -1]))
+NORMALIZED = {"normalize_observations": True}
+
+
+class Spaces(gymnasium.Env):
+    def __init__(self, observations, actions, mask=0):
+        self.observation_space, self.action_space, self.mask = observations, actions, mask
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {"action_mask": [1] * self.mask} if self.mask else {}
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "cfg"),
+    [
+        ("DQN", Spaces(IMAGE, Discrete(4)), {"dueling": True, "buffer_size": 100}),
+        ("C51", Spaces(Discrete(9), Discrete(5), mask=5), {}),
+        ("PPO", Spaces(VECTOR, LOPSIDED), NORMALIZED),
+        ("A2C", Spaces(Dict(a=IMAGE, b=VECTOR), MultiDiscrete([2, 4]), mask=6), NORMALIZED),
+        ("SAC", Spaces(VECTOR, LOPSIDED), {"activation": "silu"}),
+        ("TD3", Spaces(VECTOR, LOPSIDED), {"activation": "elu"}),
+    ],
+)
+def test_exported_models_act_as_predict_does(algo, env, cfg):
+    agent, rng = msrl.supported_algo[algo](env=env, cfg=cfg), np.random.default_rng(0)
+    for key, parameter in named_state(agent.policy).items():  # so that actions vary, and statistics matter
+        if "moments" in key:
+            write(parameter, rng.uniform(0.2, 2, parameter.shape))
+        elif key.endswith("weight"):
+            write(parameter, rng.normal(0, 1.5 / np.prod(parameter.shape[1:]) ** 0.5, parameter.shape))
+    env.observation_space.seed(0)
+    masks = [np.arange(env.mask) != i % env.mask if env.mask else None for i in range(20)]
+    inputs = [(env.observation_space.sample(), mask) for mask in masks]
+    batch = np.stack([agent.encode(*each) for each in inputs])
+    expected = np.array([agent.predict(*each) for each in inputs])
+    assert len(np.unique(expected, axis=0)) > 1
+
+    file = agent.export("导 出/policy.onnx")
+    onnx.checker.check_model(onnx.load(file), full_check=True)
+    session = onnxruntime.InferenceSession(file)
+    graph = ms.nn.GraphCell(ms.load(str(agent.export("policy.mindir"))))
+    for rows in (1, 20):
+        assert session.run(["action"], {"observation": batch[:rows]})[0] == pytest.approx(
+            expected[:rows], abs=1e-4
+        )
+    # The tanh of MindSpore's runtime is good to about 4e-5, and the actions' range scales that.
+    assert graph(ms.Tensor(batch)).asnumpy() == pytest.approx(expected, abs=1e-3)
+
+
+class Unusual(ms.nn.Cell):
+    def construct(self, x):
+        return ms.ops.erfc(x)
+
+
+def test_what_cannot_be_written_is_an_error_and_no_file():
+    agent = msrl.DQNAgent("CartPole-v1", model=Unusual())
+    with pytest.raises(ExportError, match="Erfc"):
+        agent.export()
+    with pytest.raises(ValueError, match=r"\.onnx or \.mindir"):
+        agent.export("policy.pt")
+    assert not list(agent.path.glob("*policy*"))

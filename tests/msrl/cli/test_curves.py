@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from msrl.blocks.storage.run_folder import RunFolder
+from msrl.cli.curves import curves_of, find_runs, plot
+
+
+def make_run(path, rows, env="Maze-v0", **settings):
+    """`rows` are (steps, return, episodes ended)."""
+    RunFolder.create(
+        path, algorithm="DQN", environment=env, seed=0, settings={"gamma": 0.9, **settings}
+    ).close()
+    lines = ["steps,return,episodes_ended", *(",".join(map(str, row)) for row in rows)]
+    (path / "metrics.csv").write_text("\n".join(lines) + "\n")
+
+
+def test_seeds_make_one_curve_with_students_band(tmp_path):
+    for seed, (offset, stops) in enumerate([(0, (10, 100)), (1, (10, 40, 100)), (2, (5, 110))]):
+        make_run(tmp_path / f"study/{seed}", [(x, 2 * x + offset, 1) for x in stops])
+    make_run(tmp_path / "other", [(1, 5, 1)], gamma=0.5)
+    make_run(tmp_path / "elsewhere", [(1, 5, 1)], env="Cost-$5-$-v0")
+    file, (elsewhere, other, study) = plot([tmp_path, tmp_path / "other"], tmp_path / "图/curves.svg")
+    assert [c.label for c in (elsewhere, other, study)] == ["DQN", "DQN gamma=0.5", "DQN gamma=0.9 (3 runs)"]
+    assert (study.x[0], study.x[-1]) == (10, 100) and other.band is None
+    assert study.mean == pytest.approx(2 * study.x + 1)
+    assert study.band == pytest.approx(4.302653 / 3**0.5)
+    assert file.read_text().count("FillBetween") == 1
+
+
+def test_many_rows_are_averaged_by_their_episodes(tmp_path):
+    pattern = [(10, 3), (50, 1), (999, 0)]  # the last only repeats an earlier return
+    make_run(tmp_path, [(x, *pattern[x % 3]) for x in range(30_000)])
+    (curve,) = curves_of(find_runs([tmp_path]))
+    assert len(curve.x) == 100 and curve.mean == pytest.approx(np.full(100, 20), abs=0.3)
+
+
+def test_what_is_left_out_is_said(tmp_path):
+    make_run(tmp_path / "empty", [])
+    with pytest.raises(ValueError, match="no return to draw yet"):
+        curves_of(find_runs([tmp_path]))
+    make_run(tmp_path / "long", [(1, 1, 1), (100, 1, 1)])
+    make_run(tmp_path / "short", [(1, 1, 1), (10, 1, 1)])
+    with pytest.warns(UserWarning) as said:
+        curves_of(find_runs([tmp_path]))
+    assert "empty" in str(said[0].message) and "shortest run" in str(said[1].message)
+    with pytest.raises(ValueError, match="Did you mean return"):
+        curves_of(find_runs([tmp_path]), "retrun")
