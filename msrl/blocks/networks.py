@@ -110,7 +110,7 @@ class ImageFeatures(nn.Cell):
     def __init__(self, spec: ObservationSpec, architecture: Architecture) -> None:
         super().__init__()
         cnns, widths = zip(*map(architecture.cnn, spec.images), strict=True)
-        self.cnns = nn.CellList(cnns)
+        self.cnns = nn.CellList(list(cnns))
         self.shapes = tuple((-1, *image) for image in spec.images)
         self.bounds = (0, *np.cumsum([math.prod(image) for image in spec.images]).tolist())
         self.rest = math.prod(spec.shape) - spec.mask_size - self.bounds[-1]

@@ -13,7 +13,15 @@ from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import zeros
 
-_make_dict = ops.Primitive("make_dict")  # from keys and values; `dict(zip(...))` does not compile
+
+class _MakeDict(ops.Primitive):
+    """`dict(zip(keys, values))`, which does not compile. The operator alone does not run eagerly."""
+
+    def __call__(self, keys: tuple[str, ...], values: tuple[Tensor, ...]) -> Fields:
+        return dict(zip(keys, values, strict=True))
+
+
+_make_dict = _MakeDict("make_dict")
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,8 @@ class Table(nn.Cell):
 
     def write(self, rows: Tensor, fields: Fields) -> None:
         """Put `fields` [N, ...] into the int32 `rows` [N]. Fields without a column are left out."""
-        ops.scatter_update(self.floats, rows, ops.concat(map(ops.partial(_flat, fields), self.names), 1))
+        pieces = tuple(map(ops.partial(_flat, fields), self.names))
+        ops.scatter_update(self.floats, rows, ops.concat(pieces, 1))
         for i in range(len(self.image_names)):
             self.images[i].write(rows, fields[self.image_names[i]])
 
