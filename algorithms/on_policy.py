@@ -1,15 +1,18 @@
 """The on-policy loop: collect a rollout, estimate its advantages, learn from it, and drop it."""
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.parts import Setup
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
+from msrl.blocks.cluster import worker_seed
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.losses import advantages
 from msrl.blocks.normalizers import RewardNormalizer
@@ -24,6 +27,12 @@ class OnPolicySettings(ActorCriticSettings):
     n_steps: Count = Field(128, ge=1, le=1 << 20, description="Steps of each environment in a rollout")
     normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
     normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
+
+    @model_validator(mode="after")
+    def _observations_are_scaled_once(self) -> Any:
+        if self.normalize_observations and self.scale_observations:
+            raise ValueError("normalize_observations and scale_observations do one job: turn one off")
+        return self
 
     def rows_in_update(self) -> int:
         rollout = self.n_steps * self.n_envs
@@ -53,7 +62,7 @@ class OnPolicyTrainer(Algorithm):
         self.batch_size = s.rows_in_update()
         self.n_epochs, self.n_minibatches = getattr(s, "n_epochs", 1), self.rollout_size // self.batch_size
         self.rewards = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
-        self.shuffle = RandomStream(self.seed, "shuffle")
+        self.shuffle = RandomStream(worker_seed(self.seed), "shuffle")
         self.epoch = variable(0, np.int32)
         self.minibatch = variable(0, np.int32)
 
