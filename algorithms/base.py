@@ -10,7 +10,9 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl import algorithms
+from msrl.algorithms import workers
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
+from msrl.blocks import cluster
 from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.make import make_envs
@@ -64,9 +66,11 @@ class Algorithm(Trainer):
         s = cls.Settings.resolve(settings)
         if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
             raise UsageError(f"seed should be a whole number from 0, but it is {seed!r}.")
+        cluster.join()
+        own_seed = cluster.worker_seed(seed)
         how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
         with contextlib.ExitStack() as on_error:
-            train_env = make_envs(env, s.n_envs, seed, "train", workers=s.env_workers, **how)
+            train_env = make_envs(env, s.n_envs, own_seed, "train", workers=s.env_workers, **how)
             on_error.callback(train_env.close)
             cls._check_actions(train_env)
             eval_env = make_envs(env, s.eval_episodes if train_env.compiled else 1, seed, "eval", **how)
@@ -105,7 +109,7 @@ class Algorithm(Trainer):
         super().__init__(msrl, engine)
         self.settings: Any = msrl.settings
         self.seed = msrl.seed
-        self.n_envs = msrl.env.n_envs
+        self.n_envs, self.n_workers = msrl.env.n_envs, cluster.size()
         self.clip_reward = self.settings.clip_reward
         self.step_limit = variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
@@ -143,14 +147,18 @@ class Algorithm(Trainer):
 
     def train_one_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         """Mean loss, mean return, steps taken, and (episodes ended, their mean length, updates so far)."""
-        return self._episode() if self.host_loop else self._compiled_episode()
+        report = self._episode() if self.host_loop else self._compiled_episode()
+        return report if self.n_workers == 1 else workers.pooled(report)
 
     def _episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         going = self._begin()
         while going:
             action, choice = self._choose()
-            going = self._absorb(choice, self.msrl.env.advance(action))
+            going = self._absorb(choice, self._advance(self.msrl.env, action))
         return self._report()
+
+    def _advance(self, env: Any, action: Tensor) -> Tensors:
+        return env.advance_from_python(action) if self.host_loop else env.advance(action)
 
     @jit
     def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
@@ -207,10 +215,13 @@ class Algorithm(Trainer):
         return self._evaluation() if self.host_loop else self._compiled_evaluation()
 
     def _evaluation(self) -> Tensor:
-        self.msrl.eval_env.restart()
+        if self.host_loop:
+            self.msrl.eval_env.restart_from_python()
+        else:
+            self.msrl.eval_env.restart()
         going = self._begin_scoring()
         while going:
-            going = self._score(self.msrl.eval_env.advance(self._greedy()))
+            going = self._score(self._advance(self.msrl.eval_env, self._greedy()))
         return self.scores.mean()
 
     @jit
@@ -255,10 +266,15 @@ class Algorithm(Trainer):
     def trainable_variables(self) -> dict[str, nn.Cell]:
         return {"policy_net": self.policy}
 
+    def align_workers(self) -> None:
+        workers.check_alike(self)
+        cluster.copy_from_first(workers.shared_state(self))
+
     def state_loaded(self) -> None:
         """Call after writing saved state back. A host environment's cannot be saved, so it starts over."""
         if not self.msrl.env.compiled:
-            self.msrl.env.reseed(int(seed_sequence(self.seed, f"resume {self.steps}").generate_state(1)[0]))
+            entropy = seed_sequence(cluster.worker_seed(self.seed), f"resume {self.steps}")
+            self.msrl.env.reseed(int(entropy.generate_state(1)[0]))
             self.episode_statistics().forget_running()
 
     def close(self) -> None:

@@ -79,7 +79,7 @@ class OffPolicyTrainer(Algorithm):
         super().__init__(msrl, engine)
         s = self.settings
         self.statistics = EpisodeStatistics(self.n_envs)
-        self.by_episode = self.n_envs == 1
+        self.by_episode = self.n_envs == 1 and self.n_workers == 1  # workers must make equally many updates
         self.longest_call = _LONGEST_EPISODE_CALL if self.by_episode else _ROUND * self.n_envs
         self.learning_starts, self.train_freq = s.learning_starts, s.train_freq
         self.gradient_steps, self.prioritized = s.gradient_steps, s.prioritized_replay

@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import nn
 from pydantic import Field, field_validator
 
+from msrl.blocks.cluster import worker_seed
 from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
@@ -106,7 +107,7 @@ class Setup:
         require_memory(self._bytes, f"Training networks with net_arch={arch} on {rows:,} rows at once")
 
     def random(self, purpose: str) -> RandomStream:
-        return RandomStream(self.seed, purpose)
+        return RandomStream(worker_seed(self.seed), purpose)
 
     def check_models_used(self) -> None:
         """Refuse a model for a role that no network has."""

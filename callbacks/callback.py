@@ -54,6 +54,8 @@ class Callback:
     order = 0
     #: If set, Ctrl-C and SIGTERM wait for the end of the episode, and the `end` hooks run before the exit.
     defers_interrupts = False
+    #: If set, a run on several workers calls it on worker 0 alone.
+    first_worker_only = False
 
     def __enter__(self: _C) -> _C:
         return self

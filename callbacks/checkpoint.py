@@ -16,6 +16,8 @@ class CheckpointCallback(Callback):
     `<directory>/earlier-<n>/` at the first save. `save_at_end` also saves after the last episode.
     """
 
+    first_worker_only = True
+
     def __init__(
         self,
         save_per_episode: int = 10,

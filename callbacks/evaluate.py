@@ -6,6 +6,8 @@ from msrl.callbacks.callback import Callback, CallbackParam, whole_number
 class EvaluateCallback(Callback):
     """Every `eval_rate` episodes (0: never), evaluates, prints the score and sets `params.eval_result`."""
 
+    first_worker_only = True
+
     def __init__(self, eval_rate: int = 10) -> None:
         self.eval_rate = whole_number("eval_rate", eval_rate)
 

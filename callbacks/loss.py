@@ -27,6 +27,8 @@ def check_loss(params: CallbackParam) -> None:
 class LossCallback(Callback):
     """Prints every `print_rate` episodes (0: never). Raises DivergedError at any NaN or infinite loss."""
 
+    first_worker_only = True
+
     def __init__(self, print_rate: int = 1) -> None:
         self.print_rate = whole_number("print_rate", print_rate)
 

@@ -9,6 +9,7 @@ class TimeCallback(Callback):
     """Every `print_rate` episodes (0: never), prints their mean time without that of other callbacks."""
 
     order = -1
+    first_worker_only = True
 
     def __init__(self, print_rate: int = 1) -> None:
         self.print_rate = whole_number("print_rate", print_rate)

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, TypeVar
 from msrl import algorithms
 from msrl.agent import catalogue
 from msrl.agent.device import select_device
-from msrl.agent.keeper import Keeper
 from msrl.agent.naming import Environment, default_folder, title_of
 from msrl.agent.pacing import Evaluation, Goal, check_plan
 from msrl.agent.player import PathLike, Player
 from msrl.agent.progress import Progress
 from msrl.agent.stored import as_path, find_set
-from msrl.algorithms.parts import MAX_STEPS
+from msrl.agent.team import keeper_for
+from msrl.blocks import cluster
 from msrl.blocks.storage.network_file import LoadReport, load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.callback import Callback, whole_number
@@ -100,7 +100,9 @@ class Agent(Player):
         layers = cfg if isinstance(cfg, list) else [cfg]
         trainer = self._build(environment, [base, *layers], seed, model, engine, device, device_id)
         try:
-            path = path or default_folder(self.algorithm, environment.title, seed, resume=False).absolute()
+            if path is None:  # worker 0 chooses for all
+                new = cluster.rank() or default_folder(self.algorithm, environment.title, seed, resume=False)
+                path = Path(cluster.share(str(new))).absolute()
             self._attach(trainer, environment, path, identity, save_buffer)
             self._keeper.claim(resume, overwrite)
             if resume:
@@ -131,7 +133,7 @@ class Agent(Player):
     ) -> None:
         super().__init__(trainer, trainer.policy, environment, path)
         self.trainer, self.seed = trainer, trainer.seed
-        self._keeper = Keeper(path, trainer, identity, save_buffer)
+        self._keeper = keeper_for(path, trainer, identity, save_buffer)
         self._best: Player | None = None
         self._warned_of_schedule = self._closed = False
 
@@ -164,6 +166,8 @@ class Agent(Player):
             raise UsageError(
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
             )
+        if cluster.rank():
+            return TrainResult(self.path, **self._keeper.follow(listed))
         # Episodes in a host environment can cost as much as training does.
         thrifty = eval_every is None and target_return is None and not self.trainer.msrl.env.compiled
 
@@ -178,10 +182,10 @@ class Agent(Player):
                     MetricsCallback(record, attrgetter("others")),
                     SaveCallback(record, every_steps=save_every),
                 ]
-                self.trainer.train(MAX_STEPS, [*evaluation, *listed, goal, *keeping, shown])
+                self._keeper.train([*evaluation, *listed, goal, *keeping, shown])
             elif progress:
                 print(f"Nothing to train: the run in {self.path} is at step {record.steps:,}.", flush=True)
-        return TrainResult(
+        result = TrainResult(
             self.path,
             record.steps,
             record.episode,
@@ -192,6 +196,8 @@ class Agent(Player):
             self.trainer.engine_used,
             goal.reason or "callback",
         )
+        self._keeper.announce({key: value for key, value in vars(result).items() if key != "path"})
+        return result
 
     def _warn_of_schedule(self, step: int) -> None:
         s = self.settings

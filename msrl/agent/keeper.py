@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.blocks.storage.run_record import RunRecord, load_state
+from msrl.callbacks.callback import Callback
 
 _COLUMNS = ("episodes_ended", "length", "updates")  # the fourth result of an Algorithm's episode
 _MAY_CHANGE = ("env_workers", "eval_max_steps")  # neither changes what is learnt, or the state's layout
@@ -16,6 +18,8 @@ _MAY_CHANGE = ("env_workers", "eval_max_steps")  # neither changes what is learn
 
 class Keeper:
     """`identity` is what `RunFolder.create` takes to tell this run from another."""
+
+    record_class = RunRecord
 
     def __init__(self, path: Path, trainer: Any, identity: dict[str, Any], save_buffer: bool) -> None:
         self.run, self.trainer, self.save_buffer = RunFolder(path), trainer, save_buffer
@@ -48,6 +52,13 @@ class Keeper:
         finally:
             self.run.close()
 
+    def train(self, callbacks: list[Callback]) -> None:
+        """Within `training`: run episodes until a callback stops them."""
+        self.trainer.train(MAX_STEPS, callbacks)
+
+    def announce(self, result: dict[str, Any]) -> None:
+        """Tell the other workers, where there are any, how training ended."""
+
     def _lock(self) -> RunRecord:
         if self._record is not None and self.run.path.is_dir():
             self.run.lock()
@@ -57,7 +68,7 @@ class Keeper:
         self.run = RunFolder.create(self.run.path, **self._identity, resume=True)
         steps = self.trainer.steps
         weights = [(p, p.asnumpy().copy()) for p in named_state(self.trainer.policy).values()]
-        record = RunRecord(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
+        record = self.record_class(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
         if record.restored is None:
             # A first set gives an error something to go back to, and keeps a warm start's weights.
             record.steps = steps

@@ -40,4 +40,4 @@ def write(parameter: Parameter, value: ArrayLike) -> None:
     if ms.get_context("device_target") == "CPU":
         parameter.asnumpy()[...] = array
     else:
-        parameter.copy_(Tensor(array))
+        ops.assign(parameter, Tensor(array))  # `copy_` is documented for Ascend alone

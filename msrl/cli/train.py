@@ -66,10 +66,12 @@ def command(
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
 
     from msrl.agent.pacing import check_plan
+    from msrl.blocks.cluster import failing_together
 
     check_plan(steps, target_return, eval_every, save_every)  # before --overwrite deletes anything
     with (
         only_json(json),
+        failing_together(),
         catalogue.agent_class(algo)(
             env,
             seed=seed,

@@ -41,19 +41,19 @@ class _Context(ctypes.Structure):
     )
 
 
-def thread_count() -> int:
-    """`$MSRL_THREADS`, or a power of two that fits the cores that this process may use."""
+def thread_count(sharers: int = 1) -> int:
+    """`$MSRL_THREADS`, or a power of two that fits this process's part of the cores that it may use."""
     text = os.environ.get("MSRL_THREADS", "").strip()
     if not text:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(1 << (cores.bit_length() - 1), _MOST_DEFAULT_THREADS)
+        return min(1 << (max(cores // sharers, 1).bit_length() - 1), _MOST_DEFAULT_THREADS)
     if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
         raise UsageError(f"MSRL_THREADS should be a whole number from 1 to {_MOST_THREADS}, not {text!r}.")
     return int(text)
 
 
 def runtime_source() -> str:
-    return "\n".join(map(header, ["interface.h", "matrices.h", "threads.h", "runtime.h"]))
+    return "\n".join(map(header, ["interface.h", "matrices.h", "threads.h", "pacing.h", "runtime.h"]))
 
 
 def _type_of(tensor: Tensor) -> mindir.Type:

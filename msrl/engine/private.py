@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mindspore import JitConfig, Tensor, nn
+from mindspore._c_expression import set_cluster_exit_with_exception
 from mindspore.graph._parse import compile_config
 from mindspore.graph.api import _cell_graph_executor, _pynative_executor
 from mindspore.ops.operations._pyfunc_registry import get_pyfunc
@@ -49,3 +50,8 @@ def host_function(function_id: int) -> Callable[..., Any]:
 def finish_eager_work() -> None:
     """Wait for eager operators, which run in the background and may still write a Parameter."""
     _pynative_executor.sync()
+
+
+def mark_worker_failed() -> None:
+    """Leave the job without signing off, so that its scheduler ends the other workers."""
+    set_cluster_exit_with_exception()

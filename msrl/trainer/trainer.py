@@ -3,6 +3,8 @@
 import numbers
 import os
 import re
+import signal
+import threading
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,8 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
+from msrl.blocks import cluster
+from msrl.blocks.state import named_state
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.network_folder import Loaded, NetworkFolder, NothingSavedError
 from msrl.callbacks.callback import Callback, CallbackParam, whole_number
@@ -59,6 +63,13 @@ class Trainer(nn.Cell):
     def networks_loaded(self) -> None:
         """Called after networks were loaded from `.ckpt` files: the place to copy them to their targets."""
 
+    def align_workers(self) -> None:
+        """Called on each of several workers before they train. Gives them worker 0's networks."""
+        for network in self.__networks().values():
+            is_cell = isinstance(network, nn.Cell)
+            cluster.copy_from_first(named_state(network).values() if is_cell else [network])
+        self.networks_loaded()
+
     def train(
         self,
         episodes: int,
@@ -68,10 +79,19 @@ class Trainer(nn.Cell):
         """Restore the newest checkpoint in `ckpt_path`, if there is one, and run `episodes` more episodes."""
         episodes = whole_number("episodes", episodes)
         manager = CallbackManager(callbacks)
+        if cluster.rank():
+            manager = CallbackManager([each for each in manager.callbacks if not each.first_worker_only])
         params = CallbackParam(_own_folders=self._own_folders)
-        with Interrupts(partial(_interrupt, params) if manager.defers_interrupts else None) as interrupts:
-            if ckpt_path is not None:
+        defers = manager.defers_interrupts or cluster.size() > 1  # workers stop together
+        with (
+            Interrupts(partial(_interrupt, params) if defers else None) as interrupts,
+            cluster.failing_together(BaseException),
+        ):
+            if ckpt_path is not None and cluster.rank() == 0:
                 self.__restore(ckpt_path)
+            if cluster.size() > 1:
+                self.episodes_done, episodes = cluster.share([self.episodes_done, episodes])
+                self.align_workers()
             params.cur_episode = self.episodes_done
             params.episodes_num = self.episodes_done + episodes
             params.evaluate = partial(self.__score, interrupts)
@@ -99,8 +119,9 @@ class Trainer(nn.Cell):
 
     def __run_episodes(self, manager: CallbackManager, params: CallbackParam, interrupts: Interrupts) -> None:
         done, run_episode = self.episodes_done, self.train_one_episode
+        alone = cluster.size() == 1
         try:
-            while done < params.episodes_num and not params.stop_requested:
+            while done < params.episodes_num and not (params.stop_requested if alone else _any_stop(params)):
                 params.cur_episode, params.eval_result = done, None
                 manager.episode_begin(params)
                 _record(run_episode(), params)
@@ -160,6 +181,17 @@ class Trainer(nn.Cell):
 def _interrupt(params: CallbackParam, signal_name: str) -> None:
     params.interrupted = True
     params.request_stop(signal_name)
+
+
+def _any_stop(params: CallbackParam) -> bool:
+    """Whether any worker wants to stop. A signal that came to one of them goes to all."""
+    number = (signal.SIGINT if params.stop_reason == "SIGINT" else signal.SIGTERM) * params.interrupted
+    stop, number = cluster.gather([params.stop_requested, number], np.int32).max(0)
+    if number and not params.interrupted and threading.current_thread() is threading.main_thread():
+        signal.raise_signal(number)
+    if stop:
+        params.request_stop()
+    return bool(stop)
 
 
 def _record(result: Any, params: CallbackParam) -> None:

@@ -35,7 +35,7 @@ class HostBatch(EnvBatch):
     def __init__(self, runner: "Runner | WorkerPool", n_envs: int, seed: int, purpose: str) -> None:
         super().__init__(n_envs, runner.observation_spec, runner.action_spec, runner.max_episode_steps)
         self.purpose = purpose
-        self.restarter = _Restarter(runner)
+        self.runner, self.restarter = runner, _Restarter(runner)
         self.closer = weakref.finalize(self, runner.close)
         self.action_type = ms.float32 if self.action_spec.kind == "continuous" else ms.int32
         self.action_shape = (n_envs, *self.action_spec.shape)
@@ -58,12 +58,21 @@ class HostBatch(EnvBatch):
         ops.assign(self.obs, self.call_restart(self.everywhere)[0])
         ops.assign(self.first, self.everywhere)
 
+    def advance_from_python(self, action: Tensor) -> Outcome:
+        """`advance` outside a graph, and without PyFunc, which MindSpore offers for the CPU alone."""
+        actions = action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape)
+        return tuple(Tensor.from_numpy(array.copy()) for array in self.runner.step(actions))
+
+    def restart_from_python(self) -> None:
+        """`restart`, likewise."""
+        write(self.obs, self.restarter.restart())
+        write(self.first, np.ones(self.n_envs))
+
     def reseed(self, seed: int) -> None:
         self._wait()
         words = seed_sequence(seed, f"environments/{self.purpose}").generate_state(self.n_envs)
         self.restarter.seeds = (words >> 1).tolist()  # Some simulators take only a signed 32-bit seed.
-        write(self.obs, self.restarter.restart())
-        write(self.first, np.ones(self.n_envs))
+        self.restart_from_python()
 
     def close(self) -> None:
         try:

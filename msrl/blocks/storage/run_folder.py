@@ -26,7 +26,7 @@ from msrl.blocks.storage.disk import (
 from msrl.blocks.yaml_file import Layer, read_yaml, to_yaml
 from msrl.errors import UsageError
 
-_CONTENTS = ("config.yaml", "checkpoints", "best", "metrics.csv", "tensorboard")
+_CONTENTS = ("config.yaml", "checkpoints", "best", "metrics.csv", "tensorboard", "workers")
 _IDENTITY = ("algorithm", "environment", "seed")
 
 

@@ -51,7 +51,7 @@ class RunRecord:
         self.restored = run.checkpoints.newest()
         saved = self.restored.extras if self.restored else {}
         if self.restored:
-            load_state(trainer, self.restored)
+            self._restore(self.restored)
         self.episode: int = trainer.episodes_done
         self.steps: int = saved.get("steps", 0)
         self.seconds: float = saved.get("seconds", 0.0)
@@ -67,6 +67,9 @@ class RunRecord:
             ["eval_return"],
         )
         self._retire_later_sets()
+
+    def _restore(self, checkpoint: CheckpointSet) -> None:
+        load_state(self.trainer, checkpoint)
 
     def _moment(self) -> tuple[int, str | None, str]:
         return self.episode, self._best, json.dumps(self.extras)

@@ -1,0 +1,53 @@
+"""What an algorithm does between its compiled calls when a run has several workers."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, nn
+
+from msrl.blocks import cluster
+from msrl.blocks.normalizers import RunningMoments
+from msrl.blocks.random import RandomStream
+from msrl.blocks.state import named_state
+from msrl.errors import UsageError
+
+
+def _identities(cells: list[nn.Cell]) -> set[int]:
+    return {id(parameter) for cell in cells for parameter in named_state(cell).values()}
+
+
+def shared_state(trainer: Any) -> list[Parameter]:
+    """What is the same on every worker: networks, targets, optimisers, normalisers and counters."""
+    cells: list[nn.Cell] = [cell for _, cell in trainer.cells_and_names()]
+    handler = trainer.msrl
+    shared = [handler.actor, handler.learner, *(cell for cell in cells if isinstance(cell, RunningMoments))]
+    streams = [cell for cell in cells if isinstance(cell, RandomStream)]
+    chosen = _identities(shared) - _identities(streams)
+    return [trainer.step_limit, *(p for p in named_state(trainer).values() if id(p) in chosen)]
+
+
+def check_alike(trainer: Any) -> None:
+    """Workers that differ in any of these would come to wait for each other in different places."""
+    facts = {
+        "algorithm": type(trainer).__name__,
+        "settings": trainer.settings.model_dump_json(exclude={"env_workers", "env_kwargs"}),
+        "networks": [parameter.shape for parameter in shared_state(trainer)],
+        "number of stored steps": int(trainer.msrl.buffer.size.asnumpy()),
+    }
+    codes = cluster.gather([zlib.crc32(str(fact).encode()) >> 1 for fact in facts.values()], np.int32)
+    for worker, fact in np.argwhere(codes != codes[0]):
+        raise UsageError(
+            f"Worker {worker} differs from worker 0 in its {list(facts)[fact]}. "
+            "Start all workers with the same command and the same files."
+        )
+
+
+def pooled(report: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The result of `train_one_episode`, over the updates and the episodes of all workers."""
+    loss, mean_return, steps, (episodes, mean_length, updates) = report
+    own = [value.asnumpy() for value in (loss, episodes, mean_return, mean_length)]
+    losses, counts, returns, lengths = cluster.gather(own).T
+    weights = counts if counts.any() else None
+    mean_return, mean_length = (float(np.average(values, weights=weights)) for values in (returns, lengths))
+    return float(losses.mean()), mean_return, steps, (float(counts.sum()), mean_length, updates)
