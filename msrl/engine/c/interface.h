@@ -3,11 +3,19 @@
 
 typedef struct Context Context;
 
+/* Whether a block of code is faster with its bands on one thread or on several; see pacing.h. */
+#define PACE_SAMPLES 5
+typedef struct {
+  int alone, on_trial, samples;
+  int64_t last_visit, measure_from, intervals[PACE_SAMPLES], usual;
+} Pace;
+
 /* Strides count floats. */
 typedef struct {
   int (*enter)(int (*program)(Context *), Context *c);
   int (*call_host)(Context *c, int index);
-  void (*parallel)(void (*band)(Context *, long), Context *c, long parts);
+  void (*pace)(Pace *pace);
+  void (*parallel)(void (*band)(Context *, long), Context *c, long parts, int alone);
   void (*matmul)(long m, long n, long k, const float *a, long a_row, long a_step, const float *b, long b_step,
                  float *out, long out_row);
   void (*dots)(long m, long n, long k, const float *a, long a_row, const float *b, long b_column, float *out,

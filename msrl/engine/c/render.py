@@ -66,7 +66,10 @@ class _Renderer:
         return base if str(offset) == "0" else f"{base} + {offset}"
 
     def block(self, statements: list[Statement]) -> list[str]:
-        return [line for statement in statements for line in self.statement(statement)]
+        lines = [line for statement in statements for line in self.statement(statement)]
+        if any(isinstance(statement, Band) for statement in statements):
+            return ["static Pace pace;", "c->runtime->pace(&pace);", *lines]
+        return lines
 
     def inner(self, statements: list[Statement]) -> list[str]:
         return ["  " + line for line in self.block(statements)]
@@ -81,7 +84,7 @@ class _Renderer:
                     [x for k in s.kernels for x in self.kernel(k, s.parts)],
                 )
                 self.bands.append(_function(f"static void {name}(Context *c, long part)", calls))
-                return [f"c->runtime->parallel({name}, c, {s.parts});"]
+                return [f"c->runtime->parallel({name}, c, {s.parts}, pace.alone);"]
             case Check():
                 self.checks.append(s)
                 return [f"CHECK({self.pointer(s.indices)}, {s.indices.size}, {s.bound}, {len(self.checks)});"]

@@ -88,8 +88,8 @@ static void start_workers(long parts) {
   pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-static void parallel(void (*band)(Context *, long), Context *c, long parts) {
-  if (atomic_flag_test_and_set(&in_use)) { /* by a program on another Python thread */
+static void parallel(void (*band)(Context *, long), Context *c, long parts, int alone) {
+  if (alone || atomic_flag_test_and_set(&in_use)) { /* in use by a program on another Python thread */
     for (long part = 0; part < parts; part++) band(c, part);
     return;
   }

@@ -2,7 +2,7 @@
 
 from msrl.engine.ir import Program
 from msrl.engine.passes.bands import form_bands
-from msrl.engine.passes.copies import forward_copies, remove_dead_stores
+from msrl.engine.passes.copies import forward_copies, overwrite_dead_inputs, remove_dead_stores
 from msrl.engine.passes.fusion import fuse, keep_in_registers
 
 
@@ -11,5 +11,6 @@ def optimize(program: Program, threads: int) -> None:
     forward_copies(program)
     fuse(program)
     keep_in_registers(program)
+    overwrite_dead_inputs(program)
     if threads > 1:
         form_bands(program, threads)

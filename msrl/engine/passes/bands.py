@@ -8,7 +8,7 @@ from msrl.engine import ir
 from msrl.engine.ir import Band, Buffer, Kernel, Program, Role, Statement, View
 from msrl.engine.passes.grouping import Group, grouped
 
-_WORTH_A_THREAD = 8_000  # nanoseconds; a handover costs about one microsecond, and moving data costs more
+_WORTH_A_THREAD = 2_500  # nanoseconds; a handover costs half a microsecond, and moving data costs more
 _COSTLY = {"exp": 8, "log": 12, "tanh": 10, "sqrt": 5, "div": 3, "sin": 20, "cos": 20}
 
 

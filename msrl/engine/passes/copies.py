@@ -6,6 +6,8 @@ from msrl.engine import ir
 from msrl.engine.ir import Buffer, If, Kernel, Program, Role, Statement, View
 from msrl.engine.passes.lifetimes import Timeline
 
+_WORTH_REUSING = 1024  # elements
+
 
 def _discard(program: Program, statements: set[Statement]) -> None:
     for block in ir.all_blocks(program.body):
@@ -72,12 +74,43 @@ def forward_copies(program: Program) -> None:
             originals[copy] = original
             removed.add(statement)
     _discard(program, removed)
+    _rename(timeline, originals)
 
-    def forwarded(view: View) -> View:
-        return replace(view, buffer=originals[view.buffer]) if view.buffer in originals else view
+
+def _rename(timeline: Timeline, new_names: dict[Buffer, Buffer]) -> None:
+    def renamed(view: View) -> View:
+        return replace(view, buffer=new_names[view.buffer]) if view.buffer in new_names else view
 
     for statement in timeline.statements:
         if isinstance(statement, Kernel):
-            statement.stores = ir.rewrite_stores(statement.stores, forwarded)
+            statement.stores = ir.rewrite_stores(statement.stores, renamed)
         elif isinstance(statement, If):
-            statement.condition = forwarded(statement.condition)
+            statement.condition = renamed(statement.condition)
+
+
+def overwrite_dead_inputs(program: Program) -> None:
+    """Let a map write over an input that dies in it.
+
+    A bias and an activation then run in the cache lines that the matrix product has just filled.
+    """
+    timeline = Timeline(program)
+    reused: dict[Buffer, Buffer] = {}
+    for time, kernel in enumerate(timeline.statements):
+        if not isinstance(kernel, Kernel) or kernel.routine or kernel.size < _WORTH_REUSING:
+            continue
+        last = kernel.stores[-1]
+        target = last.target.buffer
+        assert target is not None
+        fresh = target.role is Role.TEMPORARY and timeline.writes[target] == [time]
+        if not fresh or last.combine or last.target.indices:
+            continue
+        for view in ir.loads(last):
+            source = view.buffer
+            if source is None or source.role is not Role.TEMPORARY or source is target:
+                continue
+            in_step = {v for v in ir.accesses(kernel.stores) if v.buffer is source} == {replace(last.target, buffer=source)}
+            alike = (source.dtype, source.size) == (target.dtype, target.size)
+            if in_step and alike and len(timeline.writes[source]) == 1 and timeline.span(source)[1] == time:
+                reused[target] = reused.get(source, source)
+                break
+    _rename(timeline, reused)
