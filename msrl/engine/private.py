@@ -18,15 +18,18 @@ from msrl.engine.errors import NativeUnavailable
 compile_config.JIT_ENABLE_AUGASSIGN_INPLACE = "0"
 
 
-def export(cell: nn.Cell, arguments: tuple[Tensor, ...]) -> tuple[Any, dict[str, Tensor]]:
+def export(
+    cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT"
+) -> tuple[Any, dict[str, Tensor]]:
     """The MindIR of `cell.construct`, and its Parameters by name.
 
-    `mindspore.export` would copy every Parameter into the model, a replay buffer included.
+    `mindspore.export` would copy every Parameter into the model, a replay buffer included. "LAX" is the
+    syntax of the graph engine.
     """
-    strict = JitConfig(jit_syntax_level="STRICT").jit_config_dict
+    config = JitConfig(jit_syntax_level=syntax).jit_config_dict
     try:
         graph_id, _ = _cell_graph_executor.compile(
-            cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=strict
+            cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=config
         )
     except (TypeError, ValueError, RuntimeError) as error:
         if "jit_syntax_level" not in str(error).lower():
