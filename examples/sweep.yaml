@@ -1,6 +1,6 @@
-# msrl sweep PPO CartPole-v1 --space examples/sweep.yaml --seeds 3 --samples 4
+# msrl sweep PPO CartPole-v1 --space examples/sweep.yaml --seeds 3 --samples 3
 #
-# Each point of the grid is tried with each random draw: here 2 x 4 configurations.
+# Each point of the grid is tried with each random draw: here 2 x 3 configurations.
 n_epochs: {grid: [4, 20]}
 learning_rate: {log_uniform: [1e-5, 1e-2]}
 gae_lambda: {uniform: [0.8, 1.0]}

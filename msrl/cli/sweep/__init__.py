@@ -17,7 +17,9 @@ from msrl.errors import UsageError
 def command(
     algo: Annotated[str, typer.Argument(metavar="ALGO", help="A name from `msrl list`, or file.py:Class.")],
     env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")],
-    more_seeds: Annotated[list[str] | None, typer.Argument(metavar="SEED", hidden=True)] = None,  # --seeds 0 1 2
+    more_seeds: Annotated[
+        list[str] | None, typer.Argument(metavar="SEED", hidden=True)
+    ] = None,  # --seeds 0 1 2
     space: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The YAML search space. [default: only seeds vary]")
     ] = None,
@@ -66,7 +68,7 @@ def command(
     It ends with a table, a plot and best.yaml, which `msrl train --config` takes.
     """
     from msrl.agent import catalogue
-    from msrl.agent.device import device_name
+    from msrl.agent.device import device_name, select_device
     from msrl.blocks.envs.ids import canonical_id
     from msrl.blocks.yaml_file import parse_assignments, read_yaml
     from msrl.cli.sweep import report
@@ -98,6 +100,12 @@ def command(
     )
     resources = Resources(address, jobs, cores, device_name(device))
     resources.check_reachable()
+
+    from msrl.engine.jit import resolve_engine  # the first import of MindSpore
+
+    engine = resolve_engine(engine)
+    if address is None:
+        select_device(resources.device)
     titles = (name.rpartition(":")[2] for name in (request.algorithm.lower(), request.environment))
     path = out or Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(["sweep", *titles])))
 
@@ -130,11 +138,9 @@ def _require_extra() -> None:
         raise UsageError(f"Ray Tune cannot be imported: {error}. A sweep needs {hint}.") from error
 
 
-def _run(folder: Any, resources: Any, engine: str | None) -> None:
+def _run(folder: Any, resources: Any, engine: str) -> None:
     from msrl.cli.sweep.cluster import connected
-    from msrl.engine.jit import resolve_engine
 
-    engine = resolve_engine(engine)
     try:
         with connected(resources) as scratch:
             from msrl.cli.sweep.tuning import tune_sweep  # Ray reads its switches as it is imported

@@ -20,6 +20,7 @@ from unittest import mock
 
 import psutil
 
+from msrl.cli.sweep import janitor
 from msrl.errors import UsageError
 
 _SWITCHES = {
@@ -27,7 +28,9 @@ _SWITCHES = {
     # DNS server, and even replaces a given 127.0.0.1 with that. A cluster's own addresses are not affected.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # as `msrl train` has; at Ray's 15, a run starves on a busy machine
     "RAY_TRAIN_ENABLE_V2_MIGRATION_WARNINGS": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",  # it prints a banner at any verbosity
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # each run keeps its own metrics
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",  # the sweep's state is in its folder, not in Tune's pickles
@@ -89,7 +92,8 @@ def connected(resources: Resources) -> Iterator[Path]:
                 _join(ray, resources.address, quiet)
             signal.signal(signal.SIGINT, handlers[signal.SIGINT])  # a graph call may have taken it
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            yield Path(scratch)
+            with janitor.on_guard(set(ours.children(recursive=True)) - earlier, scratch):
+                yield Path(scratch)
         finally:
             for number in handlers:  # a second Ctrl-C must not cut the clearing up short
                 signal.signal(number, signal.SIG_IGN)
@@ -97,9 +101,7 @@ def connected(resources: Resources) -> Iterator[Path]:
             try:
                 ray.shutdown()
             finally:
-                for process in started:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.kill()
+                janitor.end(started)
                 psutil.wait_procs(started, timeout=1)
                 for number, handler in handlers.items():
                     signal.signal(number, handler)

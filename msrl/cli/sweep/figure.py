@@ -35,22 +35,20 @@ def draw(race: Race, standings: list[Standing], labels: list[str], file: Path) -
 
 
 def _draw_curves(axes: Any, race: Race, standings: list[Standing]) -> None:
-    curves, means = [], []
-    for rank, (index, length, status) in enumerate(standings):
-        steps, returns = np.array(race.plan.marks[:length]), np.array(race.curves(index, length))
-        means += [returns.min(), returns.max()]
+    every = [np.array(race.curves(index, length)) for index, length, _ in standings]
+    extent = min(map(np.min, every)), max(map(np.max, every))
+    curves = []
+    for rank, ((index, length, status), returns) in enumerate(zip(standings, every, strict=True)):
+        steps, mean = np.array(race.plan.marks[:length]), returns.mean(axis=0)
         if rank < _CURVES:
             band = half_width(returns) if len(returns) > 1 else None
-            curves.append(Curve(race.plan.environment, f"#{index}", [], steps, returns.mean(axis=0), band))
+            curves.append(Curve(race.plan.environment, f"#{index}", [], steps, mean, band, extent))
         else:
-            axes.plot(steps, returns.mean(axis=0), color="0.75", linewidth=0.8, zorder=1)
+            axes.plot(steps, mean, color="0.7", linewidth=0.8, zorder=1)
         if status == "stopped":
-            axes.plot(steps[-1], returns[:, -1].mean(), "x", color=_colour(rank), markersize=5)
+            axes.plot(steps[-1], mean[-1], "x", color=_colour(rank), markersize=6)
     _draw(axes, curves)
     axes.set(xlabel="Environment steps (x: stopped there)", ylabel="Return in evaluation")
-    low, high = min(means), max(means)
-    if low < high:  # the band of a few seeds can be many times wider than all that happened
-        axes.set_ylim(low - 0.08 * (high - low), high + 0.08 * (high - low))
 
 
 def _draw_scores(axes: Any, race: Race, shown: list[tuple[Standing, str]]) -> None:

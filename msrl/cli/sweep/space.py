@@ -31,10 +31,16 @@ class Dimension:
     whole: bool
     place: str
 
-    def draw(self, rng: random.Random) -> Any:
-        share = rng.random()
+    def draws(self, count: int, seed: int) -> Iterator[Any]:
+        """Endless. Each `count` of them have one in each of `count` equal slices, so that a few cover all."""
+        rng = random.Random(f"{seed} {self.name}")  # its own: another line in the file does not move them
+        while True:
+            for part in rng.sample(range(count), count):
+                yield self._at((part + rng.random()) / count)
+
+    def _at(self, share: float) -> Any:
         if self.kind == "choice":
-            return self.values[int(share * len(self.values))]
+            return self.values[min(int(share * len(self.values)), len(self.values) - 1)]
         low, high = self.values
         top = high + self.whole  # a whole number owns the stretch up to the next
         value = low + share * (top - low) if self.kind == "uniform" else low ** (1 - share) * top**share
@@ -145,11 +151,10 @@ def points(dimensions: list[Dimension], samples: int | None, seed: int) -> list[
             f"The space has {size:,} configurations, and the limit is {MOST_CONFIGURATIONS:,}. "
             "Turn some grids into choices, or lower --samples."
         )
-    # A stream for each setting: adding a line to the file leaves the others' draws as they were.
-    streams = {each.name: random.Random(f"{seed} {each.name}") for each in drawn}
+    streams = {each.name: each.draws(wanted, seed) for each in drawn}
     draws: dict[str, dict[str, Any]] = {}
     for _ in range(wanted * _ATTEMPTS):
-        draw = {each.name: each.draw(streams[each.name]) for each in drawn}
+        draw = {name: next(stream) for name, stream in streams.items()}
         draws[json.dumps(draw)] = draw
         if len(draws) == wanted:
             break

@@ -43,7 +43,8 @@ def run_trial(task: dict[str, Any]) -> dict[str, Any]:
         except MsrlError as error:
             outcome = {"error": str(error)}
         except Exception as error:
-            outcome = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+            line = f"{type(error).__name__}: {error}".splitlines()[0]
+            outcome = {"error": line, "traceback": traceback.format_exc()}
     gc.collect()  # the next run in this process needs the replay buffer's room
     shown = [str(each.message) for each in caught if not issubclass(each.category, DeprecationWarning)]
     return {**outcome, "warnings": shown}

@@ -19,6 +19,7 @@ from msrl.cli.sweep.trial import run_trial
 from msrl.errors import MsrlError, UsageError
 
 _RETRIES = 2  # of a run whose worker died; it goes on from its checkpoint
+_RUNS_A_WORKER = 12  # MindSpore keeps what it has compiled, about 50 MB a run, until its process ends
 _DIED = f"Its worker died {_RETRIES + 1} times: out of memory, a crash in the environment, or a lost node."
 
 
@@ -33,10 +34,10 @@ class _Run(tune.Trainable):
 
 
 class _Rounds(tune.search.Searcher):
-    def __init__(self, folder: SweepFolder, resources: Resources, engine: str, most: int) -> None:
+    def __init__(self, folder: SweepFolder, resources: Resources, engine: str) -> None:
         super().__init__()
         self.folder, self.race, self.resources, self.engine = folder, folder.race, resources, engine
-        self.most = most
+        self.allowance = 0  # the runs that may yet go to the present workers
         self.obstacle: str | None = None
         self._given: dict[str, Job] = {}
         self._due = self.race.due()
@@ -48,7 +49,7 @@ class _Rounds(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         waiting = (job for job in self._due if job not in self._given.values())
-        job = None if self.obstacle or len(self._given) >= self.most else next(waiting, None)
+        job = None if self.obstacle or not self.allowance else next(waiting, None)
         if job is None:
             return None if self._given else self.FINISHED
         plan = self.race.plan
@@ -61,6 +62,7 @@ class _Rounds(tune.search.Searcher):
                 flush=True,
             )
         self._given[trial_id] = job
+        self.allowance -= 1
         agent = {
             "seed": job.seed,
             "exp_name": str(self.folder.run_path(job.configuration, job.seed)),
@@ -118,28 +120,35 @@ class _Rounds(tune.search.Searcher):
 def tune_sweep(folder: SweepFolder, resources: Resources, engine: str, scratch: Path) -> None:
     """Run all that is due. Ray must be connected."""
     needs = resources.of_a_run
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    slots = sum(int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes)
+    slots = _slots(needs)
     if not slots:
         listed = " and ".join(f"{amount} {name}" for name, amount in needs.items())
         if resources.address is None:
             raise UsageError(f"A run needs {listed}, which Ray does not find on this machine.")
         warnings.warn(f"No node has {listed} for a run. Waiting for one to join.", stacklevel=2)
-    # With a run waiting behind each one that trains, Tune keeps its worker. A cluster sees the whole
-    # round, so that its autoscaler can answer.
+    # With a run waiting behind each one that trains, Tune keeps its worker. A cluster sees a longer
+    # queue, so that its autoscaler can answer.
     queue = 2 * slots if resources.address is None else resources.jobs or max(2 * slots, 200)
-    searcher = _Rounds(folder, resources, engine, queue)
-    tune.run(
-        _Run,
-        search_alg=tune.search.ConcurrencyLimiter(searcher, queue),
-        num_samples=-1,
-        resources_per_trial=tune.PlacementGroupFactory([needs]),
-        reuse_actors=True,
-        max_failures=_RETRIES,
-        raise_on_failed_trial=False,
-        storage_path=str(scratch / "tune"),
-        trial_dirname_creator=lambda trial: trial.trial_id,
-        verbose=0,
-    )
-    if searcher.obstacle:
-        raise UsageError(f"{searcher.obstacle} Then go on with --resume.")
+    searcher = _Rounds(folder, resources, engine)
+    while folder.race.due():
+        searcher.allowance = _RUNS_A_WORKER * max(min(_slots(needs), queue), 1)
+        tune.run(
+            _Run,
+            search_alg=tune.search.ConcurrencyLimiter(searcher, queue),
+            num_samples=-1,
+            resources_per_trial=tune.PlacementGroupFactory([needs]),
+            reuse_actors=True,
+            max_failures=_RETRIES,
+            raise_on_failed_trial=False,
+            storage_path=str(scratch / "tune"),
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            verbose=0,
+        )
+        if searcher.obstacle:
+            raise UsageError(f"{searcher.obstacle} The sweep goes on with --resume.")
+
+
+def _slots(needs: dict[str, float]) -> int:
+    """How many runs fit at once."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return sum(int(min(node.get(name, 0) // amount for name, amount in needs.items())) for node in nodes)
