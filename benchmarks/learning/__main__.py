@@ -47,7 +47,10 @@ def main() -> int:
     for task in [] if options.report else _chosen(options.names):
         outcomes = []
         for seed, outcome in zip(task.seeds, measure(task.algorithm, task.env, task.seeds), strict=True):
-            print(f"{task.algorithm} on {task.env}, seed {seed}: {outcome.score:.1f} in {outcome.seconds:.0f} s", flush=True)
+            print(
+                f"{task.algorithm} on {task.env}, seed {seed}: {outcome.score:.1f}",
+                flush=True,
+            )
             outcomes.append(outcome)
         record.save(options.root, task, outcomes)
         middle = median(outcome.score for outcome in outcomes)

@@ -45,7 +45,9 @@ class _Curve(Callback):
 
 def _build(algorithm: str, env: str, seed: int, **changes: Any) -> Any:
     trainer_class = algorithms.trainer_class(algorithm)
-    return trainer_class.build(env, trainer_class.Settings.resolve(recipe_file(algorithm, env), changes), seed=seed)
+    return trainer_class.build(
+        env, trainer_class.Settings.resolve(recipe_file(algorithm, env), changes), seed=seed
+    )
 
 
 def _restart(trainer: Any, algorithm: str, env: str, seed: int) -> None:
@@ -66,7 +68,9 @@ def measure(algorithm: str, env: str, seeds: Iterable[int]) -> Iterator[Outcome]
         trainer.stop_at(curve.total)
         trainer.train(curve.total, curve)
         seconds = time.process_time() - curve.started
-        score = Evaluator("results", episodes=EPISODES, n_envs=10, seed=seed, stats=None).run(player).eval_value
+        score = (
+            Evaluator("results", episodes=EPISODES, n_envs=10, seed=seed, stats=None).run(player).eval_value
+        )
         means = np.where(curve.episodes > 0, curve.returns / np.maximum(curve.episodes, 1), np.nan)
         yield Outcome(trainer.steps, score, seconds, means.tolist())
     trainer.close()
@@ -75,7 +79,9 @@ def measure(algorithm: str, env: str, seeds: Iterable[int]) -> Iterator[Outcome]
 def try_briefly(algorithm: str, env: str) -> tuple[int, float]:
     """Train a recipe, with a small buffer, until it has made an update. Returns its steps and loss."""
     off_policy = "learning_starts" in algorithms.trainer_class(algorithm).Settings.model_fields
-    trainer = _build(algorithm, env, 0, **({"learning_starts": 64, "buffer_size": 2048} if off_policy else {}))
+    trainer = _build(
+        algorithm, env, 0, **({"learning_starts": 64, "buffer_size": 2048} if off_policy else {})
+    )
     updates, loss = 0, 0.0
     while not updates:
         trainer.stop_at(trainer.steps + 128)

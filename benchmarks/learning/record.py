@@ -42,12 +42,17 @@ def save(root: Path, task: Task, outcomes: list[Any]) -> None:
     }
     curves = [" ".join(f"{point:.0f}" for point in outcome.curve) for outcome in outcomes]
     _replace_rows(root / RESULTS, task, [pair | result])
-    _replace_rows(root / CURVES, task, [pair | {"seed": s, "curve": c} for s, c in zip(task.seeds, curves, strict=True)])
+    _replace_rows(
+        root / CURVES, task, [pair | {"seed": s, "curve": c} for s, c in zip(task.seeds, curves, strict=True)]
+    )
 
 
 def write_table(root: Path) -> None:
     measured = {(row["algorithm"], row["env"]): row for row in _read(root / RESULTS)}
-    lines = ["| Environment | Algorithm | Steps | Seeds | Returns | Median | Target | Seconds |", "|---" * 8 + "|"]
+    lines = [
+        "| Environment | Algorithm | Steps | Seeds | Returns | Median | Target | Seconds |",
+        "|---" * 8 + "|",
+    ]
     for task in TASKS:
         row = measured.get(task[:2])
         cells = ["", "", "not run", "", f"{task.target:g}", ""]
@@ -67,7 +72,10 @@ def draw(root: Path, envs: tuple[str, ...] = ("CartPole-v1", "LunarLander-v3", "
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    rows, colours = _read(root / CURVES), {name: f"C{k}" for k, name in enumerate(sorted({t[0] for t in TASKS}))}
+    rows, colours = (
+        _read(root / CURVES),
+        {name: f"C{k}" for k, name in enumerate(sorted({t[0] for t in TASKS}))},
+    )
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     for axes, env in zip(figure.subplots(1, len(envs)), envs, strict=True):
         for name in sorted({row["algorithm"] for row in rows if row["env"] == env}):
@@ -75,7 +83,9 @@ def draw(root: Path, envs: tuple[str, ...] = ("CartPole-v1", "LunarLander-v3", "
             curves = np.array([row["curve"].split() for row in runs], float)
             steps = (np.arange(curves.shape[1]) + 1) / curves.shape[1] * int(runs[0]["steps"])
             axes.plot(steps, np.median(curves, 0), label=name, color=colours[name])
-            axes.fill_between(steps, curves.min(0), curves.max(0), alpha=0.12, color=colours[name], linewidth=0)
+            axes.fill_between(
+                steps, curves.min(0), curves.max(0), alpha=0.12, color=colours[name], linewidth=0
+            )
         axes.set(title=env, xlabel="environment steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)

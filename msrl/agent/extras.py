@@ -8,7 +8,7 @@ from msrl.errors import UsageError
 _PACKAGES = {
     "plot": "matplotlib",
     "video": "pygame-ce imageio imageio-ffmpeg",
-    "data": '"minari[create,hdf5]"',
+    "data": '"minari[hdf5]"',
     "onnx": "onnx onnxruntime",
 }
 

@@ -22,7 +22,12 @@ BOOL, INT32, FLOAT32 = np.dtype("bool"), np.dtype("int32"), np.dtype("float32")
 LANES = 16  # floats in the widest vector that we plan for
 
 _PREDICATES = {"lt", "le", "eq", "ne"}
-_FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:

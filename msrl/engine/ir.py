@@ -76,7 +76,7 @@ Expr = View | Literal | Apply
 
 @dataclass(frozen=True)
 class Store:
-    """target = value, or with `combine`, target = combine(target, value), starting from `initial` if given."""
+    """target = value, or target = combine(target, value), starting from `initial` if that is given."""
 
     target: View
     value: Expr

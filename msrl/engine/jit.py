@@ -65,9 +65,7 @@ def _rebuilt(template: Template, tensors: tuple[Tensor, ...], place: int) -> Any
 class _Entry(nn.Cell):
     """A function as a Cell that takes only tensors, which is what MindSpore can export."""
 
-    def __init__(
-        self, function: Callable[..., Any], owner: nn.Cell | None, template: Template
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], owner: nn.Cell | None, template: Template) -> None:
         super().__init__(auto_prefix=False)
         self.owner = owner
         self.function = function if owner is None else types.MethodType(function, owner)

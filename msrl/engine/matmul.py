@@ -32,7 +32,7 @@ def _dense_rows(x: Array) -> bool:
 
 
 def _by_tiles(a: Array, b: Array) -> Array:
-    """Vectors run along the rows of b, which are padded to whole vectors so that no tile has a ragged edge."""
+    """Vectors run along the rows of b, padded to whole vectors so that no tile has a ragged edge."""
     n = b.shape[-1]
     width = -(-n // LANES) * LANES
     if width != n or not _dense_rows(b):

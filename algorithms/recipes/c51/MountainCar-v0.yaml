@@ -11,3 +11,4 @@ target_update_interval: 600
 exploration_fraction: 0.2
 v_min: -50
 v_max: 0
+scale_observations: true

@@ -9,3 +9,4 @@ n_step: 3
 train_freq: 2
 target_update_interval: 600
 exploration_fraction: 0.2
+scale_observations: true

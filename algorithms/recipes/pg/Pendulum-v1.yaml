@@ -1,6 +1,6 @@
-total_steps: 2_000_000
-n_steps: 200
-gamma: 0.95
+total_steps: 1_200_000
+n_steps: 100
+gamma: 0.93
 learning_rate_final: 1e-5
-log_std_init: -0.5
-normalize_observations: true
+activation: relu
+ent_coef: 0.003

@@ -10,3 +10,4 @@ train_freq: 2
 target_update_interval: 600
 exploration_fraction: 0.2
 alpha: 0.005
+scale_observations: true

@@ -22,6 +22,7 @@ def routine_for(kernel: Kernel, fixed: int) -> Routine | None:
     """The routine that computes `kernel`, if any. The first `fixed` axes stay outside it."""
     store = kernel.stores[0]
     out = store.target
+    arguments: list[View | int]
     if kernel.routine in ("matmul", "dots"):
         a, b = ir.views(store.value)
         sizes, (row, column) = list(kernel.shape[-3:]), out.strides[-3:-1]
@@ -46,6 +47,6 @@ def _transposition(kernel: Kernel, fixed: int) -> Routine | None:
     for rows, columns in ((-2, -1), (-1, -2)):
         if source.strides[columns] == target.strides[rows] == 1:
             sizes = [kernel.shape[rows], kernel.shape[columns]]
-            arguments = [source, source.strides[rows], target, target.strides[columns]]
+            arguments: list[View | int] = [source, source.strides[rows], target, target.strides[columns]]
             return Routine("transpose", kernel.shape[:-2], [*sizes, *arguments])
     return None

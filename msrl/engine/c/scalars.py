@@ -71,7 +71,7 @@ def memory_type(dtype: np.dtype) -> str:
 
 
 def value_type(dtype: np.dtype) -> str:
-    return "int32_t" if dtype == bool else memory_type(dtype)
+    return "int32_t" if dtype.kind == "b" else memory_type(dtype)
 
 
 def literal(number: Literal) -> str:

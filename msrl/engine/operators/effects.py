@@ -38,13 +38,12 @@ def _in_place(names: str, new_value: Callable[..., Any]) -> None:
         return result
 
 
-_in_place("Assign InplaceCopy InplaceFillScalar InplaceFillTensor", lambda x, y, *_: y)
+_in_place("Assign InplaceCopy", lambda x, y, *_: y)
 _in_place("AssignAdd InplaceAddExt InplaceAddsExt", lambda x, y, alpha=1: x + y * alpha)
-_in_place("AssignSub InplaceSubExt InplaceSubScalar", lambda x, y, alpha=1: x - y * alpha)
+_in_place("AssignSub", lambda x, y: x - y)
 _in_place("InplaceMul InplaceMuls", lambda x, y: x * y)
 _in_place("InplaceDiv InplaceDivs", lambda x, y: x / y)
-_in_place("InplaceZero", lambda x: 0)
-_in_place("InplaceMaskedFillTensor InplaceMaskedFillScalar", lambda x, mask, value: where(mask, value, x))
+_in_place("InplaceMaskedFillTensor", lambda x, mask, value: where(mask, value, x))
 
 
 def _update(op: Operation, *pairs: tuple[Reference, Array]) -> tuple[Reference, ...]:

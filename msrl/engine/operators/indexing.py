@@ -47,11 +47,6 @@ def _gather(op: Operation, x: Array, index: Array, axis: Any, batch_dims: int) -
     return _rows(op, x.stored(), index, op.static(axis)).copy(range(len(op.shape)))
 
 
-@rule("IndexSelect")
-def _index_select(op: Operation, x: Array, axis: int, index: Array) -> Array:
-    return _gather(op, x, index, axis, 0)
-
-
 @rule("GatherNd")
 def _gather_nd(op: Operation, x: Array, index: Array) -> Array:
     return _points(op, x.stored(), index).copy()

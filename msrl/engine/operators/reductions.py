@@ -32,11 +32,12 @@ rules({
     "ReduceMean MeanExt": lambda op, x, axis, *_: mean(x.astype(op.dtype), _axes(op, x, axis)),
     "Argmax": lambda op, x, axis, _: arg_extreme("max", x, axis)[0],
     "Argmin": lambda op, x, axis, _: arg_extreme("min", x, axis)[0],
-    "ArgMaxWithValue MaxDim": lambda op, x, axis, _: arg_extreme("max", x, axis)[:: -1 if op.name == "MaxDim" else 1],
-    "ArgMinWithValue MinDim": lambda op, x, axis, _: arg_extreme("min", x, axis)[:: -1 if op.name == "MinDim" else 1],
+    "ArgMaxWithValue": lambda op, x, axis, _: arg_extreme("max", x, axis),
+    "ArgMinWithValue": lambda op, x, axis, _: arg_extreme("min", x, axis),
+    "MaxDim": lambda op, x, axis, _: arg_extreme("max", x, axis)[::-1],
+    "MinDim": lambda op, x, axis, _: arg_extreme("min", x, axis)[::-1],
     "CumSum": lambda op, x, *options: scan("add", x, *op.static(options)),
     "CumProd": lambda op, x, *options: scan("mul", x, *op.static(options)),
-    "CumsumExt": lambda op, x, axis, _: scan("add", x.astype(op.dtype), axis, False, False),
 })  # fmt: skip
 
 
@@ -45,10 +46,9 @@ def _sum(op: Operation, x: Array, axis: Any, keep_dims: bool, skip_if_no_axis: b
     return x if skip_if_no_axis and op.static(axis) == () else reduce("add", x, _axes(op, x, axis))
 
 
-@rule("ArgMaxExt", "ArgMinExt")
-def _arg_extreme(op: Operation, x: Array, axis: int | None, keep_dims: bool) -> Array:
-    function = "max" if op.name == "ArgMaxExt" else "min"
-    return arg_extreme(function, x.reshape((x.size,)) if axis is None else x, axis or 0)[0]
+@rule("ArgMaxExt")
+def _arg_max(op: Operation, x: Array, axis: int | None, keep_dims: bool) -> Array:
+    return arg_extreme("max", x.reshape((x.size,)) if axis is None else x, axis or 0)[0]
 
 
 def _sorted(op: Operation, x: Array, axis: int, descending: bool) -> tuple[Array, Array]:

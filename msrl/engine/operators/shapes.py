@@ -28,20 +28,18 @@ def zeros(op: Operation, shape: Shape | None = None) -> Array:
 
 rules({
     # The table gives a result its declared shape, which is all that these do.
-    "Reshape ExpandDims Squeeze Flatten FlattenExt": lambda op, x, *_: x,
-    "Transpose": lambda op, x, axes: x.permute(op.static(axes)),
+    "Reshape ExpandDimsView ExpandDims Squeeze Flatten FlattenExt": lambda op, x, *_: x,
+    "Transpose TransposeView": lambda op, x, axes: x.permute(op.static(axes)),
     "TransposeExtView": lambda op, x, first, second: _swap(x, first, second),
-    "BroadcastTo": lambda op, x, *_: x.broadcast_to(op.shape),
+    "BroadcastTo BroadcastToView": lambda op, x, *_: x.broadcast_to(op.shape),
     "Concat": lambda op, pieces, axis: concatenate(pieces, axis, op.dtype),
     "Stack": lambda op, pieces: concatenate([x.with_axis(op["axis"]) for x in pieces], op["axis"], op.dtype),
-    "StackExt": lambda op, pieces, axis: concatenate([x.with_axis(axis) for x in pieces], axis, op.dtype),
     "Split": lambda op, x, axis, _: _split(op, x, axis),
-    "SplitWithSize SplitTensor": lambda op, x, _, axis: _split(op, x, axis),
+    "SplitWithSize SplitWithSizeView SplitTensorView": lambda op, x, _, axis: _split(op, x, axis),
     "Unstack": lambda op, x: tuple(x.slice(op["axis"], k, 1) for k in range(x.shape[op["axis"]])),
-    "Zeros ZerosLike ZerosLikeExt": lambda op, *_: op.builder.full(op.shape, 0, op.dtype),
-    "Ones OnesLike OnesLikeExt": lambda op, *_: op.builder.full(op.shape, 1, op.dtype),
-    "FillV2 FillScalar FillTensor": lambda op, _, x, *__: op.builder.array(x, op.dtype).broadcast_to(op.shape),
-    "Range Arange": lambda op, start, _, step, *__: op.builder.iota(op.shape, 0).astype(op.dtype) * step + start,
+    "Zeros ZerosLikeExt": lambda op, *_: op.builder.full(op.shape, 0, op.dtype),
+    "OnesLikeExt": lambda op, *_: op.builder.full(op.shape, 1, op.dtype),
+    "FillV2": lambda op, _, x, *__: op.builder.array(x, op.dtype).broadcast_to(op.shape),
 })  # fmt: skip
 
 
@@ -60,11 +58,22 @@ def _reverse(op: Operation, x: Array, axes: tuple[int, ...]) -> Array:
     return x
 
 
+def _box(op: Operation, x: Array, begin: Any, shape: Shape) -> Array:
+    for axis, start in enumerate(op.static(begin)):
+        x = x.slice(axis, start, shape[axis])
+    return x
+
+
 @rule("Slice")
 def _slice(op: Operation, x: Array, begin: Any, size: Any) -> Array:
-    for axis, start in enumerate(op.static(begin)):
-        x = x.slice(axis, start, op.shape[axis])
-    return x
+    return _box(op, x, begin, op.shape)
+
+
+@rule("SliceGrad")
+def _slice_grad(op: Operation, dy: Array, x: Array, begin: Any, size: Any) -> Array:
+    dx = zeros(op)
+    op.builder.store(_box(op, dx, begin, dy.shape), dy)
+    return dx
 
 
 def _strided(op: Operation, x: Array, bounds: tuple[Any, ...], masks: tuple[int, ...]) -> Array:
@@ -116,6 +125,6 @@ def _pad(op: Operation, x: Array, paddings: Any, value: Any = None) -> Array:
     return result
 
 
-@rule("OneHot", "OneHotExt")
+@rule("OneHot")
 def _one_hot(op: Operation, index: Array, depth: Any, on: Any, off: Any, axis: int) -> Array:
     return where(apply("eq", index.with_axis(axis), op.builder.iota(op.shape, axis)), on, off)

@@ -108,7 +108,9 @@ def overwrite_dead_inputs(program: Program) -> None:
             source = view.buffer
             if source is None or source.role is not Role.TEMPORARY or source is target:
                 continue
-            in_step = {v for v in ir.accesses(kernel.stores) if v.buffer is source} == {replace(last.target, buffer=source)}
+            in_step = {v for v in ir.accesses(kernel.stores) if v.buffer is source} == {
+                replace(last.target, buffer=source)
+            }
             alike = (source.dtype, source.size) == (target.dtype, target.size)
             if in_step and alike and len(timeline.writes[source]) == 1 and timeline.span(source)[1] == time:
                 reused[target] = reused.get(source, source)

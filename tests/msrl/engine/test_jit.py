@@ -135,14 +135,24 @@ def test_float_functions_are_accurate_over_their_range(monkeypatch):
     x = np.float32([*np.linspace(-80, 80, 20001), *np.geomspace(1e-30, 1e6, 999), np.inf, -np.inf, np.nan])
     with np.errstate(all="ignore"):
         wide = x.astype(float)
-        expected = [f(wide) for f in (np.exp, np.log, np.tanh, np.sin, np.cos, np.log1p, lambda v: 1 / (1 + np.exp(-v)))]
+        expected = [
+            f(wide)
+            for f in (np.exp, np.log, np.tanh, np.sin, np.cos, np.log1p, lambda v: 1 / (1 + np.exp(-v)))
+        ]
         for found, exact in zip(functions(x), expected, strict=True):
             np.testing.assert_allclose(found.asnumpy(), exact.astype("float32"), rtol=1e-6, atol=1e-37)
 
 
 @jit
 def with_nan(x):
-    return ops.relu(x), ops.maximum(x, 0.0), ops.minimum(1.0 - x * 0, x), ops.clamp(x, 0.0, 1.0), ops.amax(x, 0), x.min()
+    return (
+        ops.relu(x),
+        ops.maximum(x, 0.0),
+        ops.minimum(1.0 - x * 0, x),
+        ops.clamp(x, 0.0, 1.0),
+        ops.amax(x, 0),
+        x.min(),
+    )
 
 
 def test_nan_stays_nan(monkeypatch):

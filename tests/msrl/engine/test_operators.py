@@ -1,4 +1,5 @@
 """Every operator against MindSpore's runtime, on seeded shapes and dtypes, with gradients."""
+# ruff: noqa: E501  (a case is one line)
 
 import re
 import zlib
@@ -26,7 +27,7 @@ DIFFERENTIABLE = [
     "ops.cumsum(x, 1), ops.cumsum(x, 0), ops.sort(x)[0], ops.topk(x, 1)[0], ops.prod(x / 9 + 1, 1)",
     "x @ y.T, x.T @ y, ops.matmul(x, y[0]), mint.nn.functional.linear(x, y), ops.bmm(ops.stack((x, y)), ops.stack((y.T, x.T)))",
     "x[i], ops.gather(x, j, 1), ops.gather_elements(x, 1, j[:, None]), x[i, i * 0], ops.tensor_scatter_update(x, i[:1, None], y[:1])",
-    "x[:, -1], x[::2], x[None, ..., ::-1], x[0, :1], ops.flip(x, (0, 1)), x.T.reshape(-1), ops.slice(x, (0, 0), (1, 1))",
+    "x[:, -1], x[::2], x[None, ..., 0:], x[0, :1], ops.flip(x, (0, 1)), x.T.reshape(-1), ops.slice(x, (0, 0), (1, 1))",
     "ops.concat((x, y), 1), ops.stack((x, y), 1), ops.split(ops.concat((x, y)), x.shape[0])[1], ops.unstack(ops.stack((x, y)))[1]",
     "ops.tile(x, (2, 1, 3)), ops.broadcast_to(x, (2,) + x.shape), ops.pad(x, (1, 2, 0, 1)), x[:, None].squeeze(1).swapaxes(0, 1)",
     "ops.huber_loss(x, y), ops.mse_loss(x, y), ops.smooth_l1_loss(x, y), ops.smooth_l1_loss(x, y, 0.5, 'mean'), ops.smooth_l1_loss(x, y, 1.0, 'sum')",
@@ -37,7 +38,10 @@ FLOAT_ONLY = [
     "ops.floor(4 * x), ops.ceil(4 * x), ops.round(4 * x), x // 0.5, x % 0.75, x % (y * y + 1), ops.log2(x * x + 1)",
     "ops.isnan(ops.log(x)), ops.isinf(1 / (x - x)), ops.isfinite(ops.sqrt(x)), ops.addcmul(x, y, y), ops.addcdiv(x, y, y * y + 1)",
     "ops.sort(x, 0, True), ops.topk(x, x.shape[1]), ops.cumprod(x / 9 + 1, 1), ops.CumSum(True, True)(x, 1), ops.ReduceProd()(x / 9 + 1, 0)",
-    "mint.argmax(x, 1), mint.argmin(x), mint.cumsum(x, 1), mint.max(x, 1), mint.min(x, 0), mint.stack((x, y), 1), mint.add(x, 2), mint.sub(x, 2), mint.index_select(x, 0, i), mint.flatten(x), mint.split(x, 2)",
+    "mint.argmax(x, 1), mint.argmax(x), mint.max(x, 1), mint.min(x, 0), mint.add(x, 2), mint.sub(x, 2), mint.flatten(x), mint.split(x, 2)",
+    "mint.split(x, [x.shape[0]]), mint.transpose(x, 0, 1), mint.permute(x, (1, 0)), mint.unsqueeze(x, 0), x.view(-1), mint.broadcast_to(x, (2,) + x.shape), mint.bmm(x[None], y.T[None])",
+    "ops.FloorMod()(x, y * y + 1), mint.ones_like(x), ops.deepcopy(x), x.contiguous(), mint.pow(2, x), mint.remainder(2, x * x + 1), mint.lerp(x, y, 0.5), ops.Inv()(x * x + 1)",
+    "mint.gt(x, 0), mint.ge(x, 0), mint.le(x, 0), mint.ne(x, 0), ops.fill(ms.float32, (2,), x[0, 0])",
     "ops.tensor_scatter_add(x, i[:, None], x[i]), ops.unsorted_segment_sum(x, j - 1, x.shape[1]), ops.tensor_scatter_elements(x, j[:, None], y[:, :1], 1)",
 ]  # fmt: skip
 ANY_DTYPE = [
@@ -45,7 +49,7 @@ ANY_DTYPE = [
     "x < y, x <= y, x > y, x >= y, x == y, x != y, x < 1, x == 0, ops.logical_not(x > 0), ops.logical_xor(x > 0, y > 0)",
     "ops.logical_and(x > 0, y > 0), ops.logical_or(x > 0, y > 0), (x > 0).any(1), (x > 0).all(), (x > 0).sum()",
     "x.astype(ms.float32), x.astype(ms.int32), x.astype(ms.bool_), ops.abs(x).astype(ms.uint8), ops.zeros_like(x), ops.ones_like(x)",
-    "x.argmax(1), x.argmin(0), x.argmax(), ops.amax(x, 0), ops.one_hot(j, x.shape[1]), ops.cumsum(x, 1), x[i], x.T",
+    "x.argmax(1), x.argmin(0), x.argmax(), ops.amax(x, 0), ops.one_hot(j, x.shape[1]), ops.cumsum(x, 1), x[i], x.T, x[None, ..., ::-1]",
 ]  # fmt: skip
 INTEGER = [
     "x // 3, x % 3, x // (2 * y + 1), x % (2 * y + 1), x * 1103515245 * 12345, x / 2, x**2",
@@ -91,7 +95,9 @@ def inputs_for(case, dtypes):
         rows, columns = rng.choice(SIZES[: 5 if k % 2 else None], 2)
         spread = 1 if np.dtype(dtype).kind == "f" else 20
         x, y = (spread * rng.standard_normal((2, rows, columns))).astype(dtype)
-        sets.append((x, y, rng.integers(rows, size=4, dtype="int32"), rng.integers(columns, size=rows, dtype="int32")))
+        sets.append(
+            (x, y, rng.integers(rows, size=4, dtype="int32"), rng.integers(columns, size=rows, dtype="int32"))
+        )
     return tuple(zip(*sets, strict=True))
 
 
@@ -109,6 +115,20 @@ def test_operators(case, function, dtypes, module_from, compare_engines):
     compare_engines(module.Case, *inputs_for(case, dtypes), tolerance=tolerance)
 
 
+def test_the_gradient_of_a_reversed_slice(module_from, monkeypatch):
+    """MindSpore's CPU runtime gives zeros for this one."""
+    monkeypatch.setenv("MSRL_ENGINE", "native")
+    module = module_from("""
+        def total(x, weights):
+            return (x[None, ..., ::-1] * weights).sum()
+
+        @jit
+        def gradient(x, weights):
+            return ms.grad(total)(x, weights)
+    """)
+    assert module.gradient(np.ones(3, "float32"), np.float32([1, 2, 3])).asnumpy().tolist() == [3, 2, 1]
+
+
 def test_matrix_products_of_every_shape_and_layout(module_from, compare_engines):
     module = module_from("""
         def products(a, b):
@@ -121,7 +141,14 @@ def test_matrix_products_of_every_shape_and_layout(module_from, compare_engines)
                 return tuple(map(products, left, right))
     """)
     rng = np.random.default_rng(0)
-    shapes = [(1, 64, 64), (64, 2, 64), (7, 23, 300), (14, 112, 33), (130, 48, 600), *rng.integers(1, 70, (7, 3))]
+    shapes = [
+        (1, 64, 64),
+        (64, 2, 64),
+        (7, 23, 300),
+        (14, 112, 33),
+        (130, 48, 600),
+        *rng.integers(1, 70, (7, 3)),
+    ]
     left = [rng.standard_normal((m, k), "float32") for m, _, k in shapes]
     right = [rng.standard_normal((k, n), "float32") for _, n, k in shapes]
     compare_engines(module.Case, left, right)
@@ -176,7 +203,9 @@ def test_convolution(options, module_from, compare_engines):
             def run(self, x):
                 return self.gradients(x)
     """)
-    compare_engines(module.Case, np.random.default_rng(0).standard_normal((4, 2, 13, 11), "float32"), tolerance=1e-4)
+    compare_engines(
+        module.Case, np.random.default_rng(0).standard_normal((4, 2, 13, 11), "float32"), tolerance=1e-4
+    )
 
 
 def test_updates_in_place(module_from, compare_engines):
@@ -203,6 +232,12 @@ def test_updates_in_place(module_from, compare_engines):
                 ops.assign_sub(self.p, before / 4)
                 ops.assign(self.p, ops.flip(self.p, (0,)))
                 self.p.add_(before)
+                self.p.sub_(before / 8)
+                self.p.mul_(before + 1)
+                self.p.div_(before + 2)
+                self.p.add_(1.0)
+                self.p.sub_(0.5)
+                self.p.div_(2.0)
                 self.p.mul_(0.5)
                 self.p.copy_(self.p.T.reshape(4, 3))
                 return before, self.p + 0
@@ -222,8 +257,8 @@ def test_python_numbers(module_from, compare_engines):
                         total = total * 2 - n // 2
                     elif n >= 5 or n <= 1:
                         total = -total / 4
-                    if n < 3:
-                        x = x + n
+                    if n < 3 or n - 4:
+                        x = x + n**2
                 return n, total, x * total, int(x[0]), float(n)
     """)
     compare_engines(module.Case, np.float32([0.5, 0.25]))
@@ -255,7 +290,7 @@ def test_python_is_called_in_order(module_from, compare_engines, capfd):
 def test_the_cases_above_reach_every_operator(request):
     if sum(item.module is request.module for item in request.session.items) < len(DIFFERENTIABLE):
         pytest.skip("needs the whole file")
-    assert sorted(set(RULES) - LOWERED) == []
+    assert not " ".join(sorted(set(RULES) - LOWERED - {"AllReduce", "AllGather"}))  # tested with workers
 
 
 def test_the_docs_list_every_operator():

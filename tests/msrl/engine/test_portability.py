@@ -25,9 +25,17 @@ class Fit(nn.Cell):
     def __init__(self):
         super().__init__()
         self.net = nn.SequentialCell(
-            nn.Conv2d(1, 3, 3), nn.Flatten(), nn.Dense(48, 64), nn.Tanh(), nn.Dense(64, 27), nn.ReLU(), nn.Dense(27, 2)
+            nn.Conv2d(1, 3, 3),
+            nn.Flatten(),
+            nn.Dense(48, 64),
+            nn.Tanh(),
+            nn.Dense(64, 27),
+            nn.ReLU(),
+            nn.Dense(27, 2),
         )
-        self.data = Parameter(np.random.default_rng(0).random((150, 1, 4, 4), "float32"), "data", requires_grad=False)
+        self.data = Parameter(
+            np.random.default_rng(0).random((150, 1, 4, 4), "float32"), "data", requires_grad=False
+        )
         self.random = RandomStream(0, "test")
         self.optimizer = nn.Momentum(self.net.trainable_params(), 0.01, 0.9)
         self.gradients = ms.value_and_grad(self.loss, None, self.optimizer.parameters)
@@ -63,7 +71,9 @@ def program(tmp_path_factory):
         patch.setattr(native, "render", capture)
         expected = float(Fit().run())
     rendered = seen["rendered"]
-    assert all(f"runtime->{name}(" in rendered.source for name in ("matmul", "dots", "transpose", "sort", "parallel"))
+    assert all(
+        f"runtime->{name}(" in rendered.source for name in ("matmul", "dots", "transpose", "sort", "parallel")
+    )
     sizes = [buffer.size * buffer.dtype.itemsize for buffer in rendered.external]
     (folder / "runtime.c").write_text(native.runtime_source())
     (folder / "main.c").write_text(f"""{rendered.source}
@@ -101,7 +111,9 @@ def test_the_c_gives_the_same_result(program, compiler, flags, emulator):
     if not all(map(shutil.which, [compiler, *emulator])) or os.uname().machine != "x86_64":
         pytest.skip(f"needs {compiler} on x86-64")
     folder, expected = program
-    subprocess.run([compiler, *FLAGS, *flags, "main.c", "runtime.c", "-o", "main", "-lm"], cwd=folder, check=True)
+    subprocess.run(
+        [compiler, *FLAGS, *flags, "main.c", "runtime.c", "-o", "main", "-lm"], cwd=folder, check=True
+    )
     done = subprocess.run([*emulator, "./main"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) == pytest.approx(expected, rel=1e-4)

@@ -52,6 +52,10 @@ def test_plus_equals_is_cured_for_mindspores_own_jit_too():
 
 def test_no_other_module_imports_private_names():
     root = Path(msrl.__file__).parent
-    sources = [path for folder in (root, root / "algorithms", root / "callbacks") for path in folder.rglob("*.py")]
+    sources = [
+        path for folder in (root, root / "algorithms", root / "callbacks") for path in folder.rglob("*.py")
+    ]
     pattern = r"(?m)^\s*(from|import) mindspore\S*(\._|.* import .*\b_)"
-    assert {path.name for path in sources if re.search(pattern, path.read_text(encoding="utf-8"))} == {"private.py"}
+    assert {path.name for path in sources if re.search(pattern, path.read_text(encoding="utf-8"))} == {
+        "private.py"
+    }

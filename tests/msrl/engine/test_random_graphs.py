@@ -68,4 +68,6 @@ def test_a_random_graph(seed, module_from, compare_engines, monkeypatch):
     size, threads = [(3, 1), (20, 1), (96, 2), (128, 4)][seed % 4]
     monkeypatch.setenv("MSRL_THREADS", str(threads))
     module = module_from(source(random.Random(seed), size))
-    compare_engines(module.Case, *np.random.default_rng(seed).standard_normal((2, size, size), "float32"), tolerance=1e-3)
+    compare_engines(
+        module.Case, *np.random.default_rng(seed).standard_normal((2, size, size), "float32"), tolerance=1e-3
+    )
