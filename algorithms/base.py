@@ -302,8 +302,8 @@ class _Scores(nn.Cell):
         done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
         ops.assign(self.total, self.total + playing * transition["reward"])
         ops.assign(self.ended, self.ended + playing * done)
-        ops.assign(self.steps, (self.steps + 1) * (1.0 - done.min()).astype(ms.int32))
-        return ops.logical_and(self.ended.min() < self.quota, self.steps < self.max_steps)
+        ops.assign(self.steps, (self.steps + 1) * (1.0 - ops.amin(done)).astype(ms.int32))
+        return ops.logical_and(ops.amin(self.ended) < self.quota, self.steps < self.max_steps)
 
     def mean(self) -> Tensor:
         """An episode that reaches the step limit is the last, and counts with the return that it had."""

@@ -34,7 +34,9 @@ def clipped_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip
     ratio = ops.exp(ops.minimum(log_prob - old_log_prob, 20.0))  # an infinite ratio would give NaN
     # The smaller of the plain and the clipped objective is the ratio stopped at one bound.
     bound = 1.0 + clip_range * ops.sign(advantage)
-    return -advantage * ops.select((ratio - bound) * advantage > 0.0, bound, ratio)
+    # The gradient of `ops.select` takes an operator that the GPU lacks.
+    stopped = ((ratio - bound) * advantage > 0.0).astype(ratio.dtype)
+    return -advantage * (stopped * bound + (1.0 - stopped) * ratio)
 
 
 class PPOLearner(ActorCriticLearner):

@@ -97,7 +97,7 @@ class ReplayBuffer(nn.Cell):
             return self.read((self.cursor - back + (self.rows - 1)) % self.rows)
         rows, priorities = self.priorities.sample(self.batch_size, self.random)
         batch = self.read(rows)
-        batch["weight"] = batch["weight"] * (priorities.min() / priorities)
+        batch["weight"] = batch["weight"] * (ops.amin(priorities) / priorities)
         return batch
 
     def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
@@ -105,7 +105,7 @@ class ReplayBuffer(nn.Cell):
         if self.priorities is not None:
             priorities = ops.pow(ops.abs(errors) + _LEAST_ERROR, self.priority_exponent)
             self.priorities.set(rows, priorities)
-            ops.assign(self.max_priority, ops.maximum(self.max_priority, priorities.max()))
+            ops.assign(self.max_priority, ops.maximum(self.max_priority, ops.amax(priorities)))
 
     def read(self, rows: Tensor) -> Fields:
         """The batch that `sample` gives when it draws the int32 `rows` [B]."""
