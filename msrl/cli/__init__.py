@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import msrl
-from msrl.cli import catalogue, evaluate, export, plot, sweep, train
+from msrl.cli import catalogue, doctor, evaluate, export, plot, sweep, train
 from msrl.errors import MsrlError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command("list")(catalogue.command)
 app.command("plot")(plot.command)
 app.command("export")(export.command)
 app.command("sweep")(sweep.command)
+app.command("doctor")(doctor.command)
 
 # The class of all mistakes in the arguments. Typer exports only this subclass of it.
 _ArgumentError: Any = typer.BadParameter.__base__

@@ -1,0 +1,127 @@
+"""`msrl doctor`."""
+
+import importlib.metadata
+import json as json_format
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import msrl
+from msrl.cli import options
+from msrl.cli.output import print_json
+from msrl.errors import UsageError
+
+_PACKAGES = ("mindspore", "numpy", "gymnasium")
+_SECONDS = 1800  # for one device; an Ascend card compiles for minutes
+_TOLERANCE = 0.05  # of the distance that training moved the weights. Cards multiply with fewer bits.
+
+
+def command(
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Check only this one, and fail if it is missing.")
+    ] = None,
+    device_id: options.DeviceId = None,
+    json: options.Json = False,
+) -> None:
+    """Report versions, the compiler and the devices, and check each device against the CPU.
+
+    A check is a short training of DQN on a compiled environment and of PPO on a Gymnasium one.
+    """
+    from msrl.agent.device import DEVICES, device_name
+
+    devices = DEVICES if device is None else (device_name(device),)
+    if device_id and devices == ("CPU",):
+        raise UsageError("--device-id chooses a GPU or an Ascend card, but the device is CPU.")
+
+    def say(label: str, text: str) -> None:
+        print(f"{label:<13}{text}", file=sys.stderr if json else sys.stdout, flush=True)
+
+    found = versions()
+    for name, version in found.items():
+        say(name, version)
+    checks: list[dict[str, Any]] = []
+    reference = None
+    for name, engine in [("CPU", "graph"), *((d, "native" if d == "CPU" else "graph") for d in devices)]:
+        outcome = run_check(name, engine, None if name == "CPU" else device_id)
+        if not checks:
+            reference = outcome.get("trials")
+        status, detail = judge(outcome, reference, is_reference=not checks)
+        checks.append({"device": name, "engine": engine, "status": status, "detail": detail})
+        say(f"{name} {engine}" if name == "CPU" else name, f"{status}: {detail}")
+    # Without a compiler, the CPU still trains on the graph engine.
+    wrong = ("failed",) if device is None or devices == ("CPU",) else ("failed", "missing")
+    healthy = not any(check["status"] in wrong for check in checks)
+    if json:
+        print_json({"healthy": healthy, "versions": found, "checks": checks})
+    raise typer.Exit(0 if healthy else 1)
+
+
+def versions() -> dict[str, str]:
+    from msrl.engine.c.build import compiler
+    from msrl.engine.errors import NativeUnavailable
+
+    found = {"msrl": msrl.__version__, "python": platform.python_version(), "system": platform.platform()}
+    for package in _PACKAGES:
+        installed = next(iter(importlib.metadata.distributions(name=package)), None)
+        found[package] = installed.version if installed else "not installed"
+    try:
+        cc = compiler()
+        done = subprocess.run([*cc, "--version"], capture_output=True, text=True, errors="replace")
+        found["compiler"] = f"{cc[0]}: {next(iter(done.stdout.splitlines()), 'of unknown version')}"
+    except (NativeUnavailable, OSError) as error:
+        found["compiler"] = f"none: {error}"
+    return found
+
+
+def run_check(device: str, engine: str, device_id: int | None) -> dict[str, Any]:
+    """What `checkup` finds. A process has one device, and a wrong driver may crash it: each gets its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "outcome.json")
+        arguments = [device, engine, json_format.dumps(device_id), str(file)]
+        try:
+            done = subprocess.run(
+                [sys.executable, "-m", "msrl.agent.checkup", *arguments],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            return {"failed": f"no result after {_SECONDS // 60} minutes"}
+        if file.exists():
+            return dict(json_format.loads(file.read_bytes()))
+    end = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit status {done.returncode}"
+    return {"failed": " ".join([f"its process ended ({end}).", *done.stderr.strip().splitlines()[-1:]])}
+
+
+def judge(outcome: dict[str, Any], reference: Any, is_reference: bool = False) -> tuple[str, str]:
+    """The status ("ok", "missing" or "failed") of a check, and the reason."""
+    import numpy as np
+
+    for status in ("missing", "failed"):
+        if status in outcome:
+            return status, outcome[status]
+    if reference is None:
+        return "failed", "it ran, but the CPU gave nothing to compare it with"
+    worst = 0.0
+    for name, expected in reference.items():
+        trial = outcome["trials"][name]
+        if trial["integers"] != expected["integers"]:
+            return "failed", f"{name} drew other random numbers or took other actions than on the CPU"
+        moved = np.linalg.norm(expected["change"])
+        difference = float(np.linalg.norm(np.subtract(trial["change"], expected["change"])))
+        if not difference < _TOLERANCE * moved:
+            return (
+                "failed",
+                f"{name}'s weights moved by {moved:.3g} on the CPU, and differ by {difference:.3g}",
+            )
+        worst = max(worst, difference / float(moved))
+    if is_reference:
+        return "ok", "trains and evaluates; the others are compared with it"
+    return "ok", f"what training changed differs from the CPU's graph engine by {worst:.1e}"
