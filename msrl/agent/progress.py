@@ -111,5 +111,5 @@ def _live_bar() -> Any:
     console = Console(file=sys.stdout, highlight=False, soft_wrap=True)
     if console.is_dumb_terminal or console.is_jupyter:
         return None
-    columns = (progress.BarColumn(None), progress.TaskProgressColumn(), "{task.description}")
-    return progress.Progress(*columns, console=console, auto_refresh=False, expand=True)
+    columns = (progress.BarColumn(20), progress.TaskProgressColumn(), "{task.description}")
+    return progress.Progress(*columns, console=console, auto_refresh=False)

@@ -84,7 +84,7 @@ class _Camera(gymnasium.Wrapper):
             os.fspath(self.file), (width, height), fps=rate, macro_block_size=2, ffmpeg_log_level="error"
         )
         encoder.send(None)
-        return encoder  # type: ignore[no-any-return]
+        return encoder
 
 
 def film(player: "Player", seeds: Sequence[int], folder: Path) -> tuple[list[Episode], list[Path]]:

@@ -1,7 +1,7 @@
 """`msrl export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -48,7 +48,7 @@ def command(
     with only_json(json):
         player = load_policy(checkpoint.path, env)
         file = player.export(out)
-    specs = {"observation": player.observation_spec, "action": player.action_spec}
+    specs: dict[str, Any] = {"observation": player.observation_spec, "action": player.action_spec}
     ports = {
         name: {"dtype": str(spec.dtype), "shape": ["batch", *spec.shape]} for name, spec in specs.items()
     }

@@ -218,6 +218,8 @@ def _plain(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)([_plain(item) for item in value])
     if isinstance(value, Tensor):
+        if not value.shape:
+            return value.item()  # ten times as fast as going through NumPy
         array = value.asnumpy()
         return array.item() if array.size == 1 else array.copy()
     if type(value) is dict:

@@ -17,7 +17,7 @@ from typing import Any
 from msrl.blocks.storage.disk import CheckpointError, DamagedError, sync, warn, writing
 
 _FLUSH_SECONDS = 2.0
-_EVENT_GROWTH = 0.005  # an event when the steps have grown by this share: 460 events for each factor of ten
+_EVENT_GROWTH = 0.02  # an event when the steps have grown by this share: 116 events for each factor of ten
 _EVENTS_PREFIX = "events.out.tfevents."
 
 Row = Sequence[float | int | None]

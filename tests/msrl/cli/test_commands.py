@@ -230,13 +230,13 @@ def test_in_a_terminal_there_is_a_bar_and_a_signal_saves(engine, number):
     os.close(theirs)
     screen = b""
     try:
-        while b" left" not in screen:
-            screen += os.read(ours, 4096)
-        process.send_signal(number)
         with contextlib.suppress(OSError):  # a terminal ends with an error
+            while b" left" not in screen and (more := os.read(ours, 4096)):
+                screen += more
+            process.send_signal(number)
             while more := os.read(ours, 4096):
                 screen += more
-        assert process.wait(60) == 128 + number
+        assert process.wait(60) == 128 + number, screen.decode()
     finally:
         process.kill()
         os.close(ours)
