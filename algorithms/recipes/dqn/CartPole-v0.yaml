@@ -1,8 +1,8 @@
 total_steps: 50_000
-learning_rate: 2e-3
-learning_rate_final: 1e-5
-batch_size: 128
+learning_rate: 1e-3
+learning_rate_final: 1e-6
 n_step: 5
-target_update_interval: 250
-exploration_fraction: 0.2
 double_q: true
+dueling: true
+exploration_final_eps: 0.15
+gamma: 0.997
