@@ -72,9 +72,11 @@ def start(options: argparse.Namespace, passed: list[str], logs: Path) -> subproc
         "tail_worker_log": -2,  # no worker: msrun's own display drops the last lines
     }
     msrun = [sys.executable, "-m", "mindspore.parallel.cluster.run"]
-    command = [*msrun, *(f"--{key}={value}" for key, value in settings.items()), "python", "-m", "msrl"]
-    # msrun starts whichever `python` the PATH has.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    # msrun takes one of these two names and no path, so this interpreter's folder goes first on the PATH.
+    folder = Path(sys.executable).parent
+    python = "python" if Path(sys.executable).name == "python" else "python3"
+    path = os.pathsep.join([str(folder), os.environ.get("PATH", os.defpath)])
+    command = [*msrun, *(f"--{key}={value}" for key, value in settings.items()), python, "-m", "msrl"]
     with (logs / "msrun.log").open("wb") as log:
         return subprocess.Popen(
             [*command, "train", *passed],

@@ -1,0 +1,52 @@
+import importlib.metadata
+import json
+import math
+import sys
+
+import pytest
+
+from msrl.cli import doctor, main
+
+REFERENCE = {"DQN": {"change": [3.0, 4.0], "integers": [[1, 2]]}}
+
+
+def test_it_checks_the_cpus_engines_and_says_what_a_missing_device_needs(capsys):
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["versions"]["mindspore"] == importlib.metadata.version("mindspore")
+    graph, native, *cards = report["checks"]
+    assert (graph["status"], native["status"], native["engine"]) == ("ok", "ok", "native")
+    assert float(native["detail"].split()[-1]) < 1e-3
+    assert [card["device"] for card in cards] == ["GPU", "Ascend"]
+    assert all(card["status"] == "ok" or "Install" in card["detail"] for card in cards)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "arguments", "status", "words"),
+    [
+        ({"trials": {"DQN": {"change": [3.0, 4.05], "integers": [[1, 2]]}}}, [], 0, "by 1.0e-02"),
+        ({"trials": {"DQN": {"change": [3.0, 5.0], "integers": [[1, 2]]}}}, [], 1, "differ by 1"),
+        ({"trials": {"DQN": {"change": [3.0, math.nan], "integers": [[1, 2]]}}}, [], 1, "differ by nan"),
+        ({"trials": {"DQN": {"change": [3.0, 4.0], "integers": [[1, 3]]}}}, [], 1, "other random numbers"),
+        ({"failed": "no kernel"}, [], 1, "failed: no kernel"),
+        ({"missing": "Install it."}, [], 0, "missing: Install it."),
+        ({"missing": "Install it."}, ["--device", "gpu"], 1, "missing: Install it."),
+    ],
+)
+def test_a_card_is_judged_against_the_cpu(monkeypatch, capsys, outcome, arguments, status, words):
+    monkeypatch.setattr(doctor, "run_check", lambda d, *_: outcome if d == "GPU" else {"trials": REFERENCE})
+    assert main(["doctor", *arguments]) == status
+    assert words in next(line for line in capsys.readouterr().out.splitlines() if line.startswith("GPU"))
+
+
+def test_a_crash_is_reported(monkeypatch, tmp_path):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\necho wrong driver >&2\nkill -KILL $$\n")
+    python.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(python))
+    assert doctor.run_check("GPU", "graph", 0) == {"failed": "its process ended (Killed). wrong driver"}
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "install gcc or clang" in doctor.versions()["compiler"]
