@@ -41,14 +41,16 @@ def _draw_curves(axes: Any, race: Race, standings: list[Standing]) -> None:
     for rank, ((index, length, status), returns) in enumerate(zip(standings, every, strict=True)):
         steps, mean = np.array(race.plan.marks[:length]), returns.mean(axis=0)
         if rank < _CURVES:
-            band = half_width(returns) if len(returns) > 1 else None
-            curves.append(Curve(race.plan.environment, f"#{index}", [], steps, mean, band, extent))
+            curves.append(Curve(race.plan.environment, f"#{index}", [], steps, mean, None, extent))
+            # The intervals are in the other panel: with few seeds, they would cover this one.
+            low, high = returns.min(axis=0), returns.max(axis=0)
+            axes.fill_between(steps, low, high, color=_colour(rank), alpha=0.15, linewidth=0)
         else:
             axes.plot(steps, mean, color="0.7", linewidth=0.8, zorder=1)
         if status == "stopped":
-            axes.plot(steps[-1], mean[-1], "x", color=_colour(rank), markersize=6)
+            axes.plot(steps[-1], mean[-1], "x", color=_colour(rank), markersize=9)
     _draw(axes, curves)
-    axes.set(xlabel="Environment steps (x: stopped there)", ylabel="Return in evaluation")
+    axes.set(xlabel="Environment steps (x: stopped there)", ylabel="Evaluation: mean and range of the seeds")
 
 
 def _draw_scores(axes: Any, race: Race, shown: list[tuple[Standing, str]]) -> None:

@@ -19,7 +19,7 @@ from msrl.cli.sweep.trial import run_trial
 from msrl.errors import MsrlError, UsageError
 
 _RETRIES = 2  # of a run whose worker died; it goes on from its checkpoint
-_RUNS_A_WORKER = 12  # MindSpore keeps what it has compiled, about 50 MB a run, until its process ends
+_RUNS_A_WORKER = 12  # MindSpore keeps what it has compiled, tens of MB a run, until its process ends
 _DIED = f"Its worker died {_RETRIES + 1} times: out of memory, a crash in the environment, or a lost node."
 
 
@@ -91,6 +91,8 @@ class _Rounds(tune.search.Searcher):
         except MsrlError as problem:  # Tune would wrap it in a traceback of its own
             self.obstacle = str(problem)
         self._due = self.race.due()
+        if self._due and self._due[0].length != self._round:
+            self.allowance = 0  # Tune would run the whole next round on the one worker that it has kept
 
     def _record(self, job: Job, outcome: dict[str, Any]) -> None:
         race, (index, seed, _) = self.race, job
