@@ -1,7 +1,5 @@
 """A policy as ONNX. MindSpore's exporter writes it, and what that gets wrong is mended here."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import mindspore as ms
@@ -25,28 +23,13 @@ class _SpelledOutElu(nn.ELU):
         return ops.relu(x) + (ops.exp(ops.minimum(x, 0.0)) - 1.0)  # MindSpore's alpha is always 1
 
 
-def _reciprocal_root(x: Tensor) -> Tensor:
-    return ops.pow(x, -0.5)
-
-
-@contextmanager
-def _without_rsqrt() -> Iterator[None]:
-    """The exporter has no Rsqrt, which normalisers use."""
-    original, ops.rsqrt = ops.rsqrt, _reciprocal_root
-    try:
-        yield
-    finally:
-        ops.rsqrt = original
-
-
 def to_onnx(policy: nn.Cell, observations: ObservationSpec, actions: ActionSpec, scratch: Path) -> bytes:
     """`policy` is a copy, which this changes."""
     for _, cell in policy.cells_and_names():
         if type(cell) is nn.ELU:
             cell.__class__ = _SpelledOutElu
     example = Tensor(np.zeros((_TRACED_BATCH, *observations.shape), observations.dtype))
-    with _without_rsqrt():
-        ms.onnx.export(policy, example, file_name=str(scratch), input_names=[_INPUT])
+    ms.onnx.export(policy, example, file_name=str(scratch), input_names=[_INPUT])
     model = onnx.load(scratch)
     graph = model.graph
     _free_batch(graph)

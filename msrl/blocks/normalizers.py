@@ -37,7 +37,7 @@ class RunningMoments(nn.Cell):
 
     def scale(self, x: Tensor) -> Tensor:
         """`x` in standard deviations, clipped."""
-        return ops.minimum(ops.maximum(x * ops.rsqrt(self.variance + _EPSILON), -_CLIP), _CLIP)
+        return ops.minimum(ops.maximum(x / ops.sqrt(self.variance + _EPSILON), -_CLIP), _CLIP)
 
 
 class ObservationNormalizer(nn.Cell):

@@ -27,6 +27,14 @@ class Counter(nn.Cell):
         return total
 
     @jit
+    def accumulate_from_a_number(self):
+        total = 0
+        while self.p[1] < 5:
+            total += self.p[1]
+            self.p[1] += 1
+        return total
+
+    @jit
     def double(self):
         ops.assign(self.p, self.p * 2)
         return self.accumulate()
@@ -53,6 +61,10 @@ def test_plus_equals_starts_afresh_on_every_call(engine):
     cell = Counter(engine)
     assert [float(cell.accumulate()) for _ in range(3)] == [4, 4, 4]
     assert [method.engine for method in compiled_methods(cell)] == [engine]
+
+
+def test_a_native_sum_may_start_as_a_python_number():
+    assert float(Counter().accumulate_from_a_number()) == 2 + 3 + 4
 
 
 def test_it_works_on_the_parameters_own_memory():
