@@ -167,9 +167,10 @@ def main() -> int:
         return 128 + job.signals[0]
     if failed:
         for log in others if first.exists() else [job.log]:
-            lines = log.read_text(errors="replace").splitlines()[-_LAST_LINES:] if log.exists() else []
-            print(*(f"{log.stem}: {line}\n" for line in lines), sep="", end="", file=sys.stderr)
-        print(f"error: The job failed; see {logs}. Go on from its checkpoint with --resume.", file=sys.stderr)
+            lines = log.read_bytes().splitlines() if log.exists() else []
+            for line in [line for line in lines if not line.startswith(_NOISE)][-_LAST_LINES:]:
+                print(f"{log.stem}: {line.decode(errors='replace')}", file=sys.stderr)
+        print(f"error: The job failed; see {logs}. Checkpoints so far are kept.", file=sys.stderr)
     return int(failed)
 
 
