@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from msrl.engine.errors import NativeUnavailable
 
@@ -68,7 +69,9 @@ def build(source: str) -> Path:
     try:
         library = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.so"
         if not _is_whole(library):
-            _compile(command, source, library)
+            with FileLock(library.with_suffix(".lock")):  # runs that start together wait for one build
+                if not _is_whole(library):
+                    _compile(command, source, library)
     except OSError as error:
         raise NativeUnavailable(f"the build cache cannot be used ({error}): set MSRL_CACHE_DIR") from error
     return library
@@ -81,7 +84,7 @@ def _is_whole(library: Path) -> bool:
 
 
 def _compile(command: list[str], source: str, library: Path) -> None:
-    """Builds apart and renames, so two processes may build at once and none sees half a library."""
+    """Builds apart and renames, so that nobody sees half a library."""
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         c_file, output = Path(scratch, "program.c"), Path(scratch, "program.so")
         c_file.write_text(source, encoding="utf-8")

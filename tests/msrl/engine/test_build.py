@@ -37,11 +37,15 @@ def test_the_key_has_the_content_the_compiler_and_the_cpu(monkeypatch):
     assert len(libraries | {build(SOURCE)}) == 4
 
 
-def test_builds_at_once_all_succeed(cache):
+def test_builds_at_once_share_one_compilation(monkeypatch):
+    commands, run = [], subprocess.run
+    monkeypatch.setattr(
+        subprocess, "run", lambda command, **how: commands.append(command) or run(command, **how)
+    )
     with ThreadPoolExecutor(4) as pool:
         (library,) = set(pool.map(build, [SOURCE] * 4))
     assert ctypes.CDLL(str(library)).answer() == 42
-    assert sorted(path.suffix for path in cache.iterdir()) == [".c", ".so"]
+    assert len(commands) == 1
 
 
 def test_a_damaged_library_is_built_again():
