@@ -166,7 +166,7 @@ class Average(nn.Cell):
     def __init__(self) -> None:
         super().__init__()
         self.workers = _size
-        self.sum = ops.AllReduce() if _size > 1 else None
+        self.sum: Any = ops.AllReduce() if _size > 1 else None
 
     def construct(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if self.workers == 1:
