@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from benchmarks import pages
 from benchmarks.learning.tasks import TASKS, Task
 
 RESULTS = Path("algorithms/recipes/results.csv")  # shipped with the recipes, for `msrl list`
 CURVES = Path("benchmarks/learning/curves.csv")
 PAGE, CHART = Path("docs/results.md"), Path("docs/images/learning.png")
-_TABLE_START, _TABLE_END = "<!-- table -->\n", "<!-- end of table -->\n"
 
 
 def _read(path: Path) -> list[dict[str, str]]:
@@ -63,9 +63,7 @@ def write_table(root: Path) -> None:
             cells = [f"{int(row['steps']):,}", "-".join(dict.fromkeys([seeds[0], seeds[-1]])), returns]
             cells += [f"**{row['median']}**", f"{task.target:g}{verdict}", f"{float(row['seconds']):.0f}"]
         lines.append("| " + " | ".join([task.env, task.algorithm, *cells]) + " |")
-    before, rest = (root / PAGE).read_text(encoding="utf-8").split(_TABLE_START)
-    page = before + _TABLE_START + "\n".join(lines) + "\n" + rest[rest.index(_TABLE_END) :]
-    (root / PAGE).write_text(page, encoding="utf-8")
+    pages.fill(root / PAGE, "\n".join(lines))
 
 
 def draw(root: Path, envs: tuple[str, ...] = ("CartPole-v1", "LunarLander-v3", "HalfCheetah-v5")) -> None:

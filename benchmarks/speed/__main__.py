@@ -7,6 +7,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks import pages
 from benchmarks.speed import measure, results, tables
 from benchmarks.speed.libraries import LIBRARIES, BenchmarkError
 from benchmarks.speed.measure import Plan
@@ -17,6 +18,7 @@ from benchmarks.speed.workloads import SOLVE, SOLVED, WORKLOADS
 COMPARISONS = {**WORKLOADS, "solve": SOLVE}
 NAMES = [*COMPARISONS, *STUDIES]
 GROUPS = {"steady": list(WORKLOADS), "studies": list(STUDIES), "all": NAMES}
+STORED, PAGE = Path(__file__).parent / "results", Path(__file__).parents[2] / "docs" / "benchmarks.md"
 
 
 def count(text: str) -> int:
@@ -41,8 +43,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--output",
         type=Path,
-        help="the folder of results.json, results.md and results.png (default: benchmarks/speed/results). "
-        "Earlier results there are kept, but for the workloads that are measured again.",
+        help="the folder of results.json, results.md and results.png. By default it is benchmarks/speed/results, "
+        "and the tables go to docs/benchmarks.md. Results are kept until their workload is measured again.",
     )
     parser.add_argument(
         "--smoke",
@@ -53,7 +55,7 @@ def parse() -> argparse.Namespace:
     if arguments.workloads is None:
         arguments.workloads = ["A"] if arguments.smoke else ["steady", "solve"]
     if arguments.output is None and not arguments.smoke:
-        arguments.output = Path(__file__).parent / "results"
+        arguments.output = STORED
     if arguments.output and not importlib.util.find_spec("matplotlib"):
         parser.error('the chart needs matplotlib: pip install ".[plot]"')
     return arguments
@@ -114,7 +116,9 @@ def run(arguments: argparse.Namespace) -> None:
     if records:
         text = tables.markdown(records)
         print(f"\n{text}")
-        if output:
+        if output == STORED:
+            pages.fill(PAGE, text)
+        elif output:
             (output / "results.md").write_text(text, encoding="utf-8")
     if output and (comparisons := [records[name] for name in COMPARISONS if name in records]):
         from benchmarks.speed import chart  # late: a child's peak memory starts from this process's

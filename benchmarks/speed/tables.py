@@ -104,7 +104,7 @@ def provenance(records: dict[str, Record]) -> list[str]:
 
 def markdown(records: dict[str, Record]) -> str:
     steady = [record for record in records.values() if record["kind"] == "steady"]
-    parts = ["# Speed", "Written by `python -m benchmarks.speed`.", *(steady_state(steady) if steady else [])]
+    parts = steady_state(steady) if steady else []
     for record in records.values():
         if record["kind"] != "steady":
             parts += solve(record) if record["kind"] == "solve" else study(record)
