@@ -77,7 +77,7 @@ class ActorCriticPolicy(Policy):
 
 def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
     """The score-function loss of each row."""
-    same_shape(log_prob, advantage)
+    same_shape(log_prob.shape, advantage.shape)
     return -log_prob * advantage
 
 

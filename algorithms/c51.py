@@ -34,7 +34,7 @@ def project(probabilities: Tensor, returns: Tensor, v_min: float, v_max: float) 
 
     An atom takes mass by its nearness, so a return that lands on one gives it everything.
     """
-    same_shape(probabilities, returns)
+    same_shape(probabilities.shape, returns.shape)
     size = returns.shape[1]
     position = ops.minimum(ops.maximum((returns - v_min) * ((size - 1) / (v_max - v_min)), 0.0), size - 1.0)
     distance = ops.abs(position.expand_dims(1) - ops.arange(size).astype(ms.float32).reshape(-1, 1))

@@ -85,6 +85,7 @@ class OffPolicyTrainer(Algorithm):
         self.gradient_steps, self.prioritized = s.gradient_steps, s.prioritized_replay
         # The buffer, not the step count, says when to learn: a run may resume without its buffer.
         self.rows_to_learn = min(s.learning_starts, s.buffer_size)
+        self.learner_counts_steps = type(msrl.learner).stepped is not OffPolicyLearner.stepped
         self.updates_left = variable(0, np.int32)
 
     def episode_statistics(self) -> EpisodeStatistics:
@@ -106,7 +107,8 @@ class OffPolicyTrainer(Algorithm):
         self.statistics.count(transition)
         transition["reward"] = self.learning_reward(transition["reward"])
         self.msrl.replay_buffer_insert(transition)
-        self.msrl.learner.stepped(self.n_envs)
+        if self.learner_counts_steps:  # MindSpore warns of a call that does nothing
+            self.msrl.learner.stepped(self.n_envs)
         steps = self.msrl.actor.commander.steps
         due = ops.logical_and(steps > self.learning_starts, self.msrl.buffer.size >= self.rows_to_learn)
         due = ops.logical_and(due, steps // self.n_envs % self.train_freq == 0)
@@ -121,9 +123,10 @@ class OffPolicyTrainer(Algorithm):
         batch = self.msrl.replay_buffer_sample()
         if self.prioritized:
             batch["weight"] = ops.pow(batch["weight"], now["beta"])
-        loss, errors = self.msrl.agent_learn(batch, now)
-        self.msrl.buffer.update_priorities(batch["row"], errors)
-        self.count_update(loss)
+        result = self.msrl.agent_learn(batch, now)
+        if self.prioritized:
+            self.msrl.buffer.update_priorities(batch["row"], result[1])
+        self.count_update(result[0])
 
     def networks_loaded(self) -> None:
         self.msrl.learner.match_targets()

@@ -95,7 +95,8 @@ class OnPolicyTrainer(Algorithm):
             else:
                 self._run_epochs(advantage)
             # Only now, so that the stored log-probabilities held throughout the update.
-            self.msrl.actor.policy.update_normalizer(rollout["obs"])
+            if self.msrl.actor.policy.normalizer is not None:
+                self.msrl.actor.policy.update_normalizer(rollout["obs"])
             self.msrl.buffer.reset(keep_statistics=True)
         return self.mean_loss()
 

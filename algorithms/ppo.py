@@ -30,7 +30,7 @@ class PPOSettings(ClipSettings, OnPolicySettings):
 
 def clipped_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
     """The clipped surrogate loss of each row."""
-    same_shape(log_prob, old_log_prob, advantage)
+    same_shape(log_prob.shape, old_log_prob.shape, advantage.shape)
     ratio = ops.exp(ops.minimum(log_prob - old_log_prob, 20.0))  # an infinite ratio would give NaN
     # The smaller of the plain and the clipped objective is the ratio stopped at one bound.
     bound = 1.0 + clip_range * ops.sign(advantage)

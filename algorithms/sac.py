@@ -82,10 +82,12 @@ class SACLearner(CriticLearner):
         temperature = ops.exp(self.log_temperature)
         noise = self.random.normal((2,) + batch["action"].shape)
         result = self.update_critics(batch, self.next_value(batch["next_obs"], noise[0], temperature), now)
-        (_, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
+        loss_and_log_prob, gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
         self.actor_optimizer(gradients, now["learning_rate"])
         if self.learns_temperature:
-            excess_entropy = -ops.mean(log_prob) - self.target_entropy  # the gradient for log_temperature
+            excess_entropy = (
+                -ops.mean(loss_and_log_prob[1]) - self.target_entropy
+            )  # the temperature's gradient
             self.temperature_optimizer((excess_entropy.reshape(1),), now["learning_rate"])
         self.critic_target.follow()
         return result

@@ -43,7 +43,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--output",
         type=Path,
-        help="the folder of results.json, results.md and results.png. By default it is benchmarks/speed/results, "
+        help="the folder of results.json, results.md and results.png. By default benchmarks/speed/results, "
         "and the tables go to docs/benchmarks.md. Results are kept until their workload is measured again.",
     )
     parser.add_argument(

@@ -4,28 +4,24 @@ from mindspore import Tensor, ops
 
 
 @ops.constexpr
-def _require_equal(*shapes: tuple[int, ...]) -> None:
+def same_shape(*shapes: tuple[int, ...]) -> None:
+    """Refuse, while compiling, what would broadcast: [B, 1] against [B] trains on nonsense in silence."""
     if len(set(shapes)) > 1:
         raise ValueError(
             f"A loss got tensors of shapes {shapes}, which would broadcast. Give them one shape."
         )
 
 
-def same_shape(*tensors: Tensor) -> None:
-    """Refuse, while compiling, what would broadcast: [B, 1] against [B] trains on nonsense in silence."""
-    _require_equal(*map(ops.shape, tensors))
-
-
 def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
     """The squared difference, element by element."""
-    same_shape(prediction, target)
+    same_shape(prediction.shape, target.shape)
     error = prediction - target
     return error * error
 
 
 def huber(prediction: Tensor, target: Tensor) -> Tensor:
     """Half the squared difference up to a difference of 1, and linear beyond; element by element."""
-    same_shape(prediction, target)
+    same_shape(prediction.shape, target.shape)
     error = prediction - target
     slope = ops.stop_gradient(ops.minimum(ops.maximum(error, -1.0), 1.0))
     return slope * (error - 0.5 * slope)
@@ -33,7 +29,7 @@ def huber(prediction: Tensor, target: Tensor) -> Tensor:
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
     """reward + discount * next_value, all [B]. The discount is 0 after a terminal state."""
-    same_shape(reward, discount, next_value)
+    same_shape(reward.shape, discount.shape, next_value.shape)
     return reward + discount * next_value
 
 
@@ -53,7 +49,7 @@ def advantages(
     `next_value` is the value of each step's true successor, 0 for a terminal one. `done` is 1 at the last
     step of an episode, however it ended, and cuts the sum there.
     """
-    same_shape(reward, value, next_value, done)
+    same_shape(reward.shape, value.shape, next_value.shape, done.shape)
     total = reward + gamma * next_value - value
     carry = (gamma * gae_lambda) * (1.0 - done)
     # Each pass doubles the number of later steps that a sum covers, so there are log2(T) passes.

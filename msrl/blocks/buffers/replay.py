@@ -110,9 +110,11 @@ class ReplayBuffer(nn.Cell):
     def read(self, rows: Tensor) -> Fields:
         """The batch that `sample` gives when it draws the int32 `rows` [B]."""
         start = self.table.read(rows)
-        if self.n_step == 1:
-            last_rows, last, reward, discount = rows, start, start["reward"], self.gamma
-        else:
+        last_rows = rows
+        last = start
+        reward = start["reward"]
+        discount = self.gamma
+        if self.n_step > 1:
             reward, length = self._n_step_return(rows)
             last_rows = (rows + (length - 1) * self.n_envs) % self.rows
             last, discount = self.table.read(last_rows), ops.gather(self.discounts, length, 0)

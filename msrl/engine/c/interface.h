@@ -1,4 +1,5 @@
 /* What generated code, the runtime and Python agree on. */
+#define _GNU_SOURCE
 #include <stdint.h>
 
 typedef struct Context Context;

@@ -7,7 +7,7 @@
 
 #define SETTLE 300000     /* nanoseconds, for a worker to wake and caches to fill after a change */
 #define HOLD 10000000     /* at least, between trials */
-#define HOLD_FOR_LOSS 100 /* and this many times what the last trial lost */
+#define HOLD_FOR_LOSS 50  /* and this many times what the last trial lost */
 
 static int64_t median(int64_t *x) {
   for (int i = 1; i < PACE_SAMPLES; i++)

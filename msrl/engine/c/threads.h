@@ -34,6 +34,8 @@ typedef struct {
   atomic_int asleep;
   void (*band)(Context *, long);
   Context *context;
+  pthread_t thread;
+  int exists;
 } Worker;
 
 static Worker workers[MOST_PARTS];
@@ -76,15 +78,26 @@ static void forget_workers(void) {
   pthread_cond_init(&alarm_bell, 0);
 }
 
+/* Linux tends to wake a thread on its waker's core, and takes milliseconds to move it to an idle one. */
+static void keep_off_my_core(Worker *worker) {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (!worker->exists || sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) < 2) return;
+  CPU_CLR(sched_getcpu(), &cores);
+  pthread_setaffinity_np(worker->thread, sizeof cores, &cores);
+#endif
+}
+
 /* A worker that fails to start is merely absent. Workers block signals, which are Python's to handle. */
 static void start_workers(long parts) {
   sigset_t all, before;
-  pthread_t thread;
   if (started == 1) pthread_atfork(0, 0, forget_workers);
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (; started < parts; started++)
-    if (pthread_create(&thread, 0, work, &workers[started]) == 0) pthread_detach(thread);
+  for (; started < parts; started++) {
+    workers[started].exists = pthread_create(&workers[started].thread, 0, work, &workers[started]) == 0;
+    keep_off_my_core(&workers[started]);
+  }
   pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
@@ -98,6 +111,7 @@ static void parallel(void (*band)(Context *, long), Context *c, long parts, int 
     worker->band = band, worker->context = c;
     atomic_store(&worker->state, OFFERED);
     if (atomic_load(&worker->asleep) && atomic_exchange(&worker->asleep, 0)) {
+      keep_off_my_core(worker);
       pthread_mutex_lock(&bed);
       pthread_cond_broadcast(&alarm_bell);
       pthread_mutex_unlock(&bed);
