@@ -115,7 +115,7 @@ rules({
     "Select": lambda op, mask, x, y: where(mask, op.builder.array(x, op.dtype), y),
     "MaskedFill": lambda op, x, mask, value: where(mask, op.builder.array(value, x.dtype), x),
     "AddN": lambda op, terms: functools.reduce(Array.__add__, terms),
-    "Cast ScalarCast ScalarToTensor TensorToScalar ScalarBool":
+    "Cast ScalarCast ScalarToTensor TensorToScalar":
         lambda op, x, *_: op.builder.array(x, op.dtype),
     "Identity TensorMove Contiguous": lambda op, x, *_: x,
 })  # fmt: skip

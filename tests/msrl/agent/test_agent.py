@@ -200,7 +200,7 @@ def test_a_trained_run_is_replaced_only_on_request(unbroken):
     shutil.copytree(unbroken.path, "run")
     with pytest.raises(ValueError, match="already holds a run"):
         msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run")
-    with pytest.raises(ValueError, match=r"gamma is 0\.99 there and 0\.5 here"):
+    with pytest.raises(ValueError, match=r"gamma is 0\.997 there and 0\.5 here"):
         msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run", cfg={"gamma": 0.5}, resume=True)
     with pytest.raises(ValueError, match="algorithm is 'DQN' there and 'PPO' here"):
         msrl.PPOAgent("CartPole-v1", seed=3, exp_name="run", resume=True)

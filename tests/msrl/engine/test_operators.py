@@ -255,9 +255,9 @@ def test_python_numbers(module_from, compare_engines):
                     x, n = x * 2, n + 1
                     if n % 2 == 0 and not n > 4:
                         total = total * 2 - n // 2
-                    elif n >= 5 or n <= 1:
+                    elif n >= 5 or n <= 1 or n < 0:
                         total = -total / 4
-                    if n < 3 or n - 4:
+                    if n - 4:
                         x = x + n**2
                 return n, total, x * total, int(x[0]), float(n)
     """)
