@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import re
+import shlex
 import signal
 import socket
 import sys
@@ -85,11 +86,14 @@ def connected(resources: Resources) -> Iterator[Path]:
         import ray
 
         try:
-            quiet: Any = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+            options: Any = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+            if (python := shlex.quote(sys.executable)) != sys.executable:
+                # Ray gives the path to a shell as it is, and then waits for ever for its workers.
+                options["runtime_env"] = {"py_executable": python}
             if resources.address is None:
-                _start(ray, resources, scratch, quiet)
+                _start(ray, resources, scratch, options)
             else:
-                _join(ray, resources.address, quiet)
+                _join(ray, resources.address, options)
             signal.signal(signal.SIGINT, handlers[signal.SIGINT])  # a graph call may have taken it
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             with janitor.on_guard(set(ours.children(recursive=True)) - earlier, scratch):

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -52,7 +53,7 @@ class Paying(gymnasium.Env):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    started = []
+    started, watchdogs = [], []
 
     def run(*command):
         process = psutil.Popen(
@@ -64,9 +65,13 @@ def start(tmp_path, monkeypatch):
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         )
         started.append(process)
+        watchdogs.append(threading.Timer(300, process.kill))  # a hang is a failure
+        watchdogs[-1].start()
         return process
 
     yield run
+    for watchdog in watchdogs:
+        watchdog.cancel()
     for process in started:
         if process.poll() is None:
             process.terminate()
@@ -134,12 +139,14 @@ def test_a_sweep_is_interrupted_and_resumes(start, tmp_path, monkeypatch, capsys
 def test_a_sweep_on_a_cluster_outlives_a_dead_worker_and_a_failing_configuration(start):
     Path("paying.py").write_text(ENVIRONMENT)
     Path("space.yaml").write_text("env_kwargs.pay: {grid: [0, 7]}\ntotal_steps: 64\nn_envs: 1\n")
-    head = start(sys.executable, "-c", HEAD)
+    Path("my python").symlink_to(sys.prefix)  # Ray starts its workers through a shell
+    python = str(Path("my python").absolute() / Path(sys.executable).relative_to(sys.prefix))
+    head = start(python, "-c", HEAD)
     address = head.stdout.readline().strip()
     assert address.startswith("127.0.0.1:")
 
     command = ["sweep", "A2C", "paying.py:Paying", "--space", "space.yaml", "--seeds", "1", "--rounds", "1"]
-    sweep = start(*MSRL, *command, "--address", address, "--json")
+    sweep = start(python, *MSRL[1:], *command, "--address", address, "--json")
     best, failed = json.loads(sweep.stdout.read())["configurations"]
     assert sweep.wait(60) == 0
     assert (best["settings"], best["mean"]) == ({"env_kwargs.pay": 7}, 7)
