@@ -1,7 +1,9 @@
 total_steps: 999_936
 n_envs: 16
-gae_lambda: 0.9
-learning_rate: 4e-3
+gae_lambda: 0.82
+learning_rate: 3.5e-3
 learning_rate_final: 2e-4
 normalize_observations: true
-ent_coef: 0.003
+ent_coef: 0.001
+normalize_rewards: false
+n_steps: 4
