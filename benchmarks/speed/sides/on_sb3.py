@@ -11,6 +11,8 @@ from benchmarks.speed.protocol import Job, serve
 
 ACTIVATIONS = {"relu": torch.nn.ReLU, "tanh": torch.nn.Tanh}
 NEVER_DONE = ("double_q", "normalize_observations", "normalize_rewards")
+# By default `make_vec_env` prepares to render, and LunarLander then simulates every particle of exhaust.
+UNRENDERED = {"render_mode": None}
 
 
 class Learner:
@@ -31,7 +33,7 @@ class Learner:
             "activation_fn": ACTIVATIONS[settings.pop("activation")],
             "optimizer_kwargs": {"fused": True},
         }
-        envs = make_vec_env(job.env, settings.pop("n_envs"), seed=job.seed)
+        envs = make_vec_env(job.env, settings.pop("n_envs"), seed=job.seed, env_kwargs=UNRENDERED)
         algorithm = getattr(stable_baselines3, job.algorithm)
         self.job = job
         self.model = algorithm(
@@ -42,9 +44,9 @@ class Learner:
         self.model.learn(steps, reset_num_timesteps=False)
 
     def solve(self, target: float, every: int, limit: int) -> dict[str, Any]:
-        episodes = self.job.settings["eval_episodes"]
+        episodes = self.job.settings["eval_episodes"]  # side by side is fastest
         evaluation = EvalCallback(
-            make_vec_env(self.job.env, episodes, seed=self.job.seed + 1000),  # side by side is fastest
+            make_vec_env(self.job.env, episodes, seed=self.job.seed + 1000, env_kwargs=UNRENDERED),
             StopTrainingOnRewardThreshold(target),
             n_eval_episodes=episodes,
             eval_freq=every,
