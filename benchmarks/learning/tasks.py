@@ -7,10 +7,10 @@ class Task(NamedTuple):
     algorithm: str
     env: str
     seeds: range
-    target: float
+    target: float | None
 
 
-def _tasks(algorithms: str, env: str, seeds: int, target: float) -> list[Task]:
+def _tasks(algorithms: str, env: str, seeds: int, target: float | None = None) -> list[Task]:
     """Seeds from 100 on are for tuning, and are never reported."""
     return [Task(algorithm, env, range(seeds), target) for algorithm in algorithms.split()]
 
