@@ -17,7 +17,9 @@ from msrl.blocks.settings import Real
 
 
 class ActorCriticSettings(AlgorithmSettings):
-    activation: Literal["relu", "tanh", "elu", "silu"] = Field("tanh", description="Of the hidden layers")
+    activation: Literal["relu", "tanh", "elu", "silu"] = Field(
+        "tanh", description="Of the hidden layers: relu, tanh, elu or silu"
+    )
     max_grad_norm: Real | None = Field(0.5, gt=0, description="Limit of the gradients' joint norm")
     ent_coef: Real = Field(0.0, ge=0, description="Weight of the entropy bonus")
     vf_coef: Real = Field(0.5, ge=0, description="Weight of the value loss")

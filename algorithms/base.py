@@ -1,7 +1,6 @@
-"""The Trainer that the built-in algorithms share: building a run, one call of collecting, and evaluation."""
+"""The Trainer that the built-in algorithms share: one call of collecting, and one of evaluating."""
 
 import contextlib
-import numbers
 import os
 from typing import Any, ClassVar
 
@@ -9,19 +8,18 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl import algorithms
 from msrl.algorithms import workers
+from msrl.algorithms.assembly import assemble
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
+from msrl.algorithms.scores import Scores
 from msrl.blocks import cluster
-from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.make import make_envs
-from msrl.blocks.policy import Fields, bounded
+from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.state import clear, variable, write, zeros
-from msrl.engine.jit import compiled_methods, jit, resolve_engine
-from msrl.errors import UsageError
-from msrl.trainer.handler import EVAL, MSRL, Actor
+from msrl.blocks.state import clear, snapshot, variable, write, zeros
+from msrl.engine.jit import engine_of, jit, resolve_engine
+from msrl.errors import UsageError, whole_number
+from msrl.trainer.handler import EVAL, MSRL
 from msrl.trainer.trainer import Trainer
 
 Tensors = tuple[Tensor, ...]
@@ -63,44 +61,7 @@ class Algorithm(Trainer):
     @classmethod
     def handler(cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None) -> MSRL:
         """The environments, actor, learner and buffer that `cls(msrl)` takes. `build` does both steps."""
-        s = cls.Settings.resolve(settings)
-        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
-            raise UsageError(f"seed should be a whole number from 0, but it is {seed!r}.")
-        cluster.join()
-        own_seed = cluster.worker_seed(seed)
-        how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
-        with contextlib.ExitStack() as on_error:
-            train_env = make_envs(env, s.n_envs, own_seed, "train", workers=s.env_workers, **how)
-            on_error.callback(train_env.close)
-            cls._check_actions(train_env)
-            eval_env = make_envs(env, s.eval_episodes if train_env.compiled else 1, seed, "eval", **how)
-            on_error.callback(eval_env.close)
-            setup = Setup(s, train_env, int(seed), model, cls.orthogonal_weights)
-            buffer = cls.make_buffer(train_env, setup)
-            policy = cls.policy_class(setup)
-            actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"))
-            learner = cls.learner_class(policy, setup)
-            setup.check_models_used()
-            on_error.pop_all()
-        parts: Any = {"env": train_env, "eval_env": eval_env, "actor": actor, "learner": learner}
-        return MSRL(**parts, buffer=buffer, settings=s, seed=int(seed))
-
-    @classmethod
-    def _serves(cls, env: EnvBatch) -> bool:
-        spec = env.action_spec
-        if spec.kind not in cls.action_kinds:
-            return False
-        return not cls.needs_bounds or bool(bounded(spec).all())
-
-    @classmethod
-    def _check_actions(cls, env: EnvBatch) -> None:
-        if not cls._serves(env):
-            able = [name for name in algorithms.NAMES if algorithms.trainer_class(name)._serves(env)]
-            kind = env.action_spec.kind
-            raise UsageError(
-                f"{cls.__name__.removesuffix('Trainer')} cannot serve this environment's "
-                f"{'unbounded' if kind in cls.action_kinds else kind} actions. These can: {', '.join(able)}."
-            )
+        return assemble(cls, env, cls.Settings.resolve(settings), whole_number("seed", seed), model)
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         if not isinstance(msrl, MSRL) or not isinstance(msrl.settings, self.Settings):
@@ -115,7 +76,7 @@ class Algorithm(Trainer):
         self.call_steps = variable(0, np.int32)
         self.call_loss = zeros(())
         self.call_updates = zeros(())
-        self.scores = _Scores(msrl.eval_env, self.settings)
+        self.scores = Scores(msrl.eval_env, self.settings)
         self.choice_fields = ("action", *self.remembered)
         # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop, and the
         # steps between the environment's are compiled one by one.
@@ -190,12 +151,8 @@ class Algorithm(Trainer):
     def _report(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         loss = self.finish()
         episodes, mean_return, mean_length = self.episode_statistics().report()
-        return (
-            loss,
-            mean_return,
-            self.call_steps + 0,
-            (episodes, mean_length, self.msrl.actor.commander.updates + 0),
-        )
+        updates = snapshot(self.msrl.actor.commander.updates)
+        return loss, mean_return, snapshot(self.call_steps), (episodes, mean_length, updates)
 
     def learning_reward(self, reward: Tensor) -> Tensor:
         return ops.sign(reward) if self.clip_reward else reward
@@ -249,8 +206,7 @@ class Algorithm(Trainer):
     @property
     def engine_used(self) -> str | None:
         """ "native" or "graph", once an episode has run."""
-        engines = {method.engine for method in compiled_methods(self)}
-        return "graph" if "graph" in engines else next(iter(engines), None)
+        return engine_of(self)
 
     @property
     def steps(self) -> int:
@@ -279,32 +235,3 @@ class Algorithm(Trainer):
 
     def close(self) -> None:
         self.msrl.close()
-
-
-class _Scores(nn.Cell):
-    """Adds up the returns of an evaluation. Each environment plays as many episodes, long or short."""
-
-    def __init__(self, env: EnvBatch, settings: AlgorithmSettings) -> None:
-        super().__init__()
-        self.quota = float(settings.eval_episodes // env.n_envs)
-        self.max_steps = min(env.max_episode_steps or settings.eval_max_steps, MAX_STEPS)
-        self.total = zeros((env.n_envs,))
-        self.ended = zeros((env.n_envs,))
-        self.steps = variable(0, np.int32)  # of the present episodes
-
-    def begin(self) -> Tensor:
-        clear(self.total, self.ended, self.steps)
-        return self.steps < self.max_steps
-
-    def count(self, transition: Fields) -> Tensor:
-        """Count a step, and tell whether another is needed."""
-        playing = (self.ended < self.quota).astype(ms.float32)
-        done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
-        ops.assign(self.total, self.total + playing * transition["reward"])
-        ops.assign(self.ended, self.ended + playing * done)
-        ops.assign(self.steps, (self.steps + 1) * (1.0 - ops.amin(done)).astype(ms.int32))
-        return ops.logical_and(ops.amin(self.ended) < self.quota, self.steps < self.max_steps)
-
-    def mean(self) -> Tensor:
-        """An episode that reaches the step limit is the last, and counts with the return that it had."""
-        return self.total.sum() / ops.minimum(self.ended + 1.0, self.quota).sum()

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from msrl.algorithms.dqn import DQNLearner, DQNSettings, QPolicy
 from msrl.algorithms.off_policy import OffPolicyTrainer
 from msrl.algorithms.parts import Setup
+from msrl.blocks.bounds import clip
 from msrl.blocks.distributions import apply_mask, one_hot
 from msrl.blocks.losses import same_shape
 from msrl.blocks.memory import require_memory
@@ -18,9 +19,9 @@ from msrl.blocks.settings import Count, Real
 
 
 class C51Settings(DQNSettings):
-    n_atoms: Count = Field(51, ge=2, le=1024, description="Returns that the distribution can take")
-    v_min: Real = Field(-100.0, description="The lowest of them")
-    v_max: Real = Field(100.0, description="The highest of them")
+    n_atoms: Count = Field(51, ge=2, le=1024, description="Atoms: the returns that the distribution can take")
+    v_min: Real = Field(-100.0, description="The lowest atom's return")
+    v_max: Real = Field(100.0, description="The highest atom's return")
 
     @model_validator(mode="after")
     def _atoms_rise(self) -> Any:
@@ -36,7 +37,7 @@ def project(probabilities: Tensor, returns: Tensor, v_min: float, v_max: float) 
     """
     same_shape(probabilities.shape, returns.shape)
     size = returns.shape[1]
-    position = ops.minimum(ops.maximum((returns - v_min) * ((size - 1) / (v_max - v_min)), 0.0), size - 1.0)
+    position = clip((returns - v_min) * ((size - 1) / (v_max - v_min)), 0.0, size - 1.0)
     distance = ops.abs(position.expand_dims(1) - ops.arange(size).astype(ms.float32).reshape(-1, 1))
     return (ops.maximum(1.0 - distance, 0.0) * probabilities.expand_dims(1)).sum(2)
 

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
 from msrl.algorithms.parts import Setup
+from msrl.blocks.bounds import clip
 from msrl.blocks.commander import Schedule
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields, Policy
@@ -22,10 +23,6 @@ class DDPGSettings(CriticSettings):
         return super().schedules() | {"action_noise": noise}
 
 
-def clip(x: Tensor, limit: float) -> Tensor:
-    return ops.minimum(ops.maximum(x, -limit), limit)
-
-
 class DeterministicPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
@@ -36,7 +33,7 @@ class DeterministicPolicy(Policy):
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         action = self.greedy(obs)
-        return {"action": clip(action + settings["action_noise"] * random.normal(action.shape), 1.0)}
+        return {"action": clip(action + settings["action_noise"] * random.normal(action.shape), -1.0, 1.0)}
 
 
 class DDPGLearner(CriticLearner):

@@ -30,8 +30,10 @@ class QSettings(OffPolicySettings):
     dueling: bool = Field(False, description="Learn a state's value apart from its actions' advantages")
     exploration_initial_eps: Real = Field(1.0, ge=0, le=1, description="First chance of a random action")
     exploration_final_eps: Real = Field(0.05, ge=0, le=1, description="Last chance of a random action")
-    exploration_fraction: Real = Field(0.1, ge=0, description="Share of total_steps that the change takes")
-    exploration_schedule: Literal["linear", "exponential"] = Field("linear", description="Its shape")
+    exploration_fraction: Real = Field(0.1, ge=0, description="Share of total_steps over which epsilon falls")
+    exploration_schedule: Literal["linear", "exponential"] = Field(
+        "linear", description="Epsilon's fall: linear or exponential"
+    )
 
     def schedules(self) -> dict[str, Schedule]:
         start, end = self.exploration_initial_eps, self.exploration_final_eps

@@ -19,7 +19,7 @@ from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count
-from msrl.blocks.state import clear, variable
+from msrl.blocks.state import clear, variable, write
 from msrl.trainer.handler import COLLECT, MSRL
 
 
@@ -68,6 +68,10 @@ class OnPolicyTrainer(Algorithm):
 
     def episode_statistics(self) -> EpisodeStatistics:
         return self.msrl.buffer.statistics
+
+    def state_loaded(self) -> None:
+        super().state_loaded()
+        write(self.msrl.buffer.size, 0)  # an error may have left a part of a rollout, from another history
 
     def choose(self, obs: Tensor) -> Fields:
         return self.msrl.agent_act(COLLECT, obs)

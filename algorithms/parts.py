@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import nn
 from pydantic import Field, field_validator
 
+from msrl.algorithms import foreign_names
 from msrl.blocks.cluster import worker_seed
 from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
@@ -45,7 +46,9 @@ class AlgorithmSettings(Settings):
     learning_rate_final: Real | None = Field(None, ge=0, description="Reached linearly at total_steps")
     max_grad_norm: Real | None = Field(None, gt=0, description="Limit of the gradients' joint norm")
     net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
-    activation: Literal["relu", "tanh", "elu", "silu"] = Field("relu", description="Of the hidden layers")
+    activation: Literal["relu", "tanh", "elu", "silu"] = Field(
+        "relu", description="Of the hidden layers: relu, tanh, elu or silu"
+    )
     scale_observations: bool = Field(
         False, description="Take a Box's bounded entries to the range from -1 to 1"
     )
@@ -56,6 +59,10 @@ class AlgorithmSettings(Settings):
         if len(widths) > _MOST_LAYERS or max(widths, default=0) > _WIDEST_LAYER:
             raise ValueError(f"should have at most {_MOST_LAYERS} layers, of at most {_WIDEST_LAYER:,} units")
         return widths
+
+    @classmethod
+    def _advice(cls, unknown: str) -> str:
+        return foreign_names.advice(unknown, cls.model_fields) or super()._advice(unknown)
 
     def rows_in_update(self) -> int:
         """The size of the batch that an update takes."""

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 
 from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
 from msrl.algorithms.parts import Setup
+from msrl.blocks.bounds import clip
 from msrl.blocks.distributions import normal_log_density
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
@@ -22,7 +23,12 @@ _LOG_2 = math.log(2)
 class SACSettings(CriticSettings):
     ent_coef: Literal["auto"] | Real = Field("auto", description="The temperature, or auto to learn it")
     ent_coef_init: Real = Field(1.0, gt=0, description="Where a learned temperature starts")
-    target_entropy: Real | None = Field(None, description="By default, minus the number of action dimensions")
+    target_entropy: Real | None = Field(None, description="none or auto: minus the action dimensions")
+
+    @field_validator("target_entropy", mode="before")
+    @classmethod
+    def _auto_is_the_default(cls, value: object) -> object:
+        return None if value == "auto" else value
 
     @field_validator("ent_coef")
     @classmethod
@@ -48,7 +54,7 @@ class SquashedPolicy(Policy):
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions [B, D] for standard normal `noise` [B, D], and their log-probabilities [B]."""
         mean, log_std = ops.split(self.net(obs), self.action_size, 1)
-        return squash(mean, ops.minimum(ops.maximum(log_std, _LOG_STD_RANGE[0]), _LOG_STD_RANGE[1]), noise)
+        return squash(mean, clip(log_std, _LOG_STD_RANGE[0], _LOG_STD_RANGE[1]), noise)
 
     def greedy(self, obs: Tensor) -> Tensor:
         return ops.tanh(self.net(obs)[:, : self.action_size])

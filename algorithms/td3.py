@@ -5,8 +5,9 @@ from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.critics import CriticTrainer
-from msrl.algorithms.ddpg import DDPGLearner, DDPGSettings, DeterministicPolicy, clip
+from msrl.algorithms.ddpg import DDPGLearner, DDPGSettings, DeterministicPolicy
 from msrl.algorithms.parts import Setup
+from msrl.blocks.bounds import clip
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import variable
 
@@ -29,7 +30,8 @@ class TD3Learner(DDPGLearner):
 
     def next_action(self, obs: Tensor) -> Tensor:
         action = self.actor_target.net.greedy(obs)
-        return clip(action + clip(self.noise * self.random.normal(action.shape), self.noise_clip), 1.0)
+        noise = clip(self.noise * self.random.normal(action.shape), -self.noise_clip, self.noise_clip)
+        return clip(action + noise, -1.0, 1.0)
 
     def actor_is_due(self) -> Tensor:
         ops.assign(self.actor_age, (self.actor_age + 1) % self.policy_delay)

@@ -1,7 +1,5 @@
 """What a callback is, and what it is told."""
 
-import math
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,10 +74,3 @@ class Callback:
 
     def end(self, params: CallbackParam) -> None:
         """After the last episode."""
-
-
-def whole_number(name: str, value: Any, least: int = 0) -> int:
-    """Check an argument that counts episodes or files."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
-        raise UsageError(f"{name} must be a whole number from {least}, not {value!r}.")
-    return math.floor(float(value))

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from msrl.blocks.storage.disk import warn, writing
-from msrl.callbacks.callback import Callback, CallbackParam, whole_number
-from msrl.errors import UsageError
+from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.errors import UsageError, whole_number
 
 
 class CheckpointCallback(Callback):

@@ -1,6 +1,7 @@
 """Scoring the policy while it trains."""
 
-from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.errors import whole_number
 
 
 class EvaluateCallback(Callback):

@@ -2,8 +2,8 @@
 
 import math
 
-from msrl.callbacks.callback import Callback, CallbackParam, whole_number
-from msrl.errors import MsrlError
+from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.errors import MsrlError, whole_number
 
 
 class DivergedError(MsrlError, ValueError):
@@ -13,7 +13,7 @@ class DivergedError(MsrlError, ValueError):
 def diverged(what: str, episode: int) -> DivergedError:
     return DivergedError(
         f"Training stopped in episode {episode}: {what}. Earlier checkpoints are kept. "
-        "Try a lower learning rate, and check the size of the rewards and observations."
+        "Check the size of the rewards and observations, or start a new run with a lower learning rate."
     )
 
 

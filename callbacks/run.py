@@ -16,9 +16,9 @@ from msrl.blocks.storage.disk import WriteError
 from msrl.blocks.storage.metrics import Row
 from msrl.blocks.storage.network_file import find_non_finite
 from msrl.blocks.storage.run_record import RunRecord
-from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.callbacks.loss import check_loss, diverged
-from msrl.errors import UsageError
+from msrl.errors import UsageError, whole_number
 
 _SAVE_SHARE = 0.03  # of a run's time
 
@@ -52,20 +52,20 @@ class MetricsCallback(_RunCallback):
     def episode_end(self, params: CallbackParam) -> None:
         self._count(params)
         record = self.record
-        row = (
-            record.episode,
-            record.steps,
-            round(record.seconds, 3),
-            params.loss,
-            params.total_rewards,
-            params.eval_result,
-            *(self.more(params) if self.more else ()),
-        )
+        row = (record.episode, record.steps, round(record.seconds, 3), *self._results(params))
         if len(row) != len(record.metrics.columns):
             raise UsageError(
                 f"A row has {len(row)} values for the columns {', '.join(record.metrics.columns)}."
             )
         record.metrics.add(row)
+
+    def _results(self, params: CallbackParam) -> Row:
+        return (
+            params.loss,
+            params.total_rewards,
+            params.eval_result,
+            *(self.more(params) if self.more else ()),
+        )
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -2,7 +2,8 @@
 
 from time import perf_counter
 
-from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.errors import whole_number
 
 
 class TimeCallback(Callback):

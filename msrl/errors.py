@@ -1,7 +1,10 @@
 """The errors that a user can cause and mend. The command line prints them as one line."""
 
 import difflib
+import math
+import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class MsrlError(Exception):
@@ -19,3 +22,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if near:
         return f"Did you mean {' or '.join(by_lower[match] for match in near)}?"
     return f"Choose from: {', '.join(by_lower.values())}."
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """Check an argument that counts something."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
+        raise UsageError(f"{name} must be a whole number from {least}, not {value!r}.")
+    return int(value) if isinstance(value, numbers.Integral) else math.floor(float(value))
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error: MindSpore's go on for pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

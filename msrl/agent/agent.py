@@ -4,31 +4,31 @@ import copy
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from msrl import algorithms
 from msrl.agent import catalogue
 from msrl.agent.device import select_device
-from msrl.agent.naming import Environment, default_folder, title_of
+from msrl.agent.doubts import doubts
+from msrl.agent.keeper import Metrics
+from msrl.agent.naming import Environment, default_folder
 from msrl.agent.pacing import Evaluation, Goal, check_plan
 from msrl.agent.player import PathLike, Player
 from msrl.agent.progress import Progress
-from msrl.agent.stored import as_path, find_set
+from msrl.agent.stored import as_path, find_set, same_source
 from msrl.agent.team import keeper_for
 from msrl.blocks import cluster
 from msrl.blocks.storage.network_file import LoadReport, load_model
 from msrl.blocks.storage.run_folder import RunFolder
-from msrl.callbacks.callback import Callback, whole_number
+from msrl.callbacks.callback import Callback
 from msrl.callbacks.manager import CallbackManager
-from msrl.callbacks.run import MetricsCallback, SaveCallback
+from msrl.callbacks.run import SaveCallback
 from msrl.engine.jit import resolve_engine
-from msrl.errors import UsageError
+from msrl.errors import UsageError, whole_number
 
 _A = TypeVar("_A", bound="Agent")
 _EVALUATIONS = 20  # in a run of total_steps
-_SPENT = 0.05  # a learning rate that ends below this share of its start has next to stopped
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,16 @@ class TrainResult:
     best_return: float | None
     engine: str | None  # "native" or "graph"; None if nothing has run
     stop_reason: str  # "steps", "target_return", or what a callback gave
+    eval_steps: int | None = None  # where the last evaluation was
 
 
 class Agent(Player):
     """Trains an algorithm on `env_id`, or on `env`: an environment, its class or a function that makes one.
 
-    Settings are the algorithm's defaults, then the environment's recipe if there is one, then `cfg`: a dict,
-    a YAML file's path or a list of those. `exp_name` is the run's folder, by default a new one in ./runs.
-    One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, or a dict of Cells
-    by role. Without `save_buffer`, checkpoints are small, and a resumed run fills its buffer again.
+    Settings are the algorithm's defaults, then the environment's recipe unless `recipe` is False, then
+    `cfg`: a dict, a YAML file's path or a list of those. `exp_name` is the run's folder, by default a new one
+    in ./runs. One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, or a dict
+    of Cells by role. Without `save_buffer`, checkpoints are small, and a resumed run fills its buffer again.
     """
 
     algorithm: ClassVar[str]
@@ -73,6 +74,7 @@ class Agent(Player):
         resume: bool = False,
         overwrite: bool = False,
         save_buffer: bool = True,
+        recipe: bool = True,
     ) -> None:
         if not hasattr(self, "algorithm"):
             raise UsageError("Agent is the base class. Use an algorithm's own, such as msrl.DQNAgent.")
@@ -89,11 +91,11 @@ class Agent(Player):
             "seed": seed,
             "extras": {"environment_title": environment.title, "models": roles},
         }
-        base: Any = catalogue.recipe_file(self.algorithm, environment.title)
+        base: Any = catalogue.recipe_file(self.algorithm, environment.title) if recipe else None
         if path and resume and (path / "run.json").exists():
             stored = RunFolder.open(path)
             for key in ("algorithm", "environment"):  # a project's files may have moved with the run
-                if _file_name(stored.info[key]) == _file_name(identity[key]):
+                if same_source(stored.info[key], identity[key]):
                     identity[key] = stored.info[key]
             if identity["algorithm"] == stored.info["algorithm"]:
                 base = stored.settings()
@@ -135,7 +137,8 @@ class Agent(Player):
         self.trainer, self.seed = trainer, trainer.seed
         self._keeper = keeper_for(path, trainer, identity, save_buffer)
         self._best: Player | None = None
-        self._warned_of_schedule = self._closed = False
+        self._warned: set[str] = set()
+        self._closed = False
 
     @property
     def steps(self) -> int:
@@ -173,13 +176,13 @@ class Agent(Player):
 
         with self._keeper.training() as record:
             self.trainer.stop_at(step)
-            title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
+            title = f"{catalogue.title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
             goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
             if goal.reason is None:
-                self._warn_of_schedule(step)
-                evaluation = [Evaluation(record, every, total * thrifty)] if every else []
+                self._warn(doubts(self.settings, step))
+                evaluation = [Evaluation(record, every, total, thrifty)] if every else []
                 keeping = [
-                    MetricsCallback(record, attrgetter("others")),
+                    Metrics(record),
                     SaveCallback(record, every_steps=save_every),
                 ]
                 self._keeper.train([*evaluation, *listed, goal, *keeping, shown])
@@ -195,20 +198,15 @@ class Agent(Player):
             record.best_score,
             self.trainer.engine_used,
             goal.reason or "callback",
+            record.extras.get("evaluation", {}).get("steps"),
         )
         self._keeper.announce({key: value for key, value in vars(result).items() if key != "path"})
         return result
 
-    def _warn_of_schedule(self, step: int) -> None:
-        s = self.settings
-        spent = s.learning_rate_final is not None and s.learning_rate_final < _SPENT * s.learning_rate
-        if step > s.total_steps and spent and not self._warned_of_schedule:
-            self._warned_of_schedule = True
-            warnings.warn(
-                f"The learning rate falls to {s.learning_rate_final:g} at total_steps={s.total_steps:,}, so "
-                f"little is learnt from there to step {step:,}. Give a longer run its own total_steps.",
-                stacklevel=3,
-            )
+    def _warn(self, texts: dict[str, str]) -> None:
+        for setting in texts.keys() - self._warned:
+            self._warned.add(setting)
+            warnings.warn(texts[setting], stacklevel=3)
 
     @property
     def best(self) -> Player:
@@ -232,7 +230,7 @@ class Agent(Player):
         if file.is_dir():
             file = find_set(file)[1].network_file()
         report = load_model(self.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
-        self.trainer.networks_loaded()
+        self._keeper.weights_loaded()
         return report
 
     def close(self) -> None:
@@ -245,7 +243,3 @@ class Agent(Player):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _file_name(name: str | None) -> str | None:
-    return Path(name).name if name and ".py:" in name else name

@@ -28,7 +28,7 @@ class DQNAgent(Agent):
 
 
 class PGAgent(Agent):
-    """Policy gradient on Monte Carlo returns, for any actions."""
+    """Policy gradient on Monte Carlo returns, for discrete or continuous actions."""
 
     algorithm = "PG"
 

@@ -34,6 +34,11 @@ def _recipes(algorithm: str) -> dict[str, Path]:
     return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
 
 
+def title_of(name: str) -> str:
+    """An algorithm's or an environment's name without its file or module."""
+    return name.rpartition(":")[2]
+
+
 def algorithm_name(algo: str) -> str:
     """The catalogue's spelling of an algorithm's name."""
     name = _find(algo, _recipe_folders) or ("PPO" if _find(algo, ["PPOF"]) else None)
@@ -119,8 +124,7 @@ def _new_agent_class(name: str, trainer: Any) -> type["Agent"]:
 
     if not (isinstance(trainer, type) and issubclass(trainer, Algorithm)):
         raise UsageError(f"An algorithm must be a subclass of {Algorithm.__module__}.Algorithm: {trainer!r}.")
-    title = name.rpartition(":")[2]
-    return type(f"{title}Agent", (Agent,), {"algorithm": name, "trainer_class": trainer})
+    return type(f"{title_of(name)}Agent", (Agent,), {"algorithm": name, "trainer_class": trainer})
 
 
 def register_algorithm(

@@ -10,14 +10,13 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Dict, Space, Tuple
 
-from msrl.agent import extras
 from msrl.agent.episodes import play, step_limit
 from msrl.agent.stored import as_path
+from msrl.blocks import extras
 from msrl.blocks.envs.protocol import MASK_KEY
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.storage.disk import partial_path, writing
-from msrl.callbacks.callback import whole_number
-from msrl.errors import UsageError
+from msrl.errors import UsageError, whole_number
 
 if TYPE_CHECKING:
     from msrl.agent.player import Player

@@ -2,8 +2,7 @@
 
 import logging
 
-from msrl.callbacks.callback import whole_number
-from msrl.errors import UsageError, suggestion
+from msrl.errors import UsageError, first_line, suggestion, whole_number
 
 DEVICES = ("CPU", "GPU", "Ascend")
 _NEEDS = {
@@ -37,9 +36,10 @@ def select_device(device: str = "CPU", device_id: int | None = None) -> None:
     try:
         ms.set_device(name, device_id)
     except (RuntimeError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        if "Unsupported device target" in reason and name in _NEEDS:
+        if "Unsupported device target" in str(error) and name in _NEEDS:
             raise UsageError(f"MindSpore finds no {name} here. Install {_NEEDS[name]}.") from error
-        raise UsageError(f"MindSpore cannot use the {name}; a process has one device. {reason}") from error
+        raise UsageError(
+            f"MindSpore cannot use the {name}; a process has one device. {first_line(error)}"
+        ) from error
     finally:
         logging.disable(disabled)

@@ -12,8 +12,7 @@ from msrl.agent.episodes import Episode, play
 from msrl.agent.statistics import STATISTICS
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.random import seed_sequence
-from msrl.callbacks.callback import whole_number
-from msrl.errors import UsageError, suggestion
+from msrl.errors import UsageError, suggestion, whole_number
 
 if TYPE_CHECKING:
     from msrl.agent.player import Player

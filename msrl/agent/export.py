@@ -9,10 +9,10 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn
 
-from msrl.agent import extras
+from msrl.blocks import extras
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.callbacks.interrupts import Interrupts
-from msrl.errors import MsrlError, UsageError
+from msrl.errors import MsrlError, UsageError, first_line
 
 if TYPE_CHECKING:
     from msrl.agent.player import Player
@@ -34,8 +34,9 @@ def export(player: "Player", file: Path) -> Path:
                 player, policy, Path(scratch, f"policy{file.suffix.lower()}")
             )
         except RuntimeError as error:
-            reason = str(error).strip().splitlines()[0]
-            raise ExportError(f"MindSpore cannot write this policy as {file.suffix}: {reason}") from error
+            raise ExportError(
+                f"MindSpore cannot write this policy as {file.suffix}: {first_line(error)}"
+            ) from error
     file = file.absolute()
     with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -6,14 +6,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks.state import named_state, write
+from msrl.blocks.storage.disk import CheckpointError
+from msrl.blocks.storage.metrics import Row
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.blocks.storage.run_record import RunRecord, load_state
-from msrl.callbacks.callback import Callback
+from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.callbacks.run import MetricsCallback
 
 _COLUMNS = ("episodes_ended", "length", "updates")  # the fourth result of an Algorithm's episode
 _MAY_CHANGE = ("env_workers", "eval_max_steps")  # neither changes what is learnt, or the state's layout
+
+
+class Metrics(MetricsCallback):
+    """Leaves return and length empty until an episode has ended: 0 is a perfect score in some tasks."""
+
+    def _results(self, params: CallbackParam) -> Row:
+        ended, length, updates = params.others
+        total, length = (params.total_rewards, length) if length else (None, None)
+        return params.loss, total, params.eval_result, ended, length, updates
 
 
 class Keeper:
@@ -27,6 +41,7 @@ class Keeper:
         self._record: RunRecord | None = None
         self._left: Any = None  # the folder as the record left it
         self._held: int | None = 0  # the episode of the set that the trainer holds; None after an error
+        self._weights_are_new = False  # the user has loaded some since the last training
 
     def claim(self, resume: bool, overwrite: bool) -> None:
         """Make the folder, or find that it may be used."""
@@ -39,7 +54,13 @@ class Keeper:
         newest = self.run.checkpoints.newest(skip_parts=["buffer"])
         if newest:
             load_state(self.trainer, newest, buffer=False)
+            self.trainer.stop_at(MAX_STEPS)
             self._held = newest.episode
+
+    def weights_loaded(self) -> None:
+        """The policy has weights from elsewhere, which the next training keeps, whatever else it restores."""
+        self._weights_are_new = True
+        self.trainer.networks_loaded()
 
     @contextmanager
     def training(self) -> Iterator[RunRecord]:
@@ -47,9 +68,11 @@ class Keeper:
         try:
             record = self._lock()
             self._record = self._held = None
+            self._weights_are_new = False
             yield record
             self._record, self._held, self._left = record, record.episode, self._fingerprint()
         finally:
+            self.trainer.stop_at(MAX_STEPS)
             self.run.close()
 
     def train(self, callbacks: list[Callback]) -> None:
@@ -62,10 +85,16 @@ class Keeper:
     def _lock(self) -> RunRecord:
         if self._record is not None and self.run.path.is_dir():
             self.run.lock()
-            if self._fingerprint() == self._left:
+            if self._fingerprint() == self._left and self._record.steps == self.trainer.steps:
                 return self._record
             self.run.close()
         self.run = RunFolder.create(self.run.path, **self._identity, resume=True)
+        if not self.run.checkpoints.names() and not self.run.is_untrained():
+            raise CheckpointError(
+                f"{self.run.path} has trained, but its checkpoints are gone, so it cannot go on. "
+                "Start a run in another folder, where load_weights can take this one's best/, "
+                "or replace it (--overwrite, overwrite=True)."
+            )
         steps = self.trainer.steps
         weights = [(p, p.asnumpy().copy()) for p in named_state(self.trainer.policy).values()]
         record = self.record_class(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
@@ -73,10 +102,14 @@ class Keeper:
             # A first set gives an error something to go back to, and keeps a warm start's weights.
             record.steps = steps
             record.save()
-        elif record.episode == self._held and record.steps == steps:
-            for parameter, value in weights:  # the user may have changed them since they were read
+            return record
+        in_step = record.episode == self._held and record.steps == steps
+        changed = not all(np.array_equal(parameter.asnumpy(), value) for parameter, value in weights)
+        if changed and (in_step or self._weights_are_new):  # by the user, since they were read
+            for parameter, value in weights:
                 write(parameter, value)
-        elif self._held is not None:
+            self.trainer.networks_loaded()
+        if not in_step and self._held is not None:
             warnings.warn(
                 f"The newest intact checkpoint in {self.run.path} is from step {record.steps:,}, and this "
                 f"agent was at step {steps:,}. Going on from the checkpoint.",

@@ -14,6 +14,7 @@ from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
 
 _SMALL_BUFFER = 2048  # above the largest n_step
+_PLAYING = ("env_kwargs", "eval_max_steps")
 
 
 def load(
@@ -53,6 +54,7 @@ def load_policy(
     model: Any = None,
     *,
     best: bool = False,
+    cfg: Mapping[str, Any] | None = None,
     omit_keys: str | Iterable[str] = (),
     replace_prefix: Mapping[str, str] | None = None,
     engine: str | None = None,
@@ -62,12 +64,17 @@ def load_policy(
     """Only the policy of a run's folder, of its `best/`, or of one checkpoint set: no buffer, no workers.
 
     Loading is strict but for `omit_keys` and `replace_prefix`; a warning lists what they left out.
+    `cfg` changes where the policy plays: `env_kwargs`, by key, and `eval_max_steps`.
     """
     run, found = find_set(as_path(path, "A run's folder"), best)
     agent_class, environment = _what_it_needs(run, env, model)
+    for key in (key for key in cfg or {} if key not in _PLAYING):
+        raise UsageError(
+            f"A trained policy keeps its settings. Only {' and '.join(_PLAYING)} can change, not {key}."
+        )
     stored = run.settings()
     small = {"n_envs": 1, "env_workers": 0, "buffer_size": _SMALL_BUFFER}
-    layers = [stored, {key: value for key, value in small.items() if key in stored}]
+    layers = [stored, cfg, {key: value for key, value in small.items() if key in stored}]
     trainer = agent_class._build(environment, layers, run.info["seed"], model, engine, device, device_id)
     trainer.close()
     report = load_model(
@@ -76,7 +83,7 @@ def load_policy(
     if report.kept or report.unused:
         warnings.warn(str(report), stacklevel=2)
     player = Player(trainer, trainer.policy, environment, run.path, found.extras["steps"])
-    player.settings = type(trainer.settings).resolve(stored)
+    player.settings = type(trainer.settings).resolve(stored, cfg)
     return player
 
 

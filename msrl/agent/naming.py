@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msrl.agent.catalogue import title_of
 from msrl.blocks.envs.ids import canonical_id
 from msrl.blocks.storage.disk import writing
 from msrl.errors import UsageError
@@ -36,11 +37,6 @@ class Environment:
         return cls(source, name, title_of(name) if name else _object_title(source))
 
 
-def title_of(name: str) -> str:
-    """An algorithm's or an environment's name without its file or module."""
-    return name.rpartition(":")[2]
-
-
 def _import_name(source: Any) -> str | None:
     """Nothing in a script or a notebook has one: importing it would run it again."""
     module = sys.modules.get(getattr(source, "__module__", ""))
@@ -59,11 +55,15 @@ def _object_title(source: Any) -> str:
 
 
 def default_folder(algorithm: str, environment: str, seed: int, resume: bool) -> Path:
-    """A new folder such as runs/dqn-CartPole-v1-seed0, or -2, -3, ...; for `resume`, the last of those."""
+    """A new folder such as runs/dqn-CartPole-v1-seed0, or -2, -3, ...
+
+    For `resume` it is the last of those in which training began: making an agent leaves a folder too.
+    """
     stem = re.sub(r"[^\w.-]+", "-", f"{title_of(algorithm).lower()}-{environment}-seed{seed}")
     matches = (re.fullmatch(re.escape(stem) + r"(?:-(\d+))?", path.name) for path in _RUNS.glob("*"))
-    last = max((int(match[1] or 1) for match in matches if match), default=0)
-    numbers = itertools.count(max(last, 1) if resume else last + 1)
+    taken = {int(match[1] or 1): _RUNS / match[0] for match in matches if match}
+    begun = [number for number, path in taken.items() if (path / "checkpoints").exists()]
+    numbers = itertools.count(max(begun or taken, default=1) if resume else max(taken, default=0) + 1)
     with writing(_RUNS.absolute()):
         _RUNS.mkdir(exist_ok=True)
         while True:

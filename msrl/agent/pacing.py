@@ -7,8 +7,8 @@ from typing import Any
 
 from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks.storage.run_record import RunRecord
-from msrl.callbacks.callback import Callback, CallbackParam, whole_number
-from msrl.errors import UsageError
+from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.errors import UsageError, whole_number
 
 _EVALUATION_SHARE = 0.03  # of a run's time
 
@@ -35,20 +35,20 @@ def check_plan(
 
 
 class Evaluation(Callback):
-    """Evaluates after the episode that passes a multiple of `every` steps.
+    """Evaluates after the episode that passes a multiple of `every` steps, or the run's `total`.
 
-    With `thrifty_until`, it skips those before that step count that would take over 3% of the time.
+    A `thrifty` one skips those before `total` that would take over 3% of the time.
     """
 
-    def __init__(self, record: RunRecord, every: int, thrifty_until: int = 0) -> None:
-        self.record, self.every, self.thrifty_until = record, every, thrifty_until
+    def __init__(self, record: RunRecord, every: int, total: int, thrifty: bool = False) -> None:
+        self.record, self.every, self.total, self.thrifty = record, every, total, thrifty
         self._due = self._after(record.steps)
         self._rested = 0.0
         self._compiled = False
 
     def _after(self, steps: int) -> int:
         due = (steps // self.every + 1) * self.every
-        return min(due, self.thrifty_until) if steps < self.thrifty_until else due
+        return min(due, self.total) if steps < self.total else due
 
     def episode_end(self, params: CallbackParam) -> None:
         before = self.record.steps  # the record counts this episode later
@@ -56,7 +56,7 @@ class Evaluation(Callback):
         if steps < self._due:
             return
         self._due, started = self._after(steps), monotonic()
-        if params.interrupted or (steps < self.thrifty_until and started < self._rested):
+        if params.interrupted or (self.thrifty and steps < self.total and started < self._rested):
             return
         params.eval_result = params.evaluate()
         if self._compiled:

@@ -16,10 +16,9 @@ from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.make import make_gymnasium
 from msrl.blocks.envs.protocol import stacked_frames
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
-from msrl.callbacks.callback import whole_number
 from msrl.callbacks.interrupts import Interrupts
 from msrl.engine.jit import compiled_methods, jit
-from msrl.errors import UsageError
+from msrl.errors import UsageError, whole_number
 
 PathLike = str | os.PathLike[str]
 

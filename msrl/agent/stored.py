@@ -1,5 +1,6 @@
 """Finding a stored policy: in a run's folder, in its `best/`, or in one of its checkpoint sets."""
 
+import filecmp
 import os
 from pathlib import Path
 
@@ -19,6 +20,16 @@ def environment_title(run: RunFolder) -> str:
     return str(run.info["extras"].get("environment_title", run.info["environment"]))
 
 
+def same_source(one: str | None, other: str | None) -> bool:
+    """Whether two names mean one environment or algorithm. A file may have been moved or copied."""
+    if one == other or not (one and other and ".py:" in one and ".py:" in other):
+        return one == other
+    files = [Path(name.rpartition(":")[0]) for name in (one, other)]
+    if Path(one).name != Path(other).name:
+        return False
+    return not all(map(os.path.isfile, files)) or filecmp.cmp(files[0], files[1], shallow=False)
+
+
 def find_set(path: Path, best: bool = False) -> tuple[RunFolder, CheckpointSet]:
     """A run and the intact, trained set that `path` means. Without any evaluation, the newest is the best."""
     if (path / "manifest.json").exists():
@@ -31,5 +42,6 @@ def find_set(path: Path, best: bool = False) -> tuple[RunFolder, CheckpointSet]:
         run = RunFolder.open(path)
         found = (run.best.newest() if best else None) or run.checkpoints.newest(skip_parts=["buffer"])
     if found is None or not found.episode:
-        raise CheckpointError(f"{run.path} has no trained checkpoint yet.")
+        advice = f"Its best policy is in {run.best.path}." if run.best.names() else "Train it first."
+        raise CheckpointError(f"{run.path} has no trained checkpoint yet. {advice}")
     return run, found

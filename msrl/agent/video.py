@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 
-from msrl.agent import extras
 from msrl.agent.episodes import Episode, play
+from msrl.blocks import extras
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.protocol import name_of
 from msrl.blocks.storage.disk import partial_path, writing

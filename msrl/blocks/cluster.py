@@ -24,7 +24,7 @@ from numpy.typing import ArrayLike
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.state import write
 from msrl.engine import native, private
-from msrl.errors import MsrlError
+from msrl.errors import MsrlError, first_line
 
 _DEFAULTS = {
     "MS_NODE_TIMEOUT": "30",  # seconds without a heartbeat after which a worker counts as dead
@@ -71,8 +71,7 @@ def join() -> None:
         communication.init()
     except RuntimeError as error:
         private.mark_worker_failed()
-        reason = str(error).strip().splitlines()[0]
-        raise ClusterError(f"The job at {scheduler[0]}:{scheduler[1]} failed: {reason}") from error
+        raise ClusterError(f"The job at {scheduler[0]}:{scheduler[1]} failed: {first_line(error)}") from error
     if os.environ["MS_ROLE"] == "MS_SCHED":
         raise SystemExit
     _rank, _size, _joined = communication.get_rank(), communication.get_group_size(), True

@@ -2,6 +2,8 @@
 
 from mindspore import Tensor, ops
 
+from msrl.blocks.bounds import clip
+
 
 @ops.constexpr
 def same_shape(*shapes: tuple[int, ...]) -> None:
@@ -23,7 +25,7 @@ def huber(prediction: Tensor, target: Tensor) -> Tensor:
     """Half the squared difference up to a difference of 1, and linear beyond; element by element."""
     same_shape(prediction.shape, target.shape)
     error = prediction - target
-    slope = ops.stop_gradient(ops.minimum(ops.maximum(error, -1.0), 1.0))
+    slope = ops.stop_gradient(clip(error, -1.0, 1.0))
     return slope * (error - 0.5 * slope)
 
 

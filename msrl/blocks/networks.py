@@ -1,6 +1,7 @@
 """Networks from observations to outputs, with initial weights that follow from a seed."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 import mindspore as ms
@@ -8,8 +9,9 @@ import numpy as np
 from gymnasium.spaces import Box
 from mindspore import Tensor, nn, ops
 
+from msrl.blocks.bounds import has_bounds
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.errors import UsageError
+from msrl.errors import UsageError, first_line
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
@@ -17,7 +19,6 @@ ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 _LARGE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL_CNN = ((16, 3, 1), (32, 3, 2))
 _SMALLEST_LARGE_IMAGE = 36
-_NO_BOUND = 1e30  # environments write the largest float for infinity
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Inputs(nn.Cell):
             if self.pixels or not isinstance(spec.space, Box):
                 raise UsageError(f"scale_observations needs a Box that is no image, not {spec.space}.")
             low, high = spec.space.low.ravel().astype(float), spec.space.high.ravel().astype(float)
-            bounded = (low < high) & (np.maximum(-low, high) < _NO_BOUND)
+            bounded = (low < high) & has_bounds(low, high)
             low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
             self.centre, self.scale = (
                 Tensor((low + high) / 2, ms.float32),
@@ -137,14 +138,25 @@ def _width_of(model: nn.Cell, *shapes: tuple[int, ...]) -> int:
             raise TypeError(f"it returned a {type(output).__name__}.")
         output.asnumpy()
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         takes = " and ".join(str(["batch", *shape]) for shape in shapes)
-        raise UsageError(f"The model must turn float32 {takes} into one tensor, but: {reason}") from error
+        raise UsageError(
+            f"The model must turn float32 {takes} into one tensor, but: {first_line(error)}"
+        ) from error
     if output.ndim != 2 or output.shape[0] != 2:
         raise UsageError(f"The model must return [batch, width], but gave {output.shape} for a batch of 2.")
     if output.dtype != ms.float32:
         raise UsageError(f"The model must return float32, but gave {output.dtype}.")
     return int(output.shape[1])
+
+
+def _warn_of_idle_layers(model: nn.Cell) -> None:
+    kinds = {type(cell).__name__ for _, cell in model.cells_and_names() if not cell.training}
+    if idle := sorted(kind for kind in kinds if kind.startswith(("Dropout", "BatchNorm"))):
+        warnings.warn(
+            f"The model's {' and '.join(idle)} will stay in evaluation mode, since one network both acts and "
+            "learns: nothing is dropped, and no statistics are updated. LayerNorm needs no mode.",
+            stacklevel=1,
+        )
 
 
 class Network(nn.Cell):
@@ -173,6 +185,7 @@ class Network(nn.Cell):
             self.layers = architecture.mlp(width + action_size, outputs, gain)
         else:
             width = _width_of(model, self.inputs.shape, *([(action_size,)] if action_size else []))
+            _warn_of_idle_layers(model)
             complete = width == outputs and model.trainable_params()
             self.layers = None if complete else architecture.dense(width, outputs, gain)
 

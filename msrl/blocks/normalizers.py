@@ -6,6 +6,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.state import variable, zeros
@@ -37,7 +38,7 @@ class RunningMoments(nn.Cell):
 
     def scale(self, x: Tensor) -> Tensor:
         """`x` in standard deviations, clipped."""
-        return ops.minimum(ops.maximum(x / ops.sqrt(self.variance + _EPSILON), -_CLIP), _CLIP)
+        return clip(x / ops.sqrt(self.variance + _EPSILON), -_CLIP, _CLIP)
 
 
 class ObservationNormalizer(nn.Cell):

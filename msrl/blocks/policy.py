@@ -2,8 +2,9 @@
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 
+from msrl.blocks.bounds import clip, has_bounds
 from msrl.blocks.distributions import apply_mask, best
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
@@ -11,11 +12,6 @@ from msrl.blocks.random import RandomStream
 # Named tensors with a leading batch axis. A dict is free in a graph. A NamedTuple would call back into
 # Python, and cut the gradient.
 Fields = dict[str, Tensor]
-
-
-def bounded(actions: ActionSpec) -> np.ndarray:
-    """Which continuous actions have both bounds. Some spaces write the largest float for none."""
-    return np.maximum(np.abs(actions.low), np.abs(actions.high)) < 1e30
 
 
 class Policy(nn.Cell):
@@ -32,7 +28,7 @@ class Policy(nn.Cell):
         self.continuous = actions.kind == "continuous"
         self.action_size = actions.shape[0] if self.continuous else sum(actions.choices)
         if self.continuous:
-            scaled = bounded(actions)
+            scaled = has_bounds(actions.low, actions.high)
             low, high = np.where(scaled, actions.low, -1.0), np.where(scaled, actions.high, 1.0)
             self.centre = Tensor((high + low) / 2, ms.float32)
             self.radius = Tensor((high - low) / 2, ms.float32)
@@ -57,7 +53,7 @@ class Policy(nn.Cell):
     def to_env(self, action: Tensor) -> Tensor:
         """An action in the environment's units and within its bounds."""
         if self.continuous:
-            return ops.minimum(ops.maximum(self.centre + self.radius * action, self.low), self.high)
+            return clip(self.centre + self.radius * action, self.low, self.high)
         return action
 
     def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:

@@ -89,7 +89,7 @@ class Settings(pydantic.BaseModel):
                 if key in cls.model_fields:
                     values[key] = _overlay(values.get(key), value)
                 else:
-                    hint = suggestion(str(key)[:100], cls.model_fields)
+                    hint = cls._advice(str(key)[:100])
                     problems.append(f"{places[key]}unknown setting {reprlib.repr(key)}. {hint}")
         try:
             settings = cls.model_validate(values)
@@ -99,6 +99,10 @@ class Settings(pydantic.BaseModel):
             more = f" And {len(problems) - 5} more." if len(problems) > 5 else ""
             raise UsageError(" ".join(problems[:5]) + more)
         return settings
+
+    @classmethod
+    def _advice(cls, unknown: str) -> str:
+        return suggestion(unknown, cls.model_fields)
 
     def to_yaml(self) -> str:
         """Every setting as YAML, which `resolve` reads back to equal Settings."""

@@ -26,6 +26,11 @@ def clear(*parameters: Parameter) -> tuple[Tensor, ...]:
     return tuple(map(_clear_one, parameters))
 
 
+def snapshot(value: Tensor) -> Tensor:
+    """A Parameter's present value. The bare Parameter is an alias, which shows later assignments."""
+    return ops.maximum(value, value)
+
+
 def named_state(cell: nn.Cell) -> dict[str, Parameter]:
     """Every Parameter under `cell`, once, by its attribute path.
 

@@ -1,25 +1,22 @@
 """Learning curves from runs' folders. It imports no MindSpore."""
 
-import json
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from msrl.agent import extras
 from msrl.agent.statistics import half_width
-from msrl.agent.stored import environment_title
-from msrl.blocks.storage.disk import CheckpointError, warn, writing
+from msrl.blocks import extras
+from msrl.blocks.storage.disk import warn, writing
 from msrl.blocks.storage.metrics import read_metrics
 from msrl.blocks.storage.run_folder import RunFolder
+from msrl.cli.studies import find_runs, groups_of
 from msrl.errors import UsageError, suggestion
 
 _POINTS = 100
-_DEEPEST = 4  # folders between the one that was named and a run
 _X_TITLES = {"steps": "Environment steps", "seconds": "Seconds", "episode": "Episodes (compiled calls)"}
 _Y_TITLES = {
     "return": "Return in training",
@@ -29,6 +26,7 @@ _Y_TITLES = {
 _FORMATS = (".png", ".svg", ".pdf")
 
 Series = tuple[np.ndarray, np.ndarray]
+Table = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -42,27 +40,19 @@ class Curve:
     extent: tuple[float, float]  # the lowest and the highest point of any of the runs
 
 
-def _runs_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
-    if (folder / "run.json").is_file():
-        yield folder
-    elif depth:
-        for child in sorted(folder.glob("[!.]*")):
-            if child.is_dir():
-                yield from _runs_under(child, depth - 1)
+@dataclass(frozen=True, eq=False)
+class _Run:
+    folder: RunFolder
+    series: Series
+    returns: np.ndarray
+
+    def repeats(self, longer: "_Run") -> bool:
+        same_seed = self.folder.info["seed"] == longer.folder.info["seed"]
+        return same_seed and np.array_equal(self.returns, longer.returns[: len(self.returns)], equal_nan=True)
 
 
-def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
-    found: dict[Path, RunFolder] = {}
-    for path in (path.expanduser() for path in paths):
-        if not (runs := list(_runs_under(path))):
-            raise CheckpointError(f"{path} {'holds no run' if path.exists() else 'does not exist'}.")
-        found |= {run.resolve(): RunFolder.open(run) for run in runs}
-    return list(found.values())
-
-
-def _series(run: RunFolder, metric: str, x: str) -> Series | None:
+def _series(run: RunFolder, table: Table, metric: str, x: str) -> Series | None:
     """The metric, with its rows averaged into at most _POINTS stretches."""
-    table = read_metrics(run.metrics_path) if run.metrics_path.exists() else {}
     if not table:
         return None
     for unknown in (name for name in (metric, x) if name not in table):
@@ -92,35 +82,39 @@ def combine(series: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 def curves_of(runs: Sequence[RunFolder], metric: str = "return", x: str = "steps") -> list[Curve]:
     """One for each environment, algorithm and table of settings. A label says which settings differ."""
-    groups: dict[tuple[str, str], dict[str, list[tuple[Path, Series]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
-    empty = []
+    drawn, empty = [], []
     for run in runs:
-        if (series := _series(run, metric, x)) is None:
+        table = read_metrics(run.metrics_path) if run.metrics_path.exists() else {}
+        if (series := _series(run, table, metric, x)) is None:
             empty.append(str(run.path))
-            continue
-        env = environment_title(run)
-        algorithm = run.info["algorithm"].rpartition(":")[2]
-        groups[env, algorithm][json.dumps(run.settings(), sort_keys=True)].append((run.path, series))
-    if not groups:
+        else:
+            drawn.append(_Run(run, series, np.array(table.get("return", ()))))
+    if not drawn:
         raise UsageError(f"There is no {metric} to draw yet in {', '.join(empty)}.")
     if empty:
         warn(f"Left out, with no {metric} yet: {', '.join(empty)}.")
     curves = []
-    for (env, algorithm), variants in sorted(groups.items()):
-        tables = [json.loads(text) for text in variants]
-        differing = sorted({key for t in tables for key in t if any(t[key] != u.get(key) for u in tables)})
-        for table, members in zip(tables, variants.values(), strict=True):
-            paths, all_series = zip(*members, strict=True)
-            label = " ".join([algorithm, *(f"{key}={table.get(key)}" for key in differing)])
-            label += f" ({len(paths)} runs)" if len(paths) > 1 else ""
-            ends = [xs[-1] for xs, _ in all_series]
-            if min(ends) < 0.8 * max(ends):
-                warn(f"{label} is drawn as far as its shortest run goes: {paths[int(np.argmin(ends))]}.")
-            points = np.concatenate([ys for _, ys in all_series])
-            curves.append(Curve(env, label, list(paths), *combine(all_series), (points.min(), points.max())))
+    for group in groups_of([each.folder for each in drawn]):
+        members = _without_repeats([drawn[place] for place in group.members])
+        paths, all_series = [each.folder.path for each in members], [each.series for each in members]
+        label = group.label + (f" ({len(paths)} runs)" if len(paths) > 1 else "")
+        ends = [xs[-1] for xs, _ in all_series]
+        if min(ends) < 0.8 * max(ends):
+            warn(f"{label} is drawn as far as its shortest run goes: {paths[int(np.argmin(ends))]}.")
+        points = np.concatenate([ys for _, ys in all_series])
+        curves.append(Curve(group.env, label, paths, *combine(all_series), (points.min(), points.max())))
     return curves
+
+
+def _without_repeats(runs: list[_Run]) -> list[_Run]:
+    """A seed that was run twice gave the same returns twice, and would make the band too narrow."""
+    kept: list[_Run] = []
+    for run in sorted(runs, key=lambda run: -len(run.returns)):
+        if twin := next((other for other in kept if run.repeats(other)), None):
+            warn(f"Left out {run.folder.path}, which repeats {twin.folder.path} with the same seed.")
+        else:
+            kept.append(run)
+    return [run for run in runs if run in kept]
 
 
 def plot(

@@ -31,6 +31,7 @@ def command(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, on top of --config.")
     ] = None,
+    recipe: options.Recipe = True,
     target_return: Annotated[
         float | None, typer.Option(metavar="X", help="Stop at an evaluation with this mean return.")
     ] = None,
@@ -83,9 +84,12 @@ def command(
             resume=resume,
             overwrite=overwrite,
             save_buffer=save_buffer,
+            recipe=recipe,
         ) as agent,
     ):
-        if not agent.steps and not catalogue.is_supported(env, algo):
+        if not agent.steps and recipe and catalogue.is_supported(env, algo):
+            print(f"Starting from {algo}'s recipe for {env}; --no-recipe starts from its default settings.")
+        elif not agent.steps and recipe:
             print(f"{algo} has no recipe for {env}: starting from its default settings.")
         try:
             result = agent.train(
@@ -109,6 +113,7 @@ def _summarize(result: "TrainResult") -> None:
     line = "Reached the target return" if result.stop_reason == "target_return" else "Done"
     line += f": {result.steps:,} steps in {result.seconds:,.1f} s."
     if result.eval_return is not None and result.best_return is not None:
-        line += f" Last evaluation {result.eval_return:,.2f}, best {result.best_return:,.2f}."
+        earlier = "" if result.eval_steps == result.steps else f" (at step {result.eval_steps:,})"
+        line += f" Last evaluation {result.eval_return:,.2f}{earlier}, best {result.best_return:,.2f}."
     print(line)
     print(f"Evaluate it with: msrl eval {shell_path(result.path)}")

@@ -116,6 +116,12 @@ def compiled_methods(cell: nn.Cell) -> list[Compiled]:
     return list(vars(cell).get("_msrl_compiled", {}).values())
 
 
+def engine_of(cell: nn.Cell) -> str | None:
+    """The slower engine among the compiled methods of `cell`, or None before the first call."""
+    engines = {method.engine for method in compiled_methods(cell)}
+    return "graph" if "graph" in engines else next(iter(engines), None)
+
+
 def jit(function: _F) -> _F:
     """Compile `function`, or a method of a Cell, when it is first called.
 

@@ -23,7 +23,7 @@ def export(
 ) -> tuple[Any, dict[str, Tensor]]:
     """The MindIR of `cell.construct`, and its Parameters by name.
 
-    `mindspore.export` would copy every Parameter into the model, a replay buffer included. "LAX" is the
+    `mindspore.export` would copy every Parameter into the model, however large. "LAX" is the
     syntax of the graph engine.
     """
     config = JitConfig(jit_syntax_level=syntax).jit_config_dict

@@ -17,11 +17,11 @@ from msrl.blocks import cluster
 from msrl.blocks.state import named_state
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.network_folder import Loaded, NetworkFolder, NothingSavedError
-from msrl.callbacks.callback import Callback, CallbackParam, whole_number
+from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.callbacks.interrupts import Interrupts
 from msrl.callbacks.manager import CallbackManager
 from msrl.engine.jit import resolve_engine  # importing it also makes `+=` right in every graph
-from msrl.errors import MsrlError, UsageError
+from msrl.errors import MsrlError, UsageError, whole_number
 
 _RETURNS = {
     "train_one_episode": "(loss, rewards, steps) or (loss, rewards, steps, others)",

@@ -117,7 +117,7 @@ def test_settings_out_of_reach_are_refused(name, settings, message, monkeypatch)
 
 @pytest.mark.parametrize("seed", [-1, 1.5, "3", True, None])
 def test_a_bad_seed_is_refused(seed):
-    with pytest.raises(UsageError, match="seed should be a whole number"):
+    with pytest.raises(UsageError, match="seed must be a whole number"):
         DQNTrainer.build("CartPole-v1", seed=seed)
 
 

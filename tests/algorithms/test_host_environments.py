@@ -109,6 +109,15 @@ def test_training_goes_on_after_an_exception_in_the_middle_of_a_rollout(ppo, mon
     assert ppo.learned()["msrl.actor.commander.updates"] == unbroken["msrl.actor.commander.updates"]
 
 
+def test_going_back_to_a_checkpoint_drops_a_part_of_a_rollout(ppo, monkeypatch, tmp_path):
+    saved = CheckpointSets(tmp_path).save(0, {}, state_parts(ppo.start().trainer, False), {})
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="the simulator is gone"):
+        patch.setattr(Clock, "fuse", 6)
+        ppo.run(40)
+    load_state(ppo.trainer, saved)
+    assert ppo.run(16)[:, 2].tolist() == [8, 8]
+
+
 def test_after_a_resume_only_the_episodes_in_flight_start_over(dqn, tmp_path):
     dqn.start().run(45)
     before = dqn.learned()

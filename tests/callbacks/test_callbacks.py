@@ -176,3 +176,16 @@ def test_full_disk_keeps_what_was_there(tmp_path, monkeypatch):
     with pytest.raises(WriteError, match="the disk is full"):
         trainer.train(1, CheckpointCallback(1, tmp_path, 1))
     assert episodes(tmp_path) == [1]
+
+
+def test_a_hook_under_another_librarys_name_is_named(recwarn):
+    class Foreign(Callback):
+        def _on_step(self):
+            pass
+
+    class Bridged(Foreign):
+        def episode_end(self, params):
+            self._on_step()
+
+    Scripted().train(1, [Bridged(), Foreign()])
+    assert [str(each.message).split(". ")[0] for each in recwarn] == ["Foreign._on_step is never called"]

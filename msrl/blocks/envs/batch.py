@@ -4,14 +4,9 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
-from msrl.blocks.state import variable, zeros
+from msrl.blocks.state import snapshot, variable, zeros
 
 Outcome = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
-
-
-def snapshot(value: Tensor) -> Tensor:
-    """A Parameter's present value. The bare Parameter is an alias, which shows later assignments."""
-    return ops.maximum(value, value)
 
 
 class EnvBatch(nn.Cell):
@@ -50,7 +45,7 @@ class EnvBatch(nn.Cell):
         """Move `obs` and `first` on to the outcome of `advance`, and give the transition."""
         next_obs, reward, terminated, truncated, following_obs = outcome
         obs = snapshot(self.obs)
-        first = ops.logical_or(self.first, self.first)
+        first = ops.logical_or(self.first, self.first)  # a snapshot of booleans
         ops.assign(self.obs, following_obs)
         ops.assign(self.first, ops.logical_or(terminated, truncated))
         return {

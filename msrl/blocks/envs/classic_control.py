@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from mindspore import Tensor, ops
 
+from msrl.blocks.bounds import clip
 from msrl.blocks.envs.compiled import CompiledEnv
 
 Transition = tuple[Tensor, Tensor, Tensor]
@@ -20,10 +21,6 @@ TURN = 2 * math.pi
 def _box(high: list[float], low: list[float] | None = None) -> Box:
     upper = np.array(high, np.float32)
     return Box(-upper if low is None else np.array(low, np.float32), upper)
-
-
-def _clip(x: Tensor, low: float, high: float) -> Tensor:
-    return ops.minimum(ops.maximum(x, low), high)
 
 
 def _wrap(angle: Tensor) -> Tensor:
@@ -75,9 +72,9 @@ class Pendulum(CompiledEnv):
 
     def transition(self, state: Tensor, action: Tensor) -> Transition:
         angle, spin = ops.unstack(state, 1)
-        torque = _clip(action.reshape((-1,)), -2.0, 2.0)
+        torque = clip(action.reshape((-1,)), -2.0, 2.0)
         reward = -0.1 * spin * spin - 0.001 * torque * torque - angle * angle
-        spin = _clip(spin + 0.75 * ops.sin(angle) + 0.15 * torque, -8.0, 8.0)
+        spin = clip(spin + 0.75 * ops.sin(angle) + 0.15 * torque, -8.0, 8.0)
         # The angle is kept wrapped: the reward needs it so, and float32 keeps its precision.
         state = ops.stack((_wrap(angle + 0.05 * spin), spin), 1)
         return state, reward, ops.zeros_like(spin).astype(ms.bool_)
@@ -107,8 +104,8 @@ class MountainCar(CompiledEnv):
     def drive(self, state: Tensor, thrust: Tensor) -> tuple[Tensor, Tensor]:
         """The next state, and whether it is at the goal."""
         position, velocity = ops.unstack(state, 1)
-        velocity = _clip(velocity + thrust - 0.0025 * ops.cos(3.0 * position), -0.07, 0.07)
-        position = _clip(position + velocity, -1.2, 0.6)
+        velocity = clip(velocity + thrust - 0.0025 * ops.cos(3.0 * position), -0.07, 0.07)
+        position = clip(position + velocity, -1.2, 0.6)
         velocity = ops.select(position <= -1.2, ops.maximum(velocity, 0.0), velocity)
         return ops.stack((position, velocity), 1), ops.logical_and(position >= self.goal, velocity >= 0.0)
 
@@ -130,7 +127,7 @@ class MountainCarContinuous(MountainCar):
 
     def transition(self, state: Tensor, action: Tensor) -> Transition:
         throttle = action.reshape((-1,))
-        state, arrived = self.drive(state, _clip(throttle, -1.0, 1.0) * 0.0015)
+        state, arrived = self.drive(state, clip(throttle, -1.0, 1.0) * 0.0015)
         return state, 100.0 * arrived.astype(ms.float32) - 0.1 * throttle * throttle, arrived
 
 
@@ -172,7 +169,7 @@ class Acrobot(CompiledEnv):
         state = state + (0.2 / 6) * (k1 + 2.0 * (k2 + k3) + k4)
         shoulder, elbow, shoulder_spin, elbow_spin = ops.unstack(state, 1)
         above = ops.cos(shoulder) + ops.cos(shoulder + elbow) < -1.0
-        spins = (_clip(shoulder_spin, -4 * PI, 4 * PI), _clip(elbow_spin, -9 * PI, 9 * PI))
+        spins = (clip(shoulder_spin, -4 * PI, 4 * PI), clip(elbow_spin, -9 * PI, 9 * PI))
         return ops.stack((_wrap(shoulder), _wrap(elbow)) + spins, 1), above.astype(ms.float32) - 1.0, above
 
     def observation(self, state: Tensor) -> Tensor:

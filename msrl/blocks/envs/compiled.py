@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.envs.batch import EnvBatch, Outcome, snapshot
+from msrl.blocks.envs.batch import EnvBatch, Outcome
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import zeros
+from msrl.blocks.state import snapshot, zeros
 from msrl.errors import UsageError
 
 

@@ -8,18 +8,8 @@ from pathlib import Path
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from msrl.blocks.extras import install_hint
 from msrl.errors import UsageError, suggestion
-
-_PACKAGES = {
-    "atari": "ale-py opencv-python-headless",
-    "box2d": "box2d pygame-ce",
-    "gym": "shimmy",
-    "mujoco": "mujoco imageio",
-}
-
-
-def install_hint(extra: str) -> str:
-    return f'`pip install {_PACKAGES[extra]}` (in a checkout: `pip install ".[{extra}]"`)'
 
 
 def _family(env_id: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from msrl.blocks.envs import classic_control, sources
+from msrl.blocks.envs import atari, classic_control, sources
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv
@@ -20,7 +20,6 @@ from msrl.errors import UsageError, suggestion
 __all__ = ["describe", "make_envs", "make_gymnasium"]
 
 _BACKENDS = ("auto", "compiled", "gymnasium")
-_ATARI_FRAMES = 4
 
 
 def make_envs(
@@ -71,7 +70,7 @@ def make_envs(
             f"{', '.join(classic_control.BY_ID)} and subclasses of CompiledEnv."
         )
 
-    frame_stack = _frames(source, frame_stack, env_kwargs)
+    frame_stack = atari.frames_to_stack(source, frame_stack, env_kwargs)
     runner: Any
     if workers:
         runner = WorkerPool(factory, n_envs, workers, frame_stack)
@@ -106,7 +105,7 @@ def make_gymnasium(
             raise UsageError(f"{type(made).__name__} is a compiled environment, which cannot be rendered.")
         adapter, limit = GymnasiumAdapter(made), made.max_episode_steps
         made = gymnasium.wrappers.TimeLimit(adapter, int(limit)) if limit else adapter
-    return prepare(made, _frames(source, frame_stack, env_kwargs), render_mode)
+    return prepare(made, atari.frames_to_stack(source, frame_stack, env_kwargs), render_mode)
 
 
 def _check_counts(**counts: tuple[Any, int]) -> None:
@@ -152,8 +151,3 @@ def _factory(
     if env_kwargs:
         raise UsageError("env_kwargs cannot change an environment that is already made. Pass its class.")
     return lambda: source  # It has no state, so batches can share it.
-
-
-def _frames(source: Any, frame_stack: int, env_kwargs: dict[str, Any] | None) -> int:
-    shows_screen = sources.is_atari(source) and (env_kwargs or {}).get("obs_type") != "ram"
-    return _ATARI_FRAMES if shows_screen and frame_stack == 1 else int(frame_stack)

@@ -9,7 +9,8 @@ from typing import Any
 
 import gymnasium
 
-from msrl.blocks.envs import ids, protocol, sources
+from msrl.blocks import extras
+from msrl.blocks.envs import protocol, sources
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.runner import Runner
 from msrl.blocks.envs.spaces import ObservationSpec
@@ -81,7 +82,7 @@ def _from_old_gym(env: Any, render_mode: str | None) -> gymnasium.Env:
     try:
         from shimmy.openai_gym_compatibility import GymV21CompatibilityV0, GymV26CompatibilityV0
     except ImportError as error:
-        raise UsageError(f"An environment of the old gym package needs {ids.install_hint('gym')}.") from error
+        raise extras.missing("gym", "An environment of the old gym package") from error
     release = tuple(int(part) for part in sys.modules["gym"].__version__.split(".")[:2])
     takes = inspect.signature(env.unwrapped.reset).parameters.values()
     if release >= (0, 26) and any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in takes):

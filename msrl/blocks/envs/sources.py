@@ -19,7 +19,8 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from msrl.blocks.envs import ids
+from msrl.blocks import extras
+from msrl.blocks.envs import atari, ids
 from msrl.errors import UsageError, suggestion
 
 Factory = Callable[[], Any]
@@ -70,7 +71,7 @@ def _import_module(name: str) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise UsageError(
-            f"The environment's module {name!r} is neither installed nor in {os.getcwd()}. "
+            f"The module {name!r} is neither installed nor in {os.getcwd()}. "
             "Install it, or name its file: path/to/file.py:Class."
         ) from None
 
@@ -94,10 +95,6 @@ def _import_file(path: Path) -> ModuleType:
 def is_instance(source: Any) -> bool:
     """Whether `source` is an environment, as opposed to something that makes one."""
     return not isinstance(source, type) and hasattr(source, "step") and hasattr(source, "reset")
-
-
-def is_atari(source: Any) -> bool:
-    return isinstance(source, EnvSpec) and str(source.entry_point).startswith("ale_py.")
 
 
 def factory_of(source: Any, env_kwargs: dict[str, Any], render_mode: str | None = None) -> Factory:
@@ -144,31 +141,13 @@ def _make_registered(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env
         with warnings.catch_warnings():
             # Importing Box2D gives these, and crashes the interpreter where warnings are errors.
             warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
-            return _make_atari(spec, env_kwargs) if is_atari(spec) else gymnasium.make(spec, **env_kwargs)
+            return atari.make(spec, env_kwargs) if atari.is_game(spec) else gymnasium.make(spec, **env_kwargs)
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         for extra, package in [("box2d", ".envs.box2d"), ("mujoco", ".envs.mujoco"), ("atari", "ale_py")]:
             if package in str(spec.entry_point):
-                raise UsageError(f"{spec.id} needs {ids.install_hint(extra)}.") from error
+                raise extras.missing(extra, spec.id) from error
         raise UsageError(f"{spec.id} needs a package that is not installed: {error}") from error
     except TypeError as error:
         if not any(f"unexpected keyword argument {key!r}" in str(error) for key in env_kwargs):
             raise
         raise UsageError(f"{spec.id} does not take env_kwargs={env_kwargs}: {error.__cause__}.") from error
-
-
-def _make_atari(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env:
-    """Up to 30 no-ops, 4 frames a step, grey, 84x84. Rewards are the game's, and an episode is a game."""
-    import ale_py
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    if env_kwargs.get("obs_type") == "ram":
-        return gymnasium.make(spec, **env_kwargs)
-    options = {"obs_type": "grayscale", **spec.kwargs, "frameskip": 4, **env_kwargs}
-    frame_skip, limit = options.pop("frameskip"), options.pop("max_episode_steps", None)
-    env: gymnasium.Env = gymnasium.wrappers.AtariPreprocessing(
-        gymnasium.make(spec, frameskip=1, **options),
-        frame_skip=frame_skip,
-        grayscale_obs=options["obs_type"] == "grayscale",
-    )
-    limit = limit or (options.get("max_num_frames_per_episode") or 0) // frame_skip
-    return gymnasium.wrappers.TimeLimit(env, limit) if limit else env

@@ -1,11 +1,14 @@
-"""Writes that survive a crash, and the errors of storage."""
+"""Writes that survive a crash, locks, versioned files, and the errors of storage."""
 
 import errno
+import json
 import os
+import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from msrl.errors import MsrlError, UsageError
 
@@ -33,11 +36,46 @@ def warn(message: str) -> None:
     warnings.warn(message, StorageWarning, stacklevel=3)
 
 
-def check_format(version: int, file: Path) -> None:
-    if version > FORMAT:
+def check_format(version: int, file: Path, newest: int = FORMAT) -> None:
+    if version > newest:
         raise CheckpointError(
-            f"{file} has format {version}, from a newer msrl. This one reads up to {FORMAT}: upgrade it."
+            f"{file} has format {version}, from a newer msrl. This one reads up to {newest}: upgrade it."
         )
+
+
+def read_versioned(file: Path, newest: int = FORMAT) -> dict[str, Any]:
+    """A JSON object whose "format" is `newest` at most."""
+    try:
+        content = json.loads(file.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
+    except ValueError as error:
+        raise DamagedError(f"{file} is damaged: {error}.") from None
+    if not isinstance(content, dict) or type(content.get("format")) is not int:
+        raise CheckpointError(f"{file} was not written by msrl: it has no format number.")
+    check_format(content["format"], file, newest)
+    return content
+
+
+def lock_folder(folder: Path) -> Any:
+    """The held lock, or None if another holds it. The system frees it when the process ends, however."""
+    import filelock  # here, so that readers do not wait for it and asyncio to import
+
+    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    with writing(folder):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            return None
+    return lock
+
+
+def delete(path: Path) -> None:
+    """Remove a file or a folder, if it is there. A link goes without its target."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import importlib.metadata
 import json
 import os
 import platform
-import shutil
 from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
@@ -16,8 +15,10 @@ from msrl.blocks.storage.disk import (
     FORMAT,
     CheckpointError,
     DamagedError,
-    check_format,
+    delete,
+    lock_folder,
     partial_path,
+    read_versioned,
     replace_text,
     sync,
     write_synced,
@@ -90,7 +91,7 @@ class RunFolder:
             run.path.mkdir(parents=True, exist_ok=True)
         run.lock()
         try:
-            overwrite = overwrite or (replace_untrained and not resume and run._is_untrained())
+            overwrite = overwrite or (replace_untrained and not resume and run.is_untrained())
             if not run._info_path.exists() or overwrite:
                 run._start(
                     {"format": FORMAT, **identity, **_provenance(), "extras": dict(extras or {})}, config
@@ -117,20 +118,12 @@ class RunFolder:
         return self._lock is not None
 
     def lock(self) -> None:
-        """Become the only writer. The system frees the lock when the process ends, however it ends."""
-        import filelock  # here, so that readers do not wait for it and asyncio to import
-
-        if self.locked:
-            return
-        lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
-        with writing(self.path):
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise RunLockedError(
-                    f"{self.path} is in use by another training. Wait for its end, or choose another folder."
-                ) from None
-        self._lock = lock
+        """Become the only writer."""
+        self._lock = self._lock or lock_folder(self.path)
+        if not self.locked:
+            raise RunLockedError(
+                f"{self.path} is in use by another training. Wait for its end, or choose another folder."
+            )
 
     def close(self) -> None:
         if self.locked:
@@ -157,7 +150,8 @@ class RunFolder:
                 "Choose a new or empty folder."
             )
 
-    def _is_untrained(self) -> bool:
+    def is_untrained(self) -> bool:
+        """Whether nothing in the folder comes from an episode."""
         if self.best.path.exists() or (self.metrics_path.exists() and _has_rows(self.metrics_path)):
             return False
         try:
@@ -171,11 +165,8 @@ class RunFolder:
             write_synced(self._draft_path, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
             self._info_path.unlink(missing_ok=True)
             sync(self.path)
-            for old in (self.path / name for name in _CONTENTS):
-                if old.is_dir() and not old.is_symlink():
-                    shutil.rmtree(old)
-                else:
-                    old.unlink(missing_ok=True)
+            for name in _CONTENTS:
+                delete(self.path / name)
             write_synced(self.config_path, config)
             sync(self.path)
             self._draft_path.replace(self._info_path)
@@ -183,18 +174,10 @@ class RunFolder:
 
     def _read_info(self) -> None:
         file = self._info_path
-        try:
-            info = json.loads(file.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
+        if not os.path.isdir(self.path) or (os.access(self.path, os.X_OK) and not file.exists()):
             cause = "is not a run's folder: it has no run.json" if self.path.exists() else "does not exist"
-            raise CheckpointError(f"{self.path} {cause}.") from None
-        except OSError as error:
-            raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
-        except ValueError as error:
-            raise DamagedError(f"{file} is damaged: {error}.") from None
-        if not isinstance(info, dict) or type(info.get("format")) is not int:
-            raise CheckpointError(f"{file} was not written by msrl: it has no format number.")
-        check_format(info["format"], file)
+            raise CheckpointError(f"{self.path} {cause}.")
+        info = read_versioned(file)
         if missing := [key for key in (*_IDENTITY, "extras") if key not in info]:
             raise DamagedError(f"{file} is damaged: it lacks {', '.join(missing)}.")
         self.info = info
@@ -211,6 +194,7 @@ class RunFolder:
             listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, old, new in clashes[:5])
             raise UsageError(
                 f"{self.path} holds another run: {listed}. Use its values, or choose another folder."
+                + " To go on past total_steps, give --steps, or step=." * (clashes[0][0] == "total_steps")
             )
         return bool(changed)
 

@@ -84,17 +84,16 @@ class RunRecord:
             if int(name) > int(self._best or 0):
                 best.retire(name, "undone")
 
-    def offer_best(self, score: float) -> bool:
+    def offer_best(self, score: float) -> None:
         """Keep the trainer's present state, without the buffer, if `score` beats the best so far."""
         if not math.isfinite(score) or (self.best_score is not None and score <= self.best_score):
-            return False
+            return
         self._check_locked()
         extras = {"score": float(score), "steps": self.steps, "extras": self.extras}
         networks, parts = self.trainer.trainable_variables(), state_parts(self.trainer, buffer=False)
         self._best = self.run.best.save(self.episode, networks, parts, extras).path.name
         self.best_score = float(score)
         self._prune_best()
-        return True
 
     def save(self) -> None:
         """Add a checkpoint set, unless the newest is up to date, and only then remove the oldest."""

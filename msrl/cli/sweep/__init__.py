@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from msrl.agent.catalogue import title_of
+from msrl.blocks import extras
 from msrl.cli import options
 from msrl.cli.options import count
 from msrl.cli.output import only_json, print_json, shell_path
@@ -59,6 +61,7 @@ def command(
     address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="A Ray cluster's head. [default: this machine]")
     ] = None,
+    recipe: options.Recipe = True,
     engine: options.Engine = None,
     device: options.Device = "CPU",
     json: options.Json = False,
@@ -97,6 +100,7 @@ def command(
         rounds=rounds,
         keep=keep,
         score=score.lower(),
+        recipe=recipe,
     )
     resources = Resources(address, jobs, cores, device_name(device))
     resources.check_reachable()
@@ -106,7 +110,7 @@ def command(
     engine = resolve_engine(engine)
     if address is None:
         select_device(resources.device)
-    titles = (name.rpartition(":")[2] for name in (request.algorithm.lower(), request.environment))
+    titles = (title_of(name) for name in (request.algorithm.lower(), request.environment))
     path = out or Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(["sweep", *titles])))
 
     with only_json(json), SweepFolder(path) as folder:
@@ -129,13 +133,12 @@ def command(
 
 
 def _require_extra() -> None:
-    hint = '`pip install "ray[tune]" "pyarrow<26" matplotlib` (in a checkout: `pip install ".[sweep]"`)'
     if not all(importlib.util.find_spec(name) for name in ("ray", "pandas", "pyarrow", "matplotlib")):
-        raise UsageError(f"A sweep needs {hint}.")
+        raise extras.missing("sweep", "A sweep")
     try:
         importlib.import_module("pyarrow")  # from 26 on it refuses the NumPy that MindSpore needs
     except ImportError as error:
-        raise UsageError(f"Ray Tune cannot be imported: {error}. A sweep needs {hint}.") from error
+        raise extras.missing("sweep", f"Ray Tune cannot be imported: {error}. A sweep") from error
 
 
 def _run(folder: Any, resources: Any, engine: str) -> None:

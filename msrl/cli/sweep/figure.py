@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from msrl.agent.catalogue import title_of
 from msrl.agent.statistics import half_width
 from msrl.blocks.storage.disk import writing
 from msrl.cli.curves import Curve, _draw, _literal
@@ -24,7 +25,7 @@ def draw(race: Race, standings: list[Standing], labels: list[str], file: Path) -
         figsize=(13, max(4.6, 1.2 + len(shown) * 0.16 * (lines + 1))), dpi=150, layout="constrained"
     )
     curves, scores = figure.subplots(1, 2, width_ratios=[3, 2])
-    titles = (name.rpartition(":")[2] for name in (plan.algorithm, plan.environment))
+    titles = (title_of(name) for name in (plan.algorithm, plan.environment))
     figure.suptitle(_literal(f"{' on '.join(titles)}, {len(plan.seeds)} seed{'s' * (len(plan.seeds) > 1)}"))
     _draw_curves(curves, race, [each for each, _ in scored])
     _draw_scores(scores, race, shown)

@@ -3,14 +3,11 @@
 import dataclasses
 import json
 import reprlib
-import shutil
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 import msrl
-from msrl.blocks.storage.disk import CheckpointError, DamagedError, replace_text, writing
+from msrl.blocks.storage.disk import DamagedError, delete, lock_folder, read_versioned, replace_text, writing
 from msrl.cli.sweep.race import Plan, Race
 from msrl.errors import UsageError
 
@@ -44,7 +41,7 @@ class SweepFolder:
         """Raises if the folder holds anything else."""
         with writing(self.path):
             if self.plan_file.exists():
-                self._read(self.plan_file)
+                read_versioned(self.plan_file, FORMAT)
                 return True
             if names := sorted(file.name for file in self.path.glob("[!.]*")):
                 raise UsageError(
@@ -58,11 +55,8 @@ class SweepFolder:
         if self.holds_sweep() and not overwrite:
             raise UsageError(f"Another sweep has just been made in {self.path}. Choose another folder.")
         with writing(self.path):
-            for old in (self.path / name for name in _CONTENTS):
-                if old.is_dir() and not old.is_symlink():
-                    shutil.rmtree(old)
-                else:
-                    old.unlink(missing_ok=True)
+            for name in _CONTENTS:
+                delete(self.path / name)
         content = {"msrl": msrl.__version__, "request": request, "plan": dataclasses.asdict(plan)}
         replace_text(self.plan_file, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
         self.race = Race(plan)
@@ -70,7 +64,7 @@ class SweepFolder:
     def open(self, request: dict[str, Any]) -> None:
         """The stored plan holds, even if a recipe or a default has changed since."""
         self._take()
-        stored = self._read(self.plan_file)
+        stored = read_versioned(self.plan_file, FORMAT)
         try:
             self.race, asked = Race(Plan(**stored["plan"])), dict(stored["request"])
         except (KeyError, TypeError, ValueError) as error:
@@ -82,7 +76,7 @@ class SweepFolder:
             )
         if self._scores_file.exists():
             try:
-                scores = self._read(self._scores_file)
+                scores = read_versioned(self._scores_file, FORMAT)
                 for run in scores["runs"]:
                     self.race.returns[run["configuration"], run["seed"]] = list(map(float, run["returns"]))
                 self.race.failures = {each["configuration"]: each["error"] for each in scores["failures"]}
@@ -104,31 +98,11 @@ class SweepFolder:
         replace_text(self._scores_file, json.dumps(content) + "\n")
 
     def _take(self) -> None:
-        lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise UsageError(f"{self.path} is in use by a sweep that is running.") from None
-        self._lock = lock
-
-    @staticmethod
-    def _read(file: Path) -> dict[str, Any]:
-        try:
-            content = json.loads(file.read_bytes())
-        except OSError as error:
-            raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
-        except ValueError as error:
-            raise DamagedError(f"{file} is damaged: {error}.") from None
-        if not isinstance(content, dict) or type(content.get("format")) is not int:
-            raise CheckpointError(f"{file} was not written by msrl: it has no format number.")
-        if content["format"] > FORMAT:
-            raise CheckpointError(
-                f"{file} has format {content['format']}, from a newer msrl. "
-                f"This one reads up to {FORMAT}: upgrade it."
-            )
-        return content
+        self._lock = lock_folder(self.path)
+        if self._lock is None:
+            raise UsageError(f"{self.path} is in use by a sweep that is running.")
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Any:

@@ -11,7 +11,7 @@ import pydantic
 from msrl import algorithms
 from msrl.agent import catalogue
 from msrl.blocks.yaml_file import Layer
-from msrl.cli.sweep.race import MOST_ROUNDS, SCORES, Plan
+from msrl.cli.sweep.race import EVALUATIONS, MOST_ROUNDS, SCORES, Plan
 from msrl.cli.sweep.space import Dimension, Space, layer_of, points
 from msrl.errors import UsageError, suggestion
 
@@ -39,6 +39,17 @@ def parse_seeds(text: str) -> list[int]:
     return seeds
 
 
+def _warn_of_an_early_cut(plan: Plan) -> None:
+    cut = plan.marks[(EVALUATIONS >> plan.rounds - 1) - 1]
+    starts = max(each["settings"].get("learning_starts", 0) for each in plan.configurations)
+    if plan.rounds > 1 and plan.keep < 1 and len(plan.configurations) > 1 and starts >= cut:
+        warnings.warn(
+            f"Configurations are first compared at step {cut:,}, before learning_starts={starts:,}. "
+            "Give fewer --rounds.",
+            stacklevel=1,
+        )
+
+
 @dataclass
 class Request:
     """The part of the command that decides the results."""
@@ -54,6 +65,7 @@ class Request:
     rounds: int = 3
     keep: float = 0.5
     score: str = "last"
+    recipe: bool = True
 
     def __post_init__(self) -> None:
         if self.samples == 0:
@@ -79,6 +91,7 @@ class Request:
             "--rounds": self.rounds,
             "--keep": self.keep,
             "--score": self.score,
+            **({} if self.recipe else {"--no-recipe": True}),
         }
 
     def plan(self, try_building: bool = False) -> Plan:
@@ -87,8 +100,8 @@ class Request:
         trainer = agent.trainer_class or algorithms.trainer_class(self.algorithm)
         table = trainer.Settings
         fixed, dimensions = self.space.split(table)
-        recipe = catalogue.recipe_file(self.algorithm, self.environment.rpartition(":")[2])
-        base = [recipe, *self.files, *fixed, self.assigned]
+        recipe = catalogue.recipe_file(self.algorithm, catalogue.title_of(self.environment))
+        base = [recipe if self.recipe else None, *self.files, *fixed, self.assigned]
         for dimension in dimensions:
             self._check(dimension, table)
 
@@ -117,7 +130,9 @@ class Request:
         listed = list(configurations.values())
         if try_building:
             self._build_one(trainer, listed)
-        return Plan(agent.algorithm, self.environment, self.seeds, self.rounds, self.keep, self.score, listed)
+        plan = Plan(agent.algorithm, self.environment, self.seeds, self.rounds, self.keep, self.score, listed)
+        _warn_of_an_early_cut(plan)
+        return plan
 
     def _check(self, dimension: Dimension, table: Any) -> None:
         """Refuse a value that is wrong whatever the other settings are."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from msrl.agent.catalogue import title_of
 from msrl.agent.statistics import half_width
 from msrl.blocks.storage.disk import replace_text
 from msrl.blocks.yaml_file import to_yaml
@@ -112,7 +113,7 @@ def _recipe(race: Race, best: dict[str, Any]) -> str:
     plan = race.plan
     settings = plan.configurations[best["id"]]["settings"]
     varied = {key: settings[key] for key in (name.partition(".")[0] for name in best["settings"])}
-    titles = " on ".join(name.rpartition(":")[2] for name in (plan.algorithm, plan.environment))
+    titles = " on ".join(title_of(name) for name in (plan.algorithm, plan.environment))
     score = f"{best['mean']:.2f}" + (f" (95% interval {_span(best['ci95'])})" if best["ci95"] else "")
     text = f"# {titles}: {score} over seeds {', '.join(map(str, plan.seeds))}.\n"
     if varied:

@@ -58,7 +58,7 @@ def _updates_in_step(statement: Statement, copy: Buffer, original: Buffer) -> bo
 def forward_copies(program: Program) -> None:
     """Let the readers of a copy read the original, if that does not change while they need it.
 
-    This is what makes reading a Parameter free, be it a weight or a replay buffer of gigabytes.
+    This is what makes reading a Parameter free, even one of gigabytes.
     """
     timeline = Timeline(program)
     originals: dict[Buffer, Buffer] = {}

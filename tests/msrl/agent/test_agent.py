@@ -132,6 +132,47 @@ def test_a_nan_leaves_the_good_checkpoint_and_training_goes_back_to_it(spare):
     assert_rows_whole(spare)
 
 
+@pytest.mark.parametrize("before", ["a NaN", "loading the run"])
+def test_loaded_weights_are_kept_when_the_rest_is_restored(spare, unbroken, before):
+    agent = spare if before == "a NaN" else msrl.load(spare.path)
+    start, weight = agent.steps, agent.policy.trainable_params()[0]
+    if before == "a NaN":
+        with pytest.raises(DivergedError):
+            agent.train(10**6, After(lambda _: write(weight, np.full(weight.shape, np.nan))), progress=False)
+    own = values(msrl.load_policy(spare.path).policy)
+    agent.load_weights(unbroken.path)
+    assert agent.train(start, progress=False).steps == start
+    assert_same(values(agent.policy), values(unbroken.policy))
+    assert_same(values(agent.trainer.msrl.learner.target.net), values(unbroken.policy))
+    assert_same(values(msrl.load_policy(spare.path).policy), own)
+    spare.load_weights(spare.path)
+
+
+def test_a_run_whose_checkpoints_are_gone_keeps_its_history(unbroken):
+    shutil.copytree(unbroken.path, "run", ignore=shutil.ignore_patterns("checkpoints"))
+    files = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+    with pytest.raises(ValueError, match="its checkpoints are gone"):
+        msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run", resume=True).train()
+    assert files == {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
+    with pytest.raises(ValueError, match="Its best policy is in"):
+        msrl.load_policy("run")
+
+
+def test_the_trainer_is_not_left_at_the_agents_step_limit(spare):
+    start = spare.steps
+    spare.trainer.train(1)
+    assert spare.steps > start
+    with pytest.warns(UserWarning, match="Going on from the checkpoint"):
+        assert spare.train(start + 5, progress=False).steps == start + 5
+    assert_rows_whole(spare)
+
+
+def test_the_last_step_is_evaluated_whatever_the_interval(spare, monkeypatch):
+    end = spare.steps + 300
+    monkeypatch.setattr(spare, "settings", spare.settings.model_copy(update={"total_steps": end}))
+    assert spare.train(eval_every=10**6, progress=False).eval_steps == end
+
+
 def test_an_environments_exception_arrives_and_loses_no_checkpoint(doorman, doors, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError, match="hinge"):
         patch.setattr(doors, "broken", True)
@@ -140,7 +181,7 @@ def test_an_environments_exception_arrives_and_loses_no_checkpoint(doorman, door
 
 
 def test_a_target_or_a_callback_stops_the_run(spare):
-    start = spare.steps
+    start = spare.train(spare.steps + 1, eval_every=0, progress=False).steps  # past any earlier evaluation
     reached = spare.train(10**6, target_return=5, eval_every=100, progress=False)
     assert reached.stop_reason == "target_return" and start < reached.steps <= start + 600
     assert spare.train(10**6, target_return=5, progress=False).steps == reached.steps
@@ -221,12 +262,15 @@ def test_without_a_name_each_agent_gets_its_own_folder():
     names = [msrl.DQNAgent("CartPole-v1", resume=r).path for r in (False, False, True)]
     runs = Path("runs").absolute()
     assert names == [runs / "dqn-CartPole-v1-seed0", *[runs / "dqn-CartPole-v1-seed0-2"] * 2]
+    msrl.DQNAgent("CartPole-v1", exp_name=names[0]).train(0, progress=False)
+    assert msrl.DQNAgent("CartPole-v1", resume=True).path == names[0]  # the later one never began
 
 
 def test_a_recipe_follows_the_id_also_of_an_instance():
     recipe = msrl.DQNAgent("CartPole-v1").settings
     assert recipe != type(recipe)() == msrl.DQNAgent("Blackjack-v1").settings
     assert msrl.DQNAgent(env=gymnasium.make("CartPole-v1")).settings == recipe
+    assert msrl.DQNAgent("CartPole-v1", recipe=False).settings == type(recipe)()
 
 
 def test_load_asks_for_what_a_run_cannot_name(doorman, doors):
@@ -287,11 +331,24 @@ def test_a_mistake_is_refused_and_leaves_no_folder(arguments, cause):
 
 
 @pytest.mark.parametrize(
-    "arguments",
-    [{"step": 1.5}, {"step": 10**10}, {"target_return": "high"}, {"target_return": 1, "eval_every": 0}],
+    ("arguments", "cause"),
+    [
+        ({"step": 1.5}, "whole number"),
+        ({"step": 10**10}, "at most"),
+        ({"target_return": "high"}, "a number"),
+        ({"target_return": 1, "eval_every": 0}, "needs evaluations"),
+    ],
 )
-def test_train_refuses_bad_arguments(spare, arguments):
+def test_train_refuses_bad_arguments(spare, arguments, cause):
     steps = spare.steps
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match=cause):
         spare.train(**arguments)
     assert spare.steps == steps
+
+
+def test_no_return_is_logged_before_an_episode_has_ended():
+    agent = msrl.A2CAgent("Pendulum-v1", cfg={"n_envs": 1, "n_steps": 64, "net_arch": []})
+    agent.train(320, eval_every=0, progress=False)
+    rows = read_metrics(agent.path / "metrics.csv")
+    assert np.isnan([*rows["return"][:3], *rows["length"][:3]]).all()
+    assert rows["return"][3] == rows["return"][4] < 0 and rows["episodes_ended"] == [0, 0, 0, 1, 0]

@@ -95,7 +95,8 @@ def test_a_users_model_gets_a_head_where_it_needs_one(model, shapes):
     assert network(Tensor(np.ones((5, 3), np.float32))).shape == (5, 3)
 
 
-def test_inputs_scaled_by_their_bounds():
-    space = Box(np.float32([0, -0.1, -np.inf]), np.float32([4, 0.1, np.inf]))
-    scaled = Inputs(ObservationSpec.of(space), by_bounds=True)(Tensor(np.float32([[4, -0.05, 7]])))
-    np.testing.assert_allclose(scaled.asnumpy(), [[1, -0.5, 7]], rtol=1e-6)
+def test_a_layer_that_needs_training_mode_is_named():
+    with pytest.warns(UserWarning, match="BatchNorm1d and Dropout will stay in evaluation mode"):
+        Network(
+            FLAT, 3, architecture(), nn.SequentialCell(nn.Dense(3, 3), nn.BatchNorm1d(3), nn.Dropout(p=0.5))
+        )

@@ -123,6 +123,41 @@ def test_eval_compares_runs_on_the_same_episodes(project):
     assert "3.00 to 3.00" in table and "on the same episodes: +0.00" in table
 
 
+def test_a_file_of_the_same_name_with_other_rules_is_another_environment(project):
+    other = shutil.copytree(project, Path("other").absolute())
+    (other / "my env.py").write_text(COIN.replace("-1.0", "-100.0"))
+    status, _, err = run(*job(other))
+    assert status == 1 and "holds another run: environment is" in err
+
+
+def test_eval_sums_up_seeds_and_compares_only_within_one_environment(project):
+    for name, seed, stake in [("a", 1, 3), ("b", 2, 3), ("c", 3, 3), ("d", 1, 5)]:
+        copy = shutil.copytree(project / "运行 a", Path("study", name))
+        for file, old, new in [
+            ("run.json", '"seed": 1', f'"seed": {seed}'),
+            ("config.yaml", "stake: 3", f"stake: {stake}"),
+        ]:
+            (copy / file).write_text((copy / file).read_text().replace(old, new))
+    Path("study/curves.png").touch()
+    status, out, err = run("eval", *sorted(Path("study").iterdir()), "--episodes", 2)
+    assert status == 0 and "warning: study/d played in another environment than study/a" in err
+    assert "{'stake': 3} (3 seeds)" in out and "against" not in out
+    report = answer("eval", "study", "--episodes", 2)
+    assert ["difference" in each for each in report["runs"]] == [False, True, True, False]
+    groups = [(each["seeds"], each["median_return"], each["ci95"]) for each in report["groups"]]
+    assert groups == [([1, 2, 3], 3, [3, 3]), ([1], 5, None)]
+    first, last = answer("eval", "study/a", "study/d", "--set", "env_kwargs.stake=7")["runs"]
+    assert (first["mean_return"], last["difference"]["mean"]) == (7, 0)
+    assert "keeps its settings" in run("eval", "study/a", "--set", "gamma=0.5")[2]
+
+
+def test_train_says_whether_the_recipe_applies():
+    arguments = ["train", "DQN", "CartPole-v1", "--steps", 0]
+    assert "DQN's recipe for CartPole-v1" in run(*arguments, "--out", "with")[1]
+    assert "recipe" not in run(*arguments, "--out", "without", "--no-recipe")[1]
+    assert [RunFolder.open(path).settings()["dueling"] for path in ("with", "without")] == [True, False]
+
+
 def test_export_and_plot(project):
     path = project / "运行 a"
     file = answer("export", path)["path"]
@@ -175,6 +210,10 @@ def test_listed_settings_are_a_config_file():
         ("train DQN CartPole-v1 --seed -1", "whole number"),
         ("train DQN CartPole-v1 --target-return nan", "number"),
         ("train DQN CartPole-v1 --set gama=0.9", "Did you mean gamma"),
+        ("train PPO CartPole-v1 --set n_timesteps=1e5", "Here that is total_steps."),
+        ("train DQN CartPole-v1 --set n_steps=3", "Here that is n_step."),
+        ("train PPO CartPole-v1 --set clip_range_vf=0.2", "no such feature"),
+        ("train PPO CartPole-v1 --set seed=1", "--seed"),
         ("train DQN CartPole-v1 --set gamma=2", "gamma"),
         ("train DQN CartPole-v1 --set gamma", "KEY=VALUE"),
         ("train DQN CartPole-v1 --config missing.yaml", "missing.yaml"),

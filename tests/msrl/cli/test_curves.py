@@ -2,13 +2,19 @@ import numpy as np
 import pytest
 
 from msrl.blocks.storage.run_folder import RunFolder
-from msrl.cli.curves import curves_of, find_runs, plot
+from msrl.cli.curves import curves_of, plot
+from msrl.cli.studies import find_runs
 
 
-def make_run(path, rows, env="Maze-v0", **settings):
+def make_run(path, rows, env="Maze-v0", seed=0, **settings):
     """`rows` are (steps, return, episodes ended)."""
     RunFolder.create(
-        path, algorithm="DQN", environment=env, seed=0, settings={"gamma": 0.9, **settings}
+        path,
+        algorithm="DQN",
+        environment=env,
+        seed=seed,
+        settings={"gamma": 0.9, **settings},
+        extras={"environment_title": env.rpartition(":")[2]},
     ).close()
     lines = ["steps,return,episodes_ended", *(",".join(map(str, row)) for row in rows)]
     (path / "metrics.csv").write_text("\n".join(lines) + "\n")
@@ -16,7 +22,7 @@ def make_run(path, rows, env="Maze-v0", **settings):
 
 def test_seeds_make_one_curve_with_students_band(tmp_path):
     for seed, (offset, stops) in enumerate([(0, (10, 100)), (1, (10, 40, 100)), (2, (5, 110))]):
-        make_run(tmp_path / f"study/{seed}", [(x, 2 * x + offset, 1) for x in stops])
+        make_run(tmp_path / f"study/{seed}", [(x, 2 * x + offset, 1) for x in stops], seed=seed)
     make_run(tmp_path / "other", [(1, 5, 1)], gamma=0.5)
     make_run(tmp_path / "elsewhere", [(1, 5, 1)], env="Cost-$5-$-v0")
     file, (elsewhere, other, study) = plot([tmp_path, tmp_path / "other"], tmp_path / "图/curves.svg")
@@ -39,9 +45,27 @@ def test_what_is_left_out_is_said(tmp_path):
     with pytest.raises(ValueError, match="no return to draw yet"):
         curves_of(find_runs([tmp_path]))
     make_run(tmp_path / "long", [(1, 1, 1), (100, 1, 1)])
-    make_run(tmp_path / "short", [(1, 1, 1), (10, 1, 1)])
+    make_run(tmp_path / "short", [(1, 1, 1), (10, 1, 1)], seed=1)
     with pytest.warns(UserWarning) as said:
         curves_of(find_runs([tmp_path]))
     assert "empty" in str(said[0].message) and "shortest run" in str(said[1].message)
     with pytest.raises(ValueError, match="Did you mean return"):
         curves_of(find_runs([tmp_path]), "retrun")
+
+
+def test_a_seed_that_was_run_twice_counts_once(tmp_path):
+    rows = [(10, 1, 1), (20, 2, 1), (30, 3, 1)]
+    for name, seed, kept in [("a", 0, 2), ("b", 0, 3), ("c", 1, 3)]:
+        make_run(tmp_path / name, rows[:kept], seed=seed)
+    (tmp_path / "curves.png").touch()
+    with pytest.warns(UserWarning, match="a, which repeats .*b with the same seed"):
+        (curve,) = curves_of(find_runs(sorted(tmp_path.iterdir())))
+    assert [path.name for path in curve.runs] == ["b", "c"] and curve.label == "DQN (2 runs)"
+
+
+def test_files_of_one_name_are_one_environment_only_if_they_read_alike(tmp_path):
+    for seed, (version, text) in enumerate([("v1", "GOAL = 1"), ("copy", "GOAL = 1"), ("v2", "GOAL = 100")]):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "maze.py").write_text(text)
+        make_run(tmp_path / f"runs/{seed}", [(1, 1, 1)], f"{tmp_path / version}/maze.py:Maze", seed)
+    assert [len(curve.runs) for curve in curves_of(find_runs([tmp_path / "runs"]))] == [2, 1]

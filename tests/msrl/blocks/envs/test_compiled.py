@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.utils.env_checker import check_env
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
-import msrl
 from msrl.blocks.envs.compiled import CompiledEnv
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.make import describe, make_envs, make_gymnasium
@@ -35,28 +34,8 @@ class Walk(CompiledEnv):
         return state, action, state[:, 0] > 4
 
 
-class Loop(nn.Cell):
-    def __init__(self, envs):
-        super().__init__()
-        self.envs = envs
-
-    @msrl.jit
-    def step(self, action):
-        t = self.envs.step(action)
-        return t["obs"], t["first"], t["action"], t["reward"], t["next_obs"], t["terminated"], t["truncated"]
-
-    @msrl.jit
-    def from_the_start(self, action):
-        self.envs.restart()
-        total, count = ops.zeros_like(self.envs.obs), Tensor(0, ms.int32)
-        while count < 7:
-            total = total + self.envs.step(action)["obs"]
-            count = count + 1
-        return total
-
-
-def test_episodes_end_and_start_again():
-    loop = Loop(make_envs(Walk, 2, 0))
+def test_episodes_end_and_start_again(in_graph):
+    loop = in_graph(make_envs(Walk, 2, 0))
     action = Tensor([1, 2], ms.int32)
     steps = [[part.asnumpy().copy() for part in loop.step(action)] for _ in range(4)]
     obs, first, actions, reward, next_obs, terminated, truncated = map(np.array, zip(*steps, strict=True))
@@ -69,8 +48,8 @@ def test_episodes_end_and_start_again():
     assert len({*obs[first].ravel().tolist()}) == 4
 
 
-def test_the_seed_is_state_and_no_constant():
-    loop, action = Loop(make_envs(Walk, 2, 0)), Tensor([1, 2], ms.int32)
+def test_the_seed_is_state_and_no_constant(in_graph):
+    loop, action = in_graph(make_envs(Walk, 2, 0)), Tensor([1, 2], ms.int32)
     first = loop.from_the_start(action).asnumpy().tolist()
     assert loop.from_the_start(action).asnumpy().tolist() == first
     loop.envs.reseed(1)
@@ -87,8 +66,8 @@ class Bandit(Walk):
         return state, action, action >= 0
 
 
-def test_a_state_that_is_passed_through_is_not_overwritten_by_the_reset():
-    loop = Loop(make_envs(Bandit(), 2, 0))
+def test_a_state_that_is_passed_through_is_not_overwritten_by_the_reset(in_graph):
+    loop = in_graph(make_envs(Bandit(), 2, 0))
     before = loop.envs.obs.asnumpy().tolist()
     obs, _, _, _, next_obs, *_ = loop.step(Tensor([0, 0], ms.int32))
     assert obs.asnumpy().tolist() == next_obs.asnumpy().tolist() == before != loop.envs.obs.asnumpy().tolist()
@@ -113,8 +92,8 @@ class Square(Walk):
 
 
 @pytest.mark.parametrize("kind", [Picture, Square])
-def test_observations_are_encoded_as_the_spec_does(kind):
-    loop, single = Loop(make_envs(kind, 1, 0)), make_gymnasium(kind)
+def test_observations_are_encoded_as_the_spec_does(in_graph, kind):
+    loop, single = in_graph(make_envs(kind, 1, 0)), make_gymnasium(kind)
     obs, _, _, _, next_obs, *_ = loop.step(Tensor([2], ms.int32))
     spec = loop.envs.observation_spec
     assert describe(single) == (spec, loop.envs.action_spec)
@@ -134,10 +113,10 @@ def test_the_adapter_is_a_gymnasium_environment():
         make_envs(lambda: gymnasium.wrappers.ClipReward(make_gymnasium(Walk), 0, 1), 1, 0)
 
 
-def test_the_example_has_the_same_rules_twice():
+def test_the_example_has_the_same_rules_twice(in_graph):
     compiled = make_envs(f"{EXAMPLE}:CompiledPuck", 500, 0, env_kwargs={"wind": 0.5})
     start = compiled.obs.asnumpy().copy()
-    velocity = Loop(compiled).step(Tensor([2] * 500, ms.int32))[4].asnumpy()[:, 1]
+    velocity = in_graph(compiled).step(Tensor([2] * 500, ms.int32))[4].asnumpy()[:, 1]
     assert (velocity.min(), velocity.max()) == pytest.approx((-0.4, 0.6), abs=0.03)
     assert abs(np.corrcoef(velocity, start[:, 0])[0, 1]) < 0.2
 
@@ -157,8 +136,8 @@ class ColumnReward(Walk):
         return state, state, action > 0
 
 
-def test_a_wrong_shape_is_named():
-    loop = Loop(make_envs(ColumnReward, 2, 0))
+def test_a_wrong_shape_is_named(in_graph):
+    loop = in_graph(make_envs(ColumnReward, 2, 0))
     with pytest.raises(EnvError, match=r"ColumnReward gave a reward of shape \(2, 1\).*expected \(2,\)"):
         loop.step(Tensor([0, 0], ms.int32))
 

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor
 
-import msrl
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.make import describe, make_envs, make_gymnasium
 from msrl.errors import UsageError
@@ -53,26 +52,6 @@ class Scripted(Counter):
         return self.on_step
 
 
-class Loop(nn.Cell):
-    def __init__(self, envs):
-        super().__init__()
-        self.envs = envs
-
-    @msrl.jit
-    def step(self, action):
-        t = self.envs.step(action)
-        return t["obs"], t["first"], t["reward"], t["next_obs"], t["terminated"], t["truncated"]
-
-    @msrl.jit
-    def from_the_start(self, action):
-        self.envs.restart()
-        total, count = ops.zeros_like(self.envs.obs), Tensor(0, ms.int32)
-        while count < 30:
-            total = total + self.envs.step(action)["obs"]
-            count = count + 1
-        return total
-
-
 def advance(envs, *actions):
     return [part.asnumpy() for part in envs.advance(Tensor(np.array(actions, envs.action_spec.dtype)))]
 
@@ -81,17 +60,17 @@ def advance(envs, *actions):
 @pytest.mark.parametrize(
     "space", [Box(0, 9, (1,)), Box(0, 9, (1, 1), np.int64), Box(0, 255, (2, 2), np.uint8)]
 )
-def test_final_observations_are_true_and_resets_are_no_steps(space, eager):
-    loop, action = Loop(make_envs(lambda: Counter(space), 2, 0)), Tensor([0, 1], ms.int32)
+def test_final_observations_are_true_and_resets_are_no_steps(in_graph, space, eager):
+    loop, action = in_graph(make_envs(lambda: Counter(space), 2, 0)), Tensor([0, 1], ms.int32)
     if eager:
-        keys = ("obs", "first", "reward", "next_obs", "terminated", "truncated")
+        keys = ("obs", "first", "action", "reward", "next_obs", "terminated", "truncated")
         steps = [list(map(loop.envs.step(action).get, keys)) for _ in range(4)]
     else:
         steps = [loop.step(action) for _ in range(4)]
     columns = [
         [part.asnumpy().reshape(2, -1)[:, 0] for part in column] for column in zip(*steps, strict=True)
     ]
-    obs, first, reward, next_obs, terminated, truncated = (np.transpose(each).tolist() for each in columns)
+    obs, first, _, reward, next_obs, terminated, truncated = (np.transpose(each).tolist() for each in columns)
     assert obs == [[0, 1, 2, 0], [0, 0, 0, 0]]
     assert next_obs == [[1, 2, 3, 1], [1, 1, 1, 1]]
     assert reward == [[10, 20, 30, 10], [10, 10, 10, 10]]
@@ -100,8 +79,8 @@ def test_final_observations_are_true_and_resets_are_no_steps(space, eager):
     assert truncated == [[0, 0, 1, 0], [0, 0, 0, 0]]
 
 
-def test_restart_replays_the_seed():
-    loop, action = Loop(make_envs("CartPole-v1", 2, 0, backend="gymnasium")), Tensor([0, 0], ms.int32)
+def test_restart_replays_the_seed(in_graph):
+    loop, action = in_graph(make_envs("CartPole-v1", 2, 0, backend="gymnasium")), Tensor([0, 0], ms.int32)
     assert (loop.envs.compiled, loop.envs.max_episode_steps) == (False, 500)
     first = loop.from_the_start(action).asnumpy().tolist()
     assert first[0] != first[1]
@@ -215,17 +194,17 @@ def test_a_bad_reset_is_named(frame_stack):
         make_envs(Scripted(None, reset=(OBS[:1], {})), 1, 0, frame_stack=frame_stack)
 
 
-def test_errors_leave_a_graph_as_they_are():
+def test_errors_leave_a_graph_as_they_are(in_graph):
     class Fragile(Counter):
         def step(self, action):
             raise ValueError("the gearbox broke")
 
-    loop = Loop(make_envs(Fragile, 1, 0))
+    loop = in_graph(make_envs(Fragile, 1, 0))
     with pytest.raises(ValueError, match="the gearbox broke") as caught:
         loop.step(Tensor([0], ms.int32))[0].asnumpy()
     assert traceback.extract_tb(caught.tb)[-1].line == 'raise ValueError("the gearbox broke")'
     loop.envs.close()
-    loop = Loop(make_envs(Scripted((OBS, np.nan, 0, 0, {})), 1, 0))
+    loop = in_graph(make_envs(Scripted((OBS, np.nan, 0, 0, {})), 1, 0))
     with pytest.raises(EnvError, match="The reward is NaN"):
         loop.step(Tensor([0], ms.int32))[0].asnumpy()
 
@@ -253,7 +232,7 @@ def test_an_instance_that_cannot_be_copied():
 
 
 @pytest.mark.parametrize("explicitly", [True, False])
-def test_environments_are_released(explicitly):
+def test_environments_are_released(in_graph, explicitly):
     made, closed = [], []
 
     def factory():
@@ -265,7 +244,7 @@ def test_environments_are_released(explicitly):
     envs = make_envs(factory, 2, 0)
     runner = envs.restarter.runner
     if explicitly:
-        Loop(envs).step(Tensor([0, 0], ms.int32))
+        in_graph(envs).step(Tensor([0, 0], ms.int32))
         envs.close()
         envs.close()
     else:

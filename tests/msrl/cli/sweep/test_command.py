@@ -142,3 +142,12 @@ def test_an_address_where_nothing_listens_is_refused(refusal):
 def test_missing_ray_is_named_with_its_install_command(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert 'pip install "ray[tune]"' in refusal(*COMMAND)
+
+
+def test_a_cut_before_learning_starts_is_named(capsys):
+    command = ["sweep", "DQN", "CartPole-v1", "--space", "space.yaml", "--no-recipe"]
+    assert main([*command, "--steps", "4000", "--out", "early"]) == 0
+    assert "first compared at step 1,000, before learning_starts=1,000" in capsys.readouterr().err
+    assert main([*command, "--steps", "4000", "--rounds", "2", "--out", "late"]) == 0
+    assert "first compared" not in capsys.readouterr().err
+    assert "dueling: false" in Path("late/best.yaml").read_text()

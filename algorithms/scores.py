@@ -1,0 +1,39 @@
+"""The tally of an evaluation inside the graph."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.policy import Fields
+from msrl.blocks.state import clear, variable, zeros
+
+
+class Scores(nn.Cell):
+    """Adds up the returns of an evaluation. Each environment plays as many episodes, long or short."""
+
+    def __init__(self, env: EnvBatch, settings: AlgorithmSettings) -> None:
+        super().__init__()
+        self.quota = float(settings.eval_episodes // env.n_envs)
+        self.max_steps = min(env.max_episode_steps or settings.eval_max_steps, MAX_STEPS)
+        self.total = zeros((env.n_envs,))
+        self.ended = zeros((env.n_envs,))
+        self.steps = variable(0, np.int32)  # of the present episodes
+
+    def begin(self) -> Tensor:
+        clear(self.total, self.ended, self.steps)
+        return self.steps < self.max_steps
+
+    def count(self, transition: Fields) -> Tensor:
+        """Count a step, and tell whether another is needed."""
+        playing = (self.ended < self.quota).astype(ms.float32)
+        done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
+        ops.assign(self.total, self.total + playing * transition["reward"])
+        ops.assign(self.ended, self.ended + playing * done)
+        ops.assign(self.steps, (self.steps + 1) * (1.0 - ops.amin(done)).astype(ms.int32))
+        return ops.logical_and(ops.amin(self.ended) < self.quota, self.steps < self.max_steps)
+
+    def mean(self) -> Tensor:
+        """An episode that reaches the step limit is the last, and counts with the return that it had."""
+        return self.total.sum() / ops.minimum(self.ended + 1.0, self.quota).sum()

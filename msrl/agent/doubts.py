@@ -1,0 +1,30 @@
+"""Settings that are valid, and yet unlikely to do what the user meant. Most come from changing a recipe."""
+
+from typing import Any
+
+_SPENT = 0.05  # a learning rate that ends below this share of its start has next to stopped
+_SCHEDULED = ("learning_rate", "clip_range", "action_noise")
+
+
+def doubts(settings: Any, step: int) -> dict[str, str]:
+    """Warnings about training to `step`, by the setting that each is about."""
+    values, total, found = settings.model_dump(), settings.total_steps, {}
+    for name in _SCHEDULED:
+        start, end = values.get(name), values.get(f"{name}_final")
+        if start is not None and end is not None and end > start:
+            found[name] = (
+                f"{name} rises from {start:g} to {name}_final={end:g}. "
+                f"Set both, or {name}_final=null to keep it constant."
+            )
+    if values.get("learning_starts", 0) >= max(total, step):
+        found["learning_starts"] = (
+            f"Nothing is learnt before learning_starts={settings.learning_starts:,}, "
+            f"and the run ends at step {max(total, step):,}. Lower learning_starts."
+        )
+    end = settings.learning_rate_final
+    if step > total and end is not None and end < _SPENT * settings.learning_rate:
+        found["total_steps"] = (
+            f"The learning rate falls to {end:g} at total_steps={total:,}, so little is learnt from there to "
+            f"step {step:,}. To learn for longer, start a new run with a larger total_steps."
+        )
+    return found

@@ -1,0 +1,86 @@
+"""What `msrl eval` makes of its scores: differences between runs, summaries over seeds, and tables."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+from msrl.agent.statistics import STATISTICS
+from msrl.blocks.storage.run_folder import RunFolder
+from msrl.cli.output import print_table, shell_path
+from msrl.cli.studies import groups_of
+
+Report = dict[str, Any]
+
+_COLUMNS = {
+    "steps": ("steps", "{:,}"),
+    "episodes": ("episodes", "{:,}"),
+    "median_return": ("median", "{:,.2f}"),
+    "mean_return": ("mean return", "{:,.2f}"),
+    "std_return": ("std", "{:,.2f}"),
+    "ci95": ("95% interval", "{0[0]:,.2f} to {0[1]:,.2f}"),
+    "mean_length": ("length", "{:,.1f}"),
+    "wins": ("wins", "{:,}"),
+    "losses": ("losses", "{:,}"),
+    "draws": ("draws", "{:,}"),
+    "win_rate": ("win rate", "{:.1%}"),
+}
+
+
+def _mean_and_interval(values: list[float]) -> tuple[float, list[float] | None]:
+    stats = STATISTICS["rewards"]()(values, [0])
+    return stats["mean_return"], stats["ci95"]
+
+
+def difference(returns: list[float], first: list[float]) -> Report:
+    """From the first run, episode by episode: pairs give a narrower interval than two means do."""
+    mean, interval = _mean_and_interval([a - b for a, b in zip(returns, first, strict=True)])
+    return {"mean": mean, "ci95": interval}
+
+
+def over_seeds(runs: Sequence[RunFolder], reports: Sequence[Report]) -> list[Report]:
+    """A summary of each group of runs that differ only in their seed. A seed's first run stands for it."""
+    summaries = []
+    for group in groups_of(runs):
+        by_seed = {runs[place].info["seed"]: reports[place] for place in reversed(group.members)}
+        seeds = sorted(by_seed)
+        scores = [by_seed[seed]["mean_return"] for seed in seeds]
+        mean, interval = _mean_and_interval(scores)
+        summaries.append(
+            {
+                "label": group.label,
+                "seeds": seeds,
+                "runs": [by_seed[seed]["run"] for seed in seeds],
+                "median_return": median(scores),
+                "mean_return": mean,
+                "ci95": interval,
+            }
+        )
+    return summaries
+
+
+def _print_rows(heading: str, names: list[str], rows: Sequence[Report]) -> None:
+    columns = {key: each for key, each in _COLUMNS.items() if any(row.get(key) is not None for row in rows)}
+    cells = [
+        ["" if row[key] is None else form.format(row[key]) for key, (_, form) in columns.items()]
+        for row in rows
+    ]
+    lines = [[name, *row] for name, row in zip(names, cells, strict=True)]
+    print_table([heading, *(title for title, _ in columns.values())], lines)
+
+
+def show(reports: Sequence[Report], groups: Sequence[Report]) -> None:
+    """With several seeds, it is groups that are compared: a gap between two runs may be luck."""
+    _print_rows("run", [report["run"] for report in reports], reports)
+    if any(len(group["seeds"]) > 1 for group in groups):
+        print()
+        names = [
+            f"{each['label']} ({len(each['seeds'])} seed{'s' * (len(each['seeds']) > 1)})" for each in groups
+        ]
+        _print_rows("over seeds", names, groups)
+    else:
+        for report in (report for report in reports if "difference" in report):
+            mean, interval = report["difference"]["mean"], report["difference"]["ci95"]
+            spread = f" (95% interval {interval[0]:+,.2f} to {interval[1]:+,.2f})" if interval else ""
+            print(f"{report['run']} against {reports[0]['run']}, on the same episodes: {mean:+,.2f}{spread}")
+    for file in (file for report in reports for file in report["videos"]):
+        print(f"Video: {shell_path(file)}")

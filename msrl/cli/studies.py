@@ -1,0 +1,76 @@
+"""Finding runs under folders, and telling which differ only in their seed. It imports no MindSpore."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msrl.agent.catalogue import title_of
+from msrl.agent.stored import environment_title, same_source
+from msrl.blocks.storage.disk import CheckpointError
+from msrl.blocks.storage.run_folder import RunFolder
+
+_DEEPEST = 4  # folders between the one that was named and a run
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs with one algorithm, environment and table of settings."""
+
+    env: str
+    label: str  # the algorithm, and what sets these runs apart from its others on `env`
+    members: list[int]  # places in the list that was grouped
+
+
+def runs_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    if (folder / "run.json").is_file():
+        yield folder
+    elif depth:
+        for child in sorted(folder.glob("[!.]*")):
+            if child.is_dir():
+                yield from runs_under(child, depth - 1)
+
+
+def without_files(paths: Sequence[Path]) -> list[Path]:
+    """`runs/*` names the plots and tables beside the runs too."""
+    return [path for path in paths if not path.expanduser().is_file()] or list(paths)
+
+
+def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    found: dict[Path, RunFolder] = {}
+    for path in (path.expanduser() for path in without_files(paths)):
+        if not (runs := list(runs_under(path))):
+            raise CheckpointError(f"{path} {'holds no run' if path.exists() else 'does not exist'}.")
+        found |= {run.resolve(): RunFolder.open(run) for run in runs}
+    return list(found.values())
+
+
+def groups_of(runs: Sequence[RunFolder]) -> list[Group]:
+    """Ordered by environment and algorithm, and then as `runs` are."""
+    families: dict[tuple[str, str], list[int]] = {}
+    for place, run in enumerate(runs):
+        families.setdefault((environment_title(run), title_of(run.info["algorithm"])), []).append(place)
+    groups = []
+    for (env, algorithm), places in sorted(families.items()):
+        tables = dict(zip(places, _tables([runs[place] for place in places]), strict=True))
+        distinct: list[dict[str, Any]] = []
+        for table in tables.values():
+            distinct += [table] * (table not in distinct)
+        differing = sorted(
+            {key for t in distinct for key in t if any(t[key] != u.get(key) for u in distinct)}
+        )
+        for table in distinct:
+            label = " ".join([algorithm, *(f"{key}={table.get(key)}" for key in differing)])
+            groups.append(Group(env, label, [place for place in places if tables[place] == table]))
+    return groups
+
+
+def _tables(runs: list[RunFolder]) -> Iterator[dict[str, Any]]:
+    """Each run's settings, and its sources under the first of their names: two files may share a title."""
+    for run in runs:
+        table = dict(run.settings())
+        for key in ("algorithm", "environment"):
+            table[key] = next(
+                other.info[key] for other in runs if same_source(other.info[key], run.info[key])
+            )
+        yield table

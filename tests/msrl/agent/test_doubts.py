@@ -1,0 +1,33 @@
+import pytest
+
+from msrl import algorithms
+from msrl.agent import catalogue
+from msrl.agent.doubts import doubts
+
+
+def settings(algorithm, env, **changes):
+    return algorithms.trainer_class(algorithm).Settings.resolve(
+        catalogue.recipe_file(algorithm, env), changes
+    )
+
+
+@pytest.mark.parametrize("algorithm", algorithms.NAMES)
+def test_no_recipe_is_doubted(algorithm):
+    for env in catalogue.env_supported(algorithm):
+        recipe = settings(algorithm, env)
+        assert doubts(recipe, 1) == doubts(recipe, recipe.total_steps) == {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "about"),
+    [
+        ({"learning_rate": 0}, ["learning_rate"]),
+        ({"learning_rate": 0, "learning_rate_final": None}, []),
+        ({"action_noise": 0}, ["action_noise"]),
+        ({"total_steps": 5000}, ["learning_starts"]),
+        ({"total_steps": 5001}, []),
+    ],
+)
+def test_a_change_that_the_rest_of_the_recipe_undoes(changes, about):
+    changed = settings("TD3", "LunarLanderContinuous-v3", **changes)
+    assert list(doubts(changed, changed.total_steps)) == about
