@@ -26,7 +26,7 @@ class QSettings(OffPolicySettings):
     target_update_interval: Count = Field(
         500, ge=1, le=MAX_STEPS, description="Environment steps between updates of the target network"
     )
-    tau: Real = Field(1.0, gt=0, le=1, description="Share of the way that the target network moves")
+    tau: Real = Field(1.0, gt=0, le=1, description="Share of the way that a target network moves")
     dueling: bool = Field(False, description="Learn a state's value apart from its actions' advantages")
     exploration_initial_eps: Real = Field(1.0, ge=0, le=1, description="First chance of a random action")
     exploration_final_eps: Real = Field(0.05, ge=0, le=1, description="Last chance of a random action")
