@@ -1,7 +1,11 @@
-total_steps: 599_936
-gamma: 0.997
-learning_rate: 2e-3
+total_steps: 799_744
+gamma: 0.999
+learning_rate: 3e-3
 learning_rate_final: 2e-5
-ent_coef: 0.001
+ent_coef: 0.05
 normalize_observations: true
 normalize_advantage: true
+n_envs: 16
+n_steps: 32
+activation: relu
+gae_lambda: 0.97

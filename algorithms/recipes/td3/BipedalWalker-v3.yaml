@@ -1,8 +1,10 @@
-total_steps: 500_000
+total_steps: 600_000
 buffer_size: 300_000
-gamma: 0.98
-n_step: 3
+n_step: 5
 learning_starts: 10_000
-learning_rate: 7e-4
-learning_rate_final: 1e-4
+learning_rate_final: 5e-5
 tau: 0.01
+batch_size: 128
+train_freq: 2
+action_noise: 0.2
+action_noise_final: 0.05
