@@ -19,9 +19,7 @@ _ROLES = ("critic", "critic2")
 class CriticSettings(OffPolicySettings):
     batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
     net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")
-    tau: Real = Field(
-        0.005, gt=0, le=1, description="Share of the way that a target network moves"
-    )
+    tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")
 
 
 class Critics(nn.Cell):

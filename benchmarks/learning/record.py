@@ -53,15 +53,17 @@ def write_table(root: Path) -> None:
         "| Environment | Algorithm | Steps | Seeds | Returns | Median | Target | Seconds |",
         "|---" * 8 + "|",
     ]
-    for task in TASKS:
+    envs = list(dict.fromkeys(task.env for task in TASKS))
+    for task in sorted(TASKS, key=lambda task: envs.index(task.env)):
         row = measured.get(task[:2])
-        cells = ["", "", "not run", "", f"{task.target:g}", ""]
+        target = "" if task.target is None else f"{task.target:g}"
+        cells = ["", "", "not run", "", target, ""]
         if row:
-            verdict = "" if float(row["median"]) >= float(row["target"]) else " (missed)"
+            target += " (missed)" * (task.target is not None and float(row["median"]) < task.target)
             returns = ", ".join(f"{float(value):.0f}" for value in row["returns"].split())
             seeds = row["seeds"].split()
             cells = [f"{int(row['steps']):,}", "-".join(dict.fromkeys([seeds[0], seeds[-1]])), returns]
-            cells += [f"**{row['median']}**", f"{task.target:g}{verdict}", f"{float(row['seconds']):.0f}"]
+            cells += [f"**{row['median']}**", target, f"{float(row['seconds']):.0f}"]
         lines.append("| " + " | ".join([task.env, task.algorithm, *cells]) + " |")
     pages.fill(root / PAGE, "\n".join(lines))
 

@@ -35,12 +35,17 @@ SUITES = {
         *_tasks("DQN PPO", "LunarLander-v3", 3, 200),
         *_tasks("C51 SQL A2C PPOOffPolicy", "LunarLander-v3", 3, 150),
         *_tasks("PPO DDPG TD3 SAC", "LunarLanderContinuous-v3", 3, 200),
-        *_tasks("PPO", "BipedalWalker-v3", 1, 280),
+        *_tasks("TD3", "BipedalWalker-v3", 1, 280),
     ],
     "mujoco": [
         *_tasks("PPO", "HalfCheetah-v5", 3, 3000),
         *_tasks("PPO", "Hopper-v5", 3, 2000),
         *_tasks("SAC TD3", "HalfCheetah-v5", 1, 4000),
+    ],
+    "others": [
+        *_tasks("C51 SQL PG PPOOffPolicy", "Acrobot-v1", 3),
+        *_tasks("C51 SQL", "MountainCar-v0", 3),
+        *_tasks("PPO DDPG TD3 SAC", "MountainCarContinuous-v0", 3),
     ],
 }
 TASKS = [task for suite in SUITES.values() for task in suite]

@@ -23,6 +23,7 @@ _Y_TITLES = {
     "eval_return": "Return in evaluation",
     "length": "Episode length",
 }
+_BANDS = {3: "its 95% interval", 2: "the range of two runs"}
 _FORMATS = (".png", ".svg", ".pdf")
 
 Series = tuple[np.ndarray, np.ndarray]
@@ -36,7 +37,7 @@ class Curve:
     runs: list[Path]
     x: np.ndarray
     mean: np.ndarray
-    band: np.ndarray | None  # half the 95% interval of the mean over runs; None for one run
+    band: np.ndarray | None  # half the mean's 95% interval, or half the range of two runs; None for one
     extent: tuple[float, float]  # the lowest and the highest point of any of the runs
 
 
@@ -77,7 +78,8 @@ def combine(series: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarra
     start, stop = max(xs[0] for xs, _ in series), min(xs[-1] for xs, _ in series)
     grid = np.linspace(min(start, stop), stop, _POINTS if start < stop else 1)
     values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
-    return grid, values.mean(axis=0), half_width(values)
+    # Student's interval of two runs is 13 times as wide as their range, and would fill the panel.
+    return grid, values.mean(axis=0), half_width(values) if len(series) > 2 else np.ptp(values, axis=0) / 2
 
 
 def curves_of(runs: Sequence[RunFolder], metric: str = "return", x: str = "steps") -> list[Curve]:
@@ -160,13 +162,12 @@ def _draw(axes: Any, curves: list[Curve]) -> None:
         if curve.band is not None:
             low, high = curve.mean - curve.band, curve.mean + curve.band
             axes.fill_between(curve.x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)
-    banded = any(curve.band is not None for curve in curves)
-    axes.legend(
-        fontsize="small", title="mean and its 95% interval" if banded else None, title_fontsize="small"
-    )
+    counts = sorted({min(len(curve.runs), 3) for curve in curves} & _BANDS.keys(), reverse=True)
+    title = ", or ".join(_BANDS[count] for count in counts)
+    axes.legend(fontsize="small", title=title and f"mean and {title}", title_fontsize="small")
     axes.set_xlim(left=0)
     low, high = min(curve.extent[0] for curve in curves), max(curve.extent[1] for curve in curves)
-    if low < high:  # the band of two or three runs can be many times as wide, and would flatten the curves
+    if low < high:  # the band of a few runs can be many times as wide, and would flatten the curves
         axes.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
     if axes.get_xlim()[1] >= 1000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

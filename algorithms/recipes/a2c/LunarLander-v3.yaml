@@ -1,5 +1,5 @@
 total_steps: 799_744
-gamma: 0.999
+gamma: 0.9999
 learning_rate: 3e-3
 learning_rate_final: 2e-5
 ent_coef: 0.05

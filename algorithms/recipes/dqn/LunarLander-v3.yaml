@@ -3,10 +3,10 @@ net_arch: [128, 128]
 learning_rate: 1e-3
 learning_rate_final: 2e-5
 batch_size: 128
-gamma: 0.995
 n_step: 3
 train_freq: 4
-target_update_interval: 500
+target_update_interval: 250
 dueling: true
 exploration_fraction: 0.15
 double_q: true
+exploration_final_eps: 0.1

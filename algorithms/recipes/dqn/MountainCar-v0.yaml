@@ -3,11 +3,10 @@ learning_rate: 3e-3
 learning_rate_final: 1e-5
 batch_size: 128
 buffer_size: 120_000
-n_step: 8
-train_freq: 3
-target_update_interval: 600
+n_step: 5
+train_freq: 4
+target_update_interval: 300
 scale_observations: true
 exploration_final_eps: 0.01
-dueling: true
 exploration_fraction: 0.02
-gamma: 0.995
+net_arch: [128, 128]

@@ -1,7 +1,9 @@
-total_steps: 160_000
+total_steps: 250_000
 batch_size: 128
-n_step: 3
-train_freq: 2
+n_step: 5
+train_freq: 3
 learning_starts: 5_000
 learning_rate_final: 5e-5
-tau: 0.01
+tau: 0.02
+gamma: 0.995
+buffer_size: 250_000

@@ -69,3 +69,11 @@ def test_files_of_one_name_are_one_environment_only_if_they_read_alike(tmp_path)
         (tmp_path / version / "maze.py").write_text(text)
         make_run(tmp_path / f"runs/{seed}", [(1, 1, 1)], f"{tmp_path / version}/maze.py:Maze", seed)
     assert [len(curve.runs) for curve in curves_of(find_runs([tmp_path / "runs"]))] == [2, 1]
+
+
+def test_the_band_of_two_runs_is_their_range(tmp_path):
+    for seed, level in enumerate([10, 14]):
+        make_run(tmp_path / str(seed), [(1, level, 1), (9, level, 1)], seed=seed)
+    (curve,) = plot([tmp_path], tmp_path / "curves.svg")[1]
+    assert (curve.mean == 12).all() and (curve.band == 2).all()
+    assert "mean and the range of two runs" in (tmp_path / "curves.svg").read_text()
