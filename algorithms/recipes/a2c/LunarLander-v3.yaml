@@ -1,3 +1,4 @@
+# With less entropy or a shorter horizon, the lander learns to hover until the time limit.
 total_steps: 799_744
 gamma: 0.9999
 learning_rate: 3e-3
