@@ -1,8 +1,16 @@
 """The benchmarks start and report. Their figures are never asserted."""
 
+import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from benchmarks.learning import record
+from benchmarks.learning.measure import Outcome, curve
+from benchmarks.learning.tasks import TASKS
+from msrl.agent import catalogue
+from msrl.blocks.yaml_file import read_yaml
 
 ROOT = Path(__file__).parent.parent
 
@@ -12,3 +20,36 @@ def test_msrls_side_of_the_speed_benchmark_runs():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "A. DQN" in done.stdout
+
+
+def test_a_curve_weighs_each_call_by_the_episodes_that_ended_in_it():
+    metrics = {"steps": [1, 2, 3, 100], "return": [math.nan, 10, 50, 7], "episodes_ended": [0, 3, 1, 1]}
+    first, *between, last = curve(metrics)
+    assert (first, last) == (20, 7) and all(map(math.isnan, between))
+
+
+def test_the_table_shows_misses_and_what_was_not_run(tmp_path):
+    for file in (record.RESULTS, record.CURVES, record.PAGE):
+        (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / record.PAGE).write_text("<!-- table -->\n<!-- end of table -->\n")
+    task = next(task for task in TASKS if task[:2] == ("PPO", "Hopper-v5"))
+    for scores in ([1, 2, 3], [1500, 3000, 1999]):
+        record.save(tmp_path, task, [Outcome(1000, score, 9, [0]) for score in scores])
+    record.write_table(tmp_path)
+    page = (tmp_path / record.PAGE).read_text()
+    assert "| Hopper-v5 | PPO | 1,000 | 0-2 | 1500, 3000, 1999 | **1999.0** | 2000 (missed) | 9 |" in page
+    assert page.count("not run") == len(TASKS) - 1
+
+
+def test_the_published_results_are_whole_and_of_the_present_recipes(tmp_path):
+    results = catalogue.recipe_results()
+    assert results.keys() == {task[:2] for task in TASKS}
+    for task in TASKS:
+        recipe = read_yaml(catalogue.recipe_file(*task[:2]))
+        found = results[task[:2]]
+        assert (found["steps"], found["seeds"]) == (recipe["total_steps"], list(task.seeds)), task
+    for file in (record.RESULTS, record.PAGE):
+        (tmp_path / file).parent.mkdir(parents=True)
+        shutil.copy(ROOT / file, tmp_path / file)
+    record.write_table(tmp_path)
+    assert (tmp_path / record.PAGE).read_text() == (ROOT / record.PAGE).read_text()

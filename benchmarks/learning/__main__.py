@@ -4,6 +4,7 @@ import argparse
 import math
 import multiprocessing
 import os
+import signal
 from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -62,6 +63,7 @@ def main() -> int:
         parser.error(f"--jobs should be 1 or more, not {options.jobs}")
     tasks = [] if options.report else _chosen(options.names)
     os.environ.setdefault("MSRL_THREADS", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the workers would outlive this process
     workers = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"))
     try:
         if options.brief:

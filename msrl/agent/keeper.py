@@ -85,7 +85,9 @@ class Keeper:
     def _lock(self) -> RunRecord:
         if self._record is not None and self.run.path.is_dir():
             self.run.lock()
-            if self._fingerprint() == self._left and self._record.steps == self.trainer.steps:
+            # The trainer holds all that a set does, so it can go on after the sets were deleted.
+            untouched = self._fingerprint() in (self._left, (*self._left[:-1], []))
+            if untouched and self._record.steps == self.trainer.steps:
                 return self._record
             self.run.close()
         self.run = RunFolder.create(self.run.path, **self._identity, resume=True)
@@ -122,6 +124,6 @@ class Keeper:
         stats = [file.stat() for file in files if file.exists()]
         return (
             [(s.st_size, s.st_mtime_ns) for s in stats],
-            self.run.checkpoints.names(),
             self.run.best.names(),
+            self.run.checkpoints.names(),
         )

@@ -37,12 +37,11 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Score runs in Gymnasium's own environment. Several play the same episodes, and seeds are summed up."""
-    from msrl.agent.stored import as_path, environment_title, find_set, same_source
+    from msrl.agent.stored import environment_title, same_source
     from msrl.blocks.yaml_file import parse_assignments
     from msrl.cli import comparison, studies
 
-    paths = [run for path in studies.without_files(runs) for run in list(studies.runs_under(path)) or [path]]
-    found = [find_set(as_path(path, "RUN"), best) for path in paths]
+    paths, found = zip(*studies.find_policies(runs, best), strict=True)
     titles = {environment_title(run) for run, _ in found}
     if len(titles) > 1 and env is None:
         raise UsageError(
@@ -94,6 +93,6 @@ def command(
         )
     groups = comparison.over_seeds([run for run, _ in found], reports)
     if json:
-        print_json(first if paths == runs[:1] == runs else {"runs": reports, "groups": groups})
+        print_json(first if list(paths) == runs[:1] == runs else {"runs": reports, "groups": groups})
     else:
         comparison.show(reports, groups)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from msrl.agent.catalogue import title_of
-from msrl.agent.stored import environment_title, same_source
-from msrl.blocks.storage.disk import CheckpointError
+from msrl.agent.stored import as_path, environment_title, find_set, same_source
+from msrl.blocks.storage.checkpoint_sets import CheckpointSet
+from msrl.blocks.storage.disk import CheckpointError, warn
 from msrl.blocks.storage.run_folder import RunFolder
 
 _DEEPEST = 4  # folders between the one that was named and a run
@@ -22,27 +23,45 @@ class Group:
     members: list[int]  # places in the list that was grouped
 
 
-def runs_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+def _runs_under(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
     if (folder / "run.json").is_file():
         yield folder
     elif depth:
         for child in sorted(folder.glob("[!.]*")):
             if child.is_dir():
-                yield from runs_under(child, depth - 1)
+                yield from _runs_under(child, depth - 1)
 
 
-def without_files(paths: Sequence[Path]) -> list[Path]:
+def _without_files(paths: Sequence[Path]) -> list[Path]:
     """`runs/*` names the plots and tables beside the runs too."""
     return [path for path in paths if not path.expanduser().is_file()] or list(paths)
 
 
 def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
     found: dict[Path, RunFolder] = {}
-    for path in (path.expanduser() for path in without_files(paths)):
-        if not (runs := list(runs_under(path))):
+    for path in (path.expanduser() for path in _without_files(paths)):
+        if not (runs := list(_runs_under(path))):
             raise CheckpointError(f"{path} {'holds no run' if path.exists() else 'does not exist'}.")
         found |= {run.resolve(): RunFolder.open(run) for run in runs}
     return list(found.values())
+
+
+def find_policies(paths: Sequence[Path], best: bool) -> list[tuple[Path, tuple[RunFolder, CheckpointSet]]]:
+    """What `find_set` gives for each path. A folder of runs stands for those of them that have trained."""
+    found = []
+    for path in _without_files(paths):
+        folder = as_path(path, "RUN")
+        inside = [run for run in _runs_under(folder) if run != folder]
+        if not inside:
+            found.append((path, find_set(folder, best)))
+        for run in inside:
+            try:
+                found.append((path / run.relative_to(folder), find_set(run, best)))
+            except CheckpointError as error:
+                warn(f"Left out: {error}")
+    if not found:
+        raise CheckpointError(f"No run in {', '.join(map(str, paths))} has a trained checkpoint.")
+    return found
 
 
 def groups_of(runs: Sequence[RunFolder]) -> list[Group]:

@@ -1,10 +1,10 @@
 total_steps: 99_328
 n_envs: 4
-n_steps: 256
+n_steps: 128
 gamma: 0.95
 gae_lambda: 0.9
-learning_rate: 2e-3
+learning_rate: 6e-4
 learning_rate_final: 1e-5
-log_std_init: -0.5
 normalize_observations: true
 normalize_rewards: true
+activation: relu

@@ -1,10 +1,10 @@
-total_steps: 600_000
+total_steps: 800_000
 buffer_size: 300_000
-n_step: 5
+n_step: 10
 learning_starts: 10_000
 learning_rate_final: 5e-5
-tau: 0.01
+tau: 0.02
 batch_size: 128
 train_freq: 2
-action_noise: 0.2
-action_noise_final: 0.05
+action_noise: 0.3
+action_noise_final: 0.03

@@ -158,6 +158,13 @@ def test_a_run_whose_checkpoints_are_gone_keeps_its_history(unbroken):
         msrl.load_policy("run")
 
 
+def test_a_live_agent_goes_on_after_its_checkpoints_were_deleted(spare):
+    shutil.rmtree(spare.path / "checkpoints")
+    spare.train(spare.steps + 5, progress=False)
+    assert RunFolder.open(spare.path).checkpoints.newest().extras["steps"] == spare.steps
+    assert_rows_whole(spare)
+
+
 def test_the_trainer_is_not_left_at_the_agents_step_limit(spare):
     start = spare.steps
     spare.trainer.train(1)

@@ -142,6 +142,7 @@ def test_eval_sums_up_seeds_and_compares_only_within_one_environment(project):
     status, out, err = run("eval", *sorted(Path("study").iterdir()), "--episodes", 2)
     assert status == 0 and "warning: study/d played in another environment than study/a" in err
     assert "{'stake': 3} (3 seeds)" in out and "against" not in out
+    run("train", "DQN", "CartPole-v1", "--steps", 0, "--out", "study/never trained")
     report = answer("eval", "study", "--episodes", 2)
     assert ["difference" in each for each in report["runs"]] == [False, True, True, False]
     groups = [(each["seeds"], each["median_return"], each["ci95"]) for each in report["groups"]]
