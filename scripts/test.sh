@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests. Arguments go to pytest, with paths relative to the checkout.
+# Runs the tests, in two processes. Arguments go to pytest in place of that.
+# Paths are relative to the checkout.
 set -euo pipefail
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
 
@@ -7,4 +8,6 @@ set_up requirements.txt requirements-dev.txt
 cd "$root"
 [[ -z $(lacking "$python" pytest) ]] ||
     fail "$python lacks pytest. Add it with: $(printf '%q ' "$python" -m pip install -r "$root/requirements-dev.txt")"
+# A file's tests stay together, since they share what they have compiled.
+[[ $# != 0 || -n $(lacking "$python" xdist) ]] || set -- --numprocesses=2 --dist=loadfile
 exec "$python" -m pytest "$@"
