@@ -22,6 +22,16 @@ def test_msrls_side_of_the_speed_benchmark_runs():
     assert "A. DQN" in done.stdout
 
 
+def test_a_recipe_is_tried_until_its_first_update():
+    """In a new process, as the command runs it: there nothing has been imported beforehand."""
+    code = "from benchmarks.learning.measure import try_briefly; print(*try_briefly('PG', 'CartPole-v0'))"
+    printed = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    steps, loss = map(float, printed.stdout.split())
+    assert steps == 1024 and math.isfinite(loss) and loss != 0
+
+
 def test_a_curve_weighs_each_call_by_the_episodes_that_ended_in_it():
     metrics = {"steps": [1, 2, 3, 100], "return": [math.nan, 10, 50, 7], "episodes_ended": [0, 3, 1, 1]}
     first, *between, last = curve(metrics)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import msrl
+from msrl.algorithms import trainer_class
 from msrl.blocks.storage.metrics import read_metrics
 
 CURVE_POINTS = 20
@@ -45,7 +46,7 @@ def curve(metrics: dict[str, list[float]]) -> list[float]:
 
 def try_briefly(algorithm: str, env: str) -> tuple[int, float]:
     """Train a recipe, with a small buffer, until it has made an update. Returns its steps and loss."""
-    off_policy = "learning_starts" in msrl.algorithms.trainer_class(algorithm).Settings.model_fields
+    off_policy = "learning_starts" in trainer_class(algorithm).Settings.model_fields
     cfg = {"learning_starts": 64, "buffer_size": 2048} if off_policy else {}
     with (
         tempfile.TemporaryDirectory() as run,
