@@ -44,9 +44,12 @@ class TeamKeeper(Keeper):
     def follow(self, callbacks: list[Callback]) -> dict[str, Any]:
         """Train for as long as worker 0 does. Returns what it announces."""
         sets = WorkerSets(self.run.path, self.trainer)
-        with cluster.failing_together():
-            while (given := sets.obey())["do"] == "train":
-                self.trainer.train(MAX_STEPS, [*callbacks, _Follow(sets)])
+        try:
+            with cluster.failing_together():
+                while (given := sets.obey())["do"] == "train":
+                    self.trainer.train(MAX_STEPS, [*callbacks, _Follow(sets)])
+        finally:
+            self.trainer.stop_at(MAX_STEPS)
         return dict(given["result"])
 
 

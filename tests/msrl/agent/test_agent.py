@@ -159,6 +159,7 @@ def test_a_run_whose_checkpoints_are_gone_keeps_its_history(unbroken):
 
 
 def test_a_live_agent_goes_on_after_its_checkpoints_were_deleted(spare):
+    spare.train(spare.steps + 5, progress=False)  # so that it was the last to use the folder
     shutil.rmtree(spare.path / "checkpoints")
     spare.train(spare.steps + 5, progress=False)
     assert RunFolder.open(spare.path).checkpoints.newest().extras["steps"] == spare.steps
