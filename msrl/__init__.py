@@ -15,6 +15,7 @@ os.environ.setdefault("GLOG_v", "3")
 _HOMES = {
     "msrl.errors": ["MsrlError"],
     "msrl.engine.jit": ["jit"],
+    "msrl.engine.check": ["check"],
     "msrl.trainer.trainer": ["Trainer"],
     "msrl.trainer.handler": ["MSRL", "INIT", "COLLECT", "EVAL"],
     "msrl.blocks.envs.compiled": ["CompiledEnv"],

@@ -6,6 +6,8 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 from numpy.typing import ArrayLike, DTypeLike
 
+from msrl.engine.memory import make_contiguous
+
 
 def variable(value: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
     """A Parameter that is state, not a weight: no optimiser changes it."""
@@ -40,9 +42,9 @@ def named_state(cell: nn.Cell) -> dict[str, Parameter]:
 
 
 def write(parameter: Parameter, value: ArrayLike) -> None:
-    """Overwrite a Parameter so that compiled graphs see it, which they do not after `set_data`."""
+    """Overwrite a Parameter in place. On a GPU or Ascend, compiled graphs do not see `set_data`."""
     array = np.asarray(value, str(parameter.dtype).lower()).reshape(parameter.shape)
     if ms.get_context("device_target") == "CPU":
-        parameter.asnumpy()[...] = array
+        make_contiguous(parameter).asnumpy()[...] = array
     else:
         ops.assign(parameter, Tensor(array))  # `copy_` is documented for Ascend alone

@@ -11,15 +11,17 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from msrl.engine import ir
 from msrl.engine.ir import Apply, Buffer, Expr, Kernel, Literal, Role, Shape, Statement, Store, View
 
+if TYPE_CHECKING:
+    from msrl.engine.target import Target
+
 BOOL, INT32, FLOAT32 = np.dtype("bool"), np.dtype("int32"), np.dtype("float32")
-LANES = 16  # floats in the widest vector that we plan for
 
 _PREDICATES = {"lt", "le", "eq", "ne"}
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -80,17 +82,19 @@ def _simplified(function: str, arguments: tuple[Expr, ...], dtype: np.dtype) -> 
 class Builder:
     """Makes Arrays, and collects the statements that they emit."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.block: list[Statement] = []
-        self._copies: dict[Any, Array] = {}
+        self.writes: list[Buffer] = []  # the Parameter of each store to one so far
+        self._made: dict[Any, Array] = {}
 
     @contextmanager
     def inside(self, block: list[Statement]) -> Iterator[None]:
         """Emit into `block` for a while."""
-        outer = self.block, self._copies
-        self.block, self._copies = block, {}
+        outer = self.block, self._made
+        self.block, self._made = block, {}
         yield
-        self.block, self._copies = outer
+        self.block, self._made = outer
 
     def array(self, value: Any, dtype: np.dtype | None = None) -> Array:
         """An Array from an Array, a NumPy array or a Python number."""
@@ -112,9 +116,8 @@ class Builder:
         return Array(self, tuple(shape), View(buffer, dense_strides(shape, order)))
 
     def empty(self, shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
-        """New memory. A tall, narrow matrix lies by columns, so that its long axis can fill vectors."""
-        if order is None and len(shape) == 2 and shape[1] < LANES <= shape[0]:
-            order = (1, 0)
+        """New memory, with its axes in `order`, or else as the target prefers."""
+        order = self.target.order(shape) if order is None else order
         return self.over(Buffer(dtype, math.prod(shape)), shape, order)
 
     def store(self, target: Array, value: Any, combine: str | None = None, initial: Any = None) -> None:
@@ -126,14 +129,21 @@ class Builder:
             [Store(target.view, value.expr, combine, start)],
             lambda v: View(v.buffer, tuple(v.strides[axis] for axis in kept), v.offset, v.indices),
         )
+        if target.view.buffer and target.view.buffer.role is Role.STATE:
+            self.writes.append(target.view.buffer)
         if target.size:
             self.block.append(Kernel(tuple(target.shape[axis] for axis in kept), stores))
 
-    def cached(self, key: Any, make: Callable[[], Array]) -> Array:
-        """What `make` gave for `key` earlier in this block. Temporaries do not change, so it still holds."""
-        if key not in self._copies:
-            self._copies[key] = make()
-        return self._copies[key]
+    def once(self, make: Callable[..., Array], *arguments: Any) -> Array:
+        """`make(*arguments)`, or what that gave earlier in this block: temporaries do not change.
+
+        The arguments are the key, so `make` may depend on nothing else.
+        """
+        assert make.__closure__ is None and not hasattr(make, "__self__")
+        key = make, *((x.shape, x.expr) if isinstance(x, Array) else x for x in arguments)
+        if key not in self._made:
+            self._made[key] = make(*arguments)
+        return self._made[key]
 
 
 def _binary(function: str, swap: bool = False) -> Callable[[Array, Any], Array]:
@@ -227,7 +237,7 @@ class Array:
             and _reshaped_strides(self.shape, expr.strides, (self.size,)) == (1,)
         ):
             return self
-        return self.builder.cached((self.shape, expr), lambda: self.copy(range(self.ndim)))
+        return self.builder.once(Array.copy, self, range(self.ndim))
 
     # Views.
 

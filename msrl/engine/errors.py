@@ -1,11 +1,41 @@
-"""Why a graph cannot run as native code."""
+"""What goes wrong in compiling and running a graph."""
 
-from msrl.errors import MsrlError
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from msrl.errors import MsrlError, UsageError
 
 
 class NativeUnavailable(MsrlError, RuntimeError):
     """The native engine cannot run this graph here. The graph engine may."""
 
+    node: Any = None  # the MindIR node that it cannot run, if one is to blame
+
+
+class AmbiguousParameter(UsageError):
+    """The graph may not treat a Parameter as eager Python does, on either engine."""
+
+    node: Any = None
+
+
+@contextlib.contextmanager
+def blaming(node: Any) -> Iterator[None]:
+    """Marks a refusal that is raised inside with the node that caused it, unless an inner node has."""
+    try:
+        yield
+    except (NativeUnavailable, AmbiguousParameter) as refusal:
+        refusal.node = refusal.node or node
+        raise
+
 
 class IndexOutOfRange(MsrlError, IndexError):
     """A graph used an index outside its tensor."""
+
+
+class BrokenProgram(MsrlError, RuntimeError):
+    """A program breaks a rule of the IR. That is a fault of the engine, never of the user's code."""
+
+
+class CheckFailed(MsrlError, AssertionError):
+    """A method gives one thing compiled and another in eager mode."""

@@ -1,19 +1,29 @@
-"""The forms, beside maps and views, that MindSpore's operators reduce to: reduce, scan, index and sort."""
+"""The forms, beside maps and views, that operators are made of: products, folds, indexing, loops."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from msrl.engine.array import INT32, Array, apply, where
+from msrl.engine.array import INT32, Array, Builder, apply, where
 from msrl.engine.errors import IndexOutOfRange
-from msrl.engine.ir import Apply, Check, Kernel, Shape, Store
+from msrl.engine.ir import Apply, Buffer, Check, If, Kernel, Loop, Repeat, Role, Shape, Store
 
 _UNROLLED_REDUCTION = 6  # up to this many terms, a reduction is an expression, which fuses like any map
 _LARGE, _PIECES = 4096, 4  # a large tensor is reduced to one number in pieces, which threads can share
+
+
+def transposed(x: Array) -> Array:
+    return x.move_axis(-1, -2)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """[..., m, k] times [..., k, n], with the leading axes broadcast."""
+    return a.builder.target.matmul(a, b)
 
 
 def _identity(function: str, dtype: np.dtype) -> Any:
@@ -71,7 +81,8 @@ def checked(index: Array, bound: int, operator: str) -> Array:
     if values is not None:
         for value in values[(values < 0) | (values >= bound)]:
             raise IndexOutOfRange(f"{operator}: index {value} is outside a dimension of size {bound}.")
-        return index.stored()
+        data = np.array(values, np.int64 if bound >> 31 else INT32, order="C")
+        return index.builder.over(Buffer(data.dtype, data.size, Role.CONSTANT, data), index.shape)
     index = index.astype(np.dtype("int64") if index.dtype.itemsize > 4 else INT32).copy(range(index.ndim))
     assert index.view.buffer is not None
     index.builder.block.append(Check(index.view.buffer, bound, operator))
@@ -96,6 +107,25 @@ def indexed(x: Array, shape: Shape, axes: Sequence[int | Array]) -> Array:
 def along_axis(x: Array, axis: int, index: Array) -> Array:
     """The window whose element p is x at p, with coordinate `axis` replaced by index[p]."""
     return indexed(x, index.shape, [index if k == axis % x.ndim else k for k in range(x.ndim)])
+
+
+def row(x: Array, index: Array) -> Array:
+    """The window on x[index], for one checked index."""
+    return indexed(x, x.shape[1:], [index, *range(x.ndim - 1)])
+
+
+@contextmanager
+def counting(builder: Builder, count: int, backwards: bool = False) -> Iterator[Array]:
+    """A loop around what is emitted inside. It gives the number of the round, as a checked index."""
+    done, loop = builder.full((), 0, INT32).copy(), Loop()
+    builder.block.append(loop)
+    with builder.inside(loop.body):
+        branch = If((done < count).stored().view, [], [])
+        builder.block.append(branch)
+    with builder.inside(branch.then):
+        yield checked(count - 1 - done if backwards else done, count, "a loop")
+        builder.store(done, done + 1)
+        builder.block.append(Repeat(loop))
 
 
 def argsort(x: Array, axis: int, descending: bool) -> Array:

@@ -8,10 +8,10 @@ broadcasts, transposes, slices, concatenation, gathers and scatters differ only 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,10 +56,20 @@ class View:
         return np.dtype("int32") if self.buffer is None else self.buffer.dtype
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Literal:
     value: bool | int | float
     dtype: np.dtype
+
+    def __eq__(self, other: object) -> bool:
+        """By their text, since 0.0 == -0.0."""
+        return isinstance(other, Literal) and (repr(self.value), self.dtype) == (
+            repr(other.value),
+            other.dtype,
+        )
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value))
 
 
 @dataclass(frozen=True)
@@ -88,12 +98,12 @@ class Store:
 class Kernel:
     """Its stores, in order, at each point of `shape`. The points are independent unless `routine` is "scan".
 
-    The other routines are hand-tuned forms of one pattern each. A shape ends in the axes that they work on:
+    A shape ends in the axes that its routine works on:
 
     - "scan" (n): a store may read what the point before it, along n, has written
-    - "matmul" (m, n, k): target = Σ_k a * b, with b and the target dense along n, and n a multiple of 16
-    - "dots" (m, n, k): the same sum, with a and b dense along k
     - "sort" (n): the first target gets the stable order of the int32 value; the second is scratch
+
+    Any other routine is a target's own name for a faster way to do just what the stores say.
     """
 
     shape: Shape
@@ -202,7 +212,7 @@ def loads(store: Store) -> Iterator[View]:
         yield from views(index)
 
 
-def accesses(stores: list[Store]) -> Iterator[View]:
+def accesses(stores: Sequence[Store]) -> Iterator[View]:
     for store in stores:
         yield from loads(store)
         yield store.target
@@ -231,7 +241,12 @@ def all_blocks(block: list[Statement]) -> list[list[Statement]]:
     return [block, *(inner for statement in walk(block) for inner in blocks(statement))]
 
 
-def effects(statement: Statement) -> tuple[set[Buffer], set[Buffer]]:
+class Effects(NamedTuple):
+    read: set[Buffer]
+    written: set[Buffer]
+
+
+def effects(statement: Statement) -> Effects:
     """The buffers that a statement reads and writes itself, without the blocks inside it."""
     read: set[Any] = set()
     written: set[Any] = set()
@@ -245,7 +260,7 @@ def effects(statement: Statement) -> tuple[set[Buffer], set[Buffer]]:
         read, written = {p.buffer for p in statement.inputs}, {p.buffer for p in statement.outputs}
     elif isinstance(statement, If):
         read = {statement.condition.buffer}
-    return read - {None}, written
+    return Effects(read - {None}, written)
 
 
 def ports(result: Any) -> Iterator[Port]:

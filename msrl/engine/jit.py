@@ -6,19 +6,27 @@ import os
 import sys
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
-from msrl.engine import native
+from msrl.engine import native, private
 from msrl.engine.errors import NativeUnavailable
+from msrl.engine.memory import Binding, GraphBinding
+from msrl.engine.structure import Structure
 from msrl.errors import UsageError, suggestion
 
 ENGINES = ("auto", "native", "graph")
+_MOST_VARIANTS = 8  # of one method for one kind of arguments, such as its training and evaluation modes
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+# For `check`: whether methods run as plain Python, and who is told before a compiled one runs.
+running_eagerly: ContextVar[bool] = ContextVar("running_eagerly", default=False)
+watcher: ContextVar["Callable[[Compiled, list[Tensor]], None] | None"] = ContextVar("watcher", default=None)
 
 
 def resolve_engine(engine: str | None = None) -> str:
@@ -33,87 +41,136 @@ def resolve_engine(engine: str | None = None) -> str:
 Template = tuple[tuple[str, Any], ...]
 
 
-def _describe(value: Any, nodes: list[tuple[str, Any]], tensors: list[Tensor]) -> int:
-    """Moves an argument's tensors to `tensors`, and lists its structure in `nodes`. Returns its node's place.
+class _Arguments:
+    """A call's arguments, taken apart. `nodes` lists their structure, with the outermost tuple last.
 
     Nodes name their children by place, since MindSpore refuses constants that nest deeply.
     """
-    node: tuple[str, Any]
-    if isinstance(value, tuple | list):
-        node = "tuple", tuple([_describe(item, nodes, tensors) for item in value])
-    elif isinstance(value, dict):
-        node = "dict", tuple([(key, _describe(item, nodes, tensors)) for key, item in value.items()])
-    elif isinstance(value, Tensor | np.ndarray):
-        node = "tensor", len(tensors)
-        tensors.append(value if isinstance(value, Tensor) else Tensor(value))
-    else:
-        node = f"constant {type(value).__name__}", value  # with its type, because 1 == 1.0 == True
-    nodes.append(node)
-    return len(nodes) - 1
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.nodes: list[tuple[str, Any]] = []
+        self.tensors: list[Tensor] = []
+        self.parameters: list[Parameter] = []  # these are not values: the graph may write them
+        self._describe(arguments)
+
+    def _describe(self, value: Any) -> int:
+        node: tuple[str, Any]
+        if isinstance(value, tuple | list):
+            node = "tuple", tuple([self._describe(item) for item in value])
+        elif isinstance(value, dict):
+            node = "dict", tuple([(key, self._describe(item)) for key, item in value.items()])
+        elif isinstance(value, Parameter):
+            node = "parameter", len(self.parameters)
+            self.parameters.append(value)
+        elif isinstance(value, Tensor | np.ndarray):
+            node = "tensor", len(self.tensors)
+            self.tensors.append(value if isinstance(value, Tensor) else Tensor(value))
+        else:  # 1 == 1.0 == True, and 0.0 == -0.0
+            node = f"constant {type(value).__name__} {value if isinstance(value, float) else ''}", value
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def key(self) -> tuple[Any, ...]:
+        return tuple(self.nodes), *map(id, self.parameters), *[(x.shape, x.dtype) for x in self.tensors]
 
 
-def _rebuilt(template: Template, tensors: tuple[Tensor, ...], place: int) -> Any:
-    """Undoes `_describe`, while the graph compiles."""
+def _rebuilt(template: Template, tensors: tuple[Tensor, ...], parameters: tuple[Any, ...], place: int) -> Any:
+    """Puts `_Arguments` together again, while the graph compiles."""
     kind, content = template[place]
     if kind == "tuple":
-        return tuple(map(ops.partial(_rebuilt, template, tensors), content)) if content else ()
+        return tuple(map(ops.partial(_rebuilt, template, tensors, parameters), content)) if content else ()
     if kind == "dict":
-        return {item[0]: _rebuilt(template, tensors, item[1]) for item in content}
+        return {item[0]: _rebuilt(template, tensors, parameters, item[1]) for item in content}
+    if kind == "parameter":
+        return parameters[content]
     return tensors[content] if kind == "tensor" else content
 
 
 class _Entry(nn.Cell):
     """A function as a Cell that takes only tensors, which is what MindSpore can export."""
 
-    def __init__(self, function: Callable[..., Any], owner: nn.Cell | None, template: Template) -> None:
+    def __init__(self, function: Callable[..., Any], owner: nn.Cell | None, arguments: _Arguments) -> None:
         super().__init__(auto_prefix=False)
         self.owner = owner
         self.function = function if owner is None else types.MethodType(function, owner)
-        self.template = template
+        self.template = tuple(arguments.nodes)
+        object.__setattr__(self, "given", tuple(arguments.parameters))  # an assignment would rename them
+        cells = [value for _, value in self.template if isinstance(value, nn.Cell)]
         parameters = dict(self.parameters_and_names())
-        if len({parameter.name for parameter in parameters.values()}) < len(parameters):
-            for path, parameter in parameters.items():  # a graph tells Parameters apart by name
+        for k, root in enumerate(cells):
+            parameters |= dict(root.parameters_and_names(f"cell{k}"))
+        parameters |= {f"argument{k}": parameter for k, parameter in enumerate(self.given)}
+        paths = {
+            id(parameter): (path, parameter) for path, parameter in reversed(parameters.items())
+        }.values()
+        if len({parameter.name for _, parameter in paths}) < len(paths):
+            for path, parameter in paths:  # a graph tells Parameters apart by name
                 parameter.name = path
 
     def construct(self, *tensors: Tensor) -> Any:
-        return self.function(*_rebuilt(self.template, tensors, -1))
+        return self.function(*_rebuilt(self.template, tensors, self.given, -1))
 
-    @ms.jit
-    def on_graph_engine(self, *tensors: Tensor) -> Any:
-        return self.construct(*tensors)
+
+def _device() -> str:
+    return str(ms.get_context("device_target"))
 
 
 class Compiled:
-    """One function, compiled for one choice of engine and one kind of arguments."""
+    """One function, compiled for one choice of engine, one kind of arguments and one state of its Cells."""
 
     def __init__(self, entry: _Entry, name: str, choice: str, tensors: list[Tensor]) -> None:
-        self.engine, self.run = "graph", entry.on_graph_engine
+        self.entry, self.name = entry, name
         self.source_path: Path | None = None
-        device = ms.get_context("device_target")
+        executable = self._on_native_engine(choice, tensors)
+        self.run: Callable[..., Any]
+        if executable is None:
+            self.engine, (self.run, parsed) = "graph", private.on_graph_engine(entry, tensors)
+        else:
+            self.engine, self.run, parsed = "native", executable, executable.parsed
+        self._structure = Structure([entry, *parsed.cells], parsed.asks_for_mode)
+        self.binding: Binding
+        if executable is None:
+            self.binding = (GraphBinding if _device() == "CPU" else Binding)(
+                [*self._structure.parameters, *entry.given]
+            )
+        else:
+            self.binding, self.source_path = executable.binding, executable.source_path
+
+    def refresh(self) -> bool:
+        """Gets ready for a call. False if the Cells or their Parameters have changed too much for that."""
+        return self._structure.is_unchanged() and self.binding.refresh()
+
+    def _on_native_engine(self, choice: str, tensors: list[Tensor]) -> native.Executable | None:
+        device = _device()
         if choice == "graph" or (choice == "auto" and device != "CPU"):
-            return
+            return None
         try:
             if device != "CPU":
                 raise NativeUnavailable(f"it runs on a CPU, and the device is {device}")
-            executable = native.compile_cell(entry, tensors)
+            return native.compile_cell(self.entry, tensors)
         except NativeUnavailable as reason:
-            message = f"The native engine cannot run {name}: {reason}."
+            message = f"The native engine cannot run {self.name}: {reason}."
             if choice == "native":
                 raise NativeUnavailable(message) from reason
             print(f"{message} Using the graph engine.", file=sys.stderr, flush=True)
-            return
-        self.engine, self.run, self.source_path = "native", executable, executable.source_path
+            return None
 
 
-class _Cache(dict[Any, Compiled]):
+class _Cache(dict[Any, tuple[Compiled, ...]]):
     def __deepcopy__(self, memo: Any) -> "_Cache":
         """The copy of a Cell has other Parameters, and compiles for itself."""
         return _Cache()
 
+    def find(self, key: Any) -> Compiled | None:
+        for compiled in self.get(key, ()):
+            if compiled.refresh():
+                return compiled
+        return None
+
 
 def compiled_methods(cell: nn.Cell) -> list[Compiled]:
     """What `jit` has compiled for this Cell so far."""
-    return list(vars(cell).get("_msrl_compiled", {}).values())
+    return [method for variants in vars(cell).get("_msrl_compiled", {}).values() for method in variants]
 
 
 def engine_of(cell: nn.Cell) -> str | None:
@@ -122,12 +179,22 @@ def engine_of(cell: nn.Cell) -> str | None:
     return "graph" if "graph" in engines else next(iter(engines), None)
 
 
+def as_tensors(value: Any, convert: Callable[[Any], Tensor]) -> Any:
+    """Nested arguments, with `convert` applied to each array and each tensor that is no Parameter."""
+    if isinstance(value, tuple | list):
+        return tuple(as_tensors(item, convert) for item in value)
+    if isinstance(value, dict):
+        return {key: as_tensors(item, convert) for key, item in value.items()}
+    is_data = isinstance(value, Tensor | np.ndarray) and not isinstance(value, Parameter)
+    return convert(value) if is_data else value
+
+
 def jit(function: _F) -> _F:
     """Compile `function`, or a method of a Cell, when it is first called.
 
     The engine is the Cell's attribute `engine`, or else `$MSRL_ENGINE`, or else "auto". Tensors and NumPy
     arrays are arguments; any other value is a constant, and a new one compiles again. Called from another
-    graph, the function is simply part of that graph.
+    graph, the function is simply part of that graph. Under an eager `mindspore.grad`, it runs eagerly.
     """
     signature, unowned = inspect.signature(function), _Cache()
 
@@ -141,16 +208,22 @@ def jit(function: _F) -> _F:
                     f"{function.__qualname__} is compiled, so it takes no keyword-only arguments."
                 )
             arguments = bound.args
+        if running_eagerly.get() or private.is_recording():  # MindSpore cannot see into a compiled call
+            return function(*as_tensors(arguments, lambda x: x if isinstance(x, Tensor) else Tensor(x)))
         owner = arguments[0] if arguments and isinstance(arguments[0], nn.Cell) else None
         cache = unowned if owner is None else vars(owner).setdefault("_msrl_compiled", _Cache())
-        tensors: list[Tensor] = []
-        nodes: list[tuple[str, Any]] = []
-        _describe(arguments[owner is not None :], nodes, tensors)
-        template = tuple(nodes)
+        given = _Arguments(arguments[owner is not None :])
         choice = resolve_engine(getattr(owner, "engine", None))
-        key = (function, choice, template, *[(tensor.shape, tensor.dtype) for tensor in tensors])
-        if key not in cache:
-            cache[key] = Compiled(_Entry(function, owner, template), function.__qualname__, choice, tensors)
-        return cache[key].run(*tensors)
+        key = function, choice, given.key()
+        if (compiled := cache.find(key)) is None:
+            with private.taking_turns():
+                if (compiled := cache.find(key)) is None:  # or another thread has just compiled it
+                    entry = _Entry(function, owner, given)
+                    compiled = Compiled(entry, function.__qualname__, choice, given.tensors)
+                    compiled.refresh()
+                    cache[key] = (compiled, *cache.get(key, ()))[:_MOST_VARIANTS]
+        if watch := watcher.get():
+            watch(compiled, given.tensors)
+        return compiled.run(*given.tensors)
 
     return cast(_F, call)

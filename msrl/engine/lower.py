@@ -4,34 +4,24 @@ It interprets them over Arrays in place of tensors. Calls are inlined, a Switch 
 an If, and a graph that calls itself in tail position, which is how MindIR spells `while`, becomes a Loop.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from msrl.engine import order
 from msrl.engine.array import BOOL, Array, Builder, where
-from msrl.engine.errors import NativeUnavailable
-from msrl.engine.ir import Buffer, If, Loop, Program, Repeat, Role
+from msrl.engine.errors import AmbiguousParameter, NativeUnavailable, blaming
+from msrl.engine.flow import NO_RETURN, Choice, Chosen, Closure, Flow, NoReturn
+from msrl.engine.ir import Buffer, Loop, Program, Repeat, Role
 from msrl.engine.mindir import MONAD, Graph, Model, Node, Type
 from msrl.engine.operators import lower_operator
-from msrl.engine.operators.table import Number, Reference, to_port
-
-
-@dataclass(frozen=True)
-class Closure:
-    graph: Graph
-    bound: tuple[Any, ...] = ()
-
-
-@dataclass(frozen=True)
-class Choice:
-    """One of two closures, by a condition that is known only at run time."""
-
-    condition: Array
-    then: Any
-    otherwise: Any
+from msrl.engine.operators.table import Number, Reference, to_port, unordered_reads
+from msrl.engine.target import Target
 
 
 @dataclass
@@ -40,16 +30,9 @@ class OpenLoop:
     carried: tuple[Any, ...]
 
 
-class _NoReturn:
-    """The result of a path that ends in a Repeat."""
-
-
-NO_RETURN = _NoReturn()
-
-
-def lower(model: Model, parameters: Mapping[str, Any], arguments: Sequence[Type]) -> Program:
+def lower(model: Model, parameters: Mapping[str, Any], arguments: Sequence[Type], target: Target) -> Program:
     """`parameters` gives each Parameter's (Type, handle) by name; its Buffer keeps the handle as `source`."""
-    builder = Builder()
+    builder = Builder(target)
     lowering = _Lowering(model, builder)
     for name, key in model.parameters.items():
         declared, handle = parameters[key]
@@ -61,11 +44,41 @@ def lower(model: Model, parameters: Mapping[str, Any], arguments: Sequence[Type]
     return Program(ports, builder.block, result)
 
 
+class _Accesses:
+    """Which nodes of one graph write a Parameter, and which read one with no monad to say when."""
+
+    def __init__(self, graph: Graph, flow: Flow) -> None:
+        self.graph, self.flow = graph, flow
+        self.reads: list[tuple[Node, Buffer, Node | None]] = []
+        self.writers: dict[Buffer, list[Node]] = defaultdict(list)
+
+    @contextmanager
+    def of(self, node: Node) -> Iterator[None]:
+        """Puts what is lowered inside down to `node`, also if it lies in a graph that the node calls."""
+        reads, writes = len(self.flow.unordered), len(self.flow.builder.writes)
+        yield
+        self.reads += [(node, *read) for read in self.flow.unordered[reads:]]
+        for buffer in set(self.flow.builder.writes[writes:]):
+            self.writers[buffer].append(node)
+
+    def refuse_unordered(self) -> None:
+        for reader, buffer, culprit in self.reads:
+            for writer in self.writers[buffer]:
+                if writer is not reader and not order.are_ordered(self.graph, reader, writer):
+                    with blaming(culprit or writer):
+                        raise AmbiguousParameter(
+                            f"The graph does not say whether {buffer.source.name} is read before or after it "
+                            "is written. Where it is read, or passed to a branch that may replace it, use a "
+                            "`.copy()`."
+                        )
+
+
 class _Lowering:
     def __init__(self, model: Model, builder: Builder) -> None:
-        self.model, self.builder = model, builder
+        self.model, self.builder, self.flow = model, builder, Flow(builder)
         self.callees = order.callees(model)
         self.loops: dict[str, OpenLoop] = {}
+        self.monads = {name for name, value in model.constants.items() if value is MONAD}
         self.globals: dict[str, Any] = {name: Closure(graph) for name, graph in model.graphs.items()}
         for name, value in model.constants.items():
             self.globals[name] = self._constant(value)
@@ -78,7 +91,9 @@ class _Lowering:
     def results(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self.results, value))
-        if isinstance(value, Closure | Choice | _NoReturn):
+        if isinstance(value, Chosen):
+            return to_port(self.flow.array(value))
+        if isinstance(value, Closure | Choice | NoReturn):
             raise NativeUnavailable("the graph returns no data")
         return to_port(value) if isinstance(value, Array | Reference | Number) else value
 
@@ -86,18 +101,28 @@ class _Lowering:
 
     def inline(self, graph: Graph, arguments: Sequence[Any], tails: frozenset[str]) -> Any:
         values = self.globals | dict(zip(graph.inputs, arguments, strict=True))
-        nodes, uses = order.scheduled(graph, self.model), order.count_uses(graph)
+        monads = self.monads | {name for name in graph.inputs if values[name] is MONAD}
+        nodes, uses = order.scheduled(graph, monads), order.count_uses(graph)
         tail = order.tail_call(graph, nodes, self.model)
+        accesses, value = _Accesses(graph, self.flow), None
         for node in nodes:
             if missing := [name for name in node.inputs if name not in values]:
                 raise NativeUnavailable(f"the graph uses {missing[0]}, which belongs to another graph")
-            value = self._node(
-                node, [values[name] for name in node.inputs], tails if node is tail else frozenset()
-            )
+            inputs = [values[name] for name in node.inputs]
+            if node.operator.startswith("Inplace") and not uses[node.name] and isinstance(inputs[0], Array):
+                with blaming(
+                    node
+                ):  # as in the gradients of mint's views; others would have to see the change
+                    raise NativeUnavailable(
+                        f"it has no {node.operator} with a target that is not a Parameter"
+                    )
+            with accesses.of(node):
+                value = self._node(node, inputs, tails if node is tail else frozenset())
             if value is NO_RETURN:
-                return value
+                break
             values[node.name] = _evaluated(value) if uses[node.name] > 1 else value
-        return values[graph.output]
+        accesses.refuse_unordered()
+        return NO_RETURN if value is NO_RETURN else values[graph.output]
 
     def _node(self, node: Node, inputs: list[Any], tails: frozenset[str]) -> Any:
         match node.operator:
@@ -115,20 +140,40 @@ class _Lowering:
                 return tuple(inputs)
             case "TupleGetItem" | "list_getitem" if isinstance(inputs[1], int):
                 return inputs[0][inputs[1]]
-        return lower_operator(self.builder, node, inputs)
+        with blaming(node):
+            return self._operator(node, inputs)
+
+    def _operator(self, node: Node, inputs: list[Any]) -> Any:
+        k = next((k for k, value in enumerate(inputs) if isinstance(value, Chosen)), None)
+        if k is not None:
+            return self.flow.for_each(
+                inputs[k], lambda x: self._operator(node, [*inputs[:k], x, *inputs[k + 1 :]])
+            )
+        self.flow.unordered += [(reference.buffer, node) for reference in unordered_reads(inputs)]
+        return lower_operator(self.builder, node, [self._unchosen(x) for x in inputs])
+
+    def _unchosen(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._unchosen, value))
+        return self.flow.array(value) if isinstance(value, Chosen) else value
 
     def _switch(self, condition: Any, then: Any, otherwise: Any) -> Any:
-        condition = self._array(condition).astype(BOOL).reshape(())
+        condition = self.flow.array(condition).astype(BOOL).reshape(())
         if (known := condition.known()) is not None:
             return then if known else otherwise
         if isinstance(then, Closure | Choice):
             return Choice(condition.stored(), then, otherwise)
-        chosen = where(condition, self._array(then), self._array(otherwise))
-        return chosen if isinstance(then, Array | Reference) else Number(chosen)
+        if isinstance(then, Reference | Chosen):
+            return self.flow.branch(condition.stored(), lambda: then, lambda: otherwise)
+        chosen = where(condition, self.flow.array(then), self.flow.array(otherwise))
+        return chosen if isinstance(then, Array) else Number(chosen)
 
     def _call(self, callee: Any, arguments: tuple[Any, ...], tails: frozenset[str]) -> Any:
         if isinstance(callee, Choice):
-            return self._branch(callee, arguments, tails)
+            then, otherwise = (
+                partial(self._call, x, arguments, tails) for x in (callee.then, callee.otherwise)
+            )
+            return self.flow.branch(callee.condition, then, otherwise)
         graph, arguments = callee.graph, callee.bound + arguments
         if graph.name in self.loops:
             if graph.name not in tails:
@@ -137,29 +182,6 @@ class _Lowering:
         if order.reaches_itself(self.callees, graph.name, avoiding=set(self.loops)):
             return self._loop(graph, arguments, tails)
         return self.inline(graph, arguments, tails)
-
-    def _branch(self, choice: Choice, arguments: tuple[Any, ...], tails: frozenset[str]) -> Any:
-        statement = If(choice.condition.view, [], [])
-        self.builder.block.append(statement)
-        outcomes = []
-        for block, callee in ((statement.then, choice.then), (statement.otherwise, choice.otherwise)):
-            with self.builder.inside(block):
-                outcomes.append(self._call(callee, arguments, tails))
-        return self._join(statement, *outcomes)
-
-    def _join(self, statement: If, first: Any, second: Any) -> Any:
-        """The value after an If. Where the branches differ, each stores its own into one new buffer."""
-        if first is NO_RETURN or second is NO_RETURN:
-            return second if first is NO_RETURN else first
-        if isinstance(first, tuple):
-            return tuple(self._join(statement, *pair) for pair in zip(first, second, strict=True))
-        if first is second or (not isinstance(first, Array) and first == second):
-            return first
-        with self.builder.inside(statement.then):
-            joined = self._variable(first)
-        with self.builder.inside(statement.otherwise):
-            self._assign(joined, second)
-        return joined
 
     def _loop(self, graph: Graph, arguments: tuple[Any, ...], tails: frozenset[str]) -> Any:
         loop = self.loops[graph.name] = OpenLoop(Loop(), self._carried(arguments))
@@ -172,33 +194,15 @@ class _Lowering:
     def _carried(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self._carried, value))
-        return self._variable(value) if isinstance(value, Array | Number | int | float) else value
+        return self.flow.variable(value) if isinstance(value, Array | Number | int | float) else value
 
-    def _repeat(self, loop: OpenLoop, arguments: tuple[Any, ...]) -> _NoReturn:
+    def _repeat(self, loop: OpenLoop, arguments: tuple[Any, ...]) -> NoReturn:
         # All new values are computed before any is stored, since each may depend on the old others.
-        updates = [(old, self._array(new).copy()) for old, new in _changes(loop.carried, arguments)]
+        updates = [(old, self.flow.array(new).copy()) for old, new in _changes(loop.carried, arguments)]
         for old, new in updates:
-            self._assign(old, new)
+            self.flow.assign(old, new)
         self.builder.block.append(Repeat(loop.statement))
         return NO_RETURN
-
-    def _variable(self, value: Any) -> Array | Number:
-        """New memory that starts as `value` and may be assigned again."""
-        copy = self._array(value).copy()
-        return copy if isinstance(value, Array | Reference) else Number(copy)
-
-    def _assign(self, variable: Array | Number, value: Any) -> None:
-        target, value = self._array(variable), self._array(value)
-        if target.shape != value.shape or (value.dtype.kind == "f" and target.dtype.kind != "f"):
-            raise NativeUnavailable("a value changes its shape or type in a loop or a branch")
-        self.builder.store(target, value)
-
-    def _array(self, value: Any) -> Array:
-        if isinstance(value, Reference):
-            return value.read()
-        if not isinstance(value, Array | Number | int | float):
-            raise NativeUnavailable(f"a {type(value).__name__} depends on a condition at run time")
-        return value.array if isinstance(value, Number) else self.builder.array(value)
 
 
 def _evaluated(value: Any) -> Any:

@@ -1,11 +1,12 @@
 """Reads a MindIR model into plain graphs of nodes. Nothing after this module sees protobuf."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from msrl.engine.errors import NativeUnavailable
+from msrl.engine.errors import NativeUnavailable, blaming
 
 DTYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool",
@@ -38,6 +39,10 @@ class Node:
     inputs: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
     type: Any = None  # a Type, a tuple of such, MONAD, or None
+    # For messages: the Cells around it, its graph, and how many nodes of its operator come before it there.
+    scope: str = ""
+    graph: str = ""
+    ordinal: int = 0
 
 
 @dataclass
@@ -63,21 +68,32 @@ def read(proto: Any) -> Model:
     }
     constants: dict[str, Any] = {}
     graphs = {g.name: _graph(g, primitives, constants) for g in (proto.graph, *proto.functions)}
-    parameters = {p.name: p.ref_key for p in proto.graph.parameter}
-    return Model(graphs[proto.graph.name], graphs, constants, parameters)
+    return Model(graphs[proto.graph.name], graphs, constants, parameters(proto))
+
+
+def parameters(proto: Any) -> dict[str, str]:
+    """Not by their `ref_key`: after views of two Parameters, both can have the same one."""
+    return {p.name: p.name.removeprefix(f"{proto.graph.name}:") for p in proto.graph.parameter}
+
+
+def operators(proto: Any) -> set[str]:
+    return {primitive.op_type for primitive in proto.primitives}
 
 
 def _graph(proto: Any, primitives: dict[str, Any], constants: dict[str, Any]) -> Graph:
     nodes = []
+    counts: Counter[str] = Counter()
     for node in proto.node:
         name, inputs = node.output[0], list(node.input)
         if node.op_type == "Constant":
             constants[name] = _attribute(node.attribute[0])
-            continue
-        declared = next((_type(a) for a in node.attribute if a.name == "shape"), None)
-        if node.op_type in primitives:
+        elif node.op_type in primitives:
             operator, attributes = primitives[node.op_type]
-            nodes.append(Node(name, operator, inputs, attributes, declared))
+            new = Node(name, operator, inputs, attributes, None, node.domain, proto.name, counts[operator])
+            counts[operator] += 1
+            with blaming(new):
+                new.type = next((_type(a) for a in node.attribute if a.name == "shape"), None)
+            nodes.append(new)
         else:
             nodes.append(Node(name, "Call", [node.op_type.removeprefix("REF::"), *inputs]))
     return Graph(proto.name, [value.name for value in proto.input], nodes, proto.output[0].name)

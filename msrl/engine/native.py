@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, nn
 
-from msrl.engine import mindir, private
+from msrl.engine import ir, locations, mindir, private, verify
 from msrl.engine.c.build import build
+from msrl.engine.c.layout import Layout
 from msrl.engine.c.render import HOST_FAILED, header, render
-from msrl.engine.errors import IndexOutOfRange, NativeUnavailable
+from msrl.engine.errors import AmbiguousParameter, IndexOutOfRange, NativeUnavailable
 from msrl.engine.ir import Buffer, HostCall, Port, Program, Role
 from msrl.engine.lower import lower
+from msrl.engine.memory import NativeBinding
 from msrl.engine.passes import optimize
-from msrl.engine.passes.lifetimes import ALIGNMENT
+from msrl.engine.passes.arena import ALIGNMENT
 from msrl.errors import UsageError
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
@@ -82,12 +84,25 @@ def compile_cell(cell: nn.Cell, arguments: Sequence[Tensor]) -> "Executable":
     threads = thread_count()
     with _without_garbage_collection(), ThreadPoolExecutor(1) as background:
         runtime = background.submit(build, runtime_source())
-        proto, parameters = private.export(cell, tuple(arguments))
-        model = mindir.read(proto)
-        state = {name: (_type_of(parameters[name]), parameters[name]) for name in model.parameters.values()}
-        program = lower(model, state, [_type_of(argument) for argument in arguments])
+        with private.export(cell, tuple(arguments)) as exported:
+            program = _lowered(exported, arguments)
+        if verify.is_requested():
+            verify.verify(program, "lowering")
         optimize(program, threads)
-        return Executable(program, runtime.result())
+        return Executable(program, runtime.result(), exported)
+
+
+def _lowered(exported: private.Export, arguments: Sequence[Tensor]) -> Program:
+    try:
+        model = mindir.read(exported.proto)
+        parameters = {name: exported.parameters[name] for name in model.parameters.values()}
+        state = {name: (_type_of(parameter), parameter) for name, parameter in parameters.items()}
+        return lower(model, state, [_type_of(argument) for argument in arguments], Layout())
+    except (NativeUnavailable, AmbiguousParameter) as refusal:
+        if refusal.node is not None:
+            problem, stop, advice = str(refusal).partition(". ")
+            refusal.args = (problem + locations.describe(refusal.node, exported.listing()) + stop + advice,)
+        raise
 
 
 def _load(library: Path) -> ctypes.CDLL:
@@ -98,9 +113,10 @@ def _load(library: Path) -> ctypes.CDLL:
 
 
 class Executable:
-    """A built Program with its memory. Call it with the Program's arguments, as Tensors."""
+    """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
 
-    def __init__(self, program: Program, runtime: Path) -> None:
+    def __init__(self, program: Program, runtime: Path, exported: private.Export) -> None:
+        self.parsed, self.operators = exported.parsed, mindir.operators(exported.proto)
         rendered = render(program)
         library = build(rendered.source)
         self.source_path = library.with_suffix(".c")
@@ -111,7 +127,13 @@ class Executable:
         self._arena = np.zeros(rendered.arena_bytes + ALIGNMENT, np.uint8)
         self._memory: dict[Buffer, np.ndarray] = {}
         self._pointers = (ctypes.c_void_p * len(rendered.external))()
-        self._state = [(k, b.source) for k, b in enumerate(rendered.external) if b.role is Role.STATE]
+        written = {buffer for statement in ir.walk(program.body) for buffer in ir.effects(statement).written}
+        self.binding = NativeBinding(
+            (exported.parameters[name] for name in mindir.parameters(exported.proto).values()),
+            self._pointers,
+            {id(b.source): k for k, b in enumerate(rendered.external) if b.role is Role.STATE},
+            {id(buffer.source) for buffer in written if buffer.role is Role.STATE},
+        )
         for k, buffer in enumerate(rendered.external):
             if buffer.role is not Role.STATE:
                 data = np.zeros(buffer.size, buffer.dtype) if buffer.source is None else buffer.source.copy()
@@ -129,11 +151,8 @@ class Executable:
 
     def __call__(self, *arguments: Tensor) -> Any:
         with self._lock:
-            private.finish_eager_work()
             for memory, argument in zip(self._arguments, arguments, strict=True):
                 memory[...] = argument.asnumpy()
-            for k, parameter in self._state:  # anew each time, since `set_data` moves a Parameter
-                self._pointers[k] = parameter.data_ptr() or parameter.asnumpy().ctypes.data
             status = self._enter(self._main, ctypes.addressof(self._context))
             if status == HOST_FAILED:
                 # Without a recorded failure, Ctrl-C arrived just as Python was entered.
@@ -156,7 +175,7 @@ class Executable:
         if not isinstance(result, Port):
             return lambda: result
         array = self._array(result)
-        return array.item if result.is_number else lambda: Tensor.from_numpy(array.copy())
+        return array.item if result.is_number else lambda: private.from_numpy(array.copy())
 
     def _host_call(self, call: HostCall) -> Callable[[], None]:
         function, inputs = call.function, [self._array(port) for port in call.inputs]

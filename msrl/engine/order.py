@@ -8,23 +8,34 @@ from msrl.engine.mindir import MONAD, Graph, Model, Node
 PLUMBING = {"UpdateState", "Depend", "MakeTuple", "make_list", "TupleGetItem", "list_getitem"}
 
 
-def scheduled(graph: Graph, model: Model) -> list[Node]:
+def scheduled(graph: Graph, monads: set[str]) -> list[Node]:
     """The nodes in an order that runs all that it can before each effect.
 
     Any order that follows the edges is right. In this one, the readers of a Parameter's old value come
-    before its update wherever they can, so that the old value needs no copy.
+    before its update wherever they can, so that the old value needs no copy. `monads` names the inputs and
+    constants that are monads.
     """
     levels: dict[str, int] = {}
-    monads = {name for name, value in model.constants.items() if value is MONAD}
-    monads |= {node.name for node in graph.nodes if node.type is MONAD}
-    monads |= {node.inputs[0] for node in graph.nodes if node.operator == "UpdateState"}
+    monads = monads | {node.name for node in graph.nodes if node.type is MONAD}
     keys = {}
     for node in graph.nodes:
-        ordered = node.operator not in ("Load", "Partial", *PLUMBING) and not monads.isdisjoint(node.inputs)
-        effect = ordered or node.operator == "Call"
+        ordered = not monads.isdisjoint(node.inputs)
+        if ordered and node.operator in ("Partial", "Switch"):
+            monads.add(node.name)  # a closure hands the monad on to its call
+        effect = ordered and node.operator not in ("Load", "Partial", "Switch", *PLUMBING)
         levels[node.name] = max((levels.get(name, 0) for name in node.inputs), default=0) + effect
         keys[node.name] = levels[node.name], not effect
     return sorted(graph.nodes, key=lambda node: keys[node.name])
+
+
+def are_ordered(graph: Graph, first: Node, second: Node) -> bool:
+    """Whether one of two nodes waits for the other."""
+    earlier, later = (node for node in graph.nodes if node is first or node is second)
+    waiting = {earlier.name}
+    for node in graph.nodes:
+        if not waiting.isdisjoint(node.inputs):
+            waiting.add(node.name)
+    return later.name in waiting
 
 
 def count_uses(graph: Graph) -> Counter[str]:

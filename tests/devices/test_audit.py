@@ -63,7 +63,8 @@ def support(name, device):
 
 def audit(cell, *arguments):
     """What is wrong with a Cell's graph, and the (operator, device) pairs of which nothing is known."""
-    model = mindir.read(private.export(cell, arguments, syntax="LAX")[0])  # raises at a call into Python
+    with private.export(cell, arguments, syntax="LAX") as exported:  # raises at a call into Python
+        model = mindir.read(exported.proto)
     faults, unknown = set(), set()
     for node in (node for graph in model.graphs.values() for node in graph.nodes):
         name = node.operator

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from msrl.engine import ir
-from msrl.engine.array import LANES
+from msrl.engine import analysis, ir
 from msrl.engine.c import scalars
+from msrl.engine.c.products import LANES
 from msrl.engine.ir import Buffer, Expr, Kernel, Literal, Role, Store, View
 
 
@@ -40,8 +40,7 @@ def _is_serial(kernel: Kernel, axis: int) -> bool:
     """Whether two points along `axis` may touch the same element, other than by a reduction."""
     if kernel.routine == "scan" and axis == len(kernel.shape) - 1:
         return True
-    targets = [store.target for store in kernel.stores if store.target.indices]
-    return any(t.strides[axis] == 0 or any(index.strides[axis] for index, _ in t.indices) for t in targets)
+    return any(s.target.indices and analysis.may_repeat_along(s.target, axis) for s in kernel.stores)
 
 
 def _cost_as_innermost(kernel: Kernel, axis: int) -> float:
@@ -127,7 +126,11 @@ class _Point:
                 old = self._bind(place, scalars.value_type(target.dtype))
                 value = scalars.call(store.combine, [old, value], target.dtype)
             self.lines.append(f"{place} = {value};")
-        self.loaded = {view: name for view, name in self.loaded.items() if view.buffer is not target.buffer}
+        self.loaded = {
+            view: name
+            for view, name in self.loaded.items()
+            if all(part.buffer is not target.buffer for part in ir.views(view))
+        }
         if not store.combine:
             self.loaded[target] = value
 

@@ -12,7 +12,7 @@ from msrl.engine.c import scalars
 from msrl.engine.c.loops import linear, render_loops
 from msrl.engine.c.routines import Routine, routine_for
 from msrl.engine.ir import Band, Buffer, Check, HostCall, If, Kernel, Loop, Program, Statement, View
-from msrl.engine.passes.lifetimes import buffers_of, plan_arena
+from msrl.engine.passes.arena import buffers_of, plan_arena
 
 HOST_FAILED = -1  # what `msrl_run` returns, beside 0 for success and n for the failure of the n-th Check
 

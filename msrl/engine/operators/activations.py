@@ -20,6 +20,11 @@ def softplus(x: Array) -> Array:
     return apply("max", x, 0) + apply("log1p", apply("exp", -apply("abs", x)))
 
 
+def by_channel(x: Array, values: Array) -> Array:
+    """A vector over the channels, so that it broadcasts with x [N, C, ...]."""
+    return values.reshape((values.size,) + (1,) * (x.ndim - 2))
+
+
 def elu(x: Array, alpha: float) -> Array:
     return where(x > 0, x, alpha * (apply("exp", x) - 1))
 
@@ -47,6 +52,13 @@ rules({
     "Elu": lambda op, x, alpha: elu(x, alpha),
     "EluGrad": lambda op, dy, y: where(y > 0, dy, dy * (y + 1)),
     "SeLU": lambda op, x: _SELU_SCALE * elu(x, _SELU_ALPHA),
+    "CeLU": lambda op, x, alpha: alpha * elu(x / alpha, 1),
+    "PReLU": lambda op, x, slope: where(x > 0, x, x * by_channel(x, slope)),
+    "HSigmoid": lambda op, x: clamp(x + 3, 0, 6) / 6,
+    "HSigmoidGrad": lambda op, dy, x: where((x > -3) & (x < 3), dy / 6, 0),
+    "HSwish": lambda op, x: x * clamp(x + 3, 0, 6) / 6,
+    "HSwishGrad": lambda op, dy, x: where(x > -3, where(x < 3, dy * (x / 3 + 0.5), dy), 0),
+    "Softsign": lambda op, x: x / (1 + apply("abs", x)),
     "Softplus": lambda op, x: softplus(x),
     "SoftplusGrad": lambda op, dy, x: dy * sigmoid(x),
     "Mish": lambda op, x: x * apply("tanh", softplus(x)),
@@ -55,6 +67,12 @@ rules({
     "SoftmaxBackward": lambda op, dy, y, axis: y * (dy - reduce("add", dy * y, [axis])),
     "LogSoftmaxGrad": lambda op, y, dy, axis: dy - apply("exp", y) * reduce("add", dy, [axis]),
 })  # fmt: skip
+
+
+@rule("PReLUGrad")
+def _prelu_grad(op: Operation, dy: Array, x: Array, slope: Array) -> tuple[Array, Array]:
+    shared = [axis for axis in range(x.ndim) if axis != 1 or slope.size == 1]
+    return where(x > 0, dy, dy * by_channel(x, slope)), reduce("add", where(x > 0, 0, dy * x), shared)
 
 
 @rule("Softmax", "LogSoftmax")

@@ -21,20 +21,21 @@ def mutable(op: Operation, x: Any) -> tuple[Array, Any]:
     return copy, copy
 
 
-def _value(x: Any) -> Any:
+def present(x: Any) -> Any:
+    """The value of a tensor or a Parameter, now."""
     return x.read() if isinstance(x, Reference) else x
 
 
 @rule("Load", references=1)
 def _load(op: Operation, x: Any) -> Array:
-    return _value(x)
+    return present(x)
 
 
 def _in_place(names: str, new_value: Callable[..., Any]) -> None:
     @rule(*names.split(), references=1)
     def lower(op: Operation, x: Any, *operands: Any) -> Any:
         memory, result = mutable(op, x)
-        op.builder.store(memory, new_value(_value(x), *operands))
+        op.builder.store(memory, new_value(present(x), *operands))
         return result
 
 
@@ -58,17 +59,18 @@ def _blend(old: Reference, new: Array, decay: Any) -> Array:
 
 
 def _scalars(op: Operation, *values: Any) -> list[Array]:
-    return [op.builder.array(_value(value), op.dtype).reshape(()) for value in values]
+    return [op.builder.array(present(value), op.dtype).reshape(()) for value in values]
+
+
+def _corrected_rate(rate: Array, power1: Array, power2: Array) -> Array:
+    return (rate * apply("sqrt", 1 - power2) / (1 - power1)).evaluated()
 
 
 @rule("Adam", references=3)
 def _adam(op: Operation, weight: Reference, first: Reference, second: Reference, *inputs: Any) -> Any:
     power1, power2, rate, beta1, beta2, epsilon = _scalars(op, *inputs[:-1])
     gradient = inputs[-1].evaluated()
-    rate = op.builder.cached(
-        ("adam", rate.expr, power1.expr, power2.expr),
-        lambda: (rate * apply("sqrt", 1 - power2) / (1 - power1)).evaluated(),
-    )
+    rate = op.builder.once(_corrected_rate, rate, power1, power2)
     m, v = _blend(first, gradient, beta1), _blend(second, gradient * gradient, beta2)
     direction = m * beta1 + (1 - beta1) * gradient if op["use_nesterov"] else m
     new = weight.read() - rate * direction / (apply("sqrt", v) + epsilon)
@@ -123,7 +125,7 @@ def _sgd(
     is_first: Reference,
 ) -> Any:
     rate, keep = _scalars(op, rate, keep)
-    gradient, old = (_value(gradient) + op["weight_decay"] * weight.read()).evaluated(), velocity.read()
+    gradient, old = (present(gradient) + op["weight_decay"] * weight.read()).evaluated(), velocity.read()
     new = where(is_first.read() > 0, gradient, old * keep + (1 - op["dampening"]) * gradient).evaluated()
     step = where(keep > 0, gradient + new * keep if op["nesterov"] else new, gradient)
     changes = (velocity, where(keep > 0, new, old)), (is_first, where(keep > 0, 0, is_first.read()))

@@ -113,7 +113,8 @@ rules({
     "IsInf": lambda op, x: apply("eq", apply("abs", x), math.inf),
     "IsFinite": lambda op, x: apply("abs", x) < math.inf,
     "Select": lambda op, mask, x, y: where(mask, op.builder.array(x, op.dtype), y),
-    "MaskedFill": lambda op, x, mask, value: where(mask, op.builder.array(value, x.dtype), x),
+    "MaskedFill MaskedFillScalar":
+        lambda op, x, mask, value: where(mask, op.builder.array(value, x.dtype), x),
     "AddN": lambda op, terms: functools.reduce(Array.__add__, terms),
     "Cast ScalarCast ScalarToTensor TensorToScalar":
         lambda op, x, *_: op.builder.array(x, op.dtype),

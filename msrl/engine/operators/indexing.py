@@ -57,6 +57,14 @@ def _gather_elements(op: Operation, x: Array, axis: Any, index: Array) -> Array:
     return _elements(op, x.stored(), axis, index).copy()
 
 
+@rule("ReverseSequence")
+def _reverse_sequences(op: Operation, x: Array, lengths: Array) -> Array:
+    """Each sequence of a batch backwards, up to its own length."""
+    steps = op.builder.iota(x.shape, op["seq_dim"])
+    lengths = lengths.reshape(lengths.shape + (1,) * (x.ndim - 1 - op["batch_dim"] % x.ndim))
+    return _gather_elements(op, x, op["seq_dim"], where(steps < lengths, lengths - 1 - steps, steps))
+
+
 @rule("GatherDGradV2")
 def _gather_elements_grad(op: Operation, x: Array, axis: Any, index: Array, dy: Array) -> Array:
     dx = zeros(op)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from msrl.engine.array import BOOL, Array
+from msrl.engine.array import BOOL, Array, apply
 from msrl.engine.forms import along_axis, arg_extreme, argsort, reduce, scan
 from msrl.engine.operators.table import Operation, rule, rules
 
@@ -22,6 +22,12 @@ def mean(x: Array, axes: Sequence[int]) -> Array:
     return total / (x.size // max(total.size, 1))
 
 
+def moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
+    """The mean and the variance."""
+    centre = mean(x, axes).evaluated()
+    return centre, mean((x - centre) * (x - centre), axes).evaluated()
+
+
 rules({
     "SumExt": _reduction("add"),
     "ReduceProd ProdExt": _reduction("mul"),
@@ -37,6 +43,7 @@ rules({
     "MaxDim": lambda op, x, axis, _: arg_extreme("max", x, axis)[::-1],
     "MinDim": lambda op, x, axis, _: arg_extreme("min", x, axis)[::-1],
     "CumSum": lambda op, x, *options: scan("add", x, *op.static(options)),
+    "CumsumExt": lambda op, x, axis, _: scan("add", x.astype(op.dtype), axis, False, False),
     "CumProd": lambda op, x, *options: scan("mul", x, *op.static(options)),
 })  # fmt: skip
 
@@ -44,6 +51,21 @@ rules({
 @rule("ReduceSum")
 def _sum(op: Operation, x: Array, axis: Any, keep_dims: bool, skip_if_no_axis: bool) -> Array:
     return x if skip_if_no_axis and op.static(axis) == () else reduce("add", x, _axes(op, x, axis))
+
+
+@rule("ReduceStd")
+def _deviation(op: Operation, x: Array, axis: Any, unbiased: bool, keep_dims: bool) -> tuple[Array, Array]:
+    centre, variance = moments(x.evaluated(), _axes(op, x, axis))
+    count = x.size // centre.size
+    return apply("sqrt", variance * count / (count - unbiased)), centre
+
+
+@rule("LpNorm")
+def _norm(op: Operation, x: Array) -> Array:
+    if op["p"] not in (1, 2):
+        raise op.unsupported(f"p={op['p']}")
+    total = reduce("add", apply("abs", x) if op["p"] == 1 else x * x, _axes(op, x, op["axis"]))
+    return apply("max", total if op["p"] == 1 else apply("sqrt", total), op["epsilon"])
 
 
 @rule("ArgMaxExt")
@@ -61,5 +83,6 @@ def _sorted(op: Operation, x: Array, axis: int, descending: bool) -> tuple[Array
 
 rules({
     "Sort": lambda op, x: _sorted(op, x, op["axis"], op["descending"]),
+    "SortExt": lambda op, x, axis, descending, _: _sorted(op, x, axis, descending),
     "TopK": lambda op, x, k: _sorted(op, x, -1, True),
 })  # fmt: skip

@@ -3,9 +3,11 @@
 import itertools
 from typing import Any
 
+import numpy as np
+
 from msrl.engine.array import Array, apply, where
-from msrl.engine.forms import concatenate
-from msrl.engine.ir import Shape
+from msrl.engine.forms import checked, concatenate, indexed
+from msrl.engine.ir import Shape, View
 from msrl.engine.operators.table import Operation, rule, rules
 
 
@@ -21,6 +23,11 @@ def _split(op: Operation, x: Array, axis: int) -> tuple[Array, ...]:
     return tuple(x.slice(axis, start, length) for start, length in zip(starts, lengths, strict=False))
 
 
+def _diagonals(x: Array) -> Array:
+    """How far each element lies above the main diagonal."""
+    return x.builder.iota(x.shape[-2:], 1) - x.builder.iota(x.shape[-2:], 0)
+
+
 def zeros(op: Operation, shape: Shape | None = None) -> Array:
     """New memory, full of zeros."""
     return op.builder.full(op.shape if shape is None else shape, 0, op.dtype).copy()
@@ -29,21 +36,44 @@ def zeros(op: Operation, shape: Shape | None = None) -> Array:
 rules({
     # The table gives a result its declared shape, which is all that these do.
     "Reshape ExpandDimsView ExpandDims Squeeze Flatten FlattenExt": lambda op, x, *_: x,
+    "SelectExtView": lambda op, x, axis, k: x.slice(axis, range(x.shape[axis])[op.static(k)], 1),
+    "NarrowView":
+        lambda op, x, axis, start, length: x.slice(axis, range(x.shape[axis])[op.static(start)], length),
     "Transpose TransposeView": lambda op, x, axes: x.permute(op.static(axes)),
     "TransposeExtView": lambda op, x, first, second: _swap(x, first, second),
     "BroadcastTo BroadcastToView": lambda op, x, *_: x.broadcast_to(op.shape),
     "Concat": lambda op, pieces, axis: concatenate(pieces, axis, op.dtype),
     "Stack": lambda op, pieces: concatenate([x.with_axis(op["axis"]) for x in pieces], op["axis"], op.dtype),
+    "StackExt": lambda op, pieces, axis: concatenate([x.with_axis(axis) for x in pieces], axis, op.dtype),
+    "UnstackExtView": lambda op, x, axis: tuple(x.slice(axis, k, 1) for k in range(x.shape[axis])),
     "Split": lambda op, x, axis, _: _split(op, x, axis),
     "SplitWithSize SplitWithSizeView SplitTensorView": lambda op, x, _, axis: _split(op, x, axis),
     "Unstack": lambda op, x: tuple(x.slice(op["axis"], k, 1) for k in range(x.shape[op["axis"]])),
     "Zeros ZerosLikeExt": lambda op, *_: op.builder.full(op.shape, 0, op.dtype),
     "OnesLikeExt": lambda op, *_: op.builder.full(op.shape, 1, op.dtype),
+    "Eye": lambda op, *_: op.builder.array(np.eye(*op.shape), op.dtype),
+    "Tril": lambda op, x: where(_diagonals(x) <= op["diagonal"], x, 0).astype(op.dtype),
+    "Triu": lambda op, x, diagonal: where(_diagonals(x) >= diagonal, x, 0).astype(op.dtype),
     "FillV2": lambda op, _, x, *__: op.builder.array(x, op.dtype).broadcast_to(op.shape),
 })  # fmt: skip
 
 
-@rule("Tile")
+@rule("LinSpace")
+def _evenly_spaced(op: Operation, start: Array, stop: Array, count: Any) -> Array:
+    share = op.builder.array(np.linspace(0, 1, op.shape[0]), op.dtype)
+    return start * (1 - share) + stop * share
+
+
+@rule("Roll")
+def _roll(op: Operation, x: Array, shifts: Any, axes: Any) -> Array:
+    x = x.evaluated() if axes else x.reshape((x.size,))
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        cut = -shift % x.shape[axis]
+        x = concatenate([x.slice(axis, cut, x.shape[axis] - cut), x.slice(axis, 0, cut)], axis, x.dtype)
+    return x
+
+
+@rule("Tile", "Repeat")
 def _tile(op: Operation, x: Array, multiples: Any) -> Array:
     extents = (1,) * (len(op.shape) - x.ndim) + x.shape
     pairs = [(whole // max(extent, 1), extent) for whole, extent in zip(op.shape, extents, strict=True)]
@@ -77,29 +107,36 @@ def _slice_grad(op: Operation, dy: Array, x: Array, begin: Any, size: Any) -> Ar
 
 
 def _strided(op: Operation, x: Array, bounds: tuple[Any, ...], masks: tuple[int, ...]) -> Array:
-    """The window that StridedSlice names, without the axes that it would add or drop."""
-    begin, end, steps = op.static(bounds)
+    """The window that StridedSlice names. An axis that it drops may be picked by a number of run time."""
+    begin, end, steps = (bound if isinstance(bound, tuple) else op.static(bound) for bound in bounds)
     no_begin, no_end, ellipsis, new_axis, shrink = (
         [mask >> k & 1 for k in range(len(begin))] for mask in masks
     )
-    axis = 0
+    axis, picked = 0, {}
     for k in range(len(begin)):
         if ellipsis[k]:
             axis = x.ndim - sum(not new for new in new_axis[k + 1 :])
         elif not new_axis[k]:
-            whole = range(x.shape[axis])
-            if shrink[k]:
-                chosen = range(whole[begin[k]], whole[begin[k]] + 1)
+            extent = x.shape[axis]
+            if shrink[k] and isinstance(begin[k], Array):
+                picked[axis] = checked(where(begin[k] < 0, begin[k] + extent, begin[k]), extent, op.name)
+            elif shrink[k]:
+                x = x.slice(axis, range(extent)[begin[k]], 1)
             else:
-                chosen = whole[None if no_begin[k] else begin[k] : None if no_end[k] else end[k] : steps[k]]
-            x = x.slice(axis, chosen.start, len(chosen), chosen.step)
+                start, stop = None if no_begin[k] else begin[k], None if no_end[k] else end[k]
+                chosen = range(extent)[slice(*op.static((start, stop, steps[k])))]
+                x = x.slice(axis, chosen.start, len(chosen), chosen.step)
             axis += 1
-    return x
+    if not picked:
+        return x
+    shape = tuple(1 if k in picked else extent for k, extent in enumerate(x.shape))
+    return indexed(x.stored(), shape, [picked.get(k, k) for k in range(x.ndim)])
 
 
 @rule("StridedSlice")
 def _strided_slice(op: Operation, x: Array, begin: Any, end: Any, steps: Any, *masks: int) -> Array:
-    return _strided(op, x, (begin, end, steps), masks)
+    window = _strided(op, x, (begin, end, steps), masks)
+    return window.copy() if isinstance(window.expr, View) and window.expr.indices else window
 
 
 @rule("StridedSliceGrad")
@@ -109,6 +146,14 @@ def _strided_slice_grad(op: Operation, dy: Array, shape: Any, *bounds: Any) -> A
     window = _strided(op, dx, bounds, masks)
     op.builder.store(window, dy.reshape(window.shape))
     return dx
+
+
+@rule("TensorCopySlices")
+def _copy_slices(op: Operation, x: Array, value: Array, *bounds: Any) -> Array:
+    result = x.copy()
+    window = _strided(op, result, bounds, (0,) * 5)
+    op.builder.store(window, value.reshape(window.shape))
+    return result
 
 
 @rule("PadV3")

@@ -1,16 +1,24 @@
-"""Passes over a Program. Each keeps its meaning, and knows nothing of the operators that it came from."""
+"""Passes over a Program. Each keeps its meaning, and asks `analysis` what is safe."""
 
+from collections.abc import Callable
+from functools import partial
+
+from msrl.engine import verify
 from msrl.engine.ir import Program
-from msrl.engine.passes.bands import form_bands
-from msrl.engine.passes.copies import forward_copies, overwrite_dead_inputs, remove_dead_stores
-from msrl.engine.passes.fusion import fuse, keep_in_registers
+from msrl.engine.passes import bands, copies, fusion
 
 
 def optimize(program: Program, threads: int) -> None:
-    remove_dead_stores(program)
-    forward_copies(program)
-    fuse(program)
-    keep_in_registers(program)
-    overwrite_dead_inputs(program)
+    passes: dict[str, Callable[[Program], None]] = {
+        "remove_dead_stores": copies.remove_dead_stores,
+        "forward_copies": copies.forward_copies,
+        "fuse": fusion.fuse,
+        "keep_in_registers": fusion.keep_in_registers,
+        "overwrite_dead_inputs": copies.overwrite_dead_inputs,
+    }
     if threads > 1:
-        form_bands(program, threads)
+        passes["form_bands"] = partial(bands.form_bands, parts=threads)
+    for name, run in passes.items():
+        run(program)
+        if verify.is_requested():
+            verify.verify(program, f"the pass {name}")

@@ -5,7 +5,8 @@ rows of the layer before, which are still in its cache.
 """
 
 from msrl.engine import ir
-from msrl.engine.ir import Band, Buffer, Kernel, Program, Role, Statement, View
+from msrl.engine.analysis import parts_are_apart
+from msrl.engine.ir import Band, Kernel, Program, Statement
 from msrl.engine.passes.grouping import Group, grouped
 
 _WORTH_A_THREAD = 2_500  # nanoseconds; a handover costs half a microsecond, and moving data costs more
@@ -20,31 +21,9 @@ def _operations(expr: ir.Expr) -> int:
 
 def _nanoseconds(kernel: Kernel) -> float:
     """A rough guess, which only decides whether threads are worth asking."""
-    if kernel.routine in ("matmul", "dots"):
+    if kernel.routine:  # a matrix product
         return kernel.size / 50
     return kernel.size * sum(1 + _operations(store.value) for store in kernel.stores) / 50
-
-
-def _step(kernel: Kernel, view: View, parts: int) -> int | None:
-    """The distance between the parts' addresses, if part p stays in the p-th piece of each period."""
-    rows = kernel.shape[0] // parts
-    step = view.strides[0] * rows
-    if view.indices or step <= 0 or min(view.strides) < 0:
-        return None
-    period = step * parts
-    extents = (rows, *kernel.shape[1:])
-    reach = sum((n - 1) * stride for n, stride in zip(extents, view.strides, strict=True) if stride % period)
-    return step if view.offset % period + reach < step else None
-
-
-def _parts_are_apart(groups: list[Group], buffers: set[Buffer], parts: int) -> bool:
-    steps: dict[Buffer | None, int | None] = {}
-    for group in groups:
-        for kernel, view in group.accesses({b for b in buffers if b.role is not Role.REGISTER}):
-            step = _step(kernel, view, parts)
-            if step is None or steps.setdefault(view.buffer, step) != step:
-                return False
-    return True
 
 
 def _can_split(group: Group, parts: int) -> bool:
@@ -53,7 +32,7 @@ def _can_split(group: Group, parts: int) -> bool:
     kernel = group.kernels[0]
     if kernel.routine in ("scan", "sort") or not kernel.shape or kernel.shape[0] % parts:
         return False
-    return _parts_are_apart([group], group.written, parts)
+    return parts_are_apart([kernel], group.effects.written, parts)
 
 
 def form_bands(program: Program, parts: int) -> None:
@@ -66,7 +45,7 @@ def _form_bands_in(block: list[Statement], parts: int) -> None:
 
     def can_join(group: Group, new: Group) -> bool:
         both_split = group.statements[0] in splits and new.statements[0] in splits
-        return both_split and _parts_are_apart([group, new], group.shared(new), parts)
+        return both_split and parts_are_apart(group.kernels + new.kernels, group.conflicts(new), parts)
 
     def worthwhile(group: Group) -> bool:
         return group.statements[0] in splits and sum(map(_nanoseconds, group.kernels)) >= _WORTH_A_THREAD

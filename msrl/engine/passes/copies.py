@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from msrl.engine import ir
+from msrl.engine.analysis import Timeline, can_share, covers
 from msrl.engine.ir import Buffer, If, Kernel, Program, Role, Statement, View
-from msrl.engine.passes.lifetimes import Timeline
 
 _WORTH_REUSING = 1024  # elements
 
@@ -34,25 +34,16 @@ def remove_dead_stores(program: Program) -> None:
 
 
 def _whole_copy(statement: Statement) -> tuple[Buffer, Buffer] | None:
-    """(target, source) if the statement copies one whole buffer to a temporary, element for element."""
+    """(target, source) if the statement copies one whole buffer to another, element for element."""
     if not isinstance(statement, Kernel) or statement.routine:
         return None
     (store,) = statement.stores
     target, source = store.target, store.value
     if not isinstance(source, View) or not source.buffer or not target.buffer or store.combine:
         return None
-    same = replace(source, buffer=target.buffer) == target and not target.indices
-    whole = statement.size == source.buffer.size == target.buffer.size
-    return (target.buffer, source.buffer) if same and whole and target.buffer.role is Role.TEMPORARY else None
-
-
-def _updates_in_step(statement: Statement, copy: Buffer, original: Buffer) -> bool:
-    """Whether a statement that writes `original` reads `copy` only at the element that it is writing."""
-    if not isinstance(statement, Kernel) or statement.routine:
-        return False
-    (store,) = statement.stores
-    reads = {replace(view, buffer=original) for view in ir.loads(store) if view.buffer is copy}
-    return reads <= {store.target} and not store.target.indices and not store.combine
+    same = replace(source, buffer=target.buffer) == target
+    whole = covers(source, statement.shape) and covers(target, statement.shape)
+    return (target.buffer, source.buffer) if same and whole else None
 
 
 def forward_copies(program: Program) -> None:
@@ -65,12 +56,13 @@ def forward_copies(program: Program) -> None:
     removed = set()
     for time, statement in enumerate(timeline.statements):
         pair = _whole_copy(statement)
-        if pair is None or timeline.writes[pair[0]] != [time]:
+        if pair is None or not timeline.is_made_at(pair[0], time):
             continue
         copy, original = pair[0], originals.get(pair[1], pair[1])
-        until = timeline.needed_until(time, max(timeline.reads[copy], default=time))
-        changes = [t for t in timeline.writes[original] if time < t <= until]
-        if all(t == until and _updates_in_step(timeline.statements[t], copy, original) for t in changes):
+        if all(
+            timeline.dies_at(copy, t) and can_share(timeline.statements[t], copy, original)
+            for t in timeline.writes_during(original, copy)
+        ):
             originals[copy] = original
             removed.add(statement)
     _discard(program, removed)
@@ -101,18 +93,11 @@ def overwrite_dead_inputs(program: Program) -> None:
         last = kernel.stores[-1]
         target = last.target.buffer
         assert target is not None
-        fresh = target.role is Role.TEMPORARY and timeline.writes[target] == [time]
-        if not fresh or last.combine or last.target.indices:
+        if not timeline.is_made_at(target, time):
             continue
-        for view in ir.loads(last):
-            source = view.buffer
-            if source is None or source.role is not Role.TEMPORARY or source is target:
-                continue
-            in_step = {v for v in ir.accesses(kernel.stores) if v.buffer is source} == {
-                replace(last.target, buffer=source)
-            }
+        for source in (view.buffer for view in ir.loads(last) if view.buffer):
             alike = (source.dtype, source.size) == (target.dtype, target.size)
-            if in_step and alike and len(timeline.writes[source]) == 1 and timeline.span(source)[1] == time:
+            if alike and timeline.dies_at(source, time) and can_share(kernel, source, target):
                 reused[target] = reused.get(source, source)
                 break
     _rename(timeline, reused)

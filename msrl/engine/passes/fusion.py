@@ -1,17 +1,11 @@
 """Merges kernels of one shape into one loop, and keeps what only that loop needs out of memory."""
 
-from collections import defaultdict
-
 from msrl.engine import ir
-from msrl.engine.ir import Buffer, Kernel, Program, Role, View
+from msrl.engine.analysis import Timeline, in_step
+from msrl.engine.ir import Kernel, Program, Role
 from msrl.engine.passes.grouping import Group, grouped
-from msrl.engine.passes.lifetimes import Timeline
 
 _MOST_STORES = 24  # beyond this a loop runs out of registers
-
-
-def _is_pointwise(view: View) -> bool:
-    return not view.indices and 0 not in view.strides
 
 
 def _stays_alone(kernel: Kernel) -> bool:
@@ -28,13 +22,11 @@ def _can_fuse(group: Group, new: Group) -> bool:
         return False
     if not kernel.shape:  # no loop: the stores simply follow each other
         return True
-    shared = group.shared(new)
-    related = shared or any(buffer.size > 1 for buffer in group.read & new.read)
+    conflicts = group.conflicts(new)
+    related = conflicts or any(buffer.size > 1 for buffer in group.effects.read & new.effects.read)
     if not related or len(group.statements) >= _MOST_STORES:
         return False
-    # Each point must touch its own element of a shared buffer, and the same one in both.
-    views = {view for side in (group, new) for _, view in side.accesses(shared)}
-    return len(views) == len(shared) and all(map(_is_pointwise, views))
+    return in_step(kernel.shape, [s for k in (*group.kernels, kernel) for s in k.stores], conflicts)
 
 
 def fuse(program: Program) -> None:
@@ -54,12 +46,8 @@ def keep_in_registers(program: Program) -> None:
     for time, kernel in enumerate(timeline.statements):
         if not isinstance(kernel, Kernel) or kernel.routine:
             continue
-        views: dict[Buffer | None, set[View]] = defaultdict(set)
-        for view in ir.accesses(kernel.stores):
-            views[view.buffer].add(view)
-        for store in kernel.stores:
-            buffer = store.target.buffer
-            assert buffer is not None
-            local = timeline.reads[buffer] == timeline.writes[buffer] == [time] and len(views[buffer]) == 1
-            if local and buffer.role is Role.TEMPORARY and not store.combine and _is_pointwise(store.target):
+        combined = {store.target.buffer for store in kernel.stores if store.combine}
+        for buffer in ir.effects(kernel).written - combined:
+            is_local = timeline.is_made_at(buffer, time) and timeline.reads[buffer] == [time]
+            if is_local and in_step(kernel.shape, kernel.stores, [buffer]):
                 buffer.role = Role.REGISTER

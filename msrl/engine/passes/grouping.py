@@ -1,33 +1,27 @@
 """Gathers the statements of a block into groups, moving each up as far as its dependences allow."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from msrl.engine import ir
+from msrl.engine import analysis, ir
 from msrl.engine.ir import Buffer, Check, Kernel, Statement
 
 
 @dataclass
 class Group:
-    statements: list[Statement] = field(default_factory=list)
-    read: set[Buffer] = field(default_factory=set)
-    written: set[Buffer] = field(default_factory=set)
+    statements: list[Statement]
+    effects: ir.Effects
 
     @classmethod
     def of(cls, statement: Statement) -> "Group":
-        return cls([statement], *ir.effects(statement))
+        return cls([statement], ir.effects(statement))
 
     @property
     def kernels(self) -> list[Kernel]:
         return [statement for statement in self.statements if isinstance(statement, Kernel)]
 
-    def shared(self, other: "Group") -> set[Buffer]:
-        """The buffers that one of the two writes and the other touches."""
-        return self.written & (other.read | other.written) | other.written & self.read
-
-    def accesses(self, buffers: set[Buffer]) -> Iterator[tuple[Kernel, ir.View]]:
-        for kernel in self.kernels:
-            yield from ((kernel, view) for view in ir.accesses(kernel.stores) if view.buffer in buffers)
+    def conflicts(self, other: "Group") -> set[Buffer]:
+        return analysis.conflicts(self.effects, other.effects)
 
 
 def grouped(
@@ -46,13 +40,13 @@ def grouped(
             groups.append(new)
             floor = len(groups)
             continue
-        last = next((k for k in reversed(range(floor, len(groups))) if groups[k].shared(new)), floor - 1)
+        last = next((k for k in reversed(range(floor, len(groups))) if groups[k].conflicts(new)), floor - 1)
         candidates = groups[max(last, floor) :] if new.kernels else []
         host = next((group for group in candidates if group.kernels and can_join(group, new)), None)
         if host is None:
             groups.insert(last + 1 if hoist(new) else len(groups), new)
         else:
             host.statements.append(statement)
-            host.read |= new.read
-            host.written |= new.written
+            host.effects.read.update(new.effects.read)
+            host.effects.written.update(new.effects.written)
     return groups

@@ -1,6 +1,7 @@
 """What `@jit` promises: control flow, state, errors and the choice of engine."""
 
 import copy
+import re
 from typing import NamedTuple
 
 import mindspore as ms
@@ -216,9 +217,10 @@ def test_python_keeps_its_denormals():
 
 def test_auto_says_why_it_falls_back_and_native_raises(capsys):
     np.testing.assert_allclose(Counter("auto").unusual().asnumpy(), np.log([1, 1, 2]), atol=1e-6)
-    message = "The native engine cannot run Counter.unusual: it has no operator Lgamma."
+    line = Counter.unusual.__wrapped__.__code__.co_firstlineno + 2
+    message = f"The native engine cannot run Counter.unusual: it has no operator Lgamma at {__file__}:{line}."
     assert capsys.readouterr().err == f"{message} Using the graph engine.\n"
-    with pytest.raises(MsrlError, match=message):
+    with pytest.raises(MsrlError, match=re.escape(message)):
         Counter("native").unusual()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from msrl import MsrlError, check
 from msrl.engine import lower
 from msrl.engine.operators import RULES
 
@@ -115,12 +116,14 @@ def test_operators(case, function, dtypes, module_from, compare_engines):
     compare_engines(module.Case, *inputs_for(case, dtypes), tolerance=tolerance)
 
 
-def test_the_gradient_of_a_reversed_slice(module_from, monkeypatch):
-    """MindSpore's CPU runtime gives zeros for this one."""
-    monkeypatch.setenv("MSRL_ENGINE", "native")
-    module = module_from("""
+@pytest.mark.parametrize("engine", ["native", "graph"])
+@pytest.mark.parametrize("index", ["None, ..., ::-1", "::-1"])
+def test_the_gradient_of_a_reversed_slice(index, engine, module_from, monkeypatch):
+    """MindSpore alone gives zeros, or fails."""
+    monkeypatch.setenv("MSRL_ENGINE", engine)
+    module = module_from(f"""
         def total(x, weights):
-            return (x[None, ..., ::-1] * weights).sum()
+            return (x[{index}] * weights).sum()
 
         @jit
         def gradient(x, weights):
@@ -206,6 +209,148 @@ def test_convolution(options, module_from, compare_engines):
     compare_engines(
         module.Case, np.random.default_rng(0).standard_normal((4, 2, 13, 11), "float32"), tolerance=1e-4
     )
+
+
+# Each runs on images [8, 4, 17, 16] or sequences [5, 8, 16], against eager mode: "the layer; its call".
+LAYERS = [
+    "nn.MaxPool2d(3, 2, 'same'); layer(images)",
+    "nn.MaxPool2d(3, 2, 'pad', 1, 2, ceil_mode=True); layer(images) + ops.max_pool2d(images, 2).mean()",
+    "nn.MaxPool1d(2, 2); layer(steps) + ops.adaptive_avg_pool1d(steps, 8) + nn.MaxPool3d(2, 2)(images[None]).mean()",
+    "nn.AvgPool2d(3, 2, 'same'); layer(images)",
+    "nn.AvgPool2d(3, 2, 'pad', 1, ceil_mode=True); layer(images)",
+    "nn.AvgPool2d(3, 2, 'pad', 1, count_include_pad=False); layer(images)",
+    "nn.AdaptiveAvgPool2d((4, 3)); layer(images) + ops.adaptive_avg_pool3d(images, (2, 4, 3)).mean()",
+    "nn.AdaptiveMaxPool2d((4, 3)); layer(images) + ops.adaptive_max_pool3d(images, (2, 4, 3)).mean()",
+    "nn.BatchNorm2d(4).set_train(); layer(images) + layer(images * 2)",
+    "nn.BatchNorm2d(4); layer(images)",
+    "nn.BatchNorm1d(16).set_train(); layer(steps[0])",
+    "nn.GroupNorm(2, 4); layer(images)",
+    "nn.Conv1d(8, 6, 3, 2, 'pad', 2, 2, 2, True); layer(steps)",
+    "nn.Conv2d(4, 4, 3, group=4); layer(images)",
+    "nn.Conv2dTranspose(4, 2, 3, 2); layer(images)",
+    "nn.Embedding(16, 16, padding_idx=1); layer(steps.argmax(2)) * steps",
+    "nn.LSTM(16, 20, 2, bidirectional=True); layer(steps)[0]",
+    "nn.LSTM(16, 16, has_bias=False); layer(steps, (steps[:1], steps[1:2]))[1][1]",
+    "nn.LSTM(16, 4, bidirectional=True); layer(steps[:3, :2], seq_length=Tensor([3, 2]))[0]",
+    "nn.GRU(16, 20, batch_first=True); layer(steps[:, :4])[0]",
+    "nn.MultiheadAttention(16, 4); layer(steps, steps * 2, steps, attn_mask=ops.triu(ops.ones((5, 5)), 1) > 0)[0]",
+    "nn.TransformerEncoderLayer(16, 2, 32, 0.0); layer(steps)",
+    "nn.PReLU(4); layer(images) + ops.hardswish(3 * images) + ops.hardsigmoid(3 * images) + ops.softsign(images)",
+    "nn.CELU(2.0); layer(steps) + ops.std(steps, 1)[:, None] + ops.norm(steps[0], 2, 0) + ops.tril(steps)",
+    "nn.BCEWithLogitsLoss(); layer(steps @ ops.eye(16), ops.broadcast_to(ops.linspace(0, 1, 16), steps.shape))",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("case", LAYERS, ids=lambda case: case.partition(";")[0])
+def test_layers(case, module_from):
+    layer, call = case.split("; ")
+    module = module_from(f"""
+        from tests.fuzz.program import seeded
+
+        class Case(nn.Cell):
+            def __init__(self):
+                super().__init__()
+                self.engine, self.layer = "native", seeded(0, {layer})
+                self.gradients = ms.value_and_grad(self.loss, (0, 1), self.layer.trainable_params() or None)
+
+            def loss(self, images, steps):
+                layer = self.layer
+                return ops.sin({call}).sum()
+
+            @jit
+            def run(self, images, steps):
+                return self.gradients(images, steps)
+    """)
+    rng = np.random.default_rng(0)
+    assert check(
+        module.Case().run, *(rng.standard_normal(n, "float32") for n in [(8, 4, 17, 16), (5, 8, 16)])
+    )
+
+
+def test_two_convolutions_of_one_input(module_from):
+    module = module_from("""
+        class Case(nn.Cell):
+            def __init__(self):
+                super().__init__()
+                options = [((1, 3), 1, "valid"), ((3, 1), 1, "valid"), (3, 1, "pad", (2, 0, 1, 1)), (3, 1, "pad", (0, 2, 1, 1))]
+                self.engine, self.layers = "native", nn.CellList([nn.Conv2d(3, 4, *each) for each in options])
+
+            @jit
+            def run(self, x):
+                return tuple([layer(x) for layer in self.layers])
+    """)
+    assert (
+        check(module.Case().run, np.random.default_rng(0).standard_normal((2, 3, 6, 6), "float32")).results
+        == 4
+    )
+
+
+def test_a_layer_that_is_not_native_is_named_with_its_line(module_from):
+    module = module_from("""
+        class Case(nn.Cell):
+            def __init__(self):
+                super().__init__()
+                self.engine, self.net = "native", nn.SequentialCell(nn.Dense(2, 2), nn.Dropout(p=0.5))
+
+            @jit
+            def run(self, x):
+                return self.net(x)
+    """)
+    with pytest.raises(
+        MsrlError, match=r"no operator Dropout in the layer net.1 \(Dropout\), at .*case\d+.py:14\. Multiply"
+    ):
+        module.Case().set_train().run(np.ones((2, 2), "float32"))
+
+
+@pytest.mark.parametrize(
+    ("view", "expected"),
+    [("mint.narrow(x * 2, 1, 1, 2)", [0, 2, 2, 0]), ("mint.select(x * 2, 1, -1)", [0, 0, 0, 2])],
+)
+def test_the_gradient_of_a_view(view, expected, module_from):
+    module = module_from(f"""
+        class Case(nn.Cell):
+            engine = "native"
+
+            def loss(self, x):
+                return {view}.sum()
+
+            @jit
+            def run(self, x):
+                return ms.grad(self.loss)(x)
+    """)
+    assert module.Case().run(np.ones((3, 4), "float32")).asnumpy().tolist() == [expected] * 3
+
+
+def test_operators_that_mindspore_lacks_on_a_cpu(module_from, monkeypatch):
+    monkeypatch.setenv("MSRL_ENGINE", "native")
+    module = module_from("""
+        @jit
+        def run(x):
+            stacked = mint.stack((x, x * 2), 1)
+            rest = mint.unbind(stacked, 1)[1], mint.select(x, 1, -1), mint.narrow(x, 1, 1, 2), x.masked_fill(x > 0, 9.0)
+            return (ops.roll(x, 2, 1), x.repeat(2, 1), mint.cumsum(x, 1), mint.sort(x, dim=0)[0], stacked) + rest
+    """)
+    x = np.random.default_rng(0).standard_normal((3, 5), "float32")
+    expected = np.roll(x, 2, 1), np.tile(x, (2, 1)), x.cumsum(1), np.sort(x, 0), np.stack((x, x * 2), 1)
+    expected += (x * 2, x[:, -1], x[:, 1:3], np.where(x > 0, 9, x))
+    for found, exact in zip(module.run(x), expected, strict=True):
+        np.testing.assert_allclose(found.asnumpy(), exact, rtol=1e-6)
+
+
+def test_tensors_among_slices_follow_numpys_rules(module_from, monkeypatch):
+    monkeypatch.setenv("MSRL_ENGINE", "native")
+    forms = [":, i", "..., k, None", "::-1, i, 1:", "i, :, i", "1, k", "None, i[:, None], i", "0, :, i"]
+    module = module_from(f"""
+        @jit
+        def run(x, i, k):
+            y = x * 2
+            y[1:, i] = x[0, 0]
+            y[0, 1:3] = 5.0
+            return {", ".join(f"x[{form}]" for form in forms)}, y
+    """)
+    x, i, k = np.arange(60, dtype="float32").reshape(3, 4, 5), np.int32([2, -3]), np.array(-1, "int32")
+    for found, exact in zip(module.run(x, i, k), module.run.__wrapped__(x, i, k), strict=True):
+        np.testing.assert_array_equal(found.asnumpy(), exact, strict=True)
 
 
 def test_updates_in_place(module_from, compare_engines):

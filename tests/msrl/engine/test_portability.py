@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 
 import mindspore as ms
 import numpy as np
@@ -11,10 +10,7 @@ from mindspore import Parameter, nn, ops
 
 from msrl import jit
 from msrl.blocks.random import RandomStream
-from msrl.engine import native
-from msrl.engine.c import render as rendering
-from msrl.engine.c.build import FLAGS
-from msrl.engine.ir import Role
+from tests.fuzz.standalone import Standalone
 
 
 class Fit(nn.Cell):
@@ -55,46 +51,14 @@ class Fit(nn.Cell):
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    """A folder with the program as a C executable's sources, and the result that the engine got."""
-    folder, seen = tmp_path_factory.mktemp("program"), {}
-
-    def capture(lowered):
-        rendered = seen["rendered"] = rendering.render(lowered)
-        for k, buffer in enumerate(rendered.external):
-            data = buffer.source.asnumpy() if buffer.role is Role.STATE else buffer.source
-            (np.zeros(buffer.size, buffer.dtype) if data is None else data).tofile(folder / str(k))
-        seen["result"] = rendered.external.index(lowered.result.buffer)
-        return rendered
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MSRL_THREADS", "2")
-        patch.setattr(native, "render", capture)
-        expected = float(Fit().run())
-    rendered = seen["rendered"]
+        standalone = Standalone(tmp_path_factory.mktemp("program"), Fit().run)
     assert all(
-        f"runtime->{name}(" in rendered.source for name in ("matmul", "dots", "transpose", "sort", "parallel")
+        f"runtime->{name}(" in standalone.source
+        for name in ("matmul", "dots", "transpose", "sort", "parallel")
     )
-    sizes = [buffer.size * buffer.dtype.itemsize for buffer in rendered.external]
-    (folder / "runtime.c").write_text(native.runtime_source())
-    (folder / "main.c").write_text(f"""{rendered.source}
-        #include <stdio.h>
-        #include <stdlib.h>
-        extern const Runtime msrl_runtime;
-        static long sizes[] = {{{str(sizes)[1:-1]}}};
-        static void *outside[{len(sizes)}];
-        static Context context = {{&msrl_runtime, 0, outside}};
-        int main(void) {{
-          for (int k = 0; k < {len(sizes)}; k++) {{
-            char name[16];
-            sprintf(name, "%d", k);
-            fread(outside[k] = malloc(sizes[k]), 1, sizes[k], fopen(name, "rb"));
-          }}
-          context.arena = malloc({rendered.arena_bytes});
-          const int status = msrl_runtime.enter(msrl_run, &context);
-          printf("%.9g", *(float *)outside[{seen["result"]}]);
-          return status;
-        }}""")
-    return folder, expected
+    return standalone
 
 
 @pytest.mark.parametrize(
@@ -110,10 +74,4 @@ def program(tmp_path_factory):
 def test_the_c_gives_the_same_result(program, compiler, flags, emulator):
     if not all(map(shutil.which, [compiler, *emulator])) or os.uname().machine != "x86_64":
         pytest.skip(f"needs {compiler} on x86-64")
-    folder, expected = program
-    subprocess.run(
-        [compiler, *FLAGS, *flags, "main.c", "runtime.c", "-o", "main", "-lm"], cwd=folder, check=True
-    )
-    done = subprocess.run([*emulator, "./main"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout) == pytest.approx(expected, rel=1e-4)
+    program.assert_same(compiler, flags, emulator)

@@ -1,20 +1,24 @@
-"""Chooses, by shape and layout, how a matrix product is computed."""
+"""Chooses, by shape and layout, how the C runtime computes a matrix product.
+
+Both of its routines give `out = Σ_k a * b` over (m, n, k):
+
+- "matmul" needs b and the result dense along n, and n a multiple of LANES
+- "dots" needs a and b dense along k
+"""
 
 import numpy as np
 
-from msrl.engine.array import FLOAT32, LANES, Array
-from msrl.engine.forms import reduce
-from msrl.engine.ir import Apply, Kernel, Store, View
+from msrl.engine.array import FLOAT32, Array
+from msrl.engine.forms import reduce, transposed
+from msrl.engine.ir import Apply, Kernel, Literal, Store, View
 
-
-def transposed(x: Array) -> Array:
-    return x.move_axis(-1, -2)
+LANES = 16  # floats in the widest vector that we plan for
 
 
 def matmul(a: Array, b: Array) -> Array:
     """[..., m, k] times [..., k, n], with the leading axes broadcast."""
     (m, k), n = a.shape[-2:], b.shape[-1]
-    if a.dtype == b.dtype == FLOAT32 and m * n * k > 0:
+    if a.dtype == b.dtype == FLOAT32 and a.size * b.size > 0:
         a, b = a.stored(), b.stored()
         few_rows = m < 4 and not _dense_rows(b)  # too few to pay for transposing b
         if n > LANES // 2 and not few_rows:
@@ -36,8 +40,7 @@ def _by_tiles(a: Array, b: Array) -> Array:
     n = b.shape[-1]
     width = -(-n // LANES) * LANES
     if width != n or not _dense_rows(b):
-        source = b
-        b = a.builder.cached(("padded", b.shape, b.expr), lambda: _padded(source, width))
+        b = a.builder.once(_padded, b, width)
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], width)
     return _product("matmul", a.builder.empty(shape, FLOAT32, range(len(shape))), a, b).slice(-1, 0, n)
 
@@ -64,5 +67,6 @@ def _product(routine: str, result: Array, a: Array, b: Array) -> Array:
         return x.with_axis(missing_axis).broadcast_to(shape).view
 
     term = Apply("mul", (spread(a, -2), spread(transposed(b), -3)), FLOAT32)
-    result.builder.block.append(Kernel(shape, [Store(spread(result, -1), term)], routine))
+    total = Store(spread(result, -1), term, "add", Literal(0.0, FLOAT32))
+    result.builder.block.append(Kernel(shape, [total], routine))
     return result

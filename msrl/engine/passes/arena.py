@@ -1,35 +1,10 @@
-"""When each buffer is in use, and places in one arena for those that are never in use together."""
+"""Gives each temporary a place in one arena, which it shares with those that never live at the same time."""
 
-from collections import defaultdict
-
-from msrl.engine import ir
-from msrl.engine.ir import Buffer, Loop, Program, Role
+from msrl.engine import ir, verify
+from msrl.engine.analysis import Timeline
+from msrl.engine.ir import Buffer, Program, Role
 
 ALIGNMENT = 64
-
-
-class Timeline:
-    """Numbers the statements in the order of the text, and records who reads and writes what."""
-
-    def __init__(self, program: Program) -> None:
-        self.statements = list(ir.walk(program.body))
-        self.reads: dict[Buffer, list[int]] = defaultdict(list)
-        self.writes: dict[Buffer, list[int]] = defaultdict(list)
-        self.loops = []
-        for time, statement in enumerate(self.statements):
-            for times, buffers in zip((self.reads, self.writes), ir.effects(statement), strict=True):
-                for buffer in buffers:
-                    times[buffer].append(time)
-            if isinstance(statement, Loop):
-                self.loops.append((time, time + sum(1 for _ in ir.walk(statement.body))))
-
-    def needed_until(self, start: int, use: int) -> float:
-        """Until when a value made at `start` must last for `use`: to the end of any loop entered between."""
-        return max([use, *(end + 0.5 for begin, end in self.loops if start < begin <= use <= end)])
-
-    def span(self, buffer: Buffer) -> tuple[int, float]:
-        times = self.reads[buffer] + self.writes[buffer]
-        return min(times), self.needed_until(min(times), max(times))
 
 
 def buffers_of(program: Program) -> list[Buffer]:
@@ -42,7 +17,7 @@ def buffers_of(program: Program) -> list[Buffer]:
         elif isinstance(statement, ir.HostCall):
             found += [port.buffer for port in statement.inputs + statement.outputs]
         else:
-            found += ir.effects(statement)[0]
+            found += ir.effects(statement).read
     found += [port.buffer for port in ir.ports(program.result)]
     return [buffer for buffer in dict.fromkeys(found) if buffer and buffer.role is not Role.REGISTER]
 
@@ -64,4 +39,7 @@ def plan_arena(program: Program) -> tuple[dict[Buffer, int], int]:
         offsets[buffer] = offset
         live.append((offset, offset + size, last))
         total = max(total, offset + size)
+    if verify.is_requested():
+        places = {b: range(start, start + b.size * b.stored_as.itemsize) for b, start in offsets.items()}
+        verify.verify(program, "the pass plan_arena", places)
     return offsets, total

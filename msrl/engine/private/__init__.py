@@ -1,0 +1,154 @@
+"""The one package that touches MindSpore's private interfaces. Its tests say when they move."""
+
+import contextlib
+import re
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mindspore
+from mindspore import JitConfig, Tensor, nn
+from mindspore._c_expression import TensorPy, dump_func_graph, set_cluster_exit_with_exception
+from mindspore.graph._parse import compile_config
+from mindspore.graph.api import _cell_graph_executor, _JitExecutor, _pynative_executor
+from mindspore.graph.jit_context import jit_context
+from mindspore.ops.operations._pyfunc_registry import get_pyfunc
+from mindspore.train.mind_ir_pb2 import ModelProto
+
+from msrl.engine.errors import NativeUnavailable
+from msrl.engine.private.corrections import Parsed, corrected
+
+# By default `total += r` in a graph overwrites the constant that `total` started from, so each call
+# begins where the last one ended.
+compile_config.JIT_ENABLE_AUGASSIGN_INPLACE = "0"
+# A graph's listing then gives the lines of source that each node came from.
+compile_config.DUMP_IR_CONFIG = compile_config.DUMP_IR_CONFIG or "LINE_LEVEL2"
+
+# Methods of Tensor without their Python wrappers, which every compiled call would pass a hundred times.
+address_of, strides_of, from_numpy = TensorPy._data_ptr, TensorPy.stride, TensorPy.from_numpy
+
+_PACKAGES = (str(Path(mindspore.__file__).parent), str(Path(__file__).parents[1]))  # no user's code is here
+_turn = threading.RLock()
+
+
+def taking_turns() -> contextlib.AbstractContextManager[Any]:
+    """MindSpore keeps the graph that it compiles or runs in globals, so only one thread may do either.
+
+    A running graph calls Python on a thread of MindSpore's, which must not wait for that graph to end.
+    """
+    is_called_by_a_graph = threading.current_thread().name.startswith("Dummy-")  # Python did not start it
+    return contextlib.nullcontext() if is_called_by_a_graph else _turn
+
+
+class Export(NamedTuple):
+    proto: Any  # MindIR
+    parameters: dict[str, Tensor]  # by name
+    parsed: Parsed
+    listing: Callable[[], str]  # the graph as text, with the source of each node; only while it is open
+
+
+def _mindir(cell: nn.Cell, graph_id: str) -> Any:
+    try:
+        return ModelProto.FromString(
+            _cell_graph_executor._get_func_graph_proto(cell, graph_id, "mind_ir", False, True)
+        )
+    except RuntimeError as error:
+        if "PyExecute" not in str(error):
+            raise
+        raise NativeUnavailable("MindSpore leaves a part of it to Python (PyExecute)") from error
+
+
+@contextlib.contextmanager
+def export(cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT") -> Iterator[Export]:
+    """The graph of `cell.construct`.
+
+    `mindspore.export` would copy every Parameter into the model, however large. "LAX" is the
+    syntax of the graph engine.
+    """
+    config, executor = JitConfig(jit_syntax_level=syntax).jit_config_dict, _cell_graph_executor
+    with taking_turns():
+        try:
+            with corrected() as parsed:
+                graph_id, _ = executor.compile(
+                    cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=config
+                )
+        except (TypeError, ValueError, RuntimeError) as error:
+            if "jit_syntax_level" not in str(error).lower():
+                raise
+            places = [x for x in re.findall(r"In file (.+?:\d+)", str(error)) if not x.startswith(_PACKAGES)]
+            where = f" at {places[-1]}" if places else ""
+            raise NativeUnavailable(
+                f"the code{where} has to run in Python, where no gradient passes"
+            ) from error
+        try:
+            yield Export(
+                _mindir(cell, graph_id),
+                executor._graph_executor.get_params(graph_id) | cell.parameters_dict(),
+                parsed,
+                lambda: dump_func_graph(executor._graph_executor.get_func_graph(graph_id)),
+            )
+        finally:
+            executor.del_net_res(cell, cell.compile_cache)
+
+
+def on_graph_engine(cell: nn.Cell, arguments: Sequence[Tensor]) -> tuple[Callable[..., Any], Parsed]:
+    """`cell.construct` as `mindspore.jit` would run it, but compiled now."""
+    config = JitConfig(jit_level="O0", jit_syntax_level="LAX", backend="", options="{}")  # `jit`'s defaults
+    executor = _JitExecutor(type(cell).construct, time.time_ns(), None, cell, config)
+    with taking_turns(), corrected() as parsed:
+        try:
+            executor.compile("construct", *arguments)
+        except Exception:
+            _pynative_executor.clear_res()
+            raise
+
+    def run(*arguments: Tensor) -> Any:
+        with taking_turns():
+            return executor(cell, *arguments)
+
+    return run, parsed
+
+
+def is_recording() -> bool:
+    """Whether MindSpore is recording eager operators, to differentiate or to trace them."""
+    if not _pynative_executor.requires_grad():
+        return bool(jit_context())
+    if any(
+        frame.f_globals.get("__name__", "").startswith("mindspore.")
+        for frame, _ in traceback.walk_stack(None)
+    ):
+        return True
+    reset_eager_mode()  # nothing of MindSpore's is under way: an exception has left the flag on
+    return False
+
+
+def reset_eager_mode() -> None:
+    """Eager mode keeps state from one gradient to the next.
+
+    After an exception it goes on recording. And the backward graph that it caches for one attention layer
+    can give wrong values for another.
+    """
+    _pynative_executor.clear_res()
+
+
+def members(cell: nn.Cell) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a Cell keeps its own Parameters and its children."""
+    return cell._params, cell._cells
+
+
+def host_function(function_id: int) -> Callable[..., Any]:
+    """The Python function of a PyFunc operator."""
+    return get_pyfunc(function_id)
+
+
+def finish_eager_work() -> None:
+    """Wait for eager operators, which run in the background and may still write a Parameter."""
+    _pynative_executor.sync()
+
+
+def mark_worker_failed() -> None:
+    """Leave the job without signing off, so that its scheduler ends the other workers."""
+    set_cluster_exit_with_exception()

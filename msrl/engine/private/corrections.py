@@ -1,0 +1,104 @@
+"""Makes a graph mean what its code means in eager Python, above all where it uses Parameters.
+
+MindSpore compiles indexing and a tensor's methods by calling Python functions of its own. While one of our
+graphs compiles, it finds corrected ones in their place, and our parser in the place of its own.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, ClassVar
+
+from mindspore import Tensor, nn, ops
+from mindspore.graph._parse import parser
+from mindspore.ops import tensor_method
+from mindspore.ops.composite.multitype_ops import _compile_utils
+
+from msrl.engine.errors import AmbiguousParameter
+from msrl.engine.private import indexing, rewrites
+from msrl.engine.private.optimizer import without_merged_reads
+
+_SOURCES: dict[tuple[str, CodeType], Any] = {}
+
+
+@dataclass
+class Parsed:
+    """What the parser met in one graph."""
+
+    cells: list[nn.Cell] = field(default_factory=list)  # whose methods are part of it
+    asks_for_mode: bool = False  # whether any code reads a Cell's `training`
+
+
+class _Parser(parser.Parser):
+    parsed: ClassVar[Parsed]
+    lines: list[str]
+    line_offset: int
+    col_offset: int
+
+    def __init__(self, function: Any, *others: Any) -> None:
+        super().__init__(function, *others)
+        self.owner = getattr(function, "__self__", None)
+
+    def parse(self) -> Any:
+        code = self.filename, self.fn.__code__  # equal code may come from two files
+        if code not in _SOURCES:  # MindSpore would read and tokenise a function anew for each call of it
+            _SOURCES[code] = super().parse(), (self.lines, self.line_offset, self.col_offset)
+        (tokens, tree), (self.lines, self.line_offset, self.col_offset) = _SOURCES[code]
+        if isinstance(self.owner, nn.Cell):
+            self.parsed.cells.append(self.owner)
+        self.parsed.asks_for_mode |= any("training" in line for line in self.lines)
+        try:
+            return tokens, rewrites.rewritten(self.fn, self.owner, tree)
+        except AmbiguousParameter as refusal:
+            rewrites.refusals.append(refusal)
+            return tokens, tree
+
+
+def _transposing(original: Callable[..., Any]) -> Callable[..., Any]:
+    """In eager mode `x.transpose(0, 1)` swaps two axes. A graph takes them for the new order of all."""
+
+    def transpose(x: Tensor, *axes: Any) -> Any:
+        return ops.swapaxes(x, axes[0], axes[1]) if len(axes) == 2 else original(x, *axes)
+
+    return transpose
+
+
+def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    yield parser, "Parser", _Parser
+    yield (
+        tensor_method,
+        "deprecated_tensor_transpose",
+        _transposing(tensor_method.deprecated_tensor_transpose),
+    )
+    for name, function in vars(_compile_utils).items():
+        if name in ("tensor_index_by_slice", "tensor_index_by_tuple"):
+            yield _compile_utils, name, indexing.reading(function)
+        elif name.startswith("tensor_setitem_by_"):
+            yield (
+                _compile_utils,
+                name,
+                (indexing.filling if "ellipsis" in name else indexing.writing)(function),
+            )
+
+
+_REPLACEMENTS = list(_replacements())
+
+
+@contextlib.contextmanager
+def corrected() -> Iterator[Parsed]:
+    """Other graphs, such as those of an ONNX export, find MindSpore as it was."""
+    originals = [(module, name, getattr(module, name)) for module, name, _ in _REPLACEMENTS]
+    for replacement in _REPLACEMENTS:
+        setattr(*replacement)
+    parsed = _Parser.parsed = Parsed()
+    rewrites.refusals.clear()
+    try:
+        with without_merged_reads():
+            yield parsed
+    finally:
+        del _Parser.parsed
+        for original in originals:
+            setattr(*original)
+        if rewrites.refusals:  # which also explains any error that MindSpore went on to
+            raise rewrites.refusals[0] from None

@@ -1,0 +1,31 @@
+"""What lowering leaves to the machine that will run the program."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msrl.engine.array import Array
+from msrl.engine.ir import Shape
+from msrl.engine.windows import Windows
+
+
+class Target(Protocol):
+    """A rule says which product it needs. The target emits kernels for it, over memory laid out its own way.
+
+    In a convolution, x is [N, G, C, *image], the weight [G, F, C, *size] and y [N, G, F, *count], for G
+    groups of C channels and F filters.
+    """
+
+    def order(self, shape: Shape) -> Sequence[int]:
+        """The axes of a new temporary, from the slowest to the fastest."""
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """[..., m, k] times [..., k, n], with the leading axes broadcast."""
+
+    def convolve(self, windows: Windows, x: Array, weight: Array) -> Array:
+        """y: the sum, over a group's channels and a window, of x times the weight."""
+
+    def convolve_for_weight(self, windows: Windows, x: Array, dy: Array) -> Array:
+        """The gradient of the weight."""
+
+    def convolve_for_input(self, windows: Windows, dy: Array, weight: Array) -> Array:
+        """The gradient of x."""

@@ -1,0 +1,137 @@
+"""What the analysis allows is true, element by element. And the verifier catches each broken rule."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from msrl.engine import analysis, passes
+from msrl.engine.errors import BrokenProgram
+from msrl.engine.ir import (
+    Apply,
+    Band,
+    Buffer,
+    Check,
+    If,
+    Kernel,
+    Literal,
+    Loop,
+    Program,
+    Repeat,
+    Role,
+    Store,
+    View,
+)
+from msrl.engine.verify import verify
+
+FLOAT, INT = np.dtype("float32"), np.dtype("int32")
+ZERO = Literal(0.0, FLOAT)
+
+
+@st.composite
+def accesses(draw, first=None):
+    shape = (first or draw(st.integers(1, 4)), *draw(st.lists(st.integers(1, 4), max_size=2)))
+    strides = tuple(draw(st.sampled_from([0, 1, 1, 2, 3, 4, 6, 8, 12, 16, -1, -4])) for _ in shape)
+    addresses = np.tensordot(strides, np.indices(shape), 1)
+    offset = draw(st.integers(0, 2)) - int(addresses.min())
+    return shape, strides, offset, addresses + offset
+
+
+@given(accesses(), st.integers(0, 1))
+@settings(max_examples=500, derandomize=True, deadline=None)
+def test_one_access(access, spare):
+    shape, strides, offset, addresses = access
+    view = View(Buffer(FLOAT, int(addresses.max()) + 1 + spare), strides, offset)
+    assert analysis.reach(view, shape) == (addresses.min(), addresses.max())
+    assert not analysis.is_one_to_one(view, shape) or len(np.unique(addresses)) == addresses.size
+    assert not analysis.covers(view, shape) or len(np.unique(addresses)) == view.buffer.size
+
+
+@given(accesses(first=4), accesses(first=4))
+@settings(max_examples=1000, derandomize=True, deadline=None)
+def test_parts_that_are_apart_share_no_element(first, second):
+    buffer = Buffer(FLOAT, 999)
+    kernels = [Kernel(shape, [Store(View(buffer, *place), ZERO)]) for shape, *place, _ in (first, second)]
+    halves = [{*first[3][part].flat, *second[3][part].flat} for part in (slice(2), slice(2, 4))]
+    assert not analysis.parts_are_apart(kernels, {buffer}, 2) or halves[0].isdisjoint(halves[1])
+
+
+A, B, INDEX = Buffer(FLOAT, 8), Buffer(FLOAT, 8), Buffer(INT, 8, Role.SHARED)
+STATE, FLAG = Buffer(FLOAT, 8, Role.STATE), View(Buffer(INT, 1, Role.STATE), ())
+
+
+def line(buffer, stride=1, offset=0):
+    return View(buffer, (stride,), offset)
+
+
+def copy(target, value, extent=8):
+    return Kernel((extent,), [Store(target, value)])
+
+
+def test_buffers_are_shared_only_if_the_read_comes_first():
+    fill, take = Store(line(B), ZERO), Store(line(B), line(A))
+    assert analysis.can_share(Kernel((8,), [take, fill]), A, B)
+    assert not analysis.can_share(Kernel((8,), [fill, take]), A, B)
+    assert not analysis.can_share(copy(line(B), line(A, -1, 7)), A, B)
+    assert not analysis.can_share(Kernel((8,), [Store(line(B), line(A), "add", ZERO)]), A, B)
+
+
+def gathered(bound):
+    return [Check(INDEX, bound, "Gather")] * bool(bound) + [
+        copy(line(A), View(STATE, (0,), 0, ((line(INDEX), 1),)))
+    ]
+
+
+def looping():
+    loop = Loop()
+    loop.body += [copy(line(STATE), line(A)), copy(line(B), ZERO), If(FLAG, [Repeat(loop)], [])]
+    return [copy(line(A), ZERO), loop]
+
+
+FILL, READ = copy(line(A), ZERO), copy(line(STATE), line(A))
+# A broken program, its nearest twin that is sound, and what the verifier says.
+RULES = [
+    ([copy(line(A, 1, 1), ZERO)], [FILL], "touches elements 1 to 8 of a buffer of 8"),
+    (gathered(9), gathered(8), "touches elements 0 to 8"),
+    (gathered(None), gathered(8), "an index that nothing has checked"),
+    (
+        [copy(line(A), ZERO, 7), READ],
+        [copy(line(A, 2), ZERO, 4), copy(line(A, 2, 1), ZERO, 4), READ],
+        "may not hold",
+    ),
+    ([If(FLAG, [FILL], []), READ], [If(FLAG, [FILL], [copy(line(A), ZERO)]), READ], "may not hold"),
+    (
+        [copy(line(STATE), line(STATE, -1, 7))],
+        [copy(line(STATE), Apply("neg", (line(STATE),), FLOAT))],
+        "another point",
+    ),
+    (
+        [copy(line(A, 0), line(STATE))],
+        [Kernel((8,), [Store(line(A, 0), line(STATE), "add", ZERO)])],
+        "another point",
+    ),
+    (
+        [Band(2, [FILL, copy(line(B), line(A, -1, 7))])],
+        [Band(2, [FILL, copy(line(B), line(A))])],
+        "another part",
+    ),
+]
+
+
+@pytest.mark.parametrize(("broken", "sound", "message"), RULES)
+def test_the_verifier_holds_each_rule(broken, sound, message):
+    verify(Program([], sound, ()), "lowering")
+    with pytest.raises(BrokenProgram, match=f"After lowering, statement .*{message}"):
+        verify(Program([], broken, ()), "lowering")
+
+
+def test_the_verifier_sees_a_temporary_that_is_overwritten_before_the_next_round():
+    verify(Program([], looping(), ()), "planning", {A: range(32), B: range(32, 64)})
+    with pytest.raises(BrokenProgram, match="may not hold"):
+        verify(Program([], looping(), ()), "planning", {A: range(32), B: range(16, 48)})
+
+
+def test_the_verifier_names_the_pass(monkeypatch):
+    monkeypatch.setattr(passes.fusion, "fuse", lambda program: program.body.reverse())
+    with pytest.raises(BrokenProgram, match=r"After the pass fuse, statement 0 \(a kernel over \[8\]\)"):
+        passes.optimize(Program([], [copy(line(A), ZERO), copy(line(STATE), line(A))], ()), 1)
