@@ -100,6 +100,10 @@ class Algorithm(Trainer):
         """Take in a step that the Commander has counted. Returns whether this call takes another."""
         raise NotImplementedError
 
+    def _batch(self, now: Fields) -> Fields:
+        """A batch for the learner, from what the buffer holds. `now` is the Commander's settings."""
+        raise UsageError(f"{type(self).__name__} has a loop of its own: check its methods with msrl.check.")
+
     def finish(self) -> Tensor:
         """Runs after the last step of a call. Returns the call's mean loss."""
         return self.mean_loss()

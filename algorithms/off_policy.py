@@ -118,11 +118,15 @@ class OffPolicyTrainer(Algorithm):
             ops.assign(self.updates_left, self.updates_left - 1)
         return self._collecting()
 
-    def _update(self) -> None:
-        now = self.msrl.actor.commander()
+    def _batch(self, now: Fields) -> Fields:
         batch = self.msrl.replay_buffer_sample()
         if self.prioritized:
             batch["weight"] = ops.pow(batch["weight"], now["beta"])
+        return batch
+
+    def _update(self) -> None:
+        now = self.msrl.actor.commander()
+        batch = self._batch(now)
         result = self.msrl.agent_learn(batch, now)
         if self.prioritized:
             self.msrl.buffer.update_priorities(batch["row"], result[1])

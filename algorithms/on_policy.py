@@ -139,7 +139,15 @@ class OnPolicyTrainer(Algorithm):
             ops.assign(self.epoch, self.epoch + 1)
         return self.epoch
 
+    def _batch(self, now: Fields) -> Fields:
+        rollout, rows = self.msrl.replay_buffer_sample(), self.msrl.buffer.all_rows[: self.batch_size]
+        return _with_targets(self.msrl.buffer.table.read(rows), self.estimate_advantages(rollout)[rows])
+
     def _update(self, batch: Fields, advantage: Tensor) -> None:
-        batch["advantage"], batch["return"] = advantage, advantage + batch["value"]
-        batch["weight"] = ops.ones(advantage.shape)
-        self.count_update(self.msrl.agent_learn(batch, self.msrl.actor.commander()))
+        self.count_update(self.msrl.agent_learn(_with_targets(batch, advantage), self.msrl.actor.commander()))
+
+
+def _with_targets(batch: Fields, advantage: Tensor) -> Fields:
+    batch["advantage"], batch["return"] = advantage, advantage + batch["value"]
+    batch["weight"] = ops.ones(advantage.shape)
+    return batch

@@ -46,6 +46,10 @@ def command(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete the run in the folder first.")
     ] = False,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Compare the first update with eager mode, and stop if they differ."),
+    ] = False,
     engine: options.Engine = None,
     device: options.Device = "CPU",
     device_id: options.DeviceId = None,
@@ -66,6 +70,7 @@ def command(
     env, device = canonical_id(env), device_name(device)
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
 
+    from msrl.agent.first_update import FirstUpdateCheck
     from msrl.agent.pacing import check_plan
     from msrl.blocks.cluster import failing_together
 
@@ -93,7 +98,11 @@ def command(
             print(f"{algo} has no recipe for {env}: starting from its default settings.")
         try:
             result = agent.train(
-                steps, target_return=target_return, eval_every=eval_every, save_every=save_every
+                steps,
+                [FirstUpdateCheck(agent.trainer)] if check else None,
+                target_return=target_return,
+                eval_every=eval_every,
+                save_every=save_every,
             )
         except (KeyboardInterrupt, SystemExit):
             saved = RunFolder(agent.path).checkpoints.newest(skip_parts=["buffer"])
