@@ -1,12 +1,15 @@
-"""examples/custom_algorithm.py: an algorithm from outside the package runs native and learns."""
+"""The examples: an algorithm from outside the package runs native and learns."""
 
 import importlib
 from pathlib import Path
 
+import mindspore as ms
 import numpy as np
+import pytest
+import scipy.special
 
 from msrl.blocks.state import named_state, write
-from msrl.engine.jit import compiled_methods
+from msrl.engine.jit import compiled_methods, jit
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -27,3 +30,20 @@ def test_it_counts_right_runs_native_and_learns(monkeypatch):
         scores.append(float(trainer.evaluate()))
     assert np.median(scores) > 150, scores  # a random policy lasts 22 steps
     assert [method.engine for method in compiled_methods(trainer)] == ["native", "native"]
+
+
+def test_tqcs_loss_and_gradient_are_the_papers(monkeypatch):
+    monkeypatch.setenv("MSRL_ENGINE", "native")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    rng = np.random.default_rng(0)
+    quantiles, targets = (2 * rng.standard_normal(n, "float32") for n in [(64, 2, 25), (64, 46)])
+    loss, gradient = loss_and_gradient(importlib.import_module("tqc").quantile_huber_loss, quantiles, targets)
+    errors = targets[:, None, None] - quantiles[..., None]
+    weights = abs(np.linspace(0.02, 0.98, 25)[:, None] - (errors < 0)) / errors.size
+    assert float(loss) == pytest.approx((weights * scipy.special.huber(1, errors)).sum(), rel=1e-4)
+    np.testing.assert_allclose(gradient.asnumpy(), -(weights * errors.clip(-1, 1)).sum(3), atol=1e-8)
+
+
+@jit
+def loss_and_gradient(loss, *arguments):
+    return ms.value_and_grad(loss)(*arguments)
