@@ -10,13 +10,14 @@ import contextlib
 import inspect
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mindspore import Parameter, Tensor, nn
 
 from msrl.engine.errors import AmbiguousParameter
+from msrl.engine.scope import Scope, is_users
 
 _VIEWS = {
     "T", "mT", "transpose", "permute", "swapaxes", "t", "reshape", "view", "flatten", "ravel", "squeeze",
@@ -38,45 +39,6 @@ class _Alias:
 _Names = dict[str, list[_Alias]]
 # The branches after which a value is a Parameter on one path and a tensor on the other, each with its name.
 Joins = list[tuple[ast.If | ast.IfExp, str]]
-
-
-def is_users(function: Any) -> bool:
-    """Whether it is a function with statements, from outside MindSpore."""
-    is_named = inspect.isfunction(function) and function.__name__ != "<lambda>"
-    return is_named and not str(function.__module__).startswith("mindspore.")
-
-
-@dataclass(frozen=True)
-class Scope:
-    """A function, and the object whose method it is, or None."""
-
-    function: Any
-    owner: Any
-
-    def line(self, line_in_function: int) -> int:
-        return int(self.function.__code__.co_firstlineno + line_in_function - 1)
-
-    def place(self, line_in_function: int) -> str:
-        return f"At {self.function.__code__.co_filename}:{self.line(line_in_function)}"
-
-    def object(self, node: ast.AST) -> Any:
-        """The object that a chain of attributes and constant subscripts names, or None."""
-        match node:
-            case ast.Name("self"):
-                return self.owner
-            case ast.Name(name) if name not in self.function.__code__.co_varnames:
-                return self.function.__globals__.get(name)
-            case ast.Attribute(base, name):
-                parent = self.object(base)
-                if isinstance(inspect.getattr_static(parent, name, None), property):
-                    return None  # reading it would run the user's code
-                return getattr(parent, name, None)
-            case ast.Subscript(base, ast.Constant(key)):
-                items = self.object(base)
-                if isinstance(items, list | tuple | nn.CellList | nn.SequentialCell):
-                    items = dict(enumerate(items))
-                return items.get(key) if isinstance(items, dict) else None
-        return None
 
 
 def examine(scope: Scope, tree: ast.AST) -> Joins:
@@ -257,13 +219,7 @@ class _Search:
                 )
             if sources and isinstance(old := self.scope.object(target), Parameter):
                 replaced.append(old)
-        return {
-            name: [
-                replace(x, written_at=statement.lineno) if any(x.parameter is old for old in replaced) else x
-                for x in found
-            ]
-            for name, found in names.items()
-        }
+        return _stale(names, statement.lineno, lambda x: any(x.parameter is old for old in replaced))
 
     def after_writes(self, statement: Any, names: _Names) -> _Names:
         if all(alias.is_whole for aliases in names.values() for alias in aliases):
@@ -272,15 +228,15 @@ class _Search:
         match statement:  # after `ops.assign(p, y)`, a copy of y is as good as a view
             case ast.Expr(ast.Call(ast.Attribute(_, "assign"), [_, ast.Name(name)])):
                 names = {other: aliases for other, aliases in names.items() if other != name}
-        return {
-            name: [
-                replace(x, written_at=statement.lineno)
-                if id(x.parameter) in written and not x.is_whole
-                else x
-                for x in aliases
-            ]
-            for name, aliases in names.items()
-        }
+        return _stale(names, statement.lineno, lambda x: id(x.parameter) in written and not x.is_whole)
+
+
+def _stale(names: _Names, line: int, is_hit: Callable[[_Alias], bool]) -> _Names:
+    """`names`, with a note of the line on each alias that its write has hit."""
+    return {
+        name: [replace(x, written_at=line) if is_hit(x) else x for x in aliases]
+        for name, aliases in names.items()
+    }
 
 
 def _bound(*trees: ast.AST) -> set[str]:

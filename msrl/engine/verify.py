@@ -6,7 +6,8 @@
 - **No race in a kernel.** A point touches no element that another point writes, but to combine into it.
 - **No race in a band.** A part touches no element that another part writes.
 
-It marks elements one by one, where the passes reason about strides. So it does not share their mistakes.
+It marks elements one by one, where the passes reason about strides. Of their analysis it shares only
+`reach` and `covers`.
 """
 
 import itertools

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from unittest import mock
 
+import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
@@ -54,6 +55,15 @@ def _tanh(primitive, x, usual=ops.Tanh.__call__):
     return usual(primitive, x.astype("float64")).astype(x.dtype)
 
 
+def _fails_in_mindspore_too(module, error):
+    """Whether MindSpore's own compiler gives the same error: loud, and no fault of the engine's."""
+    try:
+        ms.jit(inspect.unwrap(module.Case.run))(module.Case(), *module.ARGUMENTS)
+    except Exception as own:
+        return first_line(own) == first_line(error)
+    return False
+
+
 @mock.patch.object(ops.Tanh, "__call__", _tanh)
 @mock.patch.object(Tensor, "__getitem__", _read)
 @mock.patch.object(Parameter, "__setitem__", _write_in_place)
@@ -77,6 +87,8 @@ def attempt(program, folder, engine="native"):
             except Exception:
                 private.reset_eager_mode()
                 return Outcome("invalid", first_line(error))
+            if _fails_in_mindspore_too(module, error):
+                return Outcome("refused", first_line(error))
             return Outcome("wrong", f"{error!r:.300}")
     return Outcome("right")
 

@@ -9,6 +9,7 @@ from mindspore import Parameter, Tensor, ops
 from msrl.engine import aliases
 from msrl.engine.errors import AmbiguousParameter
 from msrl.engine.private.indexing import is_parameter, present
+from msrl.engine.scope import Scope, is_users
 
 refusals: list[AmbiguousParameter] = []  # of the graph that is being compiled
 
@@ -58,7 +59,7 @@ class _Writes(ast.NodeTransformer):
     Only the graph knows whether x is a tensor, a Parameter or a dict, so the test is compiled into it.
     """
 
-    def __init__(self, scope: aliases.Scope, tree: ast.AST) -> None:
+    def __init__(self, scope: Scope, tree: ast.AST) -> None:
         self.scope, self.nodes = scope, list(ast.walk(tree))
         self.loops = [node for node in self.nodes if isinstance(node, ast.While | ast.For)]
         self.statements = [node for node in self.nodes if isinstance(node, ast.Assign | ast.AugAssign)]
@@ -139,9 +140,9 @@ class _Writes(ast.NodeTransformer):
 
 def rewritten(function: Any, owner: Any, tree: ast.AST) -> ast.AST:
     """`tree` is the source of `function`, which is a method of `owner` unless that is None."""
-    if not aliases.is_users(function) or function.__module__.startswith(__package__):
+    if not is_users(function) or function.__module__.startswith(__package__):
         return tree
-    scope = aliases.Scope(function, owner)
+    scope = Scope(function, owner)
     joins = aliases.examine(scope, tree)
     stores = (node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store))
     augments = any(isinstance(node, ast.AugAssign) for node in ast.walk(tree))
