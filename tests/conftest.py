@@ -1,3 +1,28 @@
 import os
+import signal
+
+import pytest
 
 os.environ.setdefault("MSRL_VERIFY", "1")  # every program of every test, after each pass
+
+# A shell starts a background job with SIGINT ignored, and child processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def _default_signals():
+    """Whatever an earlier test, or MindSpore's runtime, has left."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@pytest.fixture
+def own_catalogue():
+    """Forgets the algorithms that a test registers."""
+    from msrl.agent import catalogue, recipes
+
+    saved = [(table, dict(table)) for table in (catalogue._registered, recipes.folders)]
+    yield
+    for table, before in saved:
+        table.clear()
+        table.update(before)
