@@ -1,10 +1,10 @@
-"""The callbacks that keep a run's folder: its metrics and its checkpoint sets.
+"""The callbacks that keep a run's folder: its metrics and its checkpoints.
 
     with RunFolder.create(path, ..., resume=True) as run:
         record = RunRecord(run, trainer)
         trainer.train(episodes, [EvaluateCallback(), MetricsCallback(record), SaveCallback(record)])
 
-They run after the other callbacks wherever they are listed, so a set holds all that its episode did.
+They run after the other callbacks wherever they are listed, so a checkpoint holds all that its episode did.
 """
 
 import contextlib
@@ -76,7 +76,7 @@ class MetricsCallback(_RunCallback):
 
 
 class SaveCallback(_RunCallback):
-    """Saves a set every `seconds`, at the end, and on Ctrl-C or SIGTERM; and a best set for a new best score.
+    """Saves a checkpoint every `seconds`, at the end, on Ctrl-C or SIGTERM, and for a new best score.
 
     The interval grows where saving would take over 3% of the time. `every_steps` replaces it with a fixed
     number of environment steps. A NaN raises DivergedError. After any error nothing is saved, since the state

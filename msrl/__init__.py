@@ -7,10 +7,14 @@ import importlib
 import os
 from typing import Any
 
+from msrl import former_names
+
 __version__ = "0.1.0"
 
 # MindSpore reads its log level once, when it is imported. At its default, a healthy run prints warnings.
 os.environ.setdefault("GLOG_v", "3")
+
+former_names.install()
 
 _HOMES = {
     "msrl.errors": ["MsrlError"],
@@ -35,7 +39,7 @@ _HOMES = {
         "TD3Agent",
     ],
     "msrl.agent.loading": ["load", "load_policy"],
-    "msrl.agent.evaluator": ["Evaluator"],
+    "msrl.agent.acting.evaluator": ["Evaluator"],
     "msrl.agent.catalogue": [
         "supported_algo",
         "supported_algo_list",

@@ -85,19 +85,19 @@ def outcome(folder: Path) -> dict[str, Any]:
     """All that a finished run must share with the unbroken one."""
     run = RunFolder.open(folder)
     found: dict[str, Any] = {}
-    for kind, sets in (("newest", run.checkpoints), ("best", run.best)):
-        newest = sets.newest()
+    for kind, checkpoints in (("newest", run.checkpoints), ("best", run.best)):
+        newest = checkpoints.newest()
         for file in sorted(newest.path.rglob("*")) if newest else ():
             if file.suffix in (".bin", ".ckpt"):
                 found[f"{kind} {file.name}"] = hashlib.sha256(file.read_bytes()).digest()
     with run.metrics_path.open(newline="") as text:
         found["metrics"] = [{**row, "seconds": None} for row in csv.DictReader(text)]
-    found["damaged sets"] = list(folder.glob("*/*-damaged"))
+    found["damaged checkpoints"] = list(folder.glob("*/*-damaged"))
     return found
 
 
 def drafts(folder: Path) -> set[Path]:
-    """The sets that are being written or removed."""
+    """The checkpoints that are being written or removed."""
     return set(folder.glob("*/.partial-*"))
 
 

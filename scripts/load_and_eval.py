@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msrl import MsrlError, algorithms
 from msrl.agent.device import select_device
-from msrl.agent.stored import find_set
+from msrl.agent.runs.stored import find_checkpoint
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--engine")
     arguments = parser.parse_args()
 
-    run, checkpoint = find_set(arguments.run.expanduser())
+    run, checkpoint = find_checkpoint(arguments.run.expanduser())
     select_device(arguments.device, arguments.device_id)
     trainer = algorithms.trainer_class(run.info["algorithm"]).build(
         run.info["environment"], run.settings(), seed=run.info["seed"], engine=arguments.engine

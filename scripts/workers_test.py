@@ -22,9 +22,9 @@ _SOLVED = 475
 _LEARNT = ("msrl.actor.policy.", "msrl.learner.")
 
 
-def newest_state(sets: Path) -> dict[str, bytes]:
+def newest_state(checkpoints: Path) -> dict[str, bytes]:
     """The weights, targets and optimiser moments that a worker saved last."""
-    folder = max(sets.iterdir())
+    folder = max(checkpoints.iterdir())
     state = {}
     with (folder / "state.bin").open("rb") as file:
         for key, entry in json.loads((folder / "manifest.json").read_bytes())["parts"]["state"].items():

@@ -1,6 +1,7 @@
 """The shape of the project: imports point one way, and a wheel claims the name `msrl` alone."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,8 @@ ROOT = Path(__file__).parent.parent
 FLOORS = ["cli", "agent", "algorithms", "trainer", "callbacks", "blocks", "engine", "errors"]
 
 
-def imported_floors(path):
+def imported(path):
+    """All that a file imports from msrl, inside functions and for type checking too."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         names = []
         if isinstance(node, ast.Import):
@@ -23,7 +25,11 @@ def imported_floors(path):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path}: a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
-        yield from (name.split(".")[1] for name in names if name.startswith("msrl."))
+        yield from (name for name in names if name.startswith("msrl."))
+
+
+def imported_floors(path):
+    return {name.split(".")[1] for name in imported(path)}
 
 
 @pytest.mark.parametrize("floor", FLOORS[:-1])
@@ -34,6 +40,26 @@ def test_a_floor_imports_only_from_below(floor):
     assert [
         (path.name, name) for path in sources for name in imported_floors(path) if name not in allowed
     ] == []
+
+
+@pytest.mark.parametrize("depth", [3, 4], ids=["rooms", "files"])
+def test_the_agent_has_no_circle_of_imports(depth):
+    files = {
+        path.relative_to(ROOT).with_suffix("").as_posix().removesuffix("/__init__").replace("/", "."): path
+        for path in (ROOT / "msrl" / "agent").rglob("*.py")
+    }
+    needs = {}
+    for module, path in files.items():
+        homes = [name if name in files else name.rpartition(".")[0] for name in imported(path)]
+        own, *others = [".".join(name.split(".")[:depth]) for name in (module, *homes) if name in files]
+        needs.setdefault(own, set()).update(set(others) - {own})
+    order = list(graphlib.TopologicalSorter(needs).static_order())  # raises at a circle, and names it
+    assert order.index("msrl.agent.player") < order.index("msrl.agent.agent")
+
+
+def test_the_product_has_no_mocks():
+    sources = [path for floor in FLOORS[:-1] for path in (ROOT / "msrl" / floor).resolve().rglob("*.py")]
+    assert [path.name for path in sources if "unittest" in path.read_text(encoding="utf-8")] == []
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from msrl import algorithms
-from msrl.agent import catalogue
 from msrl.agent.device import select_device
-from msrl.agent.doubts import doubts
-from msrl.agent.keeper import Metrics
-from msrl.agent.naming import Environment, default_folder
-from msrl.agent.pacing import Evaluation, Goal, check_plan
 from msrl.agent.player import PathLike, Player
-from msrl.agent.progress import Progress
-from msrl.agent.stored import as_path, find_set, same_source
-from msrl.agent.team import keeper_for
+from msrl.agent.recipes import recipe_file, title_of
+from msrl.agent.runs.distributed import manager_for
+from msrl.agent.runs.manager import Metrics
+from msrl.agent.runs.naming import Environment, default_folder
+from msrl.agent.runs.pacing import Evaluation, Goal, check_plan
+from msrl.agent.runs.progress import Progress
+from msrl.agent.runs.stored import as_path, find_checkpoint, same_source
+from msrl.agent.settings_warnings import settings_warnings
 from msrl.blocks import cluster
 from msrl.blocks.storage.network_file import LoadReport, load_model
 from msrl.blocks.storage.run_folder import RunFolder
@@ -91,7 +91,7 @@ class Agent(Player):
             "seed": seed,
             "extras": {"environment_title": environment.title, "models": roles},
         }
-        base: Any = catalogue.recipe_file(self.algorithm, environment.title) if recipe else None
+        base: Any = recipe_file(self.algorithm, environment.title) if recipe else None
         if path and resume and (path / "run.json").exists():
             stored = RunFolder.open(path)
             for key in ("algorithm", "environment"):  # a project's files may have moved with the run
@@ -106,9 +106,9 @@ class Agent(Player):
                 new = cluster.rank() or default_folder(self.algorithm, environment.title, seed, resume=False)
                 path = Path(cluster.share(str(new))).absolute()
             self._attach(trainer, environment, path, identity, save_buffer)
-            self._keeper.claim(resume, overwrite)
+            self._manager.claim(resume, overwrite)
             if resume:
-                self._keeper.read()
+                self._manager.read()
         except BaseException:
             trainer.close()
             raise
@@ -135,7 +135,7 @@ class Agent(Player):
     ) -> None:
         super().__init__(trainer, trainer.policy, environment, path)
         self.trainer, self.seed = trainer, trainer.seed
-        self._keeper = keeper_for(path, trainer, identity, save_buffer)
+        self._manager = manager_for(path, trainer, identity, save_buffer)
         self._best: Player | None = None
         self._warned: set[str] = set()
         self._closed = False
@@ -170,22 +170,22 @@ class Agent(Player):
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
             )
         if cluster.rank():
-            return TrainResult(self.path, **self._keeper.follow(listed))
+            return TrainResult(self.path, **self._manager.follow(listed))
         # Episodes in a host environment can cost as much as training does.
-        thrifty = eval_every is None and target_return is None and not self.trainer.msrl.env.compiled
+        skip_if_slow = eval_every is None and target_return is None and not self.trainer.msrl.env.compiled
 
-        with self._keeper.training() as record:
+        with self._manager.training() as record:
             self.trainer.stop_at(step)
-            title = f"{catalogue.title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
+            title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
             goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
             if goal.reason is None:
-                self._warn(doubts(self.settings, step))
-                evaluation = [Evaluation(record, every, total, thrifty)] if every else []
+                self._warn(settings_warnings(self.settings, step))
+                evaluation = [Evaluation(record, every, total, skip_if_slow)] if every else []
                 keeping = [
                     Metrics(record),
                     SaveCallback(record, every_steps=save_every),
                 ]
-                self._keeper.train([*evaluation, *listed, goal, *keeping, shown])
+                self._manager.train([*evaluation, *listed, goal, *keeping, shown])
             elif progress:
                 print(f"Nothing to train: the run in {self.path} is at step {record.steps:,}.", flush=True)
         result = TrainResult(
@@ -200,7 +200,7 @@ class Agent(Player):
             goal.reason or "callback",
             record.extras.get("evaluation", {}).get("steps"),
         )
-        self._keeper.announce({key: value for key, value in vars(result).items() if key != "path"})
+        self._manager.announce({key: value for key, value in vars(result).items() if key != "path"})
         return result
 
     def _warn(self, texts: dict[str, str]) -> None:
@@ -211,7 +211,7 @@ class Agent(Player):
     @property
     def best(self) -> Player:
         """The policy of the best evaluation, or the newest saved before any. The agent stays as it is."""
-        _, found = find_set(self.path, best=True)
+        _, found = find_checkpoint(self.path, best=True)
         if self._best is None or self._best.steps != found.extras["steps"]:
             policy = copy.deepcopy(self.policy)
             load_model(policy, found.network_file())
@@ -228,9 +228,9 @@ class Agent(Player):
         """Warm-start the policy from a `.ckpt` file, a run's folder or its `best/`. See `load_model`."""
         file = as_path(path, "path")
         if file.is_dir():
-            file = find_set(file)[1].network_file()
+            file = find_checkpoint(file)[1].network_file()
         report = load_model(self.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
-        self._keeper.weights_loaded()
+        self._manager.weights_loaded()
         return report
 
     def close(self) -> None:

@@ -4,53 +4,35 @@ import csv
 import importlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msrl import algorithms
+from msrl.agent.recipes import BUILT_IN, folders, recipe_file, recipes_of, spelling, title_of
 from msrl.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
     from msrl.agent.agent import Agent
 
-_RECIPES = Path(algorithms.__file__).with_name("recipes")
-_recipe_folders: dict[str, Path | None] = {name: _RECIPES / name.lower() for name in algorithms.NAMES}
 _registered: dict[str, type["Agent"]] = {}
 
 supported_algo_list: list[str]  # these two come from `__getattr__`, so that they follow registrations
 supported_env: list[str]
 
 
-def _find(name: Any, known: Iterable[str]) -> str | None:
-    return next((each for each in known if each.lower() == str(name).lower()), None)
-
-
-def _recipes(algorithm: str) -> dict[str, Path]:
-    folder = _recipe_folders.get(algorithm)
-    if folder is None:
-        return {}
-    files = sorted(file for file in folder.rglob("*.yaml") if not file.name.startswith("."))
-    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
-
-
-def title_of(name: str) -> str:
-    """An algorithm's or an environment's name without its file or module."""
-    return name.rpartition(":")[2]
-
-
 def algorithm_name(algo: str) -> str:
     """The catalogue's spelling of an algorithm's name."""
-    name = _find(algo, _recipe_folders) or ("PPO" if _find(algo, ["PPOF"]) else None)
+    name = spelling(algo, folders) or ("PPO" if spelling(algo, ["PPOF"]) else None)
     if name is None:
-        raise UsageError(f"There is no algorithm {algo!r}. {suggestion(str(algo), _recipe_folders)}")
+        raise UsageError(f"There is no algorithm {algo!r}. {suggestion(str(algo), folders)}")
     return name
 
 
 def environment_name(env_id: str) -> str:
     """The catalogue's spelling of the id of an environment that has a recipe."""
     known = env_supported()
-    if found := _find(env_id, known):
+    if found := spelling(env_id, known):
         return found
     # Another version of a task, or another of the spellings of an Atari game, is answered with ours.
     task = re.compile(r"^ale/|(noframeskip|deterministic)?(-v\d+)?$")
@@ -59,15 +41,9 @@ def environment_name(env_id: str) -> str:
     raise UsageError(f"There is no recipe for {env_id!r}. {advice}")
 
 
-def recipe_file(algorithm: str, env_id: str | None) -> Path | None:
-    recipes = _recipes(algorithm)
-    found = _find(env_id, recipes)
-    return recipes[found] if found else None
-
-
 def recipe_results() -> dict[tuple[str, str], dict[str, Any]]:
     """What the built-in recipes reached, by (algorithm, environment), for those that were run to the end."""
-    file = _RECIPES / "results.csv"
+    file = BUILT_IN / "results.csv"
     if not file.exists():
         return {}
     with file.open(encoding="utf-8", newline="") as text:
@@ -84,16 +60,16 @@ def recipe_results() -> dict[tuple[str, str], dict[str, Any]]:
 
 def env_supported(algo: str | None = None) -> list[str]:
     """The environments for which `algo`, or any algorithm, has a recipe."""
-    names = _recipe_folders if algo is None else [algorithm_name(algo)]
-    return sorted({env_id for name in names for env_id in _recipes(name)})
+    names = folders if algo is None else [algorithm_name(algo)]
+    return sorted({env_id for name in names for env_id in recipes_of(name)})
 
 
 def algo_supported(env_id: str | None = None) -> list[str]:
     """The algorithms that have a recipe for `env_id`, or all algorithms."""
     if env_id is None:
-        return list(_recipe_folders)
+        return list(folders)
     env_id = environment_name(env_id)
-    return [name for name in _recipe_folders if recipe_file(name, env_id)]
+    return [name for name in folders if recipe_file(name, env_id)]
 
 
 def is_supported(env_id: str | None = None, algo: str | None = None) -> bool:
@@ -102,7 +78,7 @@ def is_supported(env_id: str | None = None, algo: str | None = None) -> bool:
         raise UsageError("is_supported needs env_id, algo or both.")
     if algo is not None and algo not in supported_algo:
         return False
-    return env_id is None or _find(env_id, env_supported(algo)) is not None
+    return env_id is None or spelling(env_id, env_supported(algo)) is not None
 
 
 def agent_class(algo: str) -> type["Agent"]:
@@ -136,15 +112,15 @@ def register_algorithm(
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
         raise UsageError(f"An algorithm's name is a word of letters, digits, _ and -, unlike {name!r}.")
-    if _find(name, [*algorithms.NAMES, "PPOF"]):
+    if spelling(name, [*algorithms.NAMES, "PPOF"]):
         raise UsageError(f"{name} is built in. Give yours another name.")
     folder = None if recipes is None else Path(recipes).expanduser().absolute()
     if folder is not None and not folder.is_dir():
         raise UsageError(f"recipes should be a folder of <environment id>.yaml files, unlike {folder}.")
     agent = _new_agent_class(name, trainer)
-    if earlier := _find(name, _registered):
-        del _registered[earlier], _recipe_folders[earlier]
-    _registered[name], _recipe_folders[name] = agent, folder
+    if earlier := spelling(name, _registered):
+        del _registered[earlier], folders[earlier]
+    _registered[name], folders[name] = agent, folder
     return agent
 
 
@@ -157,13 +133,13 @@ class _AgentClasses(Mapping[str, type["Agent"]]):
         return agent_class(algo)
 
     def __contains__(self, algo: object) -> bool:
-        return _find(algo, [*_recipe_folders, "PPOF"]) is not None
+        return spelling(algo, [*folders, "PPOF"]) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_recipe_folders)
+        return iter(folders)
 
     def __len__(self) -> int:
-        return len(_recipe_folders)
+        return len(folders)
 
     def __repr__(self) -> str:
         return f"<Agent classes for {', '.join(self)}>"

@@ -6,9 +6,9 @@ from typing import Any
 
 from msrl.agent import catalogue
 from msrl.agent.agent import Agent
-from msrl.agent.naming import Environment
 from msrl.agent.player import PathLike, Player
-from msrl.agent.stored import as_path, environment_title, find_set
+from msrl.agent.runs.naming import Environment
+from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint
 from msrl.blocks.storage.network_file import load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -39,7 +39,7 @@ def load(
     identity = {key: run.info[key] for key in ("algorithm", "environment", "seed", "extras")}
     try:
         agent._attach(trainer, environment, run.path, identity, save_buffer)
-        agent._keeper.read()
+        agent._manager.read()
     except BaseException:
         trainer.close()
         raise
@@ -61,12 +61,12 @@ def load_policy(
     device: str = "CPU",
     device_id: int | None = None,
 ) -> Player:
-    """Only the policy of a run's folder, of its `best/`, or of one checkpoint set: no buffer, no workers.
+    """Only the policy of a run's folder, of its `best/`, or of one checkpoint: no buffer, no workers.
 
     Loading is strict but for `omit_keys` and `replace_prefix`; a warning lists what they left out.
     `cfg` changes where the policy plays: `env_kwargs`, by key, and `eval_max_steps`.
     """
-    run, found = find_set(as_path(path, "A run's folder"), best)
+    run, found = find_checkpoint(as_path(path, "A run's folder"), best)
     agent_class, environment = _what_it_needs(run, env, model)
     for key in (key for key in cfg or {} if key not in _PLAYING):
         raise UsageError(

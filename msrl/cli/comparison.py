@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from msrl.agent.statistics import STATISTICS
+from msrl.agent.acting.statistics import STATISTICS
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.cli.output import print_table, shell_path
 from msrl.cli.studies import groups_of

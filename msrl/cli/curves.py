@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from msrl.agent.statistics import half_width
+from msrl.agent.acting.statistics import half_width
 from msrl.blocks import extras
 from msrl.blocks.storage.disk import warn, writing
 from msrl.blocks.storage.metrics import read_metrics

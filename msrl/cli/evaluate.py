@@ -37,7 +37,7 @@ def command(
     json: options.Json = False,
 ) -> None:
     """Score runs in Gymnasium's own environment. Several play the same episodes, and seeds are summed up."""
-    from msrl.agent.stored import environment_title, same_source
+    from msrl.agent.runs.stored import environment_title, same_source
     from msrl.blocks.yaml_file import parse_assignments
     from msrl.cli import comparison, studies
 
@@ -49,7 +49,7 @@ def command(
         )
     cfg = parse_assignments(assignments or [])
 
-    from msrl.agent.evaluator import Evaluator, episode_seeds
+    from msrl.agent.acting.evaluator import Evaluator, episode_seeds
     from msrl.agent.loading import load_policy
 
     reports: list[dict[str, Any]] = []

@@ -13,9 +13,7 @@ _FORMATS = ("onnx", "mindir")
 
 
 def command(
-    run: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run's folder, RUN/best, or one checkpoint set.")
-    ],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, RUN/best, or one checkpoint.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Ends in .onnx or .mindir. [default: RUN/policy.onnx]")
     ] = None,
@@ -30,12 +28,12 @@ def command(
 
     Normalisation and action scaling are inside: observations go in, and greedy actions come out.
     """
-    from msrl.agent.stored import as_path, find_set
+    from msrl.agent.runs.stored import as_path, find_checkpoint
 
     suffix = f".{(file_format or 'onnx').lower()}"
     if suffix[1:] not in _FORMATS:
         raise UsageError(f"There is no format {file_format!r}. {suggestion(suffix[1:], _FORMATS)}")
-    folder, checkpoint = find_set(as_path(run, "RUN"), best)
+    folder, checkpoint = find_checkpoint(as_path(run, "RUN"), best)
     if out is None or out.is_dir():
         out = (out or folder.path) / f"policy{suffix}"
     elif not out.suffix:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from msrl.agent.catalogue import title_of
-from msrl.agent.stored import as_path, environment_title, find_set, same_source
-from msrl.blocks.storage.checkpoint_sets import CheckpointSet
+from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, same_source
+from msrl.blocks.storage.checkpoints import Checkpoint
 from msrl.blocks.storage.disk import CheckpointError, warn
 from msrl.blocks.storage.run_folder import RunFolder
 
@@ -46,17 +46,17 @@ def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
     return list(found.values())
 
 
-def find_policies(paths: Sequence[Path], best: bool) -> list[tuple[Path, tuple[RunFolder, CheckpointSet]]]:
-    """What `find_set` gives for each path. A folder of runs stands for those of them that have trained."""
+def find_policies(paths: Sequence[Path], best: bool) -> list[tuple[Path, tuple[RunFolder, Checkpoint]]]:
+    """What `find_checkpoint` gives for each path. A folder of runs stands for its trained ones."""
     found = []
     for path in _without_files(paths):
         folder = as_path(path, "RUN")
         inside = [run for run in _runs_under(folder) if run != folder]
         if not inside:
-            found.append((path, find_set(folder, best)))
+            found.append((path, find_checkpoint(folder, best)))
         for run in inside:
             try:
-                found.append((path / run.relative_to(folder), find_set(run, best)))
+                found.append((path / run.relative_to(folder), find_checkpoint(run, best)))
             except CheckpointError as error:
                 warn(f"Left out: {error}")
     if not found:

@@ -71,7 +71,7 @@ def command(
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
 
     from msrl.agent.first_update import FirstUpdateCheck
-    from msrl.agent.pacing import check_plan
+    from msrl.agent.runs.pacing import check_plan
     from msrl.blocks.cluster import failing_together
 
     check_plan(steps, target_return, eval_every, save_every)  # before --overwrite deletes anything

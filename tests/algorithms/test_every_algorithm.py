@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 from msrl import algorithms
 from msrl.blocks.envs.compiled import CompiledEnv
-from msrl.blocks.storage.checkpoint_sets import CheckpointSets
+from msrl.blocks.storage.checkpoints import CheckpointFolder
 from msrl.blocks.storage.run_record import load_state, state_parts
 
 GAMMA = 0.5
@@ -142,7 +142,7 @@ def rig_of(make_rig):
 
 
 def save(rig, folder):
-    return CheckpointSets(folder).save(
+    return CheckpointFolder(folder).save(
         1, rig.trainer.trainable_variables(), state_parts(rig.trainer, True), {}
     )
 

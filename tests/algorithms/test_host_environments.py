@@ -6,7 +6,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from mindspore import Tensor
 
-from msrl.blocks.storage.checkpoint_sets import CheckpointSets
+from msrl.blocks.storage.checkpoints import CheckpointFolder
 from msrl.blocks.storage.run_record import load_state, state_parts
 from msrl.engine.jit import compiled_methods
 
@@ -110,7 +110,7 @@ def test_training_goes_on_after_an_exception_in_the_middle_of_a_rollout(ppo, mon
 
 
 def test_going_back_to_a_checkpoint_drops_a_part_of_a_rollout(ppo, monkeypatch, tmp_path):
-    saved = CheckpointSets(tmp_path).save(0, {}, state_parts(ppo.start().trainer, False), {})
+    saved = CheckpointFolder(tmp_path).save(0, {}, state_parts(ppo.start().trainer, False), {})
     with monkeypatch.context() as patch, pytest.raises(Exception, match="the simulator is gone"):
         patch.setattr(Clock, "fuse", 6)
         ppo.run(40)
@@ -121,7 +121,7 @@ def test_going_back_to_a_checkpoint_drops_a_part_of_a_rollout(ppo, monkeypatch, 
 def test_after_a_resume_only_the_episodes_in_flight_start_over(dqn, tmp_path):
     dqn.start().run(45)
     before = dqn.learned()
-    saved = CheckpointSets(tmp_path).save(1, {}, state_parts(dqn.trainer, True), {})
+    saved = CheckpointFolder(tmp_path).save(1, {}, state_parts(dqn.trainer, True), {})
     load_state(dqn.start(1).trainer, saved)
     changed = {key for key, value in dqn.learned().items() if (value != before[key]).any()}
     running = {"statistics.running_return", "statistics.running_length"}

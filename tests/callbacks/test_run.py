@@ -1,4 +1,4 @@
-"""The run callbacks with the storage under them: checkpoint sets, best sets and metrics."""
+"""The run callbacks with the storage under them: checkpoints, best sets and metrics."""
 
 import errno
 import itertools

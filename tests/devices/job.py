@@ -80,7 +80,7 @@ def reopened(agent):
         named_state(agent.trainer).values(), state(fresh.trainer).values(), strict=True
     ):
         write(parameter, value)
-    fresh.trainer = fresh._keeper.trainer = agent.trainer
+    fresh.trainer = fresh._manager.trainer = agent.trainer
     return fresh
 
 

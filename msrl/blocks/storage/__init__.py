@@ -1,1 +1,1 @@
-"""What is kept on disk: networks, checkpoint sets, metrics and the run folder that holds them."""
+"""What is kept on disk: networks, checkpoints, metrics and the run folder that holds them."""

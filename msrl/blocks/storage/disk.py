@@ -12,7 +12,7 @@ from typing import Any
 
 from msrl.errors import MsrlError, UsageError
 
-#: The version of a run folder and its checkpoint sets. Raise it when an older release would misread them.
+#: The version of a run folder and its checkpoints. Raise it when an older release would misread them.
 FORMAT = 1
 
 

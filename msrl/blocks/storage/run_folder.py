@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msrl
-from msrl.blocks.storage.checkpoint_sets import CheckpointSet, CheckpointSets
+from msrl.blocks.storage.checkpoints import Checkpoint, CheckpointFolder
 from msrl.blocks.storage.disk import (
     FORMAT,
     CheckpointError,
@@ -46,8 +46,8 @@ class RunFolder:
         self.config_path = self.path / "config.yaml"
         self.metrics_path = self.path / "metrics.csv"
         self.tensorboard_path = self.path / "tensorboard"
-        self.checkpoints = CheckpointSets(self.path / "checkpoints")
-        self.best = CheckpointSets(self.path / "best")
+        self.checkpoints = CheckpointFolder(self.path / "checkpoints")
+        self.best = CheckpointFolder(self.path / "best")
         self.info: dict[str, Any] = {}
         self._info_path = self.path / "run.json"
         self._draft_path = partial_path(self._info_path)  # while it exists, _CONTENTS are litter of ours
@@ -155,7 +155,7 @@ class RunFolder:
         if self.best.path.exists() or (self.metrics_path.exists() and _has_rows(self.metrics_path)):
             return False
         try:
-            return not any(CheckpointSet(path).episode for path in self.checkpoints.path.glob("[0-9]*"))
+            return not any(Checkpoint(path).episode for path in self.checkpoints.path.glob("[0-9]*"))
         except DamagedError:
             return False
 

@@ -8,19 +8,19 @@ from typing import Any
 from mindspore import nn
 
 from msrl.blocks.state import named_state
-from msrl.blocks.storage.checkpoint_sets import CheckpointSet, Parts
+from msrl.blocks.storage.checkpoints import Checkpoint, Parts
 from msrl.blocks.storage.disk import DamagedError, warn
 from msrl.blocks.storage.metrics import MetricsLog
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
 
 _BUFFER_PREFIX = "msrl.buffer."
-_SETS_KEPT = 2
+_CHECKPOINTS_KEPT = 2
 COLUMNS = ("episode", "steps", "seconds", "loss", "return", "eval_return")
 
 
 def state_parts(trainer: nn.Cell, buffer: bool) -> Parts:
-    """All of a trainer's state, by the file of a set that holds it."""
+    """All of a trainer's state, by the file of a checkpoint that holds it."""
     state = named_state(trainer)
     parts = {"state": {key: value for key, value in state.items() if not key.startswith(_BUFFER_PREFIX)}}
     if buffer and len(parts["state"]) < len(state):
@@ -28,8 +28,8 @@ def state_parts(trainer: nn.Cell, buffer: bool) -> Parts:
     return parts
 
 
-def load_state(trainer: nn.Cell, checkpoint: CheckpointSet, *, buffer: bool = True) -> None:
-    """Put a trainer where a set was saved. It needs no lock; an evaluation passes `buffer=False`."""
+def load_state(trainer: nn.Cell, checkpoint: Checkpoint, *, buffer: bool = True) -> None:
+    """Put a trainer where a checkpoint was saved. It needs no lock; an evaluation passes `buffer=False`."""
     checkpoint.load(state_parts(trainer, buffer and "buffer" in checkpoint.parts))
     trainer.episodes_done = checkpoint.episode
     if hasattr(trainer, "state_loaded"):
@@ -37,10 +37,10 @@ def load_state(trainer: nn.Cell, checkpoint: CheckpointSet, *, buffer: bool = Tr
 
 
 class RunRecord:
-    """Joins a Trainer to a RunFolder, which it locks. Making one restores the newest intact set, if any.
+    """Joins a Trainer to a RunFolder, which it locks. Making one restores the newest intact checkpoint.
 
-    The folder is then as it was when that set was saved: later metrics are cut, and later best sets retired.
-    `columns` are metrics beyond COLUMNS. `extras` is JSON of the caller's, saved with each set and restored.
+    The folder is then as it was when that was saved: later metrics are cut, and later best ones retired.
+    `columns` are metrics beyond COLUMNS. `extras` is JSON of the caller's, kept with each checkpoint.
     """
 
     def __init__(
@@ -66,15 +66,15 @@ class RunRecord:
             saved.get("metrics"),
             ["eval_return"],
         )
-        self._retire_later_sets()
+        self._retire_later_checkpoints()
 
-    def _restore(self, checkpoint: CheckpointSet) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
         load_state(self.trainer, checkpoint)
 
     def _moment(self) -> tuple[int, str | None, str]:
         return self.episode, self._best, json.dumps(self.extras)
 
-    def _retire_later_sets(self) -> None:
+    def _retire_later_checkpoints(self) -> None:
         checkpoints, best = self.run.checkpoints, self.run.best
         for name in checkpoints.names():
             if self.restored and int(name) > int(self.restored.path.name):
@@ -96,7 +96,7 @@ class RunRecord:
         self._prune_best()
 
     def save(self) -> None:
-        """Add a checkpoint set, unless the newest is up to date, and only then remove the oldest."""
+        """Add a checkpoint, unless the newest is up to date, and only then remove the oldest."""
         if self._saved == self._moment():
             return
         self._check_locked()
@@ -108,18 +108,18 @@ class RunRecord:
             "metrics": self.metrics.sync(),
             "extras": self.extras,
         }
-        sets, parts = self.run.checkpoints, state_parts(self.trainer, self.save_buffer)
-        sets.save(self.episode, self.trainer.trainable_variables(), parts, extras)
+        checkpoints, parts = self.run.checkpoints, state_parts(self.trainer, self.save_buffer)
+        checkpoints.save(self.episode, self.trainer.trainable_variables(), parts, extras)
         self._saved = self._moment()
-        sets.remove(sets.names()[:-_SETS_KEPT])
+        checkpoints.remove(checkpoints.names()[:-_CHECKPOINTS_KEPT])
         self._prune_best()
 
     def _prune_best(self) -> None:
-        """Keep the best set of now, and that of every checkpoint that a resume could go back to."""
+        """Keep the best checkpoint of now, and that of every checkpoint that a resume could go back to."""
         needed = {self._best}
         for name in self.run.checkpoints.names():
             try:
-                needed.add(CheckpointSet(self.run.checkpoints.path / name).extras["best"])
+                needed.add(Checkpoint(self.run.checkpoints.path / name).extras["best"])
             except DamagedError:
                 continue  # no resume goes back to it
         self.run.best.remove([name for name in self.run.best.names() if name not in needed])

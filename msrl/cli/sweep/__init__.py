@@ -123,7 +123,7 @@ def command(
             folder.open(request.identity())
         else:
             folder.create(request.identity(), request.plan(try_building=address is None), overwrite)
-        if folder.race.due():
+        if folder.halving.due():
             _run(folder, resources, engine)
         summary = report.write(folder)
     if json:

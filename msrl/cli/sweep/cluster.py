@@ -17,11 +17,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
-from msrl.cli.sweep import janitor
+from msrl.cli.sweep import watchdog
 from msrl.errors import UsageError
 
 _SWITCHES = {
@@ -77,7 +76,7 @@ def connected(resources: Resources) -> Iterator[Path]:
     earlier = set(ours.children(recursive=True))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     with (
-        mock.patch.dict(os.environ, _SWITCHES),
+        _switches_set(),
         # Not $TMPDIR: Ray's sockets go here, and their paths may have about 100 bytes.
         tempfile.TemporaryDirectory(
             prefix="msrl-", dir=os.environ.get("RAY_TMPDIR", "/tmp"), ignore_cleanup_errors=True
@@ -96,7 +95,7 @@ def connected(resources: Resources) -> Iterator[Path]:
                 _join(ray, resources.address, options)
             signal.signal(signal.SIGINT, handlers[signal.SIGINT])  # a graph call may have taken it
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            with janitor.on_guard(set(ours.children(recursive=True)) - earlier, scratch):
+            with watchdog.watching(set(ours.children(recursive=True)) - earlier, scratch):
                 yield Path(scratch)
         finally:
             for number in handlers:  # a second Ctrl-C must not cut the clearing up short
@@ -105,7 +104,7 @@ def connected(resources: Resources) -> Iterator[Path]:
             try:
                 ray.shutdown()
             finally:
-                janitor.end(started)
+                watchdog.end(started)
                 psutil.wait_procs(started, timeout=1)
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
@@ -113,14 +112,10 @@ def connected(resources: Resources) -> Iterator[Path]:
 
 def _start(ray: Any, resources: Resources, scratch: str, options: dict[str, Any]) -> None:
     from ray._private import ray_constants
-    from ray._private.node import Node
 
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise UsageError("Ray was imported before the sweep could keep it to 127.0.0.1. Use a new process.")
-    # Even with the dashboard and usage statistics off, Ray starts its API server, which asks the metadata
-    # servers of three clouds where it is. It has no switch, and nothing here needs it or the autoscaler.
-    # If Ray renames these methods, this raises before anything has started.
-    with mock.patch.object(Node, "start_api_server"), mock.patch.object(Node, "start_monitor"):
+    with _without_api_server_and_autoscaler():
         ray.init(
             address="local",  # whatever $RAY_ADDRESS says
             _node_ip_address="127.0.0.1",
@@ -132,6 +127,35 @@ def _start(ray: Any, resources: Resources, scratch: str, options: dict[str, Any]
             _temp_dir=scratch,
             **options,
         )
+
+
+@contextlib.contextmanager
+def _switches_set() -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(_SWITCHES)
+    try:
+        yield
+    finally:
+        os.environ.clear()  # Ray sets variables of its own, too
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _without_api_server_and_autoscaler() -> Iterator[None]:
+    """Even with the dashboard and usage statistics off, Ray starts its API server, which asks the metadata
+    servers of three clouds where it is. It has no switch, and nothing here needs it or the autoscaler.
+    """
+    from ray._private.node import Node
+
+    # If Ray renames these methods, this raises before anything has started.
+    starters = {name: getattr(Node, name) for name in ("start_api_server", "start_monitor")}
+    try:
+        for name in starters:
+            setattr(Node, name, lambda *_, **__: None)
+        yield
+    finally:
+        for name, starter in starters.items():
+            setattr(Node, name, starter)
 
 
 def _usable_cores() -> int | None:

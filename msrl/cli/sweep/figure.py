@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from msrl.agent.acting.statistics import half_width
 from msrl.agent.catalogue import title_of
-from msrl.agent.statistics import half_width
 from msrl.blocks.storage.disk import writing
 from msrl.cli.curves import Curve, _draw, _literal
-from msrl.cli.sweep.race import Race, Standing
+from msrl.cli.sweep.halving import Standing, SuccessiveHalving
 
 _CURVES, _ROWS = 4, 20
 
 
-def draw(race: Race, standings: list[Standing], labels: list[str], file: Path) -> None:
-    plan = race.plan
+def draw(halving: SuccessiveHalving, standings: list[Standing], labels: list[str], file: Path) -> None:
+    plan = halving.plan
     scored = [(each, text) for each, text in zip(standings, labels, strict=True) if each.status != "failed"]
     shown = [(each, textwrap.fill(_literal(text), 50)) for each, text in scored[:_ROWS]]
     lines = max(text.count("\n") + 1 for _, text in shown)
@@ -27,22 +27,22 @@ def draw(race: Race, standings: list[Standing], labels: list[str], file: Path) -
     curves, scores = figure.subplots(1, 2, width_ratios=[3, 2])
     titles = (title_of(name) for name in (plan.algorithm, plan.environment))
     figure.suptitle(_literal(f"{' on '.join(titles)}, {len(plan.seeds)} seed{'s' * (len(plan.seeds) > 1)}"))
-    _draw_curves(curves, race, [each for each, _ in scored])
-    _draw_scores(scores, race, shown)
+    _draw_curves(curves, halving, [each for each, _ in scored])
+    _draw_scores(scores, halving, shown)
     if len(scored) > _ROWS:
         scores.set_title(f"The best {_ROWS} of {len(standings)}", fontsize="medium")
     with writing(file):
         figure.savefig(file)
 
 
-def _draw_curves(axes: Any, race: Race, standings: list[Standing]) -> None:
-    every = [np.array(race.curves(index, length)) for index, length, _ in standings]
+def _draw_curves(axes: Any, halving: SuccessiveHalving, standings: list[Standing]) -> None:
+    every = [np.array(halving.curves(index, length)) for index, length, _ in standings]
     extent = min(map(np.min, every)), max(map(np.max, every))
     curves = []
     for rank, ((index, length, status), returns) in enumerate(zip(standings, every, strict=True)):
-        steps, mean = np.array(race.plan.marks[:length]), returns.mean(axis=0)
+        steps, mean = np.array(halving.plan.marks[:length]), returns.mean(axis=0)
         if rank < _CURVES:
-            curves.append(Curve(race.plan.environment, f"#{index}", [], steps, mean, None, extent))
+            curves.append(Curve(halving.plan.environment, f"#{index}", [], steps, mean, None, extent))
             # The intervals are in the other panel: with few seeds, they would cover this one.
             low, high = returns.min(axis=0), returns.max(axis=0)
             axes.fill_between(steps, low, high, color=_colour(rank), alpha=0.15, linewidth=0)
@@ -54,22 +54,24 @@ def _draw_curves(axes: Any, race: Race, standings: list[Standing]) -> None:
     axes.set(xlabel="Environment steps (x: stopped there)", ylabel="Evaluation: mean and range of the seeds")
 
 
-def _draw_scores(axes: Any, race: Race, shown: list[tuple[Standing, str]]) -> None:
+def _draw_scores(axes: Any, halving: SuccessiveHalving, shown: list[tuple[Standing, str]]) -> None:
     ticks = []
     for rank, ((index, length, status), text) in enumerate(shown):
-        scores, colour = race.scores(index, length), _colour(rank)
+        scores, colour = halving.scores(index, length), _colour(rank)
         half = half_width(scores) if len(scores) > 1 else None
         face = colour if status == "finished" else "white"
         axes.errorbar(
             np.mean(scores), rank, xerr=half, fmt="o", color=colour, markerfacecolor=face, capsize=3
         )
         axes.plot(scores, [rank] * len(scores), "|", color="black", alpha=0.5, markersize=9)
-        ticks.append(text if status == "finished" else f"{text}\nstopped at {race.plan.marks[length - 1]:,}")
+        ticks.append(
+            text if status == "finished" else f"{text}\nstopped at {halving.plan.marks[length - 1]:,}"
+        )
         if rank and length != shown[rank - 1][0].length:  # scores compare only within a round
             axes.axhline(rank - 0.5, color="0.6", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(shown)), ticks, fontsize="x-small")
     axes.set_ylim(len(shown) - 0.5, -0.5)
-    what = "Last evaluation" if race.plan.score == "last" else "Mean evaluation"
+    what = "Last evaluation" if halving.plan.score == "last" else "Mean evaluation"
     axes.set_xlabel(f"{what}: mean, 95% interval, | a seed")
     axes.grid(axis="x", alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

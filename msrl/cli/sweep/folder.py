@@ -8,7 +8,7 @@ from typing import Any
 
 import msrl
 from msrl.blocks.storage.disk import DamagedError, delete, lock_folder, read_versioned, replace_text, writing
-from msrl.cli.sweep.race import Plan, Race
+from msrl.cli.sweep.halving import Plan, SuccessiveHalving
 from msrl.errors import UsageError
 
 #: Raise it when an older release would misread sweep.json or scores.json.
@@ -17,9 +17,9 @@ _CONTENTS = ("scores.json", "results.csv", "best.yaml", "sweep.png", "runs")
 
 
 class SweepFolder:
-    """`create` and `open` take the lock, and set `race`. Only the process that has the lock writes here."""
+    """`create` and `open` take the lock, and set `halving`. Only the lock's holder writes here."""
 
-    race: Race
+    halving: SuccessiveHalving
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
@@ -59,14 +59,14 @@ class SweepFolder:
                 delete(self.path / name)
         content = {"msrl": msrl.__version__, "request": request, "plan": dataclasses.asdict(plan)}
         replace_text(self.plan_file, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
-        self.race = Race(plan)
+        self.halving = SuccessiveHalving(plan)
 
     def open(self, request: dict[str, Any]) -> None:
         """The stored plan holds, even if a recipe or a default has changed since."""
         self._take()
         stored = read_versioned(self.plan_file, FORMAT)
         try:
-            self.race, asked = Race(Plan(**stored["plan"])), dict(stored["request"])
+            self.halving, asked = SuccessiveHalving(Plan(**stored["plan"])), dict(stored["request"])
         except (KeyError, TypeError, ValueError) as error:
             raise DamagedError(f"{self.plan_file} is damaged: {error!r}.") from None
         if clashes := list(_differences(asked, json.loads(json.dumps(request)))):
@@ -78,22 +78,22 @@ class SweepFolder:
             try:
                 scores = read_versioned(self._scores_file, FORMAT)
                 for run in scores["runs"]:
-                    self.race.returns[run["configuration"], run["seed"]] = list(map(float, run["returns"]))
-                self.race.failures = {each["configuration"]: each["error"] for each in scores["failures"]}
+                    self.halving.returns[run["configuration"], run["seed"]] = list(map(float, run["returns"]))
+                self.halving.failures = {each["configuration"]: each["error"] for each in scores["failures"]}
             except (DamagedError, KeyError, TypeError, ValueError) as error:
                 raise DamagedError(
                     f"{self._scores_file} is damaged. Delete it and resume: the runs have the scores too."
                 ) from error
 
     def save_scores(self) -> None:
-        race = self.race
+        halving = self.halving
         content = {
             "format": FORMAT,
-            "steps": race.plan.marks,
+            "steps": halving.plan.marks,
             "runs": [
-                {"configuration": c, "seed": s, "returns": r} for (c, s), r in sorted(race.returns.items())
+                {"configuration": c, "seed": s, "returns": r} for (c, s), r in sorted(halving.returns.items())
             ],
-            "failures": [{"configuration": c, "error": text} for c, text in sorted(race.failures.items())],
+            "failures": [{"configuration": c, "error": text} for c, text in sorted(halving.failures.items())],
         }
         replace_text(self._scores_file, json.dumps(content) + "\n")
 

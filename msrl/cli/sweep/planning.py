@@ -11,7 +11,7 @@ import pydantic
 from msrl import algorithms
 from msrl.agent import catalogue
 from msrl.blocks.yaml_file import Layer
-from msrl.cli.sweep.race import EVALUATIONS, MOST_ROUNDS, SCORES, Plan
+from msrl.cli.sweep.halving import EVALUATIONS, MOST_ROUNDS, SCORES, Plan
 from msrl.cli.sweep.space import Dimension, Space, layer_of, points
 from msrl.errors import UsageError, suggestion
 

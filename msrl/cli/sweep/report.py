@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from msrl.agent.acting.statistics import half_width
 from msrl.agent.catalogue import title_of
-from msrl.agent.statistics import half_width
 from msrl.blocks.storage.disk import replace_text
 from msrl.blocks.yaml_file import to_yaml
 from msrl.cli.output import print_table, shell_path
 from msrl.cli.sweep.folder import SweepFolder
-from msrl.cli.sweep.race import Race, Standing
+from msrl.cli.sweep.halving import Standing, SuccessiveHalving
 from msrl.errors import UsageError
 
 _SHOWN_ROWS = 30
@@ -38,17 +38,17 @@ def _interval(values: Any) -> list[float] | None:
 
 
 def _row(folder: SweepFolder, standing: Standing) -> dict[str, Any]:
-    race, (index, length, status) = folder.race, standing
-    scores = [] if status == "failed" else race.scores(index, length)
+    halving, (index, length, status) = folder.halving, standing
+    scores = [] if status == "failed" else halving.scores(index, length)
     return {
         "id": index,
         "status": status,
-        "steps": race.plan.marks[length - 1] if scores else None,
+        "steps": halving.plan.marks[length - 1] if scores else None,
         "mean": float(np.mean(scores)) if scores else None,
         "ci95": _interval(scores),
         "scores": scores,
-        "settings": race.plan.configurations[index]["varied"],
-        "error": race.failures[index] if status == "failed" else None,
+        "settings": halving.plan.configurations[index]["varied"],
+        "error": halving.failures[index] if status == "failed" else None,
         "path": folder.run_path(index),
     }
 
@@ -64,13 +64,13 @@ def write(folder: SweepFolder) -> dict[str, Any]:
     """Write the files of a sweep that is over, and return what `--json` prints."""
     from msrl.cli.sweep.figure import draw
 
-    race, plan, standings = folder.race, folder.race.plan, folder.race.standings()
+    halving, plan, standings = folder.halving, folder.halving.plan, folder.halving.standings()
     rows = [_row(folder, standing) for standing in standings]
     if rows[0]["status"] != "finished":
         latest = max((each for each in standings if each.status == "failed"), key=lambda each: each.length)
-        reason = race.failures[latest.configuration]
+        reason = halving.failures[latest.configuration]
         for each in (each for each in standings if each.status == "failed" and each.length == latest.length):
-            del race.failures[each.configuration]
+            del halving.failures[each.configuration]
         folder.save_scores()
         raise UsageError(
             f"Every configuration that was still running failed. #{latest.configuration}: {reason} "
@@ -90,9 +90,9 @@ def write(folder: SweepFolder) -> dict[str, Any]:
         "configurations": rows,
     }
     replace_text(folder.path / "results.csv", _csv(rows, plan.seeds))
-    replace_text(folder.path / "best.yaml", _recipe(race, rows[0]))
+    replace_text(folder.path / "best.yaml", _recipe(halving, rows[0]))
     labels = [label(row["id"], row["settings"]) for row in rows]
-    draw(race, standings, labels, folder.path / "sweep.png")
+    draw(halving, standings, labels, folder.path / "sweep.png")
     return summary
 
 
@@ -108,9 +108,9 @@ def _csv(rows: list[dict[str, Any]], seeds: list[int]) -> str:
     return text.getvalue()
 
 
-def _recipe(race: Race, best: dict[str, Any]) -> str:
+def _recipe(halving: SuccessiveHalving, best: dict[str, Any]) -> str:
     """Every setting, so that it gives the same run whatever becomes of the defaults."""
-    plan = race.plan
+    plan = halving.plan
     settings = plan.configurations[best["id"]]["settings"]
     varied = {key: settings[key] for key in (name.partition(".")[0] for name in best["settings"])}
     titles = " on ".join(title_of(name) for name in (plan.algorithm, plan.environment))

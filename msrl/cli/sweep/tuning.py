@@ -1,4 +1,4 @@
-"""The race on Ray Tune: a Searcher hands out the runs that are due, and workers are used again."""
+"""Successive halving on Ray Tune: a Searcher hands out the runs that are due, and workers are used again."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from ray import tune
 from msrl.blocks.storage.disk import replace_text, writing
 from msrl.cli.sweep.cluster import Resources
 from msrl.cli.sweep.folder import SweepFolder
-from msrl.cli.sweep.race import Job
+from msrl.cli.sweep.halving import Job
 from msrl.cli.sweep.report import label
 from msrl.cli.sweep.trial import run_trial
 from msrl.errors import MsrlError, UsageError
@@ -36,11 +36,11 @@ class _Run(tune.Trainable):
 class _Rounds(tune.search.Searcher):
     def __init__(self, folder: SweepFolder, resources: Resources, engine: str) -> None:
         super().__init__()
-        self.folder, self.race, self.resources, self.engine = folder, folder.race, resources, engine
+        self.folder, self.halving, self.resources, self.engine = folder, folder.halving, resources, engine
         self.allowance = 0  # the runs that may yet go to the present workers
         self.obstacle: str | None = None
         self._given: dict[str, Job] = {}
-        self._due = self.race.due()
+        self._due = self.halving.due()
         self._round = 0
         self._warned: set[str] = set()
 
@@ -52,7 +52,7 @@ class _Rounds(tune.search.Searcher):
         job = None if self.obstacle or not self.allowance else next(waiting, None)
         if job is None:
             return None if self._given else self.FINISHED
-        plan = self.race.plan
+        plan = self.halving.plan
         if job.length != self._round:
             self._round = job.length
             left = len({each.configuration for each in self._due})
@@ -90,12 +90,12 @@ class _Rounds(tune.search.Searcher):
             self._record(job, {"error": _DIED} if error else json.loads(result["outcome"]))
         except MsrlError as problem:  # Tune would wrap it in a traceback of its own
             self.obstacle = str(problem)
-        self._due = self.race.due()
+        self._due = self.halving.due()
         if self._due and self._due[0].length != self._round:
             self.allowance = 0  # Tune would run the whole next round on the one worker that it has kept
 
     def _record(self, job: Job, outcome: dict[str, Any]) -> None:
-        race, (index, seed, _) = self.race, job
+        halving, (index, seed, _) = self.halving, job
         for text in outcome.get("warnings", ()):
             if text not in self._warned:
                 self._warned.add(text)
@@ -103,8 +103,8 @@ class _Rounds(tune.search.Searcher):
         if "obstacle" in outcome:
             raise UsageError(outcome["obstacle"])
         if "returns" in outcome:
-            returns = race.returns[index, seed] = outcome["returns"]
-            said = f"{returns[-1] if race.plan.score == 'last' else fmean(returns):,.2f}"
+            returns = halving.returns[index, seed] = outcome["returns"]
+            said = f"{returns[-1] if halving.plan.score == 'last' else fmean(returns):,.2f}"
         else:
             said = outcome["error"]
             if "traceback" in outcome:
@@ -113,10 +113,12 @@ class _Rounds(tune.search.Searcher):
                     file.parent.mkdir(parents=True, exist_ok=True)
                 replace_text(file, outcome["traceback"])
                 said += f" (see {file})"
-            race.failures.setdefault(index, f"Seed {seed}: {said}")
+            halving.failures.setdefault(index, f"Seed {seed}: {said}")
             said = f"failed. {said}"
         self.folder.save_scores()
-        print(f"  {label(index, race.plan.configurations[index]['varied'])}, seed {seed}: {said}", flush=True)
+        print(
+            f"  {label(index, halving.plan.configurations[index]['varied'])}, seed {seed}: {said}", flush=True
+        )
 
 
 def tune_sweep(folder: SweepFolder, resources: Resources, engine: str, scratch: Path) -> None:
@@ -132,7 +134,7 @@ def tune_sweep(folder: SweepFolder, resources: Resources, engine: str, scratch: 
     # queue, so that its autoscaler can answer.
     queue = 2 * slots if resources.address is None else resources.jobs or max(2 * slots, 200)
     searcher = _Rounds(folder, resources, engine)
-    while folder.race.due():
+    while folder.halving.due():
         searcher.allowance = _RUNS_A_WORKER * max(min(_slots(needs), queue), 1)
         tune.run(
             _Run,

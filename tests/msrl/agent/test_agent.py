@@ -17,6 +17,8 @@ from msrl.blocks.storage.run_folder import RunFolder, RunLockedError
 from msrl.callbacks import Callback
 from msrl.callbacks.loss import DivergedError
 
+FAR = 20_000  # steps that a test does not reach, unless it fails
+
 
 class After(Callback):
     """Calls `act(params)` after the third episode."""
@@ -46,11 +48,20 @@ def assert_rows_whole(agent):
 
 
 @pytest.fixture(scope="module")
-def spare(tmp_path_factory, small):
-    """Each test trains it on from wherever it is."""
-    cfg = {**small, "total_steps": 10**6}
-    agent = msrl.DQNAgent("CartPole-v1", exp_name=tmp_path_factory.mktemp("spare"), cfg=cfg)
+def begun(tmp_path_factory, small):
+    cfg = {**small, "total_steps": FAR}
+    agent = msrl.DQNAgent("CartPole-v1", exp_name=tmp_path_factory.mktemp("begun"), cfg=cfg)
     agent.train(300, progress=False)
+    return agent
+
+
+@pytest.fixture
+def spare(begun, tmp_path):
+    """A new agent on its own copy of a short run. It borrows a compiled trainer, and restores all of it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(msrl.DQNAgent, "_build", lambda *_: begun.trainer)
+        agent = msrl.load(shutil.copytree(begun.path, tmp_path / "spare"))
+    agent.train(agent.steps + 1, eval_every=0, progress=False)
     return agent
 
 
@@ -115,7 +126,7 @@ def test_a_checkpoint_goes_from_one_engine_to_the_other_and_ctrl_c_saves_on_the_
 def test_a_signal_saves_and_the_agent_goes_on(spare, number, error):
     episodes = spare.trainer.episodes_done
     with pytest.raises(error):
-        spare.train(10**6, After(lambda _: os.kill(os.getpid(), number)), progress=False)
+        spare.train(FAR, After(lambda _: os.kill(os.getpid(), number)), progress=False)
     assert RunFolder.open(spare.path).checkpoints.newest().episode == episodes + 3
     spare.train(spare.steps + 50, progress=False)
     assert_rows_whole(spare)
@@ -125,7 +136,7 @@ def test_a_nan_leaves_the_good_checkpoint_and_training_goes_back_to_it(spare):
     start, good = spare.steps, values(spare.policy)
     weight = spare.policy.trainable_params()[0]
     with pytest.raises(DivergedError, match="NaN"):
-        spare.train(10**6, After(lambda _: write(weight, np.full(weight.shape, np.nan))), progress=False)
+        spare.train(FAR, After(lambda _: write(weight, np.full(weight.shape, np.nan))), progress=False)
     assert_same(values(msrl.load_policy(spare.path).policy), good)
     assert spare.train(start, progress=False).steps == start
     assert_same(values(spare.policy), good)
@@ -145,7 +156,6 @@ def test_loaded_weights_are_kept_when_the_rest_is_restored(spare, unbroken, befo
     assert_same(values(agent.policy), values(unbroken.policy))
     assert_same(values(agent.trainer.msrl.learner.target.net), values(unbroken.policy))
     assert_same(values(msrl.load_policy(spare.path).policy), own)
-    spare.load_weights(spare.path)
 
 
 def test_a_run_whose_checkpoints_are_gone_keeps_its_history(unbroken):
@@ -159,7 +169,6 @@ def test_a_run_whose_checkpoints_are_gone_keeps_its_history(unbroken):
 
 
 def test_a_live_agent_goes_on_after_its_checkpoints_were_deleted(spare):
-    spare.train(spare.steps + 5, progress=False)  # so that it was the last to use the folder
     shutil.rmtree(spare.path / "checkpoints")
     spare.train(spare.steps + 5, progress=False)
     assert RunFolder.open(spare.path).checkpoints.newest().extras["steps"] == spare.steps
@@ -189,13 +198,13 @@ def test_an_environments_exception_arrives_and_loses_no_checkpoint(doorman, door
 
 
 def test_a_target_or_a_callback_stops_the_run(spare):
-    start = spare.train(spare.steps + 1, eval_every=0, progress=False).steps  # past any earlier evaluation
-    reached = spare.train(10**6, target_return=5, eval_every=100, progress=False)
+    start = spare.steps
+    reached = spare.train(FAR, target_return=5, eval_every=100, progress=False)
     assert reached.stop_reason == "target_return" and start < reached.steps <= start + 600
-    assert spare.train(10**6, target_return=5, progress=False).steps == reached.steps
+    assert spare.train(FAR, target_return=5, progress=False).steps == reached.steps
     missed = spare.train(reached.steps + 600, target_return=501, eval_every=100, progress=False)
     assert (missed.stop_reason, missed.steps) == ("steps", reached.steps + 600)
-    stopped = spare.train(10**6, [After(lambda params: params.request_stop("enough"))], progress=False)
+    stopped = spare.train(FAR, [After(lambda params: params.request_stop("enough"))], progress=False)
     assert (stopped.stop_reason, stopped.episodes) == ("enough", missed.episodes + 3)
 
 
@@ -209,7 +218,7 @@ def test_the_folder_is_locked_only_while_training(spare):
             msrl.DQNAgent("CartPole-v1", exp_name=spare.path, overwrite=True)
         params.request_stop("refused")
 
-    assert spare.train(10**6, After(intrude), progress=False).stop_reason == "refused"
+    assert spare.train(FAR, After(intrude), progress=False).stop_reason == "refused"
     with RunFolder.open(spare.path) as run:
         run.lock()
     assert_rows_whole(spare)
@@ -226,7 +235,7 @@ def test_progress_is_plain_lines_outside_a_terminal(spare, capsys):
 
 
 def test_a_run_without_its_buffer(spare, monkeypatch):
-    monkeypatch.setattr(spare._keeper._record, "save_buffer", False)
+    monkeypatch.setattr(spare._manager._record, "save_buffer", False)
     spare.train(spare.steps + 10, progress=False)
     shutil.copytree(spare.path, "copy")
     assert RunFolder.open("copy").checkpoints.newest().parts == ("state",)

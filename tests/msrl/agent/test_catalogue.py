@@ -74,9 +74,7 @@ def test_is_supported_needs_an_argument():
         msrl.is_supported()
 
 
-def test_a_registered_algorithm_has_recipes_and_an_agent(tmp_path, monkeypatch):
-    monkeypatch.setattr(catalogue, "_registered", {})
-    monkeypatch.setattr(catalogue, "_recipe_folders", dict(catalogue._recipe_folders))
+def test_a_registered_algorithm_has_recipes_and_an_agent(tmp_path, own_catalogue):
     (tmp_path / "FrozenLake-v1.yaml").write_text("gamma: 0.5")
 
     class Mine(DQNTrainer):

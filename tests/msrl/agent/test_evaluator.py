@@ -4,7 +4,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import msrl
-from msrl.agent.statistics import STATISTICS
+from msrl.agent.acting.statistics import STATISTICS
 
 
 def by_hand(agent, env, seed):

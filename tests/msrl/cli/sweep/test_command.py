@@ -22,13 +22,13 @@ def runs(tmp_path, monkeypatch):
     asked = []
 
     def run(folder, *_):
-        while jobs := folder.race.due():
+        while jobs := folder.halving.due():
             index, seed, length = jobs[0]
             asked.append(jobs[0])
             if index in SCORES:
-                folder.race.returns[index, seed] = [SCORES[index][seed]] * length
+                folder.halving.returns[index, seed] = [SCORES[index][seed]] * length
             else:
-                folder.race.failures[index] = 'It "diverged", badly.'
+                folder.halving.failures[index] = 'It "diverged", badly.'
         folder.save_scores()
 
     monkeypatch.setattr(sweep, "_run", run)

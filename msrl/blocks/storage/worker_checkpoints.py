@@ -1,8 +1,8 @@
 """Checkpoints of a run on several workers.
 
-Worker 0 keeps the run's folder as a lone worker would, and gives orders. Each other worker keeps its own
-state in `workers/<rank>/` below it, which need not be the same disk. They save first, so whenever worker 0
-has a set, the others have its counterpart.
+Worker 0 keeps the run's folder as a lone worker would, and sends the others commands. Each of those keeps
+its own state in `workers/<rank>/` below it, which need not be the same disk. They save first, so whenever
+worker 0 has a checkpoint, the others have its counterpart.
 """
 
 import uuid
@@ -12,23 +12,23 @@ from typing import Any
 from mindspore import nn
 
 from msrl.blocks import cluster
-from msrl.blocks.storage.checkpoint_sets import CheckpointSet, CheckpointSets
+from msrl.blocks.storage.checkpoints import Checkpoint, CheckpointFolder
 from msrl.blocks.storage.disk import DamagedError, warn
 from msrl.blocks.storage.run_record import RunRecord, load_state, state_parts
 
-_SETS_KEPT = 3  # the counterparts of worker 0's two, and one that it may not finish
+_CHECKPOINTS_KEPT = 3  # the counterparts of worker 0's two, and one that it may not finish
 
 
-def order(what: str, **details: Any) -> None:
+def broadcast_command(what: str, **details: Any) -> None:
     """Worker 0 tells the others what to do next."""
     cluster.share({"do": what, **details})
 
 
-class LeadingRecord(RunRecord):
-    """Worker 0's record. The others are in `WorkerSets.obey` when it is made, and when it saves."""
+class DistributedRunRecord(RunRecord):
+    """Saves and restores worker 0's checkpoint, after telling the other workers to do so with theirs."""
 
-    def _restore(self, checkpoint: CheckpointSet) -> None:
-        order("restore", episode=checkpoint.episode, mark=checkpoint.extras["extras"].get("mark"))
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        broadcast_command("restore", episode=checkpoint.episode, mark=checkpoint.extras["extras"].get("mark"))
         lacking = [str(worker) for worker, found in enumerate(cluster.gather(True)) if not found]
         if lacking and checkpoint.episode:
             warn(
@@ -41,20 +41,20 @@ class LeadingRecord(RunRecord):
     def save(self) -> None:
         if self._saved != self._moment():
             self.extras["mark"] = uuid.uuid4().hex  # an episode's number may recur, in another history
-            order("save", episode=self.episode, mark=self.extras["mark"], buffer=self.save_buffer)
+            broadcast_command("save", episode=self.episode, mark=self.extras["mark"], buffer=self.save_buffer)
             cluster.gather(True)
             super().save()
 
 
-class WorkerSets:
+class WorkerCheckpoints:
     """The saved state of a worker other than 0."""
 
     def __init__(self, run_path: Path, trainer: nn.Cell) -> None:
-        self.sets = CheckpointSets(run_path / "workers" / str(cluster.rank()))
+        self.checkpoints = CheckpointFolder(run_path / "workers" / str(cluster.rank()))
         self.trainer = trainer
 
-    def obey(self) -> dict[str, Any]:
-        """Save and restore as worker 0 says. Returns its first order of another kind."""
+    def serve(self) -> dict[str, Any]:
+        """Save and restore as worker 0 says. Returns its first command of another kind."""
         while True:
             given = cluster.share()
             if given["do"] == "save":
@@ -65,8 +65,8 @@ class WorkerSets:
                 return dict(given)
 
     def _save(self, episode: int, mark: str, buffer: bool) -> None:
-        self.sets.save(episode, {}, state_parts(self.trainer, buffer), {"mark": mark})
-        self.sets.remove(self.sets.names()[:-_SETS_KEPT])
+        self.checkpoints.save(episode, {}, state_parts(self.trainer, buffer), {"mark": mark})
+        self.checkpoints.remove(self.checkpoints.names()[:-_CHECKPOINTS_KEPT])
         cluster.gather(True)
 
     def _restore(self, episode: int, mark: str | None) -> None:
@@ -74,12 +74,14 @@ class WorkerSets:
         everyone = bool(cluster.gather(found is not None).all())
         if found:
             load_state(self.trainer, found, buffer=everyone)
-            self.sets.remove([name for name in self.sets.names() if int(name) > int(found.path.name)])
+            self.checkpoints.remove(
+                [name for name in self.checkpoints.names() if int(name) > int(found.path.name)]
+            )
 
-    def _find(self, episode: int, mark: str | None) -> CheckpointSet | None:
-        for name in self.sets.names():
+    def _find(self, episode: int, mark: str | None) -> Checkpoint | None:
+        for name in self.checkpoints.names():
             try:
-                candidate = CheckpointSet(self.sets.path / name)
+                candidate = Checkpoint(self.checkpoints.path / name)
                 if (candidate.episode, candidate.extras["mark"]) == (episode, mark):
                     candidate.verify()
                     return candidate

@@ -1,6 +1,6 @@
-"""Checkpoint sets: folders that hold one moment of a run, whole or not at all.
+"""Checkpoints: folders that hold one moment of a run, whole or not at all.
 
-A set is written under a hidden name, synced and renamed, so a set with a number is complete. Its manifest
+Each is written under a hidden name, synced and renamed, so one with a number is complete. Its manifest
 has the size and CRC of every file. MindSpore is imported only to save or load one.
 """
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     from msrl.blocks.storage.network_file import Network
 
-#: Parameters by key, for each state file of a set: {"state": {...}, "buffer": {...}}.
+#: Parameters by key, for each state file of a checkpoint: {"state": {...}, "buffer": {...}}.
 Parts = Mapping[str, Mapping[str, "Parameter"]]
 _MANIFEST = "manifest.json"
 
@@ -42,8 +42,8 @@ def _crc(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-class CheckpointSet:
-    """One set. `path` works as a Trainer's `ckpt_path`; `episode` and `extras` are what it was saved with."""
+class Checkpoint:
+    """`path` works as a Trainer's `ckpt_path`; `episode` and `extras` are what it was saved with."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -106,7 +106,7 @@ class CheckpointSet:
             self._check_fit(part, layout)
         self.verify(skip_parts=set(self.parts) - set(parts))
         shares_memory = ms.get_context("device_target") == "CPU"
-        with ExitStack() as stack:  # once open, the files outlive a writer that prunes this set
+        with ExitStack() as stack:  # once open, the files outlive a writer that prunes this checkpoint
             files = {part: stack.enter_context((self.path / f"{part}.bin").open("rb")) for part in parts}
             for part, parameters in parts.items():
                 for key, entry in self._manifest["parts"][part].items():
@@ -137,8 +137,8 @@ class CheckpointSet:
             )
 
 
-class CheckpointSets:
-    """The sets in one folder, numbered in the order of saving. Only the holder of the run's lock writes."""
+class CheckpointFolder:
+    """The checkpoints in one folder, numbered in the order of saving. Writing needs the run's lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -147,15 +147,15 @@ class CheckpointSets:
         """Oldest first."""
         return sorted((p.name for p in self.path.glob("*") if re.fullmatch("[0-9]+", p.name)), key=int)
 
-    def newest(self, skip_parts: Collection[str] = ()) -> CheckpointSet | None:
-        """The newest intact set, with a warning for each damaged one after it. None if nothing was saved.
+    def newest(self, skip_parts: Collection[str] = ()) -> Checkpoint | None:
+        """The newest intact checkpoint, or None if nothing was saved. It warns of damaged later ones.
 
         `skip_parts=["buffer"]` spares a reader the check of a file that it will not load.
         """
         damage = []
         for name in reversed(self.names()):
             try:
-                found = CheckpointSet(self.path / name)
+                found = Checkpoint(self.path / name)
                 found.verify(skip_parts)
             except DamagedError as error:
                 if (
@@ -173,8 +173,8 @@ class CheckpointSets:
 
     def save(
         self, episode: int, networks: Mapping[str, "Network"], parts: Parts, extras: Mapping[str, Any]
-    ) -> CheckpointSet:
-        """Add a set. `extras` is any JSON. A failure leaves the other sets as they were, and no litter."""
+    ) -> Checkpoint:
+        """Add a checkpoint. `extras` is any JSON. A failure leaves the others as they were, and no litter."""
         from msrl.blocks.storage.network_file import write_network
 
         taken = [int(match[0]) for p in self.path.glob("*") if (match := re.match("[0-9]+", p.name))]
@@ -203,17 +203,17 @@ class CheckpointSets:
                 self._clear_partial()
             sync(self.path)
             sync(self.path.parent)
-        return CheckpointSet(final)
+        return Checkpoint(final)
 
     def remove(self, names: Iterable[str]) -> None:
-        """Each is hidden first, so that a crash leaves no half of a set under its number."""
+        """Each is hidden first, so that a crash leaves no half of a checkpoint under its number."""
         with writing(self.path):
             for name in names:
                 (self.path / name).rename(partial_path(self.path / name))
             self._clear_partial()
 
     def retire(self, name: str, reason: str) -> Path:
-        """Take a set out of use and keep it, as `<name>-<reason>`."""
+        """Take a checkpoint out of use and keep it, as `<name>-<reason>`."""
         with writing(self.path):
             retired = (self.path / name).rename(self.path / f"{name}-{reason}")
             sync(self.path)

@@ -5,18 +5,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from msrl.agent.keeper import Keeper
+from msrl.agent.runs.manager import RunManager
 from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks import cluster
 from msrl.blocks.storage.run_record import RunRecord
-from msrl.blocks.storage.worker_sets import LeadingRecord, WorkerSets, order
+from msrl.blocks.storage.worker_checkpoints import DistributedRunRecord, WorkerCheckpoints, broadcast_command
 from msrl.callbacks.callback import Callback, CallbackParam
 
 
-class TeamKeeper(Keeper):
+class DistributedRunManager(RunManager):
     """Worker 0 trains within `training`, and the others within `follow`."""
 
-    record_class = LeadingRecord
+    record_class = DistributedRunRecord
 
     def claim(self, resume: bool, overwrite: bool) -> None:
         with cluster.failing_together():
@@ -35,26 +35,28 @@ class TeamKeeper(Keeper):
             yield record
 
     def train(self, callbacks: list[Callback]) -> None:
-        order("train")
+        broadcast_command("train")
         super().train([*callbacks, _Lead()])
 
     def announce(self, result: dict[str, Any]) -> None:
-        order("finish", result=result)
+        broadcast_command("finish", result=result)
 
     def follow(self, callbacks: list[Callback]) -> dict[str, Any]:
         """Train for as long as worker 0 does. Returns what it announces."""
-        sets = WorkerSets(self.run.path, self.trainer)
+        checkpoints = WorkerCheckpoints(self.run.path, self.trainer)
         try:
             with cluster.failing_together():
-                while (given := sets.obey())["do"] == "train":
-                    self.trainer.train(MAX_STEPS, [*callbacks, _Follow(sets)])
+                while (given := checkpoints.serve())["do"] == "train":
+                    self.trainer.train(MAX_STEPS, [*callbacks, _Follow(checkpoints)])
         finally:
             self.trainer.stop_at(MAX_STEPS)
         return dict(given["result"])
 
 
-def keeper_for(path: Path, trainer: Any, identity: dict[str, Any], save_buffer: bool) -> Any:
-    return (Keeper if cluster.size() == 1 else TeamKeeper)(path, trainer, identity, save_buffer)
+def manager_for(path: Path, trainer: Any, identity: dict[str, Any], save_buffer: bool) -> Any:
+    return (RunManager if cluster.size() == 1 else DistributedRunManager)(
+        path, trainer, identity, save_buffer
+    )
 
 
 class _Lead(Callback):
@@ -63,7 +65,7 @@ class _Lead(Callback):
     order = 9
 
     def episode_end(self, params: CallbackParam) -> None:
-        order("go on")
+        broadcast_command("go on")
 
     end = episode_end
 
@@ -71,10 +73,10 @@ class _Lead(Callback):
 class _Follow(Callback):
     order = _Lead.order
 
-    def __init__(self, sets: WorkerSets) -> None:
-        self.sets = sets
+    def __init__(self, checkpoints: WorkerCheckpoints) -> None:
+        self.checkpoints = checkpoints
 
     def episode_end(self, params: CallbackParam) -> None:
-        self.sets.obey()
+        self.checkpoints.serve()
 
     end = episode_end

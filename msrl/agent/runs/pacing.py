@@ -37,11 +37,11 @@ def check_plan(
 class Evaluation(Callback):
     """Evaluates after the episode that passes a multiple of `every` steps, or the run's `total`.
 
-    A `thrifty` one skips those before `total` that would take over 3% of the time.
+    With `skip_if_slow`, it leaves out those before `total` that would take over 3% of the time.
     """
 
-    def __init__(self, record: RunRecord, every: int, total: int, thrifty: bool = False) -> None:
-        self.record, self.every, self.total, self.thrifty = record, every, total, thrifty
+    def __init__(self, record: RunRecord, every: int, total: int, skip_if_slow: bool = False) -> None:
+        self.record, self.every, self.total, self.skip_if_slow = record, every, total, skip_if_slow
         self._due = self._after(record.steps)
         self._rested = 0.0
         self._compiled = False
@@ -56,7 +56,7 @@ class Evaluation(Callback):
         if steps < self._due:
             return
         self._due, started = self._after(steps), monotonic()
-        if params.interrupted or (self.thrifty and steps < self.total and started < self._rested):
+        if params.interrupted or (self.skip_if_slow and steps < self.total and started < self._rested):
             return
         params.eval_result = params.evaluate()
         if self._compiled:

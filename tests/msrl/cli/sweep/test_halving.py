@@ -1,34 +1,34 @@
 import random
 
-from msrl.cli.sweep.race import Job, Plan, Race
+from msrl.cli.sweep.halving import Job, Plan, SuccessiveHalving
 
 
 def race_of(count, rounds=3, keep=0.5, score="last"):
     configurations = [{"varied": {}, "settings": {"total_steps": 1600}}] * count
-    return Race(Plan("PPO", "CartPole-v1", [0, 1], rounds, keep, score, configurations))
+    return SuccessiveHalving(Plan("PPO", "CartPole-v1", [0, 1], rounds, keep, score, configurations))
 
 
-def finish(race, value, pick=lambda jobs: jobs[0]):
+def finish(halving, value, pick=lambda jobs: jobs[0]):
     """`value(configuration, seed, k)` is a run's k-th evaluation, from 1; None fails the run."""
-    while jobs := race.due():
+    while jobs := halving.due():
         index, seed, length = pick(jobs)
         returns = [value(index, seed, k) for k in range(1, length + 1)]
         if None in returns:
-            race.failures[index] = "diverged"
+            halving.failures[index] = "diverged"
         else:
-            race.returns[index, seed] = returns
-    return [tuple(each) for each in race.standings()]
+            halving.returns[index, seed] = returns
+    return [tuple(each) for each in halving.standings()]
 
 
 def test_each_round_halves_the_field_and_doubles_the_steps():
-    race = race_of(4)
-    assert finish(race, lambda index, seed, k: index) == [
+    halving = race_of(4)
+    assert finish(halving, lambda index, seed, k: index) == [
         (3, 16, "finished"),
         (2, 8, "stopped"),
         (1, 4, "stopped"),
         (0, 4, "stopped"),
     ]
-    assert [race.plan.marks[length - 1] for length in (4, 8, 16)] == [400, 800, 1600]
+    assert [halving.plan.marks[length - 1] for length in (4, 8, 16)] == [400, 800, 1600]
 
 
 def test_a_configuration_is_judged_on_all_its_seeds():
@@ -37,9 +37,9 @@ def test_a_configuration_is_judged_on_all_its_seeds():
 
 
 def test_a_round_waits_for_its_last_run():
-    race = race_of(2)
-    race.returns = {(0, 0): [1] * 4, (0, 1): [1] * 4, (1, 0): [0] * 4}
-    assert race.due() == [Job(1, 1, 4)]
+    halving = race_of(2)
+    halving.returns = {(0, 0): [1] * 4, (0, 1): [1] * 4, (1, 0): [0] * 4}
+    assert halving.due() == [Job(1, 1, 4)]
 
 
 def test_a_tie_goes_to_the_faster_learner_and_a_full_tie_stops_neither():

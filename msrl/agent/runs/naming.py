@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msrl.agent.catalogue import title_of
+from msrl.agent.recipes import title_of
 from msrl.blocks.envs.ids import canonical_id
 from msrl.blocks.storage.disk import writing
 from msrl.errors import UsageError

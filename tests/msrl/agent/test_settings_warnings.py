@@ -2,7 +2,7 @@ import pytest
 
 from msrl import algorithms
 from msrl.agent import catalogue
-from msrl.agent.doubts import doubts
+from msrl.agent.settings_warnings import settings_warnings
 
 
 def settings(algorithm, env, **changes):
@@ -15,7 +15,7 @@ def settings(algorithm, env, **changes):
 def test_no_recipe_is_doubted(algorithm):
     for env in catalogue.env_supported(algorithm):
         recipe = settings(algorithm, env)
-        assert doubts(recipe, 1) == doubts(recipe, recipe.total_steps) == {}
+        assert settings_warnings(recipe, 1) == settings_warnings(recipe, recipe.total_steps) == {}
 
 
 @pytest.mark.parametrize(
@@ -30,4 +30,4 @@ def test_no_recipe_is_doubted(algorithm):
 )
 def test_a_change_that_the_rest_of_the_recipe_undoes(changes, about):
     changed = settings("TD3", "LunarLanderContinuous-v3", **changes)
-    assert list(doubts(changed, changed.total_steps)) == about
+    assert list(settings_warnings(changed, changed.total_steps)) == about

@@ -3,26 +3,23 @@
 import copy
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn
 
+from msrl.agent.acting.predictor import Predictor
 from msrl.blocks import extras
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.callbacks.interrupts import Interrupts
 from msrl.errors import MsrlError, UsageError, first_line
-
-if TYPE_CHECKING:
-    from msrl.agent.player import Player
 
 
 class ExportError(MsrlError):
     """The policy cannot be written in this format."""
 
 
-def export(player: "Player", file: Path) -> Path:
+def export(player: Predictor, file: Path) -> Path:
     writers = {".onnx": _onnx, ".mindir": _mindir}
     if file.suffix.lower() not in writers:
         raise UsageError(f"A policy's file ends in .onnx or .mindir, unlike {file}.")
@@ -48,17 +45,17 @@ def export(player: "Player", file: Path) -> Path:
     return file
 
 
-def _mindir(player: "Player", policy: nn.Cell, scratch: Path) -> bytes:
+def _mindir(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     spec = player.observation_spec
     any_batch = Tensor(shape=(None, *spec.shape), dtype=Tensor(np.zeros(1, spec.dtype)).dtype)
     ms.export(policy, any_batch, file_name=str(scratch), file_format="MINDIR")
     return scratch.read_bytes()
 
 
-def _onnx(player: "Player", policy: nn.Cell, scratch: Path) -> bytes:
+def _onnx(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     extras.require("onnx", "onnx", "An ONNX file")
     extras.require("onnxruntime", "onnx", "An ONNX file")
-    from msrl.agent.onnx_model import run_onnx, to_onnx
+    from msrl.agent.export.onnx_model import run_onnx, to_onnx
 
     content = to_onnx(policy, player.observation_spec, player.action_spec, scratch)
     observations = _probes(player)
@@ -74,7 +71,7 @@ def _onnx(player: "Player", policy: nn.Cell, scratch: Path) -> bytes:
     return content
 
 
-def _probes(player: "Player", count: int = 32) -> np.ndarray:
+def _probes(player: Predictor, count: int = 32) -> np.ndarray:
     """Random observations. Each has a random mask, of which the policy takes an empty one for a full one."""
     spec, rng = player.observation_spec, np.random.default_rng(0)
     space = copy.deepcopy(spec.space)

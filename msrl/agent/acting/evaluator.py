@@ -4,18 +4,16 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from msrl.agent.episodes import Episode, play
-from msrl.agent.statistics import STATISTICS
+from msrl.agent.acting.episodes import Episode, play
+from msrl.agent.acting.predictor import Predictor
+from msrl.agent.acting.statistics import STATISTICS
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.random import seed_sequence
 from msrl.errors import UsageError, suggestion, whole_number
-
-if TYPE_CHECKING:
-    from msrl.agent.player import Player
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class Evaluator:
             )
         self._statistics = [STATISTICS[each]() for each in dict.fromkeys(chosen)]
 
-    def run(self, player: "Player") -> EvalResult:
+    def run(self, player: Predictor) -> EvalResult:
         """Score an agent, its `best`, or what `load_policy` gave. It changes nothing in the agent."""
         if not hasattr(player, "outputs_for"):
             raise UsageError(f"An evaluator runs an agent or a loaded policy, not {player!r:.60}.")

@@ -4,20 +4,18 @@ import contextlib
 import os
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
 
-from msrl.agent.episodes import Episode, play
+from msrl.agent.acting.episodes import Episode, play
+from msrl.agent.acting.predictor import Predictor
 from msrl.blocks import extras
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.protocol import name_of
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.errors import UsageError
-
-if TYPE_CHECKING:
-    from msrl.agent.player import Player
 
 _FRAMES_A_SECOND = 30  # for an environment that states none
 
@@ -87,7 +85,7 @@ class _Camera(gymnasium.Wrapper):
         return encoder
 
 
-def film(player: "Player", seeds: Sequence[int], folder: Path) -> tuple[list[Episode], list[Path]]:
+def film(player: Predictor, seeds: Sequence[int], folder: Path) -> tuple[list[Episode], list[Path]]:
     """An episode and an MP4 file for each seed. A file's name holds the policy's steps and the seed."""
     extras.require("imageio_ffmpeg", "video", "A video")
     # Frames need no screen or speaker, and SDL complains on a server that has none.

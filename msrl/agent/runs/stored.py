@@ -1,10 +1,10 @@
-"""Finding a stored policy: in a run's folder, in its `best/`, or in one of its checkpoint sets."""
+"""Finding a stored policy: in a run's folder, in its `best/`, or in one of its checkpoints."""
 
 import filecmp
 import os
 from pathlib import Path
 
-from msrl.blocks.storage.checkpoint_sets import CheckpointSet
+from msrl.blocks.storage.checkpoints import Checkpoint
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -30,12 +30,12 @@ def same_source(one: str | None, other: str | None) -> bool:
     return not all(map(os.path.isfile, files)) or filecmp.cmp(files[0], files[1], shallow=False)
 
 
-def find_set(path: Path, best: bool = False) -> tuple[RunFolder, CheckpointSet]:
-    """A run and the intact, trained set that `path` means. Without any evaluation, the newest is the best."""
+def find_checkpoint(path: Path, best: bool = False) -> tuple[RunFolder, Checkpoint]:
+    """Find the run at `path`, and its newest undamaged checkpoint, or else its best one if it has any."""
     if (path / "manifest.json").exists():
-        run, chosen = RunFolder.open(path.parent.parent), CheckpointSet(path)
+        run, chosen = RunFolder.open(path.parent.parent), Checkpoint(path)
         chosen.verify(skip_parts=["buffer"])
-        found: CheckpointSet | None = chosen
+        found: Checkpoint | None = chosen
     else:
         if path.name in ("best", "checkpoints") and not (path / "run.json").exists():
             path, best = path.parent, path.name == "best"

@@ -17,16 +17,16 @@ def end(processes: Iterable[psutil.Process]) -> None:
 
 
 @contextlib.contextmanager
-def on_guard(processes: Iterable[psutil.Process], scratch: str) -> Iterator[None]:
+def watching(processes: Iterable[psutil.Process], scratch: str) -> Iterator[None]:
     """If this process dies within the block, another ends `processes` and deletes `scratch`."""
     command = [sys.executable, "-m", __name__, scratch, *(f"{p.pid}:{p.create_time()}" for p in processes)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-    ) as janitor:
+    ) as watchdog:
         try:
             yield
         finally:
-            janitor.kill()
+            watchdog.kill()
 
 
 def _main(scratch: str, *named: str) -> None:

@@ -4,22 +4,20 @@ import copy
 import itertools
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Dict, Space, Tuple
 
-from msrl.agent.episodes import play, step_limit
-from msrl.agent.stored import as_path
+from msrl.agent.acting.episodes import play, step_limit
+from msrl.agent.acting.predictor import Predictor
+from msrl.agent.runs.stored import as_path
 from msrl.blocks import extras
 from msrl.blocks.envs.protocol import MASK_KEY
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.errors import UsageError, whole_number
-
-if TYPE_CHECKING:
-    from msrl.agent.player import Player
 
 _STEPS_IN_MEMORY = 1000
 
@@ -36,7 +34,7 @@ def _stack(space: Space, values: list[Any]) -> Any:
 class _Recorder(gymnasium.Wrapper):
     """Remembers the episode since the last reset."""
 
-    def __init__(self, env: gymnasium.Env, player: "Player") -> None:
+    def __init__(self, env: gymnasium.Env, player: Predictor) -> None:
         super().__init__(env)
         self.player = player
 
@@ -77,7 +75,7 @@ class _Recorder(gymnasium.Wrapper):
         )
 
 
-def _destination(player: "Player", path: Any, dataset_id: str | None) -> tuple[Path, str]:
+def _destination(player: Predictor, path: Any, dataset_id: str | None) -> tuple[Path, str]:
     from minari.dataset.minari_dataset import parse_dataset_id
     from minari.storage import get_dataset_path
 
@@ -102,7 +100,7 @@ def _destination(player: "Player", path: Any, dataset_id: str | None) -> tuple[P
 
 
 def collect(
-    player: "Player", n_sample: Any, n_episode: Any, path: Any, dataset_id: str | None, seed: Any
+    player: Predictor, n_sample: Any, n_episode: Any, path: Any, dataset_id: str | None, seed: Any
 ) -> Any:
     """See `Player.collect_data`. The dataset gets its name only when it is whole."""
     if (n_sample is None) == (n_episode is None):

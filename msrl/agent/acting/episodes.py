@@ -3,16 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
 
+from msrl.agent.acting.predictor import Predictor
 from msrl.blocks.envs import protocol
 from msrl.blocks.envs.errors import EnvError
-
-if TYPE_CHECKING:
-    from msrl.agent.player import Player
 
 
 @dataclass
@@ -23,10 +21,10 @@ class Episode:
     outputs: dict[str, list[Any]] = field(default_factory=dict)  # of the policy, at each step
 
 
-class _Lane:
+class _Runner:
     """One environment and the episodes that it has yet to play. `episode` is None once they are done."""
 
-    def __init__(self, player: "Player", env: gymnasium.Env, episodes: list[Episode], limit: int | None):
+    def __init__(self, player: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
         self.player, self.env, self.waiting = player, env, iter(episodes)
         self.limit = limit or step_limit(player, env)
         self._begin()
@@ -59,13 +57,13 @@ class _Lane:
             self._see(observation, info)
 
 
-def step_limit(player: "Player", env: gymnasium.Env) -> int:
+def step_limit(player: Predictor, env: gymnasium.Env) -> int:
     """The steps after which an episode is cut, so that an endless environment is no hang."""
     return protocol.time_limit(env) or int(player.settings.eval_max_steps)
 
 
 def play(
-    player: "Player",
+    player: Predictor,
     envs: Sequence[gymnasium.Env],
     seeds: Sequence[int],
     outputs: Sequence[str] = (),
@@ -76,14 +74,14 @@ def play(
     The episodes are dealt to the environments beforehand. Taking the first to end would favour short ones.
     """
     episodes = [Episode(int(seed), outputs={name: [] for name in outputs}) for seed in seeds]
-    lanes = [_Lane(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
-    while any(lane.episode for lane in lanes):
-        # A lane that is done keeps its row, since another batch size would compile again.
-        results = player.outputs_for(np.stack([lane.observation for lane in lanes]))
-        for row, lane in enumerate(lanes):
-            if episode := lane.episode:
+    runners = [_Runner(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
+    while any(runner.episode for runner in runners):
+        # A runner that is done keeps its row, since another batch size would compile again.
+        results = player.outputs_for(np.stack([runner.observation for runner in runners]))
+        for row, runner in enumerate(runners):
+            if episode := runner.episode:
                 for name, values in episode.outputs.items():
                     value = results[name][row]
                     values.append(player.action_spec.decode(value) if name == "action" else value)
-                lane.step(episode, player.action_spec.decode(results["action"][row]))
+                runner.step(episode, player.action_spec.decode(results["action"][row]))
     return episodes

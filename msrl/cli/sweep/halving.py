@@ -46,7 +46,7 @@ class Standing(NamedTuple):
 
 
 @dataclass
-class Race:
+class SuccessiveHalving:
     plan: Plan
     returns: dict[tuple[int, int], list[float]] = field(default_factory=dict)  # by configuration and seed
     failures: dict[int, str] = field(default_factory=dict)  # one failed seed fails its configuration

@@ -6,7 +6,7 @@ _SPENT = 0.05  # a learning rate that ends below this share of its start has nex
 _SCHEDULED = ("learning_rate", "clip_range", "action_noise")
 
 
-def doubts(settings: Any, step: int) -> dict[str, str]:
+def settings_warnings(settings: Any, step: int) -> dict[str, str]:
     """Warnings about training to `step`, by the setting that each is about."""
     values, total, found = settings.model_dump(), settings.total_steps, {}
     for name in _SCHEDULED:

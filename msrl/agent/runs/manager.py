@@ -30,7 +30,7 @@ class Metrics(MetricsCallback):
         return params.loss, total, params.eval_result, ended, length, updates
 
 
-class Keeper:
+class RunManager:
     """`identity` is what `RunFolder.create` takes to tell this run from another."""
 
     record_class = RunRecord
@@ -40,7 +40,7 @@ class Keeper:
         self._identity = {**identity, "settings": trainer.settings.model_dump(), "may_change": _MAY_CHANGE}
         self._record: RunRecord | None = None
         self._left: Any = None  # the folder as the record left it
-        self._held: int | None = 0  # the episode of the set that the trainer holds; None after an error
+        self._held: int | None = 0  # the episode of the trainer's checkpoint; None after an error
         self._weights_are_new = False  # the user has loaded some since the last training
 
     def claim(self, resume: bool, overwrite: bool) -> None:
@@ -50,7 +50,7 @@ class Keeper:
         ).close()
 
     def read(self) -> None:
-        """Put the trainer at the newest set. Its buffer waits until it trains."""
+        """Put the trainer at the newest checkpoint. Its buffer waits until it trains."""
         newest = self.run.checkpoints.newest(skip_parts=["buffer"])
         if newest:
             load_state(self.trainer, newest, buffer=False)
@@ -64,7 +64,7 @@ class Keeper:
 
     @contextmanager
     def training(self) -> Iterator[RunRecord]:
-        """Hold the lock. The trainer goes back to the folder's newest set if it is not there."""
+        """Hold the lock. The trainer goes back to the folder's newest checkpoint if it is not there."""
         try:
             record = self._lock()
             self._record = self._held = None
@@ -85,7 +85,7 @@ class Keeper:
     def _lock(self) -> RunRecord:
         if self._record is not None and self.run.path.is_dir():
             self.run.lock()
-            # The trainer holds all that a set does, so it can go on after the sets were deleted.
+            # The trainer holds all that a checkpoint does, so it can go on after they were deleted.
             untouched = self._fingerprint() in (self._left, (*self._left[:-1], []))
             if untouched and self._record.steps == self.trainer.steps:
                 return self._record
@@ -101,7 +101,7 @@ class Keeper:
         weights = [(p, p.asnumpy().copy()) for p in named_state(self.trainer.policy).values()]
         record = self.record_class(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
         if record.restored is None:
-            # A first set gives an error something to go back to, and keeps a warm start's weights.
+            # A first checkpoint gives an error something to go back to, and keeps a warm start's weights.
             record.steps = steps
             record.save()
             return record
