@@ -3,9 +3,10 @@
 from typing import Literal
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 from pydantic import Field
 
+from msrl.algorithms.learner import Learner
 from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks.distributions import apply_mask, distribution_for
 from msrl.blocks.losses import same_shape, squared_error, standardize
@@ -14,6 +15,7 @@ from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
+from msrl.blocks.state import CheckpointKeys, set_hyperparameters
 
 
 class ActorCriticSettings(AlgorithmSettings):
@@ -40,6 +42,14 @@ class ActorCriticPolicy(Policy):
         self.actor = setup.network("policy", self.distribution.size, gain=0.01)
         self.critic = setup.network("critic", 1)
         self.output_names = ("action", "value") if self.continuous else ("action", "value", "probabilities")
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {
+            "normalizer": self.normalizer,
+            "distribution": self.distribution,
+            "actor": self.actor,
+            "critic": self.critic,
+        }
 
     def _normalized(self, obs: Tensor) -> Tensor:
         return obs if self.normalizer is None else self.normalizer(obs)
@@ -83,33 +93,36 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
     return -log_prob * advantage
 
 
-class ActorCriticLearner(nn.Cell):
-    """One update on a batch with obs, action, advantage, return and weight. Returns the loss."""
+class ActorCriticLearner(Learner):
+    """One update on a batch with obs, action, advantage, return and weight."""
 
     def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
         super().__init__()
         s = setup.settings
         self.policy = policy
-        self.ent_coef, self.vf_coef, self.normalize_advantage = s.ent_coef, s.vf_coef, s.normalize_advantage
+        self.normalize_advantage = s.normalize_advantage
+        set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef)
         self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm, epsilon=1e-5)
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights)
 
-    def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, now: Fields) -> Tensor:
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"policy": self.policy, "optimizer": self.optimizer}
+
+    def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, scheduled: Fields) -> Tensor:
         return policy_gradient_loss(log_prob, advantage)
 
-    def loss(self, batch: Fields, advantage: Tensor, now: Fields) -> Tensor:
+    def loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> Tensor:
         head, distribution = self.policy.head(batch["obs"]), self.policy.distribution
-        losses = self.policy_loss(distribution.log_prob(head, batch["action"]), advantage, batch, now)
+        losses = self.policy_loss(distribution.log_prob(head, batch["action"]), advantage, batch, scheduled)
         losses = losses + self.vf_coef * squared_error(self.policy.value(batch["obs"]), batch["return"])
-        if self.ent_coef:
-            losses = losses - self.ent_coef * distribution.entropy(head)
+        losses = losses - self.ent_coef * distribution.entropy(head)
         return ops.mean(losses * batch["weight"])
 
-    def update(self, batch: Fields, now: Fields) -> Tensor:
+    def update(self, batch: Fields, scheduled: Fields) -> Tensor:
         advantage = standardize(batch["advantage"]) if self.normalize_advantage else batch["advantage"]
-        loss, gradients = self.loss_and_gradients(batch, advantage, now)
-        self.optimizer(gradients, now["learning_rate"])
+        loss, gradients = self.loss_and_gradients(batch, advantage, scheduled)
+        self.optimizer(gradients, scheduled["learning_rate"])
         return loss
 
-    def construct(self, batch: Fields, now: Fields) -> Tensor:
-        return self.update(batch, now)
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        return {"loss": self.update(batch, scheduled)}

@@ -1,7 +1,8 @@
-"""The Trainer that the built-in algorithms share: one call of collecting, and one of evaluating."""
+"""The Trainer that the built-in algorithms share. It joins their collector, buffer and learner."""
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import mindspore as ms
@@ -10,33 +11,34 @@ from mindspore import Tensor, nn, ops
 
 from msrl.algorithms import workers
 from msrl.algorithms.assembly import assemble
+from msrl.algorithms.learner import named
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
 from msrl.algorithms.scores import Scores
 from msrl.blocks import cluster
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.state import clear, snapshot, variable, write, zeros
+from msrl.blocks.schema import Schema, StepField, as_fields
+from msrl.blocks.state import CheckpointKeys, borrow, variable, write
 from msrl.engine.jit import engine_of, jit, resolve_engine
 from msrl.errors import UsageError, whole_number
-from msrl.trainer.handler import EVAL, MSRL
+from msrl.trainer.collector import EvaluationCollector, Tensors, TrainingCollector
+from msrl.trainer.handler import MSRL
 from msrl.trainer.trainer import Trainer
-
-Tensors = tuple[Tensor, ...]
+from msrl.trainer.update_log import UpdateLog
 
 
 class Algorithm(Trainer):
     """An algorithm names its Settings, policy and learner; its family (off- or on-policy) gives the loop.
 
-    `policy_class(setup)` is a Policy. `learner_class(policy, setup)` is a Cell that takes a batch and the
-    Commander's settings and makes one update.
+    `policy_class(setup)` is a Policy. `learner_class(policy, setup)` is a Learner.
     """
 
     Settings: ClassVar[type[AlgorithmSettings]]
     policy_class: ClassVar[Any]
     learner_class: ClassVar[Any]
     action_kinds: ClassVar[tuple[str, ...]]
-    remembered: ClassVar[tuple[str, ...]] = ()  # what `explore` gives beside "action", to be stored with it
+    remembered: ClassVar[tuple[str, ...]] = ()  # short for `step_fields` that are the policy's scalars
     needs_bounds: ClassVar[bool] = False
     orthogonal_weights: ClassVar[bool] = False
 
@@ -72,16 +74,26 @@ class Algorithm(Trainer):
         self.seed = msrl.seed
         self.n_envs, self.n_workers = msrl.env.n_envs, cluster.size()
         self.clip_reward = self.settings.clip_reward
-        self.step_limit = variable(MAX_STEPS, np.int32)
+        self._stop, self.step_limit = MAX_STEPS, variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
-        self.call_loss = zeros(())
-        self.call_updates = zeros(())
+        self._log = UpdateLog()
+        borrow(self, call_loss=self._log.loss, call_updates=self._log.updates, _pooled_values={})
         self.scores = Scores(msrl.eval_env, self.settings)
-        self.choice_fields = ("action", *self.remembered)
-        # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop, and the
-        # steps between the environment's are compiled one by one.
+        self._training = TrainingCollector(msrl.schema or Schema(msrl.env, self.remembered))
+        self._evaluation = EvaluationCollector()
+        self.choice_fields = self._training.names
+        # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop.
         on_device = ms.get_context("device_target") != "CPU" or os.environ.get("MSRL_HOST_LOOP") == "1"
         self.host_loop = on_device and not msrl.env.compiled
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        own = {"step_limit": self.step_limit, "call_steps": self.call_steps, "scores": self.scores}
+        return super().checkpoint_keys() | own | {"": self._log}
+
+    @classmethod
+    def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
+        """What a step holds beside the environment's fields and the action. Batches then have it too."""
+        return as_fields(cls.remembered)
 
     # What a family of algorithms gives. A method with a loop or a branch returns a tensor: on the graph
     # engine, None from one is a call into Python.
@@ -97,109 +109,58 @@ class Algorithm(Trainer):
         raise NotImplementedError
 
     def observe(self, transition: Fields) -> Tensor:
-        """Take in a step that the Commander has counted. Returns whether this call takes another."""
+        """Store a step, and learn if that is due. Returns whether this call takes another."""
         raise NotImplementedError
 
-    def _batch(self, now: Fields) -> Fields:
-        """A batch for the learner, from what the buffer holds. `now` is the Commander's settings."""
+    def _batch(self, scheduled: Fields) -> Fields:
+        """A batch for the learner, from what the buffer holds."""
         raise UsageError(f"{type(self).__name__} has a loop of its own: check its methods with msrl.check.")
 
     def finish(self) -> Tensor:
         """Runs after the last step of a call. Returns the call's mean loss."""
         return self.mean_loss()
 
-    # Training.
+    # Training and evaluation.
 
     def train_one_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         """Mean loss, mean return, steps taken, and (episodes ended, their mean length, updates so far)."""
-        report = self._episode() if self.host_loop else self._compiled_episode()
-        return report if self.n_workers == 1 else workers.pooled(report)
-
-    def _episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-        going = self._begin()
-        while going:
-            action, choice = self._choose()
-            going = self._absorb(choice, self._advance(self.msrl.env, action))
-        return self._report()
-
-    def _advance(self, env: Any, action: Tensor) -> Tensors:
-        return env.advance_from_python(action) if self.host_loop else env.advance(action)
+        report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
+        if self.n_workers == 1:
+            return report
+        borrow(self, _pooled_values=workers.pooled_values(self._log.means()))
+        return workers.pooled(report)
 
     @jit
     def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-        return self._episode()
+        return self._training.run(self)
+
+    def logged_values(self) -> dict[str, float | None]:
+        return self._log.means() if self.n_workers == 1 else self._pooled_values
+
+    def evaluate(self) -> Tensor:
+        """The greedy policy's mean return, over the same episodes each time."""
+        if not self.host_loop:
+            return self._compiled_evaluation()
+        self.msrl.eval_env.restart_from_python()
+        return self._evaluation.run_from_python(self)
 
     @jit
-    def _begin(self) -> Tensor:
-        clear(self.call_steps, self.call_loss, self.call_updates)
-        return self.msrl.actor.commander.steps < self.step_limit
+    def _compiled_evaluation(self) -> Tensor:
+        self.msrl.eval_env.restart()
+        return self._evaluation.run(self)
 
-    @jit
-    def _choose(self) -> tuple[Tensor, Tensors]:
-        choice = self.choose(self.msrl.env.obs)
-        fields: Tensors = ()
-        for name in self.choice_fields:
-            fields += (choice[name],)
-        return self.msrl.actor.policy.to_env(choice["action"]), fields
-
-    @jit
-    def _absorb(self, choice: Tensors, outcome: Tensors) -> Tensor:
-        transition = self.msrl.env.commit(outcome)
-        for i in range(len(choice)):
-            transition[self.choice_fields[i]] = choice[i]
-        self.msrl.actor.commander.count_steps(self.n_envs)
-        ops.assign(self.call_steps, self.call_steps + self.n_envs)
-        return self.observe(transition)
-
-    @jit
-    def _report(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-        loss = self.finish()
-        episodes, mean_return, mean_length = self.episode_statistics().report()
-        updates = snapshot(self.msrl.actor.commander.updates)
-        return loss, mean_return, snapshot(self.call_steps), (episodes, mean_length, updates)
+    # For a family's loop.
 
     def learning_reward(self, reward: Tensor) -> Tensor:
         return ops.sign(reward) if self.clip_reward else reward
 
-    def count_update(self, loss: Tensor) -> None:
+    def count_update(self, result: Fields | Tensor) -> None:
+        """Count an update, and log what the learner returned."""
         self.msrl.actor.commander.count_update()
-        ops.assign(self.call_loss, self.call_loss + loss)
-        ops.assign(self.call_updates, self.call_updates + 1.0)
+        self._log.add(named(result))
 
     def mean_loss(self) -> Tensor:
-        return self.call_loss / ops.maximum(self.call_updates, 1.0)
-
-    # Evaluation.
-
-    def evaluate(self) -> Tensor:
-        """The greedy policy's mean return, over the same episodes each time."""
-        return self._evaluation() if self.host_loop else self._compiled_evaluation()
-
-    def _evaluation(self) -> Tensor:
-        if self.host_loop:
-            self.msrl.eval_env.restart_from_python()
-        else:
-            self.msrl.eval_env.restart()
-        going = self._begin_scoring()
-        while going:
-            going = self._score(self._advance(self.msrl.eval_env, self._greedy()))
-        return self.scores.mean()
-
-    @jit
-    def _compiled_evaluation(self) -> Tensor:
-        return self._evaluation()
-
-    @jit
-    def _begin_scoring(self) -> Tensor:
-        return self.scores.begin()
-
-    @jit
-    def _greedy(self) -> Tensor:
-        return self.msrl.actor.policy.to_env(self.msrl.agent_act(EVAL, self.msrl.eval_env.obs)["action"])
-
-    @jit
-    def _score(self, outcome: Tensors) -> Tensor:
-        return self.scores.count(self.msrl.eval_env.commit(outcome))
+        return self._log.mean_loss()
 
     # From Python.
 
@@ -210,7 +171,7 @@ class Algorithm(Trainer):
     @property
     def engine_used(self) -> str | None:
         """ "native" or "graph", once an episode has run."""
-        return engine_of(self)
+        return engine_of(self, self._training, self._evaluation)
 
     @property
     def steps(self) -> int:
@@ -221,7 +182,17 @@ class Algorithm(Trainer):
         """Collect no further than `steps` in all. An on-policy algorithm still finishes its rollout."""
         if steps > MAX_STEPS:
             raise UsageError(f"A run can take at most {MAX_STEPS:,} steps, not {steps:,}.")
+        self._stop = steps
         write(self.step_limit, steps)
+
+    @contextlib.contextmanager
+    def stopping_at(self, steps: int) -> Iterator[None]:
+        """`stop_at`, for the length of a `with` block."""
+        self.stop_at(steps)
+        try:
+            yield
+        finally:
+            self.stop_at(MAX_STEPS)
 
     def trainable_variables(self) -> dict[str, nn.Cell]:
         return {"policy_net": self.policy}
@@ -232,6 +203,7 @@ class Algorithm(Trainer):
 
     def state_loaded(self) -> None:
         """Call after writing saved state back. A host environment's cannot be saved, so it starts over."""
+        self.stop_at(self._stop)  # the saved limit was another call's
         if not self.msrl.env.compiled:
             entropy = seed_sequence(cluster.worker_seed(self.seed), f"resume {self.steps}")
             self.msrl.env.reseed(int(entropy.generate_state(1)[0]))

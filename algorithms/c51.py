@@ -16,6 +16,7 @@ from msrl.blocks.losses import same_shape
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
+from msrl.blocks.state import set_hyperparameters
 
 
 class C51Settings(DQNSettings):
@@ -30,7 +31,7 @@ class C51Settings(DQNSettings):
         return self
 
 
-def project(probabilities: Tensor, returns: Tensor, v_min: float, v_max: float) -> Tensor:
+def project(probabilities: Tensor, returns: Tensor, v_min: Tensor | float, v_max: Tensor | float) -> Tensor:
     """Move `probabilities` [B, N], which lie at `returns` [B, N], onto N even atoms from v_min to v_max.
 
     An atom takes mass by its nearness, so a return that lands on one gives it everything.
@@ -48,8 +49,8 @@ class C51Policy(QPolicy):
         projection = f"Projecting n_atoms={s.n_atoms} for batch_size={s.batch_size:,}"
         require_memory(4 * s.batch_size * s.n_atoms**2, projection)
         super().__init__(setup, s.n_atoms)
-        self.v_min, self.v_max = s.v_min, s.v_max
-        self.atoms = Tensor(np.linspace(s.v_min, s.v_max, s.n_atoms), ms.float32)
+        atoms = np.linspace(s.v_min, s.v_max, s.n_atoms)
+        set_hyperparameters(self, v_min=s.v_min, v_max=s.v_max, atoms=atoms)
 
     def q_values(self, obs: Tensor) -> Tensor:
         return apply_mask((ops.softmax(self.per_action(obs), 2) * self.atoms).sum(2), obs, self.mask_size)

@@ -12,6 +12,7 @@ from msrl.blocks.losses import squared_error, td_target
 from msrl.blocks.optimizers import Adam, Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real, Widths
+from msrl.blocks.state import CheckpointKeys
 
 _ROLES = ("critic", "critic2")
 
@@ -30,6 +31,9 @@ class Critics(nn.Cell):
         self.twin = count == 2
         size = setup.actions.shape[0]
         self.nets = nn.CellList([setup.network(role, 1, action_size=size) for role in _ROLES[:count]])
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"nets": self.nets}
 
     def construct(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
         first = self.nets[0](obs, action).reshape(-1)
@@ -59,6 +63,16 @@ class CriticLearner(OffPolicyLearner):
         )
         self.random = setup.random("learn")
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {
+            "policy": self.policy,
+            "critics": self.critics,
+            "critic_target": self.critic_target,
+            "critic_optimizer": self.critic_optimizer,
+            "actor_optimizer": self.actor_optimizer,
+            "random": self.random,
+        }
+
     def critic_loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
         values = self.critics(batch["obs"], batch["action"])
         losses = squared_error(values[0], targets)
@@ -66,11 +80,11 @@ class CriticLearner(OffPolicyLearner):
             losses = losses + squared_error(values[1], targets)
         return ops.mean(losses * batch["weight"]), values[0] - targets
 
-    def update_critics(self, batch: Fields, next_value: Tensor, now: Fields) -> tuple[Tensor, Tensor]:
+    def update_critics(self, batch: Fields, next_value: Tensor, scheduled: Fields) -> tuple[Tensor, Tensor]:
         """One step towards the targets that `next_value` gives. Returns the loss and each row's error."""
         targets = td_target(batch["reward"], batch["discount"], next_value)
         (loss, errors), gradients = self.critic_gradients(batch, targets)
-        self.critic_optimizer(gradients, now["learning_rate"])
+        self.critic_optimizer(gradients, scheduled["learning_rate"])
         return loss, errors
 
     def match_targets(self) -> None:

@@ -12,6 +12,7 @@ from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
+from msrl.blocks.state import CheckpointKeys
 
 
 class DDPGSettings(CriticSettings):
@@ -27,6 +28,9 @@ class DeterministicPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
         self.net = setup.network("policy", self.action_size)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"net": self.net}
 
     def greedy(self, obs: Tensor) -> Tensor:
         return ops.tanh(self.net(obs))
@@ -44,26 +48,29 @@ class DDPGLearner(CriticLearner):
         self.actor_target = Target(policy, setup.settings.tau)
         self.actor_gradients = ms.grad(self.actor_loss, None, self.actor_optimizer.weights)
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {"actor_target": self.actor_target}
+
     def next_action(self, obs: Tensor) -> Tensor:
         return self.actor_target.net.greedy(obs)
 
     def actor_loss(self, obs: Tensor) -> Tensor:
         return -ops.mean(self.critics.nets[0](obs, self.policy.greedy(obs)))
 
-    def update_actor(self, obs: Tensor, now: Fields) -> None:
-        self.actor_optimizer(self.actor_gradients(obs), now["learning_rate"])
+    def update_actor(self, obs: Tensor, scheduled: Fields) -> None:
+        self.actor_optimizer(self.actor_gradients(obs), scheduled["learning_rate"])
         self.actor_target.follow()
         self.critic_target.follow()
 
     def actor_is_due(self) -> Tensor | bool:
         return True
 
-    def construct(self, batch: Fields, now: Fields) -> tuple[Tensor, Tensor]:
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         next_value = self.critic_target.net.lowest(batch["next_obs"], self.next_action(batch["next_obs"]))
-        result = self.update_critics(batch, next_value, now)
+        loss, errors = self.update_critics(batch, next_value, scheduled)
         if self.actor_is_due():
-            self.update_actor(batch["obs"], now)
-        return result
+            self.update_actor(batch["obs"], scheduled)
+        return {"loss": loss, "errors": errors}
 
     def match_targets(self) -> None:
         super().match_targets()

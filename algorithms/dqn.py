@@ -16,7 +16,7 @@ from msrl.blocks.optimizers import Adam, Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import variable
+from msrl.blocks.state import CheckpointKeys, variable
 
 
 class QSettings(OffPolicySettings):
@@ -56,6 +56,9 @@ class QPolicy(Policy):
         super().__init__(setup.observations, setup.actions)
         self.dueling, self.width = setup.settings.dueling, width
         self.net = setup.network("policy", (self.action_size + self.dueling) * width)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"net": self.net}
 
     def per_action(self, obs: Tensor) -> Tensor:
         """The outputs [B, A] or [B, A, width] for every action, allowed or not."""
@@ -100,6 +103,14 @@ class DQNLearner(OffPolicyLearner):
         self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm)
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {
+            "policy": self.policy,
+            "target": self.target,
+            "target_age": self.target_age,
+            "optimizer": self.optimizer,
+        }
+
     def stepped(self, steps: int) -> Tensor:
         ops.assign(self.target_age, self.target_age + steps)
         if self.target_age >= self.target_update_interval:
@@ -121,10 +132,10 @@ class DQNLearner(OffPolicyLearner):
         q = pick(self.policy.per_action(batch["obs"]), batch["action"])
         return ops.mean(huber(q, targets) * batch["weight"]), q - targets
 
-    def construct(self, batch: Fields, now: Fields) -> tuple[Tensor, Tensor]:
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         (loss, errors), gradients = self.loss_and_gradients(batch, self.targets(batch))
-        self.optimizer(gradients, now["learning_rate"])
-        return loss, errors
+        self.optimizer(gradients, scheduled["learning_rate"])
+        return {"loss": loss, "errors": errors}
 
 
 class DQNTrainer(OffPolicyTrainer):

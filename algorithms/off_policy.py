@@ -7,6 +7,7 @@ from mindspore import Tensor, nn, ops
 from pydantic import Field, model_validator
 
 from msrl.algorithms.base import Algorithm
+from msrl.algorithms.learner import Learner, require_errors, update_with
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
@@ -14,7 +15,7 @@ from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import variable
+from msrl.blocks.state import CheckpointKeys, variable
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 # Steps of each environment in one call. One environment ends its call sooner, with its episode.
@@ -48,8 +49,8 @@ class OffPolicySettings(AlgorithmSettings):
         return super().schedules() | {"beta": Schedule(self.prioritized_replay_beta, 1.0, self.total_steps)}
 
 
-class OffPolicyLearner(nn.Cell):
-    """Called with a replayed batch and the Commander's settings; returns the loss and each row's error."""
+class OffPolicyLearner(Learner):
+    """Learns from replayed batches: see `ReplayBuffer.sample`."""
 
     def stepped(self, steps: int) -> Any:
         """Told of every `steps` environment steps, before any learning that is due."""
@@ -72,13 +73,14 @@ class OffPolicyTrainer(Algorithm):
             gamma=s.gamma,
             n_step=s.n_step,
             priority_exponent=s.prioritized_replay_alpha if s.prioritized_replay else None,
-            extras=cls.remembered,
+            extras=setup.schema.added,
         )
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)
         s = self.settings
         self.statistics = EpisodeStatistics(self.n_envs)
+        self.statistics.has_collector = True
         self.by_episode = self.n_envs == 1 and self.n_workers == 1  # workers must make equally many updates
         self.longest_call = _LONGEST_EPISODE_CALL if self.by_episode else _ROUND * self.n_envs
         self.learning_starts, self.train_freq = s.learning_starts, s.train_freq
@@ -87,6 +89,9 @@ class OffPolicyTrainer(Algorithm):
         self.rows_to_learn = min(s.learning_starts, s.buffer_size)
         self.learner_counts_steps = type(msrl.learner).stepped is not OffPolicyLearner.stepped
         self.updates_left = variable(0, np.int32)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {"statistics": self.statistics, "updates_left": self.updates_left}
 
     def episode_statistics(self) -> EpisodeStatistics:
         return self.statistics
@@ -104,7 +109,6 @@ class OffPolicyTrainer(Algorithm):
         return choice
 
     def observe(self, transition: Fields) -> Tensor:
-        self.statistics.count(transition)
         transition["reward"] = self.learning_reward(transition["reward"])
         self.msrl.replay_buffer_insert(transition)
         if self.learner_counts_steps:  # MindSpore warns of a call that does nothing
@@ -118,19 +122,20 @@ class OffPolicyTrainer(Algorithm):
             ops.assign(self.updates_left, self.updates_left - 1)
         return self._collecting()
 
-    def _batch(self, now: Fields) -> Fields:
+    def _batch(self, scheduled: Fields) -> Fields:
         batch = self.msrl.replay_buffer_sample()
         if self.prioritized:
-            batch["weight"] = ops.pow(batch["weight"], now["beta"])
+            batch["weight"] = ops.pow(batch["weight"], scheduled["beta"])
         return batch
 
     def _update(self) -> None:
-        now = self.msrl.actor.commander()
-        batch = self._batch(now)
-        result = self.msrl.agent_learn(batch, now)
+        scheduled = self.msrl.actor.commander()
+        batch = self._batch(scheduled)
+        values = update_with(self.msrl.learner, batch, scheduled)
         if self.prioritized:
-            self.msrl.buffer.update_priorities(batch["row"], result[1])
-        self.count_update(result[0])
+            require_errors(values["errors"].shape if "errors" in values else None, batch["row"].shape[0])
+            self.msrl.buffer.update_priorities(batch["row"], values["errors"])
+        self.count_update(values)
 
     def networks_loaded(self) -> None:
         self.msrl.learner.match_targets()

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings
 from msrl.algorithms.base import Algorithm
+from msrl.algorithms.learner import update_with
 from msrl.algorithms.parts import Setup
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
@@ -18,8 +19,9 @@ from msrl.blocks.losses import advantages
 from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
+from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count
-from msrl.blocks.state import clear, variable, write
+from msrl.blocks.state import CheckpointKeys, clear, set_hyperparameters, variable, write
 from msrl.trainer.handler import COLLECT, MSRL
 
 
@@ -51,13 +53,20 @@ class OnPolicyTrainer(Algorithm):
     orthogonal_weights = True
 
     @classmethod
+    def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
+        own = (StepField("final_value", source="trainer"), StepField("discounted", source="trainer"))
+        return super().step_fields(setup) + own
+
+    @classmethod
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
-        return RolloutBuffer(env, setup.settings.n_steps, (*cls.remembered, "final_value", "discounted"))
+        return RolloutBuffer(env, setup.settings.n_steps, setup.schema.added)
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)
         s = self.settings
-        self.gamma, self.gae_lambda = s.gamma, getattr(s, "gae_lambda", 1.0)
+        set_hyperparameters(self, gamma=s.gamma, gae_lambda=getattr(s, "gae_lambda", 1.0))
+        if isinstance(msrl.statistics, EpisodeStatistics):
+            msrl.statistics.has_collector = True
         self.rollout_size = s.n_steps * self.n_envs
         self.batch_size = s.rows_in_update()
         self.n_epochs, self.n_minibatches = getattr(s, "n_epochs", 1), self.rollout_size // self.batch_size
@@ -65,6 +74,14 @@ class OnPolicyTrainer(Algorithm):
         self.shuffle = RandomStream(worker_seed(self.seed), "shuffle")
         self.epoch = variable(0, np.int32)
         self.minibatch = variable(0, np.int32)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {
+            "rewards": self.rewards,
+            "shuffle": self.shuffle,
+            "epoch": self.epoch,
+            "minibatch": self.minibatch,
+        }
 
     def episode_statistics(self) -> EpisodeStatistics:
         return self.msrl.buffer.statistics
@@ -139,12 +156,14 @@ class OnPolicyTrainer(Algorithm):
             ops.assign(self.epoch, self.epoch + 1)
         return self.epoch
 
-    def _batch(self, now: Fields) -> Fields:
+    def _batch(self, scheduled: Fields) -> Fields:
         rollout, rows = self.msrl.replay_buffer_sample(), self.msrl.buffer.all_rows[: self.batch_size]
         return _with_targets(self.msrl.buffer.table.read(rows), self.estimate_advantages(rollout)[rows])
 
     def _update(self, batch: Fields, advantage: Tensor) -> None:
-        self.count_update(self.msrl.agent_learn(_with_targets(batch, advantage), self.msrl.actor.commander()))
+        self.count_update(
+            update_with(self.msrl.learner, _with_targets(batch, advantage), self.msrl.actor.commander())
+        )
 
 
 def _with_targets(batch: Fields, advantage: Tensor) -> Fields:

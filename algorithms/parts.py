@@ -16,6 +16,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
 from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.random import RandomStream, seed_sequence
+from msrl.blocks.schema import Schema
 from msrl.blocks.settings import Count, Real, Settings, Widths
 from msrl.errors import UsageError, suggestion
 
@@ -74,7 +75,7 @@ class AlgorithmSettings(Settings):
 
 
 class Setup:
-    """Hands a policy and a learner their settings, networks and random streams.
+    """Hands a policy and a learner their settings, schema, networks and random streams.
 
     `model` is None, a Cell for the policy, or a dict of Cells by role: "policy", "critic", "critic2".
     """
@@ -85,6 +86,7 @@ class Setup:
         self.n_envs = env.n_envs
         self.observations = env.observation_spec
         self.actions = env.action_spec
+        self.schema = Schema(env)
         self._models = dict(model) if isinstance(model, Mapping) else {"policy": model}
         self._roles: set[str] = set()
         self._bytes = 0

@@ -40,8 +40,8 @@ def clipped_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip
 
 
 class PPOLearner(ActorCriticLearner):
-    def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, now: Fields) -> Tensor:
-        return clipped_loss(log_prob, batch["log_prob"], advantage, now["clip_range"])
+    def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, scheduled: Fields) -> Tensor:
+        return clipped_loss(log_prob, batch["log_prob"], advantage, scheduled["clip_range"])
 
 
 class PPOTrainer(OnPolicyTrainer):

@@ -4,7 +4,6 @@ The advantage is an n-step error under the current value network. A small buffer
 enough to the current policy for the clipped ratio to leave a gradient.
 """
 
-from mindspore import Tensor
 from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy
@@ -23,10 +22,10 @@ class PPOOffPolicySettings(ClipSettings, OffPolicySettings):
 
 
 class PPOOffPolicyLearner(PPOLearner, OffPolicyLearner):
-    def construct(self, batch: Fields, now: Fields) -> tuple[Tensor, Tensor]:
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         batch["return"] = td_target(batch["reward"], batch["discount"], self.policy.value(batch["next_obs"]))
         batch["advantage"] = batch["return"] - self.policy.value(batch["obs"])
-        return self.update(batch, now), batch["advantage"]
+        return {"loss": self.update(batch, scheduled), "errors": batch["advantage"]}
 
 
 class PPOOffPolicyTrainer(OffPolicyTrainer):

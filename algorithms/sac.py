@@ -15,6 +15,7 @@ from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
+from msrl.blocks.state import CheckpointKeys, set_hyperparameters
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _LOG_2 = math.log(2)
@@ -51,6 +52,9 @@ class SquashedPolicy(Policy):
         super().__init__(setup.observations, setup.actions)
         self.net = setup.network("policy", 2 * self.action_size)
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"net": self.net}
+
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions [B, D] for standard normal `noise` [B, D], and their log-probabilities [B]."""
         mean, log_std = ops.split(self.net(obs), self.action_size, 1)
@@ -71,10 +75,17 @@ class SACLearner(CriticLearner):
         temperature = s.ent_coef_init if self.learns_temperature else s.ent_coef
         self.log_temperature = Parameter(Tensor([math.log(temperature)], ms.float32))
         self.temperature_optimizer = Adam([self.log_temperature])
-        self.target_entropy = -float(policy.action_size) if s.target_entropy is None else s.target_entropy
+        target_entropy = -policy.action_size if s.target_entropy is None else s.target_entropy
+        set_hyperparameters(self, target_entropy=target_entropy)
         self.actor_gradients = ms.value_and_grad(
             self.actor_loss, None, self.actor_optimizer.weights, has_aux=True
         )
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {
+            "log_temperature": self.log_temperature,
+            "temperature_optimizer": self.temperature_optimizer,
+        }
 
     def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
         action, log_prob = self.policy.sample(obs, noise)
@@ -84,19 +95,18 @@ class SACLearner(CriticLearner):
         action, log_prob = self.policy.sample(obs, noise)
         return ops.mean(temperature * log_prob - self.critics.lowest(obs, action)), log_prob
 
-    def construct(self, batch: Fields, now: Fields) -> tuple[Tensor, Tensor]:
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         temperature = ops.exp(self.log_temperature)
         noise = self.random.normal((2,) + batch["action"].shape)
-        result = self.update_critics(batch, self.next_value(batch["next_obs"], noise[0], temperature), now)
-        loss_and_log_prob, gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
-        self.actor_optimizer(gradients, now["learning_rate"])
+        next_value = self.next_value(batch["next_obs"], noise[0], temperature)
+        loss, errors = self.update_critics(batch, next_value, scheduled)
+        (_, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
+        self.actor_optimizer(gradients, scheduled["learning_rate"])
         if self.learns_temperature:
-            excess_entropy = (
-                -ops.mean(loss_and_log_prob[1]) - self.target_entropy
-            )  # the temperature's gradient
-            self.temperature_optimizer((excess_entropy.reshape(1),), now["learning_rate"])
+            excess_entropy = -ops.mean(log_prob) - self.target_entropy  # the temperature's gradient
+            self.temperature_optimizer((excess_entropy.reshape(1),), scheduled["learning_rate"])
         self.critic_target.follow()
-        return result
+        return {"loss": loss, "errors": errors}
 
 
 class SACTrainer(CriticTrainer):

@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import clear, variable, zeros
+from msrl.blocks.state import CheckpointKeys, clear, variable, zeros
 
 
 class Scores(nn.Cell):
@@ -20,6 +20,9 @@ class Scores(nn.Cell):
         self.total = zeros((env.n_envs,))
         self.ended = zeros((env.n_envs,))
         self.steps = variable(0, np.int32)  # of the present episodes
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"total": self.total, "ended": self.ended, "steps": self.steps}
 
     def begin(self) -> Tensor:
         clear(self.total, self.ended, self.steps)

@@ -9,13 +9,14 @@ from msrl.algorithms.parts import Setup
 from msrl.blocks.distributions import Categorical
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
+from msrl.blocks.state import set_hyperparameters
 
 
 class SQLSettings(QSettings):
     alpha: Real = Field(0.1, ge=1e-6, description="Temperature, in units of reward")
 
 
-def soft_value(q: Tensor, alpha: float) -> Tensor:
+def soft_value(q: Tensor, alpha: Tensor | float) -> Tensor:
     """alpha * logsumexp(q / alpha) for each row of q [B, A]."""
     return alpha * ops.logsumexp(q / alpha, 1)
 
@@ -25,7 +26,7 @@ class SoftPolicy(QPolicy):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.alpha = setup.settings.alpha
+        set_hyperparameters(self, alpha=setup.settings.alpha)
         self.distribution = Categorical(self.action_size)
 
     def exploit(self, obs: Tensor, random: RandomStream) -> Tensor:

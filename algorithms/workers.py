@@ -43,6 +43,14 @@ def check_alike(trainer: Any) -> None:
         )
 
 
+def pooled_values(values: dict[str, float | None]) -> dict[str, float | None]:
+    """The mean of each logged value over the workers. They all make the same updates."""
+    if not values:
+        return values
+    means = cluster.gather([value or 0.0 for value in values.values()]).mean(0).tolist()
+    return {name: None if values[name] is None else mean for name, mean in zip(values, means, strict=True)}
+
+
 def pooled(report: tuple[Any, ...]) -> tuple[Any, ...]:
     """The result of `train_one_episode`, over the updates and the episodes of all workers."""
     loss, mean_return, steps, (episodes, mean_length, updates) = report

@@ -32,6 +32,7 @@ class CallbackParam:
     stop_reason: str | None = None
     stop_requested: bool = False
     interrupted: bool = False  # the stop came from a signal: leave out slow work
+    metrics: dict[str, float | None] = field(default_factory=dict, kw_only=True)  # logged_values()
     _own_folders: set[Path] = field(default_factory=set, repr=False)  # those with this run's checkpoints
 
     def is_due(self, rate: int) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from time import monotonic
 from types import TracebackType
 
-from msrl.blocks.storage.disk import WriteError
+from msrl.blocks.storage.disk import WriteError, warn
 from msrl.blocks.storage.metrics import Row
 from msrl.blocks.storage.network_file import find_non_finite
 from msrl.blocks.storage.run_record import RunRecord
@@ -41,23 +41,37 @@ class _RunCallback(Callback):
 
 
 class MetricsCallback(_RunCallback):
-    """Logs a row for each episode. `more(params)` gives the values of the record's own `columns`."""
+    """Logs a row for each episode. `more(params)` gives the values of the record's own `columns`.
+
+    The trainer's `logged_values` follow those. The first row of a run decides which of them have a column.
+    """
 
     order = 1
 
     def __init__(self, record: RunRecord, more: Callable[[CallbackParam], Row] | None = None) -> None:
         super().__init__(record)
         self.more = more
+        self._known: set[str] = set()
 
     def episode_end(self, params: CallbackParam) -> None:
         self._count(params)
         record = self.record
         row = (record.episode, record.steps, round(record.seconds, 3), *self._results(params))
+        if params.metrics and not self._known.issuperset(params.metrics):
+            self._take_names(list(params.metrics))
+        row += tuple(map(params.metrics.get, record.metrics.logged))
         if len(row) != len(record.metrics.columns):
             raise UsageError(
                 f"A row has {len(row)} values for the columns {', '.join(record.metrics.columns)}."
             )
         record.metrics.add(row)
+
+    def _take_names(self, names: list[str]) -> None:
+        log = self.record.metrics
+        log.add_columns(names)
+        if left_out := [name for name in names if name not in log.logged and name not in self._known]:
+            warn(f"This run's metrics began without a column for {', '.join(left_out)}, and go on so.")
+        self._known.update(names)
 
     def _results(self, params: CallbackParam) -> Row:
         return (

@@ -18,6 +18,7 @@ from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffP
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.sac import SquashedPolicy
 from msrl.blocks.optimizers import Adam, Target
+from msrl.blocks.policy import Fields
 
 
 class TQCSettings(OffPolicySettings):
@@ -85,8 +86,8 @@ class TQCLearner(OffPolicyLearner):
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
         return -(self.log_alpha * (log_prob + self.target_entropy)).mean()
 
-    def construct(self, batch: dict[str, Tensor], now: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        alpha, rate = ops.exp(self.log_alpha), now["learning_rate"]
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        alpha, rate = ops.exp(self.log_alpha), scheduled["learning_rate"]
         noise = self.random.normal((2,) + batch["action"].shape)
 
         next_action, next_log_prob = self.policy.sample(batch["next_obs"], noise[0])
@@ -100,7 +101,7 @@ class TQCLearner(OffPolicyLearner):
         self.actor_optimizer(gradients, rate)
         self.alpha_optimizer(self.alpha_gradients(log_prob), rate)
         self.target.follow()
-        return loss, ops.ones_like(log_prob)  # the rows' errors, which only prioritised replay reads
+        return {"loss": loss, "alpha": alpha, "entropy": -log_prob}
 
     def match_targets(self) -> None:
         self.target.match()

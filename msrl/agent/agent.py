@@ -16,7 +16,7 @@ from msrl.agent.runs.manager import Metrics
 from msrl.agent.runs.naming import Environment, default_folder
 from msrl.agent.runs.pacing import Evaluation, Goal, check_plan
 from msrl.agent.runs.progress import Progress
-from msrl.agent.runs.stored import as_path, find_checkpoint, same_source
+from msrl.agent.runs.stored import as_path, find_checkpoint, same_source, stored_settings
 from msrl.agent.settings_warnings import settings_warnings
 from msrl.blocks import cluster
 from msrl.blocks.storage.network_file import LoadReport, load_model
@@ -24,7 +24,7 @@ from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.callback import Callback
 from msrl.callbacks.manager import CallbackManager
 from msrl.callbacks.run import SaveCallback
-from msrl.engine.jit import resolve_engine
+from msrl.engine.jit import forget_compiled, resolve_engine
 from msrl.errors import UsageError, whole_number
 
 _A = TypeVar("_A", bound="Agent")
@@ -98,7 +98,7 @@ class Agent(Player):
                 if same_source(stored.info[key], identity[key]):
                     identity[key] = stored.info[key]
             if identity["algorithm"] == stored.info["algorithm"]:
-                base = stored.settings()
+                base = stored_settings(stored, self._trainer_class())
         layers = cfg if isinstance(cfg, list) else [cfg]
         trainer = self._build(environment, [base, *layers], seed, model, engine, device, device_id)
         try:
@@ -114,6 +114,10 @@ class Agent(Player):
             raise
 
     @classmethod
+    def _trainer_class(cls) -> Any:
+        return cls.trainer_class or algorithms.trainer_class(cls.algorithm)
+
+    @classmethod
     def _build(
         cls,
         environment: Environment,
@@ -124,7 +128,7 @@ class Agent(Player):
         device: str,
         device_id: int | None,
     ) -> Any:
-        trainer_class = cls.trainer_class or algorithms.trainer_class(cls.algorithm)
+        trainer_class = cls._trainer_class()
         settings, engine = trainer_class.Settings.resolve(*layers), resolve_engine(engine)
         settings.to_yaml()  # what config.yaml cannot keep is refused before there is a folder
         select_device(device, device_id)
@@ -169,25 +173,23 @@ class Agent(Player):
             raise UsageError(
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
             )
-        if cluster.rank():
-            return TrainResult(self.path, **self._manager.follow(listed))
-        # Episodes in a host environment can cost as much as training does.
-        skip_if_slow = eval_every is None and target_return is None and not self.trainer.msrl.env.compiled
-
-        with self._manager.training() as record:
-            self.trainer.stop_at(step)
-            title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
-            goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
-            if goal.reason is None:
-                self._warn(settings_warnings(self.settings, step))
-                evaluation = [Evaluation(record, every, total, skip_if_slow)] if every else []
-                keeping = [
-                    Metrics(record),
-                    SaveCallback(record, every_steps=save_every),
-                ]
-                self._manager.train([*evaluation, *listed, goal, *keeping, shown])
-            elif progress:
-                print(f"Nothing to train: the run in {self.path} is at step {record.steps:,}.", flush=True)
+        with self.trainer.stopping_at(step):
+            if cluster.rank():
+                return TrainResult(self.path, **self._manager.follow(listed))
+            # Episodes in a host environment can cost as much as training does.
+            skip_if_slow = eval_every is None and target_return is None and not self.trainer.msrl.env.compiled
+            with self._manager.training() as record:
+                title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
+                goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
+                if goal.reason is None:
+                    self._warn(settings_warnings(self.settings, step))
+                    evaluation = [Evaluation(record, every, total, skip_if_slow)] if every else []
+                    saving = [Metrics(record), SaveCallback(record, every_steps=save_every)]
+                    self._manager.train([*evaluation, *listed, goal, *saving, shown])
+                elif progress:
+                    print(
+                        f"Nothing to train: the run in {self.path} is at step {record.steps:,}.", flush=True
+                    )
         result = TrainResult(
             self.path,
             record.steps,
@@ -234,9 +236,13 @@ class Agent(Player):
         return report
 
     def close(self) -> None:
-        """Release the training environments and their workers. The policy can still be used."""
+        """Release the training environments, their workers and the buffer. The policy can still be used."""
         self._closed = True
         self.trainer.close()
+        # MindSpore keeps every Cell that it has compiled, so dropping the agent would free neither.
+        forget_compiled(self.trainer)
+        if hasattr(buffer := self.trainer.msrl.buffer, "free_memory"):
+            buffer.free_memory()
 
     def __enter__(self: _A) -> _A:
         return self

@@ -5,6 +5,7 @@ from typing import Any
 
 from mindspore import nn
 
+from msrl.algorithms.learner import update_with
 from msrl.blocks import cluster
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import named_state
@@ -20,8 +21,8 @@ class Update(nn.Cell):
         self.learner, self.engine = trainer.msrl.learner, trainer.engine
 
     @jit
-    def run(self, batch: Fields, now: Fields) -> Any:
-        return self.learner(batch, now)
+    def run(self, batch: Fields, scheduled: Fields) -> Any:
+        return update_with(self.learner, batch, scheduled)
 
 
 class FirstUpdateCheck(Callback):
@@ -51,11 +52,9 @@ class FirstUpdateCheck(Callback):
         present = Snapshot(item for item in named_state(trainer).items() if id(item[1]) not in stored)
         try:
             start.restore()
-            now = trainer.msrl.actor.commander()
-            print(
-                f"Checked the first update. {check(Update(trainer).run, trainer._batch(now), now)}",
-                flush=True,
-            )
+            scheduled = trainer.msrl.actor.commander()
+            report = check(Update(trainer).run, trainer._batch(scheduled), scheduled)
+            print(f"Checked the first update. {report}", flush=True)
         finally:
             present.restore()
 

@@ -8,7 +8,7 @@ from msrl.agent import catalogue
 from msrl.agent.agent import Agent
 from msrl.agent.player import PathLike, Player
 from msrl.agent.runs.naming import Environment
-from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint
+from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, stored_settings
 from msrl.blocks.storage.network_file import load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -33,8 +33,8 @@ def load(
     """
     run = RunFolder.open(as_path(path, "A run's folder"))
     agent_class, environment = _what_it_needs(run, env, model)
-    seed = run.info["seed"]
-    trainer = agent_class._build(environment, [run.settings()], seed, model, engine, device, device_id)
+    seed, stored = run.info["seed"], stored_settings(run, agent_class._trainer_class())
+    trainer = agent_class._build(environment, [stored], seed, model, engine, device, device_id)
     agent = agent_class.__new__(agent_class)
     identity = {key: run.info[key] for key in ("algorithm", "environment", "seed", "extras")}
     try:
@@ -72,7 +72,7 @@ def load_policy(
         raise UsageError(
             f"A trained policy keeps its settings. Only {' and '.join(_PLAYING)} can change, not {key}."
         )
-    stored = run.settings()
+    stored = stored_settings(run, agent_class._trainer_class())
     small = {"n_envs": 1, "env_workers": 0, "buffer_size": _SMALL_BUFFER}
     layers = [stored, cfg, {key: value for key, value in small.items() if key in stored}]
     trainer = agent_class._build(environment, layers, run.info["seed"], model, engine, device, device_id)

@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.state import variable
+from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable
 from msrl.errors import UsageError, suggestion
 
 
@@ -30,16 +30,12 @@ class Schedule(nn.Cell):
         for given, known in ((shape, ("linear", "exponential")), (clock, ("steps", "updates"))):
             if given not in known:
                 raise UsageError(f"A Schedule cannot be {given!r}. {suggestion(str(given), known)}")
-        self.constant = end is None or end == start
-        self.end = Tensor(start if end is None else end, ms.float32)
-        self.distance = 0.0 if end is None else start - end
-        self.linear = shape == "linear"
-        self.rate = (1.0 if self.linear else math.log(100)) / max(duration, 1.0)
-        self.by_steps = clock == "steps"
+        self.linear, self.by_steps = shape == "linear", clock == "steps"
+        end = start if end is None else end
+        rate = (1.0 if self.linear else math.log(100)) / max(duration, 1.0)
+        set_hyperparameters(self, end=end, distance=start - end, rate=rate)
 
     def construct(self, steps: Tensor, updates: Tensor) -> Tensor:
-        if self.constant:
-            return self.end
         elapsed = (steps if self.by_steps else updates).astype(ms.float32) * self.rate
         left = ops.maximum(1.0 - elapsed, 0.0) if self.linear else ops.exp(-elapsed)
         return self.end + self.distance * left
@@ -57,6 +53,9 @@ class Commander(nn.Cell):
         self.updates = variable(0, np.int32)
         self.names = tuple(schedules)
         self.schedules = nn.CellList(list(schedules.values()))
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"steps": self.steps, "updates": self.updates}
 
     def count_steps(self, steps: int) -> None:
         ops.assign(self.steps, self.steps + steps)

@@ -8,6 +8,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.random import RandomStream
+from msrl.blocks.state import CheckpointKeys
 
 # The score of a masked action. It is finite, so that a probability of 0 times it is 0 and not NaN.
 FORBIDDEN = -1e9
@@ -121,6 +122,9 @@ class Gaussian(nn.Cell):
         super().__init__()
         self.size = size
         self.log_std = Parameter(Tensor(np.full(size, log_std, np.float32)))
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"log_std": self.log_std}
 
     def mode(self, mean: Tensor) -> Tensor:
         return mean

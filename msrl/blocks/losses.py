@@ -44,7 +44,12 @@ def standardize(x: Tensor) -> Tensor:
 
 
 def advantages(
-    reward: Tensor, value: Tensor, next_value: Tensor, done: Tensor, gamma: float, gae_lambda: float
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    gamma: Tensor | float,
+    gae_lambda: Tensor | float,
 ) -> Tensor:
     """Generalised advantage estimates. All tensors are float32 [T, n].
 

@@ -11,6 +11,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.bounds import has_bounds
 from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.state import CheckpointKeys
 from msrl.errors import UsageError, first_line
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
@@ -117,6 +118,9 @@ class ImageFeatures(nn.Cell):
         self.rest = math.prod(spec.shape) - spec.mask_size - self.bounds[-1]
         self.width = sum(widths) + self.rest
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"cnns": self.cnns}
+
     def construct(self, x: Tensor) -> Tensor:
         if x.ndim == 4:
             return self.cnns[0](x)
@@ -188,6 +192,9 @@ class Network(nn.Cell):
             _warn_of_idle_layers(model)
             complete = width == outputs and model.trainable_params()
             self.layers = None if complete else architecture.dense(width, outputs, gain)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"model": self.model, "images": self.images, "layers": self.layers}
 
     def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
         x = self.inputs(obs)

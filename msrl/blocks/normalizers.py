@@ -9,7 +9,7 @@ from mindspore import Tensor, nn, ops
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.blocks.state import variable, zeros
+from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable, zeros
 
 _CLIP = 10.0
 _EPSILON = 1e-8
@@ -24,6 +24,9 @@ class RunningMoments(nn.Cell):
         self.variance = variable(np.ones(shape))
         self.count = variable(0.0)
         self.average = Average()
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"mean": self.mean, "variance": self.variance, "count": self.count}
 
     def add(self, rows: Tensor) -> None:
         """Take in rows [N, *shape]."""
@@ -51,6 +54,9 @@ class ObservationNormalizer(nn.Cell):
         chosen = (position >= sum(map(math.prod, spec.images))) & (position < len(position) - spec.mask_size)
         self.chosen = None if chosen.all() else Tensor(chosen, ms.float32)
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"moments": self.moments}
+
     def construct(self, obs: Tensor) -> Tensor:
         standard = self.moments.scale(obs - self.moments.mean)
         return standard if self.chosen is None else self.chosen * standard + (1.0 - self.chosen) * obs
@@ -61,9 +67,12 @@ class RewardNormalizer(nn.Cell):
 
     def __init__(self, n_envs: int, gamma: float) -> None:
         super().__init__()
-        self.gamma = gamma
+        set_hyperparameters(self, gamma=gamma)
         self.moments = RunningMoments(())
         self.discounted = zeros((n_envs,))
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"moments": self.moments, "discounted": self.discounted}
 
     def track(self, reward: Tensor, first: Tensor) -> Tensor:
         """The discounted sums [n] after one more step; `first` marks where an episode begins."""

@@ -4,26 +4,22 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.cluster import Average
-from msrl.blocks.state import named_state, variable, write, zeros
+from msrl.blocks.state import CheckpointKeys, borrow, named_state, set_hyperparameters, variable, write, zeros
 
 _BETA1, _BETA2 = 0.9, 0.999
 _each = ops.Map()  # over tuples; it compiles ten times faster than a comprehension
 _adam = ops.Adam()
 
 
-def _borrow(cell: nn.Cell, name: str, parameters: Iterable[Parameter]) -> None:
-    """Give `cell` a tuple of another Cell's Parameters. A plain assignment would adopt and rename them."""
-    object.__setattr__(cell, name, tuple(parameters))
-
-
 def _sum_of_squares(x: Tensor) -> Tensor:
     return ops.sum(x * x)
 
 
-def clip_by_norm(gradients: tuple[Tensor, ...], max_norm: float) -> tuple[Tensor, ...]:
+def clip_by_norm(gradients: tuple[Tensor, ...], max_norm: Tensor | float) -> tuple[Tensor, ...]:
     """The gradients, scaled down together so that their joint norm is at most `max_norm`."""
     norm = ops.sqrt(ops.addn(_each(_sum_of_squares, gradients)))
     return _each(ops.partial(ops.mul, max_norm / ops.maximum(norm, max_norm)), gradients)
@@ -35,8 +31,12 @@ def _adam_step(
     return _adam(weight, first, second, *scalars, gradient)
 
 
-def _move(share: float, own: Tensor, source: Tensor) -> Tensor:
-    return ops.assign(own, source if share == 1.0 else own + share * (source - own))
+def _move(share: Tensor, keeps: Tensor, own: Tensor, source: Tensor) -> Tensor:
+    """`keeps` is 0 for a share of 1, and otherwise 1: `own + (source - own)` would round."""
+    if not ops.is_floating_point(own):
+        return ops.assign(own, source)
+    kept = own * keeps
+    return ops.assign(own, (kept + share * (source - kept)).astype(own.dtype))
 
 
 class _Moments(nn.Cell):
@@ -44,6 +44,9 @@ class _Moments(nn.Cell):
         super().__init__()
         self.first = zeros(weight.shape)
         self.second = zeros(weight.shape)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"first": self.first, "second": self.second}
 
 
 class Adam(nn.Cell):
@@ -53,15 +56,18 @@ class Adam(nn.Cell):
         self, weights: Iterable[Parameter], max_grad_norm: float | None = None, epsilon: float = 1e-8
     ) -> None:
         super().__init__()
-        _borrow(self, "weights", weights)
+        borrow(self, weights=tuple(weights))
         self.moments = nn.CellList([_Moments(weight) for weight in self.weights])
-        _borrow(self, "firsts", (moments.first for moments in self.moments))
-        _borrow(self, "seconds", (moments.second for moments in self.moments))
+        borrow(self, firsts=tuple(moments.first for moments in self.moments))
+        borrow(self, seconds=tuple(moments.second for moments in self.moments))
         self.decay1 = variable(1.0)
         self.decay2 = variable(1.0)
-        self.max_grad_norm = max_grad_norm
+        set_hyperparameters(self, max_grad_norm=max_grad_norm)
         self.epsilon = epsilon
         self.average = Average()
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"moments": self.moments, "decay1": self.decay1, "decay2": self.decay2}
 
     def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> Any:
         gradients = self.average(gradients)
@@ -82,15 +88,20 @@ class Target(nn.Cell):
     def __init__(self, source: nn.Cell, tau: float) -> None:
         super().__init__()
         self.net = copy.deepcopy(source)
-        self.tau = tau
-        _borrow(self, "sources", named_state(source).values())
-        _borrow(self, "copies", named_state(self.net).values())
+        set_hyperparameters(self, tau=tau)
+        borrow(
+            self, sources=tuple(named_state(source).values()), copies=tuple(named_state(self.net).values())
+        )
         for parameter in self.copies:
             parameter.requires_grad = False
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"net": self.net}
+
     def follow(self) -> Any:
         """Move a share `tau` of the way to the source."""
-        return _each(ops.partial(_move, self.tau), self.copies, self.sources)
+        keeps = ops.cast(self.tau < 1.0, ms.float32)
+        return _each(ops.partial(_move, self.tau, keeps), self.copies, self.sources)
 
     def match(self) -> None:
         """Become equal to the source. Call it from Python, not from a graph."""

@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.state import variable, write
+from msrl.blocks.state import CheckpointKeys, variable, write
 
 Shape = tuple[int, ...]
 
@@ -56,6 +56,9 @@ class RandomStream(nn.Cell):
         self.offset = variable(first, np.int32)
         self.salt = variable(second, np.int32)
         self.counter = variable(0, np.int32)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"offset": self.offset, "salt": self.salt, "counter": self.counter}
 
     def reseed(self, seed: int) -> None:
         """Start again from `seed`. Call it from Python, not from a graph."""

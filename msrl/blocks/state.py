@@ -1,5 +1,9 @@
 """State as Parameters: making it, naming it, and reading and writing it from Python."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
@@ -7,6 +11,9 @@ from mindspore.common.initializer import initializer
 from numpy.typing import ArrayLike, DTypeLike
 
 from msrl.engine.memory import make_contiguous
+
+CheckpointKeys = dict[str, Any]  # what a Cell's `checkpoint_keys()` returns
+_serial_numbers = itertools.count()  # a graph tells Parameters apart by name
 
 
 def variable(value: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
@@ -17,6 +24,31 @@ def variable(value: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Parameter:
     """A `variable` full of zeros. A large one takes memory only as it is written."""
     return Parameter(initializer("zeros", shape, Tensor(np.zeros(1, dtype)).dtype), requires_grad=False)
+
+
+def unstored(value: ArrayLike) -> Parameter:
+    """A float32 Parameter that no checkpoint holds. Give it to a Cell with `borrow`."""
+    parameter = variable(value)
+    parameter.name, parameter.is_unstored = f"unstored{next(_serial_numbers)}", True
+    return parameter
+
+
+def borrow(cell: nn.Cell, **members: Any) -> None:
+    """Give `cell` attributes that are not its own state. An assignment would adopt and rename Parameters."""
+    for name, member in members.items():
+        object.__setattr__(cell, name, member)
+
+
+def set_hyperparameters(cell: nn.Cell, **numbers: ArrayLike | None) -> None:
+    """Give `cell` attributes that a graph reads when it runs, so that other values need no other code.
+
+    They come from the settings, so they are not stored, and a copy of the Cell shares them. None stays None.
+    """
+    for name, number in numbers.items():
+        parameter = None if number is None else unstored(number)
+        if parameter is not None:
+            parameter.__deepcopy__ = lambda memo, itself=parameter: itself
+        borrow(cell, **{name: parameter})
 
 
 def _clear_one(parameter: Parameter) -> Tensor:
@@ -34,11 +66,35 @@ def snapshot(value: Tensor) -> Tensor:
 
 
 def named_state(cell: nn.Cell) -> dict[str, Parameter]:
-    """Every Parameter under `cell`, once, by its attribute path.
+    """Every stored Parameter under `cell`, once, by the key that checkpoints know it by.
 
+    A key is a path. A Cell's method `checkpoint_keys()` gives the steps to its own Parameters and Cells, as
+    {key: member}; a member that it leaves out goes by its attribute's name. The first path to a member wins.
     `Parameter.name` is no key to store: MindSpore rewrites it whenever the Cell gets another parent.
     """
-    return dict(cell.parameters_and_names())
+    return dict(_keyed(cell, "", set()))
+
+
+def _keyed(cell: nn.Cell, prefix: str, seen: set[int]) -> Iterator[tuple[str, Parameter]]:
+    declared = cell.checkpoint_keys() if hasattr(type(cell), "checkpoint_keys") else {}
+    keys = {id(member): key for key, member in declared.items()}
+    members = [*cell.parameters_and_names(expand=False), *cell.name_cells().items()]
+    for name, member in members:
+        if id(member) in seen or getattr(member, "is_unstored", False):
+            continue
+        seen.add(id(member))
+        key = keys.get(id(member), name)
+        if isinstance(member, Parameter):
+            yield prefix + key, member
+        else:  # the key "" adds no step
+            yield from _keyed(member, f"{prefix}{key}." if key else prefix, seen)
+
+
+def free(*cells: nn.Cell | None) -> None:
+    """Make all state of these Cells zeros that take no memory until they are written."""
+    for cell in cells:
+        for parameter in named_state(cell).values() if cell is not None else ():
+            parameter.assign_value(Tensor.from_numpy(np.zeros(parameter.shape, str(parameter.dtype).lower())))
 
 
 def write(parameter: Parameter, value: ArrayLike) -> None:

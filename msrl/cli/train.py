@@ -46,14 +46,14 @@ def command(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Delete the run in the folder first.")
     ] = False,
-    check: Annotated[
-        bool,
-        typer.Option("--check", help="Compare the first update with eager mode, and stop if they differ."),
-    ] = False,
     engine: options.Engine = None,
     device: options.Device = "CPU",
     device_id: options.DeviceId = None,
     json: options.Json = False,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Compare the first update with eager mode, and stop if they differ."),
+    ] = False,
 ) -> None:
     """Train an algorithm on an environment.
 

@@ -31,6 +31,8 @@ watcher: ContextVar["Callable[[Compiled, list[Tensor]], None] | None"] = Context
 
 def resolve_engine(engine: str | None = None) -> str:
     """The choice of engine: `engine`, or else `$MSRL_ENGINE`, or else "auto"."""
+    if engine in ENGINES:
+        return engine
     chosen = str(engine or os.environ.get("MSRL_ENGINE") or "auto").strip().lower()
     if chosen not in ENGINES:
         origin = "engine" if engine else "MSRL_ENGINE"
@@ -74,6 +76,9 @@ class _Arguments:
         return tuple(self.nodes), *map(id, self.parameters), *[(x.shape, x.dtype) for x in self.tensors]
 
 
+_NO_ARGUMENTS = _Arguments(())
+
+
 def _rebuilt(template: Template, tensors: tuple[Tensor, ...], parameters: tuple[Any, ...], place: int) -> Any:
     """Puts `_Arguments` together again, while the graph compiles."""
     kind, content = template[place]
@@ -86,6 +91,15 @@ def _rebuilt(template: Template, tensors: tuple[Tensor, ...], parameters: tuple[
     return tensors[content] if kind == "tensor" else content
 
 
+def _without_dicts(value: Any) -> Any:
+    """A result with each dict as (DICT, keys, values). Exporting would leave no trace of a dict."""
+    if isinstance(value, dict):
+        return native.DICT, tuple(value.keys()), _without_dicts(tuple(value.values()))
+    if isinstance(value, (tuple, list)) and len(value) > 0:
+        return tuple(map(_without_dicts, value))
+    return value
+
+
 class _Entry(nn.Cell):
     """A function as a Cell that takes only tensors, which is what MindSpore can export."""
 
@@ -94,6 +108,7 @@ class _Entry(nn.Cell):
         self.owner = owner
         self.function = function if owner is None else types.MethodType(function, owner)
         self.template = tuple(arguments.nodes)
+        self.is_exported = True
         object.__setattr__(self, "given", tuple(arguments.parameters))  # an assignment would rename them
         cells = [value for _, value in self.template if isinstance(value, nn.Cell)]
         parameters = dict(self.parameters_and_names())
@@ -108,7 +123,8 @@ class _Entry(nn.Cell):
                 parameter.name = path
 
     def construct(self, *tensors: Tensor) -> Any:
-        return self.function(*_rebuilt(self.template, tensors, self.given, -1))
+        result = self.function(*_rebuilt(self.template, tensors, self.given, -1))
+        return _without_dicts(result) if self.is_exported else result
 
 
 def _device() -> str:
@@ -124,6 +140,7 @@ class Compiled:
         executable = self._on_native_engine(choice, tensors)
         self.run: Callable[..., Any]
         if executable is None:
+            entry.is_exported = False
             self.engine, (self.run, parsed) = "graph", private.on_graph_engine(entry, tensors)
         else:
             self.engine, self.run, parsed = "native", executable, executable.parsed
@@ -173,10 +190,16 @@ def compiled_methods(cell: nn.Cell) -> list[Compiled]:
     return [method for variants in vars(cell).get("_msrl_compiled", {}).values() for method in variants]
 
 
-def engine_of(cell: nn.Cell) -> str | None:
-    """The slower engine among the compiled methods of `cell`, or None before the first call."""
-    engines = {method.engine for method in compiled_methods(cell)}
+def engine_of(cell: nn.Cell, *others: nn.Cell) -> str | None:
+    """The slower engine among the compiled methods of these Cells, or None before the first call."""
+    engines = {method.engine for each in (cell, *others) for method in compiled_methods(each)}
     return "graph" if "graph" in engines else next(iter(engines), None)
+
+
+def forget_compiled(cell: nn.Cell) -> None:
+    """Drop the code and the working memory of `cell` and its children. The next call compiles again."""
+    for _, each in cell.cells_and_names():
+        vars(each).pop("_msrl_compiled", None)
 
 
 def as_tensors(value: Any, convert: Callable[[Any], Tensor]) -> Any:
@@ -211,10 +234,13 @@ def jit(function: _F) -> _F:
         if running_eagerly.get() or private.is_recording():  # MindSpore cannot see into a compiled call
             return function(*as_tensors(arguments, lambda x: x if isinstance(x, Tensor) else Tensor(x)))
         owner = arguments[0] if arguments and isinstance(arguments[0], nn.Cell) else None
-        cache = unowned if owner is None else vars(owner).setdefault("_msrl_compiled", _Cache())
-        given = _Arguments(arguments[owner is not None :])
+        cache = unowned if owner is None else vars(owner).get("_msrl_compiled")
+        if cache is None:
+            cache = vars(owner).setdefault("_msrl_compiled", _Cache())
+        rest = arguments[owner is not None :]
+        given = _Arguments(rest) if rest else _NO_ARGUMENTS
         choice = resolve_engine(getattr(owner, "engine", None))
-        key = function, choice, given.key()
+        key = function, choice, given.key() if rest else None
         if (compiled := cache.find(key)) is None:
             with private.taking_turns():
                 if (compiled := cache.find(key)) is None:  # or another thread has just compiled it

@@ -8,6 +8,8 @@ from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
+from msrl.blocks.schema import Schema
+from msrl.blocks.state import CheckpointKeys
 
 INIT = 1  # filling the buffer, before learning starts
 COLLECT = 2  # exploring
@@ -23,6 +25,9 @@ class Actor(nn.Cell):
         self.commander = commander
         self.random = random
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"policy": self.policy, "commander": self.commander, "random": self.random}
+
     def construct(self, phase: int, obs: Tensor) -> Fields:
         if phase == EVAL:
             return {"action": self.policy.greedy(obs)}
@@ -35,7 +40,7 @@ class MSRL(nn.Cell):
     """A run's environments, actor, learner and buffer. A Trainer gives only the parts that it uses.
 
     The actor is a Cell called with a phase and the arguments of `agent_act`; the learner is one called with
-    the arguments of `agent_learn`. `settings` and `seed` are what the parts were made with.
+    the arguments of `agent_learn`. `settings`, `seed` and `schema` are what the parts were made with.
     """
 
     def __init__(
@@ -48,10 +53,12 @@ class MSRL(nn.Cell):
         buffer: nn.Cell | None = None,
         settings: Any = None,
         seed: int = 0,
+        schema: Schema | None = None,
     ) -> None:
         super().__init__()
         self.settings = settings
         self.seed = seed
+        self.schema = schema
         self.env: Any = env
         self.eval_env: Any = eval_env
         self.actor: Any = actor
@@ -59,6 +66,16 @@ class MSRL(nn.Cell):
         # State is named by its first path. This one stays in a run that is saved without its buffer.
         self.statistics: Any = getattr(buffer, "statistics", None)
         self.buffer: Any = buffer
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {
+            "env": self.env,
+            "eval_env": self.eval_env,
+            "actor": self.actor,
+            "learner": self.learner,
+            "statistics": self.statistics,
+            "buffer": self.buffer,
+        }
 
     def agent_act(self, phase: int, *inputs: Any) -> Any:
         """What the actor chooses in `phase`: INIT, COLLECT or EVAL."""

@@ -14,7 +14,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from msrl.blocks import cluster
-from msrl.blocks.state import named_state
+from msrl.blocks.state import CheckpointKeys, named_state
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.network_folder import Loaded, NetworkFolder, NothingSavedError
 from msrl.callbacks.callback import Callback, CallbackParam
@@ -48,6 +48,10 @@ class Trainer(nn.Cell):
         self.episodes_done = 0
         self._own_folders: set[Path] = set()
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        """The keys under which checkpoints hold this Cell's own Parameters and Cells. See `named_state`."""
+        return {"msrl": self.msrl}
+
     def train_one_episode(self) -> tuple[Any, ...]:
         """Collect and learn once. Returns (loss, rewards, steps) or (loss, rewards, steps, others)."""
         raise self.__missing("train_one_episode")
@@ -59,6 +63,10 @@ class Trainer(nn.Cell):
     def trainable_variables(self) -> dict[str, Any]:
         """Returns the networks that checkpoints hold, by name, with the policy first."""
         raise self.__missing("trainable_variables")
+
+    def logged_values(self) -> dict[str, float | None]:
+        """More numbers about the last episode, by name, for callbacks and the metrics. None is no value."""
+        return {}
 
     def networks_loaded(self) -> None:
         """Called after networks were loaded from `.ckpt` files: the place to copy them to their targets."""
@@ -118,13 +126,14 @@ class Trainer(nn.Cell):
     # Two underscores, so that no method of a subclass replaces one of these by chance.
 
     def __run_episodes(self, manager: CallbackManager, params: CallbackParam, interrupts: Interrupts) -> None:
-        done, run_episode = self.episodes_done, self.train_one_episode
+        done, run_episode, logged_values = self.episodes_done, self.train_one_episode, self.logged_values
         alone = cluster.size() == 1
         try:
             while done < params.episodes_num and not (params.stop_requested if alone else _any_stop(params)):
                 params.cur_episode, params.eval_result = done, None
                 manager.episode_begin(params)
                 _record(run_episode(), params)
+                params.metrics = logged_values()
                 interrupts.reclaim()
                 done += 1
                 manager.episode_end(params)

@@ -44,12 +44,9 @@ class DistributedRunManager(RunManager):
     def follow(self, callbacks: list[Callback]) -> dict[str, Any]:
         """Train for as long as worker 0 does. Returns what it announces."""
         checkpoints = WorkerCheckpoints(self.run.path, self.trainer)
-        try:
-            with cluster.failing_together():
-                while (given := checkpoints.serve())["do"] == "train":
-                    self.trainer.train(MAX_STEPS, [*callbacks, _Follow(checkpoints)])
-        finally:
-            self.trainer.stop_at(MAX_STEPS)
+        with cluster.failing_together():
+            while (given := checkpoints.serve())["do"] == "train":
+                self.trainer.train(MAX_STEPS, [*callbacks, _Follow(checkpoints)])
         return dict(given["result"])
 
 

@@ -54,7 +54,6 @@ class RunManager:
         newest = self.run.checkpoints.newest(skip_parts=["buffer"])
         if newest:
             load_state(self.trainer, newest, buffer=False)
-            self.trainer.stop_at(MAX_STEPS)
             self._held = newest.episode
 
     def weights_loaded(self) -> None:
@@ -72,7 +71,6 @@ class RunManager:
             yield record
             self._record, self._held, self._left = record, record.episode, self._fingerprint()
         finally:
-            self.trainer.stop_at(MAX_STEPS)
             self.run.close()
 
     def train(self, callbacks: list[Callback]) -> None:

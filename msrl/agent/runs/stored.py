@@ -3,11 +3,15 @@
 import filecmp
 import os
 from pathlib import Path
+from typing import Any
 
 from msrl.blocks.storage.checkpoints import Checkpoint
-from msrl.blocks.storage.disk import CheckpointError
+from msrl.blocks.storage.disk import CheckpointError, DamagedError, warn
 from msrl.blocks.storage.run_folder import RunFolder
+from msrl.blocks.yaml_file import Layer
 from msrl.errors import UsageError
+
+_NEWER_SETTINGS: tuple[str, ...] = ()  # than the last release whose run.json had no copy of the settings
 
 
 def as_path(path: object, what: str) -> Path:
@@ -18,6 +22,26 @@ def as_path(path: object, what: str) -> Path:
 
 def environment_title(run: RunFolder) -> str:
     return str(run.info["extras"].get("environment_title", run.info["environment"]))
+
+
+def stored_settings(run: RunFolder, trainer_class: Any) -> Layer:
+    """A run's settings. Where run.json has no copy to check them by, config.yaml must at least be whole."""
+    stored = run.settings()
+    if "settings" in run.info:
+        return stored
+    kinds = trainer_class.Settings.__mro__
+    built_in = next(kind for kind in kinds if kind.__module__.startswith("msrl.")).model_fields
+    missing = [key for key in trainer_class.Settings.model_fields if key not in {*stored, *_NEWER_SETTINGS}]
+    if not built_in.keys().isdisjoint(missing):
+        raise DamagedError(
+            f"{run.config_path} is cut short: it lacks {', '.join(missing[:5])}{', ...' * (len(missing) > 5)}"
+            ". Put it back from a backup, or add the values that the run began with."
+        )
+    if missing:  # a user's algorithm may have gained settings since
+        warn(f"{run.config_path} lacks {', '.join(missing)}. Going on with the defaults.")
+    elif not run.config_path.read_bytes().endswith(b"\n"):
+        warn(f"{run.config_path} ends within a line. Check that its last value is whole.")
+    return stored
 
 
 def same_source(one: str | None, other: str | None) -> bool:

@@ -6,7 +6,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import zeros
+from msrl.blocks.state import CheckpointKeys, zeros
 
 _FAN_OUT = 16
 
@@ -15,6 +15,9 @@ class _Level(nn.Cell):
     def __init__(self, nodes: int) -> None:
         super().__init__()
         self.weights = zeros((nodes, _FAN_OUT))
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"weights": self.weights}
 
 
 class SumTree(nn.Cell):
@@ -30,6 +33,9 @@ class SumTree(nn.Cell):
             nodes.append(math.ceil(nodes[-1] / _FAN_OUT))
         self.levels = nn.CellList([_Level(count) for count in nodes])  # the leaves first
         self.depth = len(nodes)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"levels": self.levels}
 
     def set(self, rows: Tensor, priorities: Tensor) -> None:
         """Give the int32 `rows` [B] new `priorities` [B]. Totals are summed anew, so they never drift."""

@@ -13,7 +13,8 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import variable
+from msrl.blocks.schema import StepField, as_fields, check_fields, expecting
+from msrl.blocks.state import CheckpointKeys, free, set_hyperparameters, variable, write
 from msrl.errors import UsageError
 
 _LEAST_ERROR = 1e-6
@@ -21,7 +22,7 @@ _MOST_ROWS = 1_000_000_000  # sums of two row numbers must fit in int32
 
 
 class ReplayBuffer(nn.Cell):
-    """Keeps the last `capacity` transitions of `env`, and the float32 scalars named in `extras`.
+    """Keeps the last `capacity` transitions of `env`, with the fields in `extras`.
 
     The environments are interleaved: a row's successor is `n_envs` rows on. With `priority_exponent`, rows
     are drawn in proportion to that power of their last error.
@@ -37,15 +38,17 @@ class ReplayBuffer(nn.Cell):
         gamma: float = 0.99,
         n_step: int = 1,
         priority_exponent: float | None = None,
-        extras: tuple[str, ...] = (),
+        extras: tuple[StepField | str, ...] = (),
     ) -> None:
         super().__init__()
         spec, n_envs = env.observation_spec, env.n_envs
-        self.n_envs, self.batch_size, self.gamma, self.n_step = n_envs, batch_size, gamma, n_step
+        self.n_envs, self.batch_size, self.n_step = n_envs, batch_size, n_step
         self.capacity = math.ceil(capacity / n_envs) * n_envs
         # A stack reaches back into older rows, which are therefore kept but not drawn.
         self.rows = self.capacity + (spec.frame_stack - 1) * n_envs
-        columns = {name: Column() for name in ("reward", "terminated", "first", *extras)}
+        added = as_fields(extras)
+        columns = {name: Column() for name in ("reward", "terminated", "first")}
+        columns |= {field.name: Column.of(field) for field in added}
         columns["action"] = Column(env.action_spec.shape, env.action_spec.dtype)
         lone_image, slots = len(spec.shape) == 3, self.rows // n_envs
         if lone_image:
@@ -65,16 +68,28 @@ class ReplayBuffer(nn.Cell):
         self.cursor = variable(0, np.int32)
         self.size = variable(0, np.int32)
         self.random = random
-        self.priority_exponent = priority_exponent
         self.priorities = None if priority_exponent is None else SumTree(self.rows)
         self.max_priority = variable(1.0)
-        self.kept = ("action", *extras)
+        self.kept, self.expected = ("action", *(field.name for field in added)), expecting(added)
         self.envs = Tensor(np.arange(n_envs), ms.int32)
         self.ahead = Tensor(np.arange(n_step)[None], ms.int32)
-        self.discounts = Tensor(gamma ** np.arange(n_step + 1), ms.float32)
+        discounts = float(gamma) ** np.arange(n_step + 1)
+        set_hyperparameters(self, gamma=gamma, discounts=discounts, priority_exponent=priority_exponent)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {
+            "table": self.table,
+            "frames": self.frames,
+            "cursor": self.cursor,
+            "size": self.size,
+            "random": self.random,
+            "priorities": self.priorities,
+            "max_priority": self.max_priority,
+        }
 
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment, as `EnvBatch.step` gives it."""
+        check_fields(transition, self.expected, self.n_envs, "The step that is stored")
         rows = self.cursor + self.envs
         if self.frames is not None:
             transition["age"], transition["episode"] = self.frames.write(rows, transition)
@@ -85,6 +100,12 @@ class ReplayBuffer(nn.Cell):
             self.priorities.set(rows, ops.broadcast_to(self.max_priority, rows.shape))
         ops.assign(self.cursor, (self.cursor + self.n_envs) % self.rows)
         ops.assign(self.size, ops.minimum(self.size + self.n_envs, self.capacity))
+
+    def free_memory(self) -> None:
+        """Become empty, and give the rows' memory back. Call it from Python."""
+        free(self.table, self.frames, self.priorities)
+        write(self.cursor, 0)
+        write(self.size, 0)
 
     def sample(self) -> Fields:
         """A batch of obs, action, the extras, reward, discount, next_obs, weight and row.

@@ -9,25 +9,29 @@ from msrl.blocks.buffers.table import Column, Table, row_bytes
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import clear, variable
+from msrl.blocks.schema import StepField, as_fields, check_fields, expecting
+from msrl.blocks.state import CheckpointKeys, clear, free, variable, write
 
 
 class RolloutBuffer(nn.Cell):
-    """Keeps obs, action, reward, terminated, truncated and the float32 scalars named in `extras`.
+    """Keeps obs, action, reward, terminated, truncated and the fields in `extras`.
 
     Step t of environment e is row t * n_envs + e. `statistics` follows the episodes across rollouts.
     """
 
-    def __init__(self, env: EnvBatch, n_steps: int, extras: tuple[str, ...] = ()) -> None:
+    def __init__(self, env: EnvBatch, n_steps: int, extras: tuple[StepField | str, ...] = ()) -> None:
         super().__init__()
         self.n_envs = env.n_envs
         self.capacity = n_steps * env.n_envs
+        added = as_fields(extras)
         columns = {
             "obs": Column.for_observations(env.observation_spec),
             "action": Column(env.action_spec.shape, env.action_spec.dtype),
             "terminated": Column(dtype=bool),
             "truncated": Column(dtype=bool),
-        } | {name: Column() for name in ("reward", *extras)}
+            "reward": Column(),
+        } | {field.name: Column.of(field) for field in added}
+        self.expected = expecting(added)
         what = f"A rollout with n_steps={n_steps:,} and n_envs={env.n_envs:,}"
         require_memory(2 * self.capacity * row_bytes(columns), what)  # `sample` copies it
         self.table = Table(self.capacity, columns)
@@ -36,11 +40,20 @@ class RolloutBuffer(nn.Cell):
         self.envs = Tensor(np.arange(env.n_envs), ms.int32)
         self.all_rows = Tensor(np.arange(self.capacity), ms.int32)
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"table": self.table, "size": self.size, "statistics": self.statistics}
+
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment."""
+        check_fields(transition, self.expected, self.n_envs, "The step that is stored")
         self.table.write(self.size + self.envs, transition)
         ops.assign(self.size, self.size + self.n_envs)
         self.statistics.count(transition)
+
+    def free_memory(self) -> None:
+        """Become empty, and give the rows' memory back. Call it from Python."""
+        free(self.table)
+        write(self.size, 0)
 
     def sample(self) -> Fields:
         """The whole rollout [n_steps * n_envs, ...], in order."""

@@ -4,7 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import clear, zeros
+from msrl.blocks.state import CheckpointKeys, clear, zeros
 
 
 class EpisodeStatistics(nn.Cell):
@@ -12,6 +12,7 @@ class EpisodeStatistics(nn.Cell):
 
     def __init__(self, n_envs: int) -> None:
         super().__init__()
+        self.has_collector = False
         self.running_return = zeros((n_envs,))
         self.running_length = zeros((n_envs,))
         # Of the episodes that ended since the last report.
@@ -21,8 +22,23 @@ class EpisodeStatistics(nn.Cell):
         self.mean_return = zeros(())
         self.mean_length = zeros(())
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {
+            "running_return": self.running_return,
+            "running_length": self.running_length,
+            "ended": self.ended,
+            "ended_return": self.ended_return,
+            "ended_length": self.ended_length,
+            "mean_return": self.mean_return,
+            "mean_length": self.mean_length,
+        }
+
     def count(self, transition: Fields) -> None:
-        """Count one step of every environment."""
+        """Count one step of every environment, unless a Collector does."""
+        if not self.has_collector:
+            self.add(transition)
+
+    def add(self, transition: Fields) -> None:
         done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
         total, length = self.running_return + transition["reward"], self.running_length + 1.0
         ops.assign(self.ended, self.ended + done)

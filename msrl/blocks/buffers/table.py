@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import zeros
+from msrl.blocks.schema import StepField
+from msrl.blocks.state import CheckpointKeys, zeros
 
 
 class _MakeDict(ops.Primitive):
@@ -26,11 +27,20 @@ _make_dict = _MakeDict("make_dict")
 
 @dataclass(frozen=True)
 class Column:
-    """One field of a row. Its first `pixels` elements are kept as uint8 and the others as float32."""
+    """One field of a row. Its first `pixels` elements are kept as uint8 and the others as float32.
+
+    An `exact` one is kept as int32, since a float32 counts only to 2^24.
+    """
 
     shape: tuple[int, ...] = ()
     dtype: DTypeLike = np.float32
     pixels: int = 0
+    exact: bool = False
+
+    @classmethod
+    def of(cls, field: StepField) -> "Column":
+        pixels = math.prod(field.shape) if field.dtype == np.uint8 else 0
+        return cls(field.shape, field.dtype, pixels, exact=field.dtype == np.int32)
 
     @classmethod
     def for_observations(cls, spec: ObservationSpec) -> "Column":
@@ -58,14 +68,19 @@ class Table(nn.Cell):
 
     def __init__(self, rows: int, columns: dict[str, Column]) -> None:
         super().__init__()
-        plain = {name: column for name, column in columns.items() if not column.pixels}
+        plain = {name: column for name, column in columns.items() if not (column.pixels or column.exact)}
         self.names = tuple(plain)
         self.widths = tuple(column.floats for column in plain.values())
         self.shapes = tuple((-1, *column.shape) for column in plain.values())
         self.dtypes = tuple(Tensor(np.zeros(1, column.dtype)).dtype for column in plain.values())
         self.floats = zeros((rows, sum(self.widths)))
-        self.image_names = tuple(name for name in columns if name not in plain)
+        self.integer_names = tuple(name for name, column in columns.items() if column.exact)
+        self.integers = nn.CellList([_IntegerColumn(rows, columns[name]) for name in self.integer_names])
+        self.image_names = tuple(name for name, column in columns.items() if column.pixels)
         self.images = nn.CellList([_ImageColumn(rows, columns[name]) for name in self.image_names])
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"floats": self.floats, "images": self.images, "integers": self.integers}
 
     def write(self, rows: Tensor, fields: Fields) -> None:
         """Put `fields` [N, ...] into the int32 `rows` [N]. Fields without a column are left out."""
@@ -73,6 +88,8 @@ class Table(nn.Cell):
         ops.scatter_update(self.floats, rows, ops.concat(pieces, 1))
         for i in range(len(self.image_names)):
             self.images[i].write(rows, fields[self.image_names[i]])
+        for i in range(len(self.integer_names)):
+            self.integers[i].write(rows, fields[self.integer_names[i]])
 
     def read(self, rows: Tensor) -> Fields:
         """The fields [N, ...] of the int32 `rows` [N]."""
@@ -81,7 +98,21 @@ class Table(nn.Cell):
         fields = _make_dict(self.names, values)
         for i in range(len(self.image_names)):
             fields[self.image_names[i]] = self.images[i].read(rows)
+        for i in range(len(self.integer_names)):
+            fields[self.integer_names[i]] = ops.gather(self.integers[i].values, rows, 0)
         return fields
+
+
+class _IntegerColumn(nn.Cell):
+    def __init__(self, rows: int, column: Column) -> None:
+        super().__init__()
+        self.values = zeros((rows, *column.shape), np.int32)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"values": self.values}
+
+    def write(self, rows: Tensor, values: Tensor) -> None:
+        ops.scatter_update(self.values, rows, _restored(values, (-1,) + self.values.shape[1:], ms.int32))
 
 
 class _ImageColumn(nn.Cell):
@@ -93,11 +124,14 @@ class _ImageColumn(nn.Cell):
         self.pixels = zeros((rows, column.pixels) if column.floats else (rows, *column.shape), np.uint8)
         self.rest = zeros((rows, column.floats)) if column.floats else None
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"pixels": self.pixels, "rest": self.rest}
+
     def write(self, rows: Tensor, obs: Tensor) -> None:
         if self.rest is not None:
             ops.scatter_update(self.rest, rows, obs[:, self.split :])
-            obs = obs[:, : self.split].astype(ms.uint8)
-        ops.scatter_update(self.pixels, rows, obs)
+            obs = obs[:, : self.split]
+        ops.scatter_update(self.pixels, rows, _restored(obs, (-1,) + self.pixels.shape[1:], ms.uint8))
 
     def read(self, rows: Tensor) -> Tensor:
         pixels = ops.gather(self.pixels, rows, 0)

@@ -12,7 +12,7 @@ from msrl.blocks.envs.batch import EnvBatch, Outcome
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import snapshot, zeros
+from msrl.blocks.state import CheckpointKeys, snapshot, zeros
 from msrl.errors import UsageError
 
 
@@ -100,6 +100,9 @@ class CheckedRules(nn.Cell):
         self.state_shape = (n_envs, int(env.state_size))
         self.observation_shape = (n_envs, *(env.observation_space.shape or ()))
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"env": self.env}
+
     def initial_state(self, uniform: Tensor) -> Tensor:
         state = self.env.initial_state(uniform)
         _expect_shape(self.env_name, "an initial state", state.shape, self.state_shape)
@@ -142,6 +145,14 @@ class CompiledBatch(EnvBatch):
         if isinstance(space, Discrete):
             self.categories = Tensor(np.arange(space.start, space.start + space.n, dtype=np.int32))
         self.reseed(seed)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {
+            "rules": self.rules,
+            "random": self.random,
+            "state": self.state,
+            "elapsed": self.elapsed,
+        }
 
     def _observe(self, state: Tensor) -> Tensor:
         """The observations of `state`, encoded as ObservationSpec lays down."""

@@ -38,23 +38,37 @@ class MetricsLog:
         position: Mapping[str, Any] | None = None,
         marked: Sequence[str] = (),
     ) -> None:
-        self.columns = tuple(columns)
+        self.logged: tuple[str, ...] = tuple(position.get("logged", ())) if position else ()
+        self._fixed = tuple(columns)
         self._path = csv_path
         self._steps = self.columns.index("steps")
         self._marked = [self.columns.index(name) for name in marked]
         self._rows: list[Row] = []
         self._due = time.monotonic() + _FLUSH_SECONDS
         header = _csv([self.columns])
-        if position and position["columns"] != list(self.columns):
+        if position and position["columns"] != list(columns):
             raise CheckpointError(
                 f"{csv_path} has the columns {', '.join(position['columns'])}, and cannot go on with "
-                f"{', '.join(self.columns)}."
+                f"{', '.join(columns)}."
             )
         with writing(csv_path):
-            self._length = _cut_csv(csv_path, position["csv"] if position else 0, header)
+            # With no row yet, the header is written anew: the run may have added columns to it since.
+            length = position["csv"] if position and position["csv"] != len(header) else 0
+            self._length = _cut_csv(csv_path, length, header)
             self._events = _Events(events_folder, position["events"] if position else {})
         self._event_rows: list[Row] = []  # those since the last event
         self._next_event = 0.0
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self._fixed + self.logged
+
+    def add_columns(self, names: Sequence[str]) -> None:
+        """Make `names` the last columns, `logged`, if there is no row yet."""
+        if not self._rows and self._length == len(_csv([self.columns])):
+            self.logged = tuple(name for name in names if name not in self._fixed)
+            with writing(self._path):
+                self._length = _append(self._path, 0, _csv([self.columns]))
 
     def add(self, row: Row) -> None:
         """Cheap: rows reach the files every two seconds."""
@@ -83,7 +97,8 @@ class MetricsLog:
             self._make_event()
             self._events.flush()
             sync(self._path)
-            return {"columns": list(self.columns), "csv": self._length, "events": self._events.sync()}
+            columns = {"columns": list(self._fixed), "logged": list(self.logged)}
+            return {**columns, "csv": self._length, "events": self._events.sync()}
 
     def _make_event(self) -> None:
         if not self._event_rows:

@@ -21,6 +21,7 @@ from msrl.blocks.storage.disk import (
     read_versioned,
     replace_text,
     sync,
+    warn,
     write_synced,
     writing,
 )
@@ -38,7 +39,8 @@ class RunLockedError(UsageError):
 class RunFolder:
     """Made by `create` (locked, for training) or `open` (not locked, for reading). `close` frees the lock.
 
-    `info` is run.json: format, algorithm, environment, seed, versions, created and extras.
+    `info` is run.json: format, algorithm, environment, seed, versions, created, extras, and a copy of the
+    settings, by which config.yaml is checked.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -86,6 +88,7 @@ class RunFolder:
             raise UsageError("Choose between resuming a run and overwriting it.")
         run, config = cls(path), to_yaml(settings)
         identity = dict(zip(_IDENTITY, (algorithm, environment, int(seed)), strict=True))
+        given = json.loads(json.dumps(dict(settings)))
         with writing(run.path):
             run._check_not_foreign(overwrite)
             run.path.mkdir(parents=True, exist_ok=True)
@@ -93,16 +96,20 @@ class RunFolder:
         try:
             overwrite = overwrite or (replace_untrained and not resume and run.is_untrained())
             if not run._info_path.exists() or overwrite:
-                run._start(
-                    {"format": FORMAT, **identity, **_provenance(), "extras": dict(extras or {})}, config
-                )
+                info = {"format": FORMAT, **identity, **_provenance(), "extras": dict(extras or {})}
+                run._start(info | {"settings": given}, config)
             elif not resume:
                 raise UsageError(
                     f"{run.path} already holds a run. Resume it (--resume, resume=True), replace it "
                     "(--overwrite, overwrite=True), or choose another folder."
                 )
             run._read_info()
-            if run._check_same(identity, settings, may_change):
+            stored = run.settings()
+            changed = run._check_same(identity, stored, given, may_change)
+            if "settings" in run.info and (changed or stored != run.info["settings"]):
+                run.info["settings"] = given
+                replace_text(run._info_path, _json(run.info))
+            if changed or run._config_is_cut():
                 replace_text(run.config_path, config)
         except BaseException:
             run.close()
@@ -110,8 +117,26 @@ class RunFolder:
         return run
 
     def settings(self) -> Layer:
-        """config.yaml, as a layer for `Settings.resolve`."""
-        return read_yaml(self.config_path)
+        """config.yaml, as a layer for `Settings.resolve`. The copy in run.json stands in for a cut one."""
+        copy = self.info.get("settings")
+        if copy is None:
+            return read_yaml(self.config_path)
+        stored = Layer() if self._config_is_cut() else read_yaml(self.config_path)
+        if edited := [key for key in copy if key in stored and stored[key] != copy[key]]:
+            listed = "; ".join(f"{key} was {copy[key]!r} and is {stored[key]!r}" for key in edited)
+            warn(f"{self.config_path} was changed after the run began: {listed}. Using the new values.")
+        if missing := [key for key in copy if key not in stored]:
+            warn(f"{self.config_path} is missing or cut short. Using the copy of it in run.json.")
+            stored.update({key: copy[key] for key in missing})
+            stored.origins.update(dict.fromkeys(missing, str(self._info_path)))
+        return stored
+
+    def _config_is_cut(self) -> bool:
+        if "settings" not in self.info:
+            return False
+        whole = to_yaml(self.info["settings"]).encode()
+        found = self.config_path.read_bytes() if self.config_path.exists() else b""
+        return len(found) < len(whole.rstrip()) and whole.startswith(found)
 
     @property
     def locked(self) -> bool:
@@ -162,7 +187,7 @@ class RunFolder:
     def _start(self, info: dict[str, Any], config: str) -> None:
         """run.json gets its name last, so a crash leaves a folder that the next `create` takes over."""
         with writing(self.path):
-            write_synced(self._draft_path, json.dumps(info, indent=2, ensure_ascii=False) + "\n")
+            write_synced(self._draft_path, _json(info))
             self._info_path.unlink(missing_ok=True)
             sync(self.path)
             for name in _CONTENTS:
@@ -183,10 +208,9 @@ class RunFolder:
         self.info = info
 
     def _check_same(
-        self, identity: dict[str, Any], settings: Mapping[str, Any], may_change: Collection[str]
+        self, identity: dict[str, Any], stored: Layer, given: Mapping[str, Any], may_change: Collection[str]
     ) -> bool:
         """Returns whether config.yaml needs rewriting. A setting that the run predates is no difference."""
-        stored, given = self.settings(), json.loads(json.dumps(dict(settings)))
         changed = [key for key in given if key in stored and stored[key] != given[key]]
         clashes = [(key, self.info[key], value) for key, value in identity.items() if self.info[key] != value]
         clashes = clashes or [(key, stored[key], given[key]) for key in changed if key not in may_change]
@@ -197,6 +221,10 @@ class RunFolder:
                 + " To go on past total_steps, give --steps, or step=." * (clashes[0][0] == "total_steps")
             )
         return bool(changed)
+
+
+def _json(info: dict[str, Any]) -> str:
+    return json.dumps(info, indent=2, ensure_ascii=False) + "\n"
 
 
 def _has_rows(path: Path) -> bool:

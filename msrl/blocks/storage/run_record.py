@@ -7,9 +7,10 @@ from typing import Any
 
 from mindspore import nn
 
+from msrl.blocks.schema import Schema
 from msrl.blocks.state import named_state
 from msrl.blocks.storage.checkpoints import Checkpoint, Parts
-from msrl.blocks.storage.disk import DamagedError, warn
+from msrl.blocks.storage.disk import CheckpointError, DamagedError, warn
 from msrl.blocks.storage.metrics import MetricsLog
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -28,9 +29,21 @@ def state_parts(trainer: nn.Cell, buffer: bool) -> Parts:
     return parts
 
 
+def _added_fields(trainer: nn.Cell) -> list[str]:
+    schema = getattr(getattr(trainer, "msrl", None), "schema", None)
+    return list(map(str, schema.added)) if isinstance(schema, Schema) else []
+
+
 def load_state(trainer: nn.Cell, checkpoint: Checkpoint, *, buffer: bool = True) -> None:
     """Put a trainer where a checkpoint was saved. It needs no lock; an evaluation passes `buffer=False`."""
-    checkpoint.load(state_parts(trainer, buffer and "buffer" in checkpoint.parts))
+    buffer = buffer and "buffer" in checkpoint.parts
+    there, here = checkpoint.extras.get("fields"), _added_fields(trainer)
+    if buffer and there not in (None, here):  # two fields of one size would change places unnoticed
+        raise CheckpointError(
+            f"The steps in {checkpoint.path} have the fields ({'; '.join(there or ())}), and this trainer's "
+            f"have ({'; '.join(here)}). Use the algorithm that it was saved with."
+        )
+    checkpoint.load(state_parts(trainer, buffer))
     trainer.episodes_done = checkpoint.episode
     if hasattr(trainer, "state_loaded"):
         trainer.state_loaded()
@@ -106,6 +119,7 @@ class RunRecord:
             "best": self._best,
             "best_score": self.best_score,
             "metrics": self.metrics.sync(),
+            "fields": _added_fields(self.trainer),
             "extras": self.extras,
         }
         checkpoints, parts = self.run.checkpoints, state_parts(self.trainer, self.save_buffer)

@@ -1,0 +1,66 @@
+"""The part of an algorithm that makes one update from a batch, and names what came of it."""
+
+from typing import Any
+
+from mindspore import Tensor, nn, ops
+
+from msrl.blocks.policy import Fields
+from msrl.errors import UsageError
+
+
+class Learner(nn.Cell):
+    """A subclass defines `learn`."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._has_own_construct = type(self).construct is not Learner.construct
+
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        """Make one update. `scheduled` has the schedules' present values, such as "learning_rate".
+
+        Returns the "loss", and any other values to log, by name. Prioritised replay needs "errors" too, one
+        for each row, which are not logged.
+        """
+        raise NotImplementedError("A Learner must define learn(batch, scheduled).")
+
+    def construct(self, batch: Fields, scheduled: Fields) -> Any:
+        """`learn`, with its result by position: the loss, or the loss and the errors."""
+        values = self.learn(batch, scheduled)
+        return (values["loss"], values["errors"]) if "errors" in values else values["loss"]
+
+
+def update_with(learner: Any, batch: Fields, scheduled: Fields) -> Fields:
+    """One update, with its values by name, however this learner returns them."""
+    if getattr(learner, "_has_own_construct", True):
+        return named(learner(batch, scheduled))
+    return named(learner.learn(batch, scheduled))
+
+
+def named(result: Any) -> Fields:
+    """A learner's result as a dict. It may be one, or a loss, or the loss and the errors."""
+    if isinstance(result, Tensor):
+        return {"loss": result}
+    if isinstance(result, (tuple, list)):
+        return {"loss": result[0], "errors": result[1]} if len(result) > 1 else {"loss": result[0]}
+    if isinstance(result, (int, float)):
+        return {"loss": result}
+    _require_loss(tuple(result.keys()) if isinstance(result, dict) else None)
+    return result
+
+
+@ops.constexpr
+def _require_loss(names: tuple[str, ...] | None) -> None:
+    if "loss" not in (names or ()):
+        found = "no dict" if names is None else f"only {list(names)}"
+        raise UsageError(f'A learner must return a dict with a "loss", but this one returned {found}.')
+
+
+@ops.constexpr
+def require_errors(shape: tuple[int, ...] | None, rows: int) -> None:
+    """Refuse, while compiling, a learner whose errors cannot serve as priorities."""
+    if shape != (rows,):
+        found = "none" if shape is None else f"shape {list(shape)}"
+        raise UsageError(
+            f'prioritized_replay needs the learner to return "errors" of shape [{rows}], one for each row, '
+            f"but it returned {found}."
+        )

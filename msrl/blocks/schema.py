@@ -1,0 +1,123 @@
+"""The fields of a step, declared once. The collector, the buffers and the checkpoints follow from them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+from numpy.typing import DTypeLike
+
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.policy import Fields
+from msrl.errors import UsageError, suggestion
+
+Source = Literal["environment", "policy", "trainer"]
+_DTYPES = ("float32", "int32", "uint8", "bool")  # every device has these
+_MADE_BY_BUFFERS = ("row", "weight", "discount", "advantage", "return", "age", "episode")
+
+
+@dataclass(frozen=True)
+class StepField:
+    """A value of each step of each environment. `shape` leaves out the axis of the environments.
+
+    The policy fills a field in `explore` and `warm_up`. The trainer fills one in `observe`.
+    """
+
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: DTypeLike = np.float32
+    source: Source = "policy"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {np.dtype(self.dtype).name} {list(self.shape)}"
+
+
+def as_fields(fields: Iterable[StepField | str]) -> tuple[StepField, ...]:
+    """A name alone stands for a float32 scalar."""
+    return tuple(StepField(field) if isinstance(field, str) else field for field in fields)
+
+
+class Schema:
+    """The fields that every step of `env` has, and then those that an algorithm `added`."""
+
+    def __init__(self, env: EnvBatch, added: Iterable[StepField | str] = ()) -> None:
+        obs, action = env.observation_spec, env.action_spec
+        standard = [
+            *(StepField(name, obs.shape, obs.dtype, "environment") for name in ("obs", "next_obs")),
+            StepField("reward", source="environment"),
+            *(StepField(name, (), bool, "environment") for name in ("first", "terminated", "truncated")),
+            StepField("action", action.shape, action.dtype),
+        ]
+        self._fields = {field.name: field for field in standard}
+        self.added = tuple(map(self._add, as_fields(added)))
+
+    def _add(self, field: Any) -> StepField:
+        if not isinstance(field, StepField) or not isinstance(field.name, str):
+            raise UsageError(f"A step's field must be a StepField with a name, not {field!r}.")
+        name = field.name
+        if name in self._fields or name in _MADE_BY_BUFFERS:
+            raise UsageError(f"Steps or batches already have a field {name!r}. Choose another name.")
+        sizes = field.shape if isinstance(field.shape, tuple | list) else [0]
+        if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
+            raise UsageError(f"The field {name!r} needs a shape such as () or (3,), not {field.shape!r}.")
+        if (dtype := _dtype_name(field.dtype)) not in _DTYPES:
+            raise UsageError(f"The field {name!r} cannot be {dtype}. Use one of {', '.join(_DTYPES)}.")
+        if field.source not in ("policy", "trainer"):
+            advice = suggestion(str(field.source), ("policy", "trainer"))
+            raise UsageError(f"The field {name!r} cannot be filled by {field.source!r}. {advice}")
+        self._fields[name] = StepField(name, tuple(map(int, sizes)), np.dtype(dtype), field.source)
+        return self._fields[name]
+
+    def __getitem__(self, name: str) -> StepField:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[StepField]:
+        return iter(self._fields.values())
+
+    def filled_by(self, source: Source) -> tuple[StepField, ...]:
+        return tuple(field for field in self if field.source == source)
+
+
+def _dtype_name(dtype: Any) -> str:
+    """Of a NumPy or a MindSpore dtype, or of Python's float, int or bool."""
+    if isinstance(dtype, ms.Type):
+        return str(dtype).lower()
+    if dtype is float or dtype is int:
+        return f"{dtype.__name__}32"
+    try:
+        return np.dtype(dtype).name
+    except TypeError:
+        return repr(dtype)
+
+
+Expected = tuple[tuple[str, tuple[int, ...], str], ...]
+
+
+def expecting(fields: Iterable[StepField]) -> Expected:
+    """Fields in the form that `check_fields` takes, which a graph can hold as a constant."""
+    return tuple((field.name, tuple(field.shape), np.dtype(field.dtype).name) for field in fields)
+
+
+def check_fields(given: Fields, expected: Expected, rows: int, giver: str) -> None:
+    """Refuse a missing or misshapen field by name. In a graph this happens while it compiles."""
+    for field in expected:
+        value = given.get(field[0]) if isinstance(given, dict) else None
+        if isinstance(value, Tensor):
+            _check_field(field, rows, giver, value.shape, value.dtype)
+        else:
+            _check_field(field, rows, giver, None, None)
+
+
+@ops.constexpr
+def _check_field(field: Any, rows: int, giver: str, shape: Any, dtype: Any) -> None:
+    name, wanted, stored = field[0], [rows, *field[1]], field[2]
+    if shape is None:
+        raise UsageError(f"{giver} gives no tensor for the field {name!r}, which is {stored} {wanted}.")
+    if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or not shape:
+        raise UsageError(f"{giver} gives the field {name!r} the shape {list(shape)}, but it is {wanted}.")
+    found = _dtype_name(dtype)
+    # A float32 holds any number, and the other dtypes would cut one short.
+    if stored != "float32" and not np.can_cast(found, stored) and (found, stored) != ("int64", "int32"):
+        raise UsageError(f"{giver} gives the field {name!r} as {found}, but it is {stored}.")

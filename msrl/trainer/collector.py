@@ -1,0 +1,121 @@
+"""The one loop that acts, steps environments and counts, for training and for evaluation."""
+
+from typing import Any
+
+from mindspore import Tensor, nn, ops
+
+from msrl.blocks.buffers.statistics import EpisodeStatistics
+from msrl.blocks.schema import Schema, check_fields, expecting
+from msrl.blocks.state import clear, snapshot
+from msrl.engine.jit import jit
+from msrl.trainer.handler import EVAL
+
+Tensors = tuple[Tensor, ...]
+
+
+class Collector(nn.Cell):
+    """Steps a trainer's environments, which reset themselves, until `take_in` says to stop.
+
+    `run` is usually a part of one compiled call. Where a graph cannot call a Python environment
+    (`trainer.host_loop`), Python runs it, and each method between two steps is a compiled call of its own.
+    """
+
+    def run(self, trainer: Any) -> Any:
+        env = self.environments(trainer)
+        going = self.begin(trainer)
+        while going:
+            action, choice = self.act(trainer)
+            outcome = env.advance_from_python(action) if trainer.host_loop else env.advance(action)
+            going = self.take_in(trainer, choice, outcome)
+        return self.end(trainer)
+
+    def run_from_python(self, trainer: Any) -> Any:
+        self.engine = trainer.engine  # for the compiled methods
+        return self.run(trainer)
+
+    def environments(self, trainer: Any) -> Any:
+        raise NotImplementedError
+
+    def begin(self, trainer: Any) -> Tensor:
+        """Returns whether to take a step."""
+        raise NotImplementedError
+
+    def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
+        """The action in the environment's units, and the fields that the policy fills."""
+        raise NotImplementedError
+
+    def take_in(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Tensor:
+        """Count a step. Returns whether to take another."""
+        raise NotImplementedError
+
+    def end(self, trainer: Any) -> Any:
+        raise NotImplementedError
+
+
+class TrainingCollector(Collector):
+    """Takes actions from the trainer's `choose`, and gives whole steps to its `observe`."""
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.names = tuple(field.name for field in schema.filled_by("policy"))
+        self.expected = expecting(schema.filled_by("policy"))
+
+    def environments(self, trainer: Any) -> Any:
+        return trainer.msrl.env
+
+    @jit
+    def begin(self, trainer: Any) -> Tensor:
+        clear(trainer.call_steps)
+        trainer._log.begin()
+        return trainer.msrl.actor.commander.steps < trainer.step_limit
+
+    @jit
+    def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
+        choice = trainer.choose(trainer.msrl.env.obs)
+        check_fields(choice, self.expected, trainer.n_envs, "The policy")
+        fields: Tensors = ()
+        for name in self.names:
+            fields += (choice[name],)
+        return trainer.msrl.actor.policy.to_env(choice["action"]), fields
+
+    @jit
+    def take_in(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Tensor:
+        transition = trainer.msrl.env.commit(outcome)
+        for i in range(len(choice)):
+            transition[self.names[i]] = choice[i]
+        trainer.msrl.actor.commander.count_steps(trainer.n_envs)
+        ops.assign(trainer.call_steps, trainer.call_steps + trainer.n_envs)
+        statistics = trainer.episode_statistics()
+        if isinstance(statistics, EpisodeStatistics) and statistics.has_collector:
+            statistics.add(transition)
+        return trainer.observe(transition)
+
+    @jit
+    def end(self, trainer: Any) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        loss = trainer.finish()
+        episodes, mean_return, mean_length = trainer.episode_statistics().report()
+        updates = snapshot(trainer.msrl.actor.commander.updates)
+        return loss, mean_return, snapshot(trainer.call_steps), (episodes, mean_length, updates)
+
+
+class EvaluationCollector(Collector):
+    """Plays the greedy policy on the evaluation environments, and adds up the trainer's `scores`."""
+
+    def environments(self, trainer: Any) -> Any:
+        return trainer.msrl.eval_env
+
+    @jit
+    def begin(self, trainer: Any) -> Tensor:
+        return trainer.scores.begin()
+
+    @jit
+    def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
+        action = trainer.msrl.agent_act(EVAL, trainer.msrl.eval_env.obs)["action"]
+        return trainer.msrl.actor.policy.to_env(action), ()
+
+    @jit
+    def take_in(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Tensor:
+        return trainer.scores.count(trainer.msrl.eval_env.commit(outcome))
+
+    def end(self, trainer: Any) -> Tensor:
+        return trainer.scores.mean()
