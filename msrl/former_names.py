@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -51,6 +52,26 @@ def also_taking(function: Callable[..., Any], former: str, present: str) -> Call
         return function(*arguments, **{present if k == former else k: v for k, v in keywords.items()})
 
     return call
+
+
+def taking_now(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A learner's `method`, whose last argument `scheduled` can also be given by its former name, `now`."""
+
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:  # MindSpore compiles this, so no `wraps`
+        renamed = {"scheduled" if key == "now" else key: value for key, value in keywords.items()}
+        return method(self, *arguments, **renamed) if keywords else method(self, *arguments)
+
+    call.__signature__, call.__doc__ = inspect.signature(method), method.__doc__  # type: ignore[attr-defined]
+    return call
+
+
+def accept_now_in(learner: type) -> None:
+    """Apply `taking_now` to the methods that a user's learner inherits from msrl."""
+    for kind in learner.__mro__:
+        for name in ("loss", "policy_loss", "update", "update_actor", "update_critics"):
+            method = vars(kind).get(name) if kind.__module__.startswith("msrl.") else None
+            if method and "scheduled" in method.__code__.co_varnames:
+                setattr(kind, name, taking_now(method))
 
 
 class _FormerModules:

@@ -239,6 +239,8 @@ class Agent(Player):
         """Release the training environments, their workers and the buffer. The policy can still be used."""
         self._closed = True
         self.trainer.close()
+        if self._manager.run.locked:  # by a callback, while training: the buffer is still to be saved
+            return
         # MindSpore keeps every Cell that it has compiled, so dropping the agent would free neither.
         forget_compiled(self.trainer)
         if hasattr(buffer := self.trainer.msrl.buffer, "free_memory"):

@@ -1,5 +1,6 @@
 """The fields of a step, declared once. The collector, the buffers and the checkpoints follow from them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -108,6 +109,16 @@ def check_fields(given: Fields, expected: Expected, rows: int, giver: str) -> No
             _check_field(field, rows, giver, value.shape, value.dtype)
         else:
             _check_field(field, rows, giver, None, None)
+
+
+def explain_missing_field(error: ValueError) -> None:
+    """Raise a plainer error if this one is MindSpore's for a key that a dict lacks."""
+    if found := re.match(r"The key (.+) does not exist in the dict", str(error)):
+        where = "".join(re.findall(r"In file (.+?:\d+)", str(error))[-1:]) or "the graph"
+        raise UsageError(
+            f"The code at {where} reads {found[1]!r}, which is not there. Declare a field of a step in the "
+            "trainer's step_fields, and a scheduled value in the settings' schedules."
+        ) from error
 
 
 @ops.constexpr

@@ -92,9 +92,9 @@ def _rebuilt(template: Template, tensors: tuple[Tensor, ...], parameters: tuple[
 
 
 def _without_dicts(value: Any) -> Any:
-    """A result with each dict as (DICT, keys, values). Exporting would leave no trace of a dict."""
+    """A result with each dict as (DICT, keys, *values). Exporting would leave no trace of a dict."""
     if isinstance(value, dict):
-        return native.DICT, tuple(value.keys()), _without_dicts(tuple(value.values()))
+        return (native.DICT, tuple(value.keys())) + _without_dicts(tuple(value.values()))
     if isinstance(value, (tuple, list)) and len(value) > 0:
         return tuple(map(_without_dicts, value))
     return value
@@ -141,7 +141,8 @@ class Compiled:
         self.run: Callable[..., Any]
         if executable is None:
             entry.is_exported = False
-            self.engine, (self.run, parsed) = "graph", private.on_graph_engine(entry, tensors)
+            graph = private.GraphExecutable(entry, tensors)
+            self.engine, self.run, parsed = "graph", graph, graph.parsed
         else:
             self.engine, self.run, parsed = "native", executable, executable.parsed
         self._structure = Structure([entry, *parsed.cells], parsed.asks_for_mode)
@@ -156,6 +157,12 @@ class Compiled:
     def refresh(self) -> bool:
         """Gets ready for a call. False if the Cells or their Parameters have changed too much for that."""
         return self._structure.is_unchanged() and self.binding.refresh()
+
+    def release(self) -> None:
+        """Lets go of the code, its working memory and the Parameters' memory. It cannot run again."""
+        if isinstance(self.run, private.GraphExecutable):
+            self.run.release()
+        del self.run, self.binding
 
     def _on_native_engine(self, choice: str, tensors: list[Tensor]) -> native.Executable | None:
         device = _device()
@@ -190,15 +197,22 @@ def compiled_methods(cell: nn.Cell) -> list[Compiled]:
     return [method for variants in vars(cell).get("_msrl_compiled", {}).values() for method in variants]
 
 
+def _engines(cell: nn.Cell) -> set[str]:
+    return {method.engine for method in compiled_methods(cell)} or vars(cell).get("_msrl_engines", set())
+
+
 def engine_of(cell: nn.Cell, *others: nn.Cell) -> str | None:
     """The slower engine among the compiled methods of these Cells, or None before the first call."""
-    engines = {method.engine for each in (cell, *others) for method in compiled_methods(each)}
+    engines = {engine for each in (cell, *others) for engine in _engines(each)}
     return "graph" if "graph" in engines else next(iter(engines), None)
 
 
 def forget_compiled(cell: nn.Cell) -> None:
     """Drop the code and the working memory of `cell` and its children. The next call compiles again."""
     for _, each in cell.cells_and_names():
+        vars(each)["_msrl_engines"] = _engines(each)
+        for method in compiled_methods(each):
+            method.release()
         vars(each).pop("_msrl_compiled", None)
 
 

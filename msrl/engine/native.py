@@ -28,7 +28,7 @@ from msrl.errors import UsageError
 _HOST_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
 _ENTER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _MOST_THREADS, _MOST_DEFAULT_THREADS = 64, 4
-DICT = "<dict>"  # a result (DICT, keys, values) is given back as a dict
+DICT = "<dict>"  # a result (DICT, keys, *values) is given back as a dict
 
 
 class _Context(ctypes.Structure):
@@ -171,7 +171,7 @@ class Executable:
 
     def _reader(self, result: Any) -> Callable[[], Any]:
         if isinstance(result, tuple) and result[:1] == (DICT,):
-            keys, values = self._reader(result[1]), self._reader(result[2])
+            keys, values = self._reader(result[1]), self._reader(result[2:])
             return lambda: dict(zip(keys(), values(), strict=True))
         if isinstance(result, tuple):
             readers = [self._reader(item) for item in result]

@@ -14,6 +14,7 @@ from mindspore import Tensor
 import msrl
 from msrl import algorithms
 from msrl.blocks.state import named_state
+from msrl.engine import private
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 SCREEN = Box(0, 255, (8, 8, 1), np.uint8)
@@ -40,17 +41,33 @@ LAYOUTS = {
 }
 
 
-def layout(case):
+def build(case):
     kind, (env, settings) = algorithms.trainer_class(case.split()[0]), LAYOUTS[case]
     sizes = {key: value for key, value in SIZES.items() if key in kind.Settings.model_fields}
     trainer = kind.build(env, sizes | settings)
     trainer.close()
+    return trainer
+
+
+def layout(trainer):
     return {key: f"{p.asnumpy().dtype} {list(p.shape)}" for key, p in named_state(trainer).items()}
 
 
+def rename_attributes(trainer):
+    """Gives another name to each Parameter and Cell that one of msrl's Cells has as an attribute."""
+    for cell in [cell for _, cell in trainer.cells_and_names() if type(cell).__module__.startswith("msrl.")]:
+        for members in private.members(cell):
+            for name in list(members):
+                vars(cell)[name] = members[f"renamed_{name}"] = members.pop(name)
+
+
 @pytest.mark.parametrize("case", dict.fromkeys([*algorithms.NAMES, *LAYOUTS]))
-def test_the_keys_and_shapes_of_the_state_stay(case):
-    assert layout(case) == json.loads((FIXTURES / "state-keys.json").read_text())[case]
+def test_the_keys_and_shapes_of_the_state_stay_whatever_the_attributes_are_called(case):
+    trainer, stored = build(case), json.loads((FIXTURES / "state-keys.json").read_text())[case]
+    assert layout(trainer) == stored
+    rename_attributes(trainer)
+    assert "renamed_step_limit" in dict(trainer.parameters_and_names())
+    assert layout(trainer) == stored
 
 
 @pytest.mark.parametrize(
@@ -78,5 +95,17 @@ def test_a_stored_run_opens_evaluates_and_resumes(name, steps, obs, outputs, sco
     assert all(np.isfinite(float(row["loss"])) for row in rows)
 
 
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_cut_config_is_refused_where_the_run_has_no_copy_of_it(share, tmp_path):
+    config = shutil.copytree(FIXTURES / "format-1" / "dqn", tmp_path / "run") / "config.yaml"
+    lines = config.read_text().splitlines(keepends=True)
+    config.write_text("".join(lines[: int(share * len(lines))]))
+    for opener in (msrl.load, msrl.load_policy):
+        with pytest.raises(ValueError, match=r"config\.yaml is cut short: it lacks"):
+            opener(config.parent)
+
+
 if __name__ == "__main__":
-    (FIXTURES / "state-keys.json").write_text(json.dumps({c: layout(c) for c in LAYOUTS}, indent=1) + "\n")
+    (FIXTURES / "state-keys.json").write_text(
+        json.dumps({c: layout(build(c)) for c in LAYOUTS}, indent=1) + "\n"
+    )

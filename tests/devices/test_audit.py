@@ -106,12 +106,12 @@ class Pieces(Whole):
     """What is compiled when Python drives the loop. The environments' outcomes are arguments."""
 
     def construct(self, obs, *outcomes):
-        t = self.trainer
-        begun = t._begin()
-        action, choice = t._choose()
-        training = begun, action, t._absorb(choice, outcomes[:5]), t._report()
-        evaluation = t._begin_scoring(), t._greedy(), t._score(outcomes[5:]), t.scores.mean()
-        return training, evaluation, t.policy.outputs(obs)
+        t, results = self.trainer, ()
+        for collector, outcome in ((t._training, outcomes[:5]), (t._evaluation, outcomes[5:])):
+            begun = collector.begin(t)
+            action, choice = collector.act(t)
+            results += (begun, action, collector.take_in(t, choice, outcome), collector.end(t))
+        return results, t.policy.outputs(obs)
 
 
 def host(observations, actions, mask=0):

@@ -7,6 +7,7 @@ import json
 
 import pytest
 
+from msrl.algorithms.ppo import PPOLearner, PPOTrainer
 from tests.released import surface
 from tests.released.cases import RELEASE
 
@@ -54,3 +55,23 @@ def test_a_renamed_keyword_is_taken_under_both_names():
     record = SimpleNamespace(steps=0)
     assert Evaluation(record, 1, 2, thrifty=True).skip_if_slow
     assert Evaluation(record, 1, 2, skip_if_slow=True).skip_if_slow
+
+
+class SaysNow(PPOLearner):
+    def policy_loss(self, log_prob, advantage, batch, now):
+        return super().policy_loss(log_prob, advantage, batch=batch, now=now)
+
+    def construct(self, batch, now):
+        return super().construct(batch, now=now)
+
+
+class SaysNowTrainer(PPOTrainer):
+    learner_class = SaysNow
+
+
+def test_a_learner_may_pass_the_scheduled_values_as_now():
+    losses = [
+        float(kind.build("CartPole-v1", {"net_arch": [4], "n_steps": 8}).train_one_episode()[0])
+        for kind in (SaysNowTrainer, PPOTrainer)
+    ]
+    assert losses[0] == losses[1] != 0

@@ -105,11 +105,12 @@ class RunFolder:
                 )
             run._read_info()
             stored = run.settings()
-            changed = run._check_same(identity, stored, given, may_change)
-            if "settings" in run.info and (changed or stored != run.info["settings"]):
-                run.info["settings"] = given
-                replace_text(run._info_path, _json(run.info))
-            if changed or run._config_is_cut():
+            was_cut = str(run._info_path) in stored.origins.values()
+            was_edited = stored != run.info.get("settings", stored)
+            if run._check_same(identity, stored, given, may_change) or was_cut or was_edited:
+                if "settings" in run.info:
+                    run.info["settings"] = given
+                    replace_text(run._info_path, _json(run.info))
                 replace_text(run.config_path, config)
         except BaseException:
             run.close()
@@ -132,8 +133,6 @@ class RunFolder:
         return stored
 
     def _config_is_cut(self) -> bool:
-        if "settings" not in self.info:
-            return False
         whole = to_yaml(self.info["settings"]).encode()
         found = self.config_path.read_bytes() if self.config_path.exists() else b""
         return len(found) < len(whole.rstrip()) and whole.startswith(found)

@@ -13,7 +13,7 @@ import mindspore
 from mindspore import JitConfig, Tensor, nn
 from mindspore._c_expression import TensorPy, dump_func_graph, set_cluster_exit_with_exception
 from mindspore.graph._parse import compile_config
-from mindspore.graph.api import _cell_graph_executor, _JitExecutor, _pynative_executor
+from mindspore.graph.api import _cell_graph_executor, _JitExecutor, _pynative_executor, ms_compile_cache
 from mindspore.graph.jit_context import jit_context
 from mindspore.ops.operations._pyfunc_registry import get_pyfunc
 from mindspore.train.mind_ir_pb2 import ModelProto
@@ -94,22 +94,32 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT")
             executor.del_net_res(cell, cell.compile_cache)
 
 
-def on_graph_engine(cell: nn.Cell, arguments: Sequence[Tensor]) -> tuple[Callable[..., Any], Parsed]:
+class GraphExecutable:
     """`cell.construct` as `mindspore.jit` would run it, but compiled now."""
-    config = JitConfig(jit_level="O0", jit_syntax_level="LAX", backend="", options="{}")  # `jit`'s defaults
-    executor = _JitExecutor(type(cell).construct, time.time_ns(), None, cell, config)
-    with taking_turns(), corrected() as parsed:
-        try:
-            executor.compile("construct", *arguments)
-        except Exception:
-            _pynative_executor.clear_res()
-            raise
 
-    def run(*arguments: Tensor) -> Any:
+    def __init__(self, cell: nn.Cell, arguments: Sequence[Tensor]) -> None:
+        config = JitConfig(jit_level="O0", jit_syntax_level="LAX", backend="", options="{}")  # as `jit` has
+        self._cell, self._executor = (
+            cell,
+            _JitExecutor(type(cell).construct, time.time_ns(), None, cell, config),
+        )
+        with taking_turns(), corrected() as self.parsed:
+            try:
+                self._graph_id = self._executor.compile("construct", *arguments)
+            except Exception:
+                _pynative_executor.clear_res()
+                raise
+
+    def __call__(self, *arguments: Tensor) -> Any:
         with taking_turns():
-            return executor(cell, *arguments)
+            return self._executor(self._cell, *arguments)
 
-    return run, parsed
+    def release(self) -> None:
+        """MindSpore would keep the graph, and the memory of its Parameters, until the process ends."""
+        with taking_turns():
+            finish_eager_work()
+            self._executor._graph_executor.del_net_res(None, {self._graph_id})
+            ms_compile_cache.discard(self._graph_id)
 
 
 def is_recording() -> bool:

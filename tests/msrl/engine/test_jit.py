@@ -251,3 +251,16 @@ def test_an_unknown_engine_is_named(monkeypatch):
     monkeypatch.setenv("MSRL_ENGINE", "nativ")
     with pytest.raises(ValueError, match=r"MSRL_ENGINE is 'nativ'.*Did you mean native"):
         Counter(None).accumulate()
+
+
+class Reporter(Counter):
+    @jit
+    def report(self, x):
+        return {"sum": self.p.sum(), "parts": (x + 1, {"rows": x.shape[0], "none": {}})}, ("a", "b")
+
+
+@pytest.mark.parametrize("engine", ["native", "graph"])
+def test_dicts_come_back_as_dicts(engine):
+    values, words = Reporter(engine).report(Tensor([1.0, 2.0]))
+    assert list(values) == ["sum", "parts"] and float(values["sum"]) == 6 and words == ("a", "b")
+    assert values["parts"][0].asnumpy().tolist() == [2, 3] and values["parts"][1] == {"rows": 2, "none": {}}

@@ -114,3 +114,28 @@ os._exit(0)
         child.wait()
         with create(tmp_path, resume=True), pytest.raises(RunLockedError):
             RunFolder.open(tmp_path).lock()
+
+
+def test_a_config_that_is_cut_anywhere_or_deleted_comes_back(tmp_path):
+    settings = {"gamma": 0.995, "net_arch": [64, 32], "env_kwargs": {"name": "训练"}, "steps": 1000}
+    create(tmp_path, settings=settings).close()
+    config = tmp_path / "config.yaml"
+    whole = config.read_bytes()
+    for length in [None, *range(len(whole) - 1)]:
+        config.unlink() if length is None else config.write_bytes(whole[:length])
+        with pytest.warns(UserWarning, match=r"config\.yaml is missing or cut short"):
+            assert RunFolder.open(tmp_path).settings() == settings
+            assert length is None or config.read_bytes() == whole[:length], "reading writes nothing"
+            create(tmp_path, settings=settings, resume=True).close()
+        assert config.read_bytes() == whole
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_edited_config_is_reported_unless_only_its_form_changed(tmp_path):
+    create(tmp_path).close()
+    (tmp_path / "config.yaml").write_bytes(b"\xef\xbb\xbf# mine\r\nnet_arch:\r\n- 4\r\ngamma: 9e-1")
+    assert RunFolder.open(tmp_path).settings() == {"gamma": 0.9, "net_arch": [4]}
+    (tmp_path / "config.yaml").write_text("gamma: 0.5\nnet_arch: [4]\n")
+    with pytest.warns(UserWarning, match=r"gamma was 0\.9 and is 0\.5"):
+        create(tmp_path, resume=True, settings={"gamma": 0.5, "net_arch": [4]}).close()
+    assert RunFolder.open(tmp_path).settings()["gamma"] == 0.5
