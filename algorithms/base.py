@@ -18,7 +18,7 @@ from msrl.blocks import cluster
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.schema import Schema, StepField, as_fields, explain_missing_field
+from msrl.blocks.schema import Schema, StepField, as_fields
 from msrl.blocks.state import CheckpointKeys, borrow, variable, write
 from msrl.engine.jit import engine_of, jit, resolve_engine
 from msrl.errors import UsageError, whole_number
@@ -124,11 +124,7 @@ class Algorithm(Trainer):
 
     def train_one_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         """Mean loss, mean return, steps taken, and (episodes ended, their mean length, updates so far)."""
-        try:
-            report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
-        except ValueError as error:
-            explain_missing_field(error)
-            raise
+        report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
         if self.n_workers == 1:
             return report
         borrow(self, _pooled_values=workers.pooled_values(self._log.means()))

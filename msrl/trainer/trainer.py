@@ -14,6 +14,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from msrl.blocks import cluster
+from msrl.blocks.schema import explain_missing_field
 from msrl.blocks.state import CheckpointKeys, named_state
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.network_folder import Loaded, NetworkFolder, NothingSavedError
@@ -137,6 +138,9 @@ class Trainer(nn.Cell):
                 interrupts.reclaim()
                 done += 1
                 manager.episode_end(params)
+        except ValueError as error:
+            explain_missing_field(error)
+            raise
         finally:
             self.episodes_done = done  # only now: setting a Cell's attribute is slow
 
