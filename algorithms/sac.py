@@ -100,10 +100,11 @@ class SACLearner(CriticLearner):
         noise = self.random.normal((2,) + batch["action"].shape)
         next_value = self.next_value(batch["next_obs"], noise[0], temperature)
         loss, errors = self.update_critics(batch, next_value, scheduled)
-        (_, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
+        loss_and_log_prob, gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
         self.actor_optimizer(gradients, scheduled["learning_rate"])
         if self.learns_temperature:
-            excess_entropy = -ops.mean(log_prob) - self.target_entropy  # the temperature's gradient
+            # The temperature's gradient:
+            excess_entropy = -ops.mean(loss_and_log_prob[1]) - self.target_entropy
             self.temperature_optimizer((excess_entropy.reshape(1),), scheduled["learning_rate"])
         self.critic_target.follow()
         return {"loss": loss, "errors": errors}

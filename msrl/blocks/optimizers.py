@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.cluster import Average
@@ -31,11 +30,11 @@ def _adam_step(
     return _adam(weight, first, second, *scalars, gradient)
 
 
-def _move(share: Tensor, keeps: Tensor, own: Tensor, source: Tensor) -> Tensor:
-    """`keeps` is 0 for a share of 1, and otherwise 1: `own + (source - own)` would round."""
+def _move(share: Tensor, replaces: Tensor, own: Tensor, source: Tensor) -> Tensor:
+    """`replaces` says that the share is 1, where `own + (source - own)` would round."""
     if not ops.is_floating_point(own):
         return ops.assign(own, source)
-    kept = own * keeps
+    kept = ops.masked_fill(own, replaces, 0.0)
     return ops.assign(own, (kept + share * (source - kept)).astype(own.dtype))
 
 
@@ -100,8 +99,7 @@ class Target(nn.Cell):
 
     def follow(self) -> Any:
         """Move a share `tau` of the way to the source."""
-        keeps = ops.cast(self.tau < 1.0, ms.float32)
-        return _each(ops.partial(_move, self.tau, keeps), self.copies, self.sources)
+        return _each(ops.partial(_move, self.tau, self.tau >= 1.0), self.copies, self.sources)
 
     def match(self) -> None:
         """Become equal to the source. Call it from Python, not from a graph."""

@@ -29,7 +29,7 @@ def _key(seed: int, purpose: str) -> np.ndarray:
 def _lanes(shape: Shape, multiplier: int) -> Tensor:
     """A different word for each position of a draw."""
     positions = np.arange(math.prod(shape), dtype=np.uint32)
-    return Tensor((positions * np.uint32(multiplier)).view(np.int32).reshape(shape))
+    return Tensor((positions * np.uint32(multiplier)).view(np.int32))
 
 
 @ops.constexpr
@@ -80,7 +80,7 @@ class RandomStream(nn.Cell):
 
     def uniform(self, shape: Shape) -> Tensor:
         """float32 in the open interval (0, 1), so that its logarithm is finite."""
-        return (_high_bits(self._words(shape), 9).astype(ms.float32) + 0.5) * 2.0**-23
+        return ((_high_bits(self._words(shape), 9).astype(ms.float32) + 0.5) * 2.0**-23).reshape(shape)
 
     def normal(self, shape: Shape) -> Tensor:
         """Standard normal float32, by the Box-Muller transform."""
@@ -89,7 +89,7 @@ class RandomStream(nn.Cell):
 
     def integers(self, shape: Shape, bound: Tensor | int) -> Tensor:
         """int32 from 0 up to, but without, `bound`."""
-        return _high_bits(self._words(shape), 1) % bound
+        return _high_bits(self._words(shape), 1).reshape(shape) % bound
 
     def permutation(self, size: int) -> Tensor:
         """The int32 numbers below `size` in random order."""

@@ -101,14 +101,18 @@ def expecting(fields: Iterable[StepField]) -> Expected:
     return tuple((field.name, tuple(field.shape), np.dtype(field.dtype).name) for field in fields)
 
 
-def check_fields(given: Fields, expected: Expected, rows: int, giver: str) -> None:
-    """Refuse a missing or misshapen field by name. In a graph this happens while it compiles."""
+def check_fields(given: Fields, expected: Expected, rows: int, giver: str) -> Fields:
+    """Refuse a missing or misshapen field by name. In a graph this happens while it compiles.
+
+    Returns `given`. Use that in a graph: MindSpore warns of a call that does nothing.
+    """
     for field in expected:
         value = given.get(field[0]) if isinstance(given, dict) else None
         if isinstance(value, Tensor):
             _check_field(field, rows, giver, value.shape, value.dtype)
         else:
             _check_field(field, rows, giver, None, None)
+    return given
 
 
 def explain_missing_field(error: ValueError) -> None:

@@ -72,7 +72,7 @@ class TrainingCollector(Collector):
     @jit
     def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
         choice = trainer.choose(trainer.msrl.env.obs)
-        check_fields(choice, self.expected, trainer.n_envs, "The policy")
+        choice = check_fields(choice, self.expected, trainer.n_envs, "The policy")
         fields: Tensors = ()
         for name in self.names:
             fields += (choice[name],)

@@ -89,7 +89,7 @@ class ReplayBuffer(nn.Cell):
 
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment, as `EnvBatch.step` gives it."""
-        check_fields(transition, self.expected, self.n_envs, "The step that is stored")
+        transition = check_fields(transition, self.expected, self.n_envs, "The step that is stored")
         rows = self.cursor + self.envs
         if self.frames is not None:
             transition["age"], transition["episode"] = self.frames.write(rows, transition)

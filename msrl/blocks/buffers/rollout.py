@@ -45,7 +45,7 @@ class RolloutBuffer(nn.Cell):
 
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment."""
-        check_fields(transition, self.expected, self.n_envs, "The step that is stored")
+        transition = check_fields(transition, self.expected, self.n_envs, "The step that is stored")
         self.table.write(self.size + self.envs, transition)
         ops.assign(self.size, self.size + self.n_envs)
         self.statistics.count(transition)
