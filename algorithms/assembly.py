@@ -32,6 +32,8 @@ def assemble(algorithm: Any, env: Any, s: AlgorithmSettings, seed: int, model: A
         buffer = algorithm.make_buffer(train_env, setup)
         policy = algorithm.policy_class(setup)
         actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"))
+        for shape in policy.usual_draws(train_env.n_envs):
+            actor.random.draw_ahead(shape)
         _check_policy(algorithm, actor, train_env, setup)
         learner = algorithm.learner_class(policy, setup)
         setup.check_models_used()

@@ -11,12 +11,13 @@ from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffP
 from msrl.algorithms.parts import MAX_STEPS, Setup
 from msrl.blocks.commander import Schedule
 from msrl.blocks.distributions import apply_mask, best, pick
+from msrl.blocks.integers import remainder
 from msrl.blocks.losses import huber, td_target
 from msrl.blocks.optimizers import Adam, Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import CheckpointKeys, variable
+from msrl.blocks.state import CheckpointKeys, increase, variable
 
 
 class QSettings(OffPolicySettings):
@@ -81,6 +82,9 @@ class QPolicy(Policy):
         """The action while collecting, unless epsilon replaces it."""
         return self.greedy(obs)
 
+    def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
+        return (n_envs,), (n_envs, self.action_size)
+
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         at_random = random.uniform(obs.shape[:1]) < settings["epsilon"]
         any_action = self.warm_up(obs, random, settings)["action"]
@@ -112,10 +116,10 @@ class DQNLearner(OffPolicyLearner):
         }
 
     def stepped(self, steps: int) -> Tensor:
-        ops.assign(self.target_age, self.target_age + steps)
+        increase(self.target_age, steps)
         if self.target_age >= self.target_update_interval:
             self.target.follow()
-            ops.assign(self.target_age, self.target_age % self.target_update_interval)
+            ops.assign(self.target_age, remainder(self.target_age, self.target_update_interval))
         return self.target_age
 
     def match_targets(self) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 from pydantic import Field, model_validator
@@ -13,9 +14,10 @@ from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.integers import divide, remainder
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import CheckpointKeys, variable
+from msrl.blocks.state import CheckpointKeys, increase, variable
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 # Steps of each environment in one call. One environment ends its call sooner, with its episode.
@@ -113,14 +115,23 @@ class OffPolicyTrainer(Algorithm):
         self.msrl.replay_buffer_insert(transition)
         if self.learner_counts_steps:  # MindSpore warns of a call that does nothing
             self.msrl.learner.stepped(self.n_envs)
+        if self.gradient_steps == 1:
+            if self._learning_is_due():
+                self._update()
+        else:
+            ops.assign(self.updates_left, self._learning_is_due().astype(ms.int32) * self.gradient_steps)
+            while self.updates_left > 0:
+                self._update()
+                increase(self.updates_left, -1)
+        return self._collecting()
+
+    def _learning_is_due(self) -> Tensor:
         steps = self.msrl.actor.commander.steps
         due = ops.logical_and(steps > self.learning_starts, self.msrl.buffer.size >= self.rows_to_learn)
-        due = ops.logical_and(due, steps // self.n_envs % self.train_freq == 0)
-        ops.assign(self.updates_left, due.astype(steps.dtype) * self.gradient_steps)
-        while self.updates_left > 0:
-            self._update()
-            ops.assign(self.updates_left, self.updates_left - 1)
-        return self._collecting()
+        if self.train_freq == 1:
+            return due
+        rounds = steps if self.n_envs == 1 else divide(steps, self.n_envs)[0]
+        return ops.logical_and(due, remainder(rounds, self.train_freq) == 0)
 
     def _batch(self, scheduled: Fields) -> Fields:
         batch = self.msrl.replay_buffer_sample()

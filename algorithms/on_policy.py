@@ -14,14 +14,14 @@ from msrl.algorithms.parts import Setup
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.cluster import worker_seed
-from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.batch import EnvBatch, anywhere
 from msrl.blocks.losses import advantages
 from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count
-from msrl.blocks.state import CheckpointKeys, clear, set_hyperparameters, variable, write
+from msrl.blocks.state import CheckpointKeys, clear, increase, set_hyperparameters, variable, write
 from msrl.trainer.handler import COLLECT, MSRL
 
 
@@ -100,7 +100,7 @@ class OnPolicyTrainer(Algorithm):
         )
         # The next row has the value of the next observation, except after a time limit.
         final_value = ops.zeros_like(reward)
-        if transition["truncated"].astype(ms.float32).sum() > 0.0:
+        if anywhere(transition["truncated"]):
             final_value = self.msrl.actor.policy.value(transition["next_obs"])
         transition["final_value"] = final_value
         self.msrl.replay_buffer_insert(transition)
@@ -152,8 +152,8 @@ class OnPolicyTrainer(Algorithm):
             while self.minibatch < self.n_minibatches:
                 rows = ops.gather(order, self.minibatch, 0)
                 self._update(self.msrl.buffer.table.read(rows), ops.gather(advantage, rows, 0))
-                ops.assign(self.minibatch, self.minibatch + 1)
-            ops.assign(self.epoch, self.epoch + 1)
+                increase(self.minibatch, 1)
+            increase(self.epoch, 1)
         return self.epoch
 
     def _batch(self, scheduled: Fields) -> Fields:

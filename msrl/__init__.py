@@ -14,6 +14,9 @@ __version__ = "0.1.0"
 # MindSpore reads its log level once, when it is imported. At its default, a healthy run prints warnings.
 os.environ.setdefault("GLOG_v", "3")
 
+if os.path.isfile(os.path.join(__path__[0], "algorithms")):  # Git on Windows writes a link as a text file
+    raise ImportError("This checkout of msrl has lost its links. Clone it with: git clone -c core.symlinks=true")
+
 former_names.install()
 
 _HOMES = {

@@ -36,6 +36,8 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     add("--logs", type=Path, metavar="DIR", help="for each process's output (default: new in runs/logs)")
     add("--wait", type=int, default=600, metavar="SECONDS", help="for all workers to start (default: 600)")
     options, passed = parser.parse_known_args()
+    if sys.platform != "linux":
+        parser.error("several workers need Linux")
     if len(passed) < 2:
         parser.error("name an algorithm and an environment, such as: PPO CartPole-v1")
     if min(options.workers, options.hosts, options.wait) < 1:

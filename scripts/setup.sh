@@ -82,6 +82,8 @@ set_up() {
             return
         fi
     fi
+    [[ $OSTYPE != msys* && $OSTYPE != cygwin* ]] ||
+        fail "On Windows, run this script in WSL. Or install with 'pip install .' and use the msrl command."
     python=$venv/bin/python
     if ! is_installed "$@"; then
         {

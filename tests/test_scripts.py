@@ -116,3 +116,8 @@ def test_killed_runs_end_as_an_unbroken_one():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("8 kills")
+
+
+def test_git_bash_on_windows_is_sent_to_wsl(script):
+    done, calls = script("run_dqn.sh", OSTYPE="msys")
+    assert done.returncode == 1 and "WSL" in done.stderr and not calls

@@ -62,6 +62,8 @@ def join() -> None:
     global _rank, _size, _joined
     if _joined or "MS_ROLE" not in os.environ:
         return
+    if sys.platform != "linux":
+        raise ClusterError("Several workers need Linux.")
     scheduler = os.environ["MS_SCHED_HOST"], int(os.environ["MS_SCHED_PORT"])
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)

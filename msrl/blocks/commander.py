@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable
+from msrl.blocks.state import CheckpointKeys, increase, set_hyperparameters, variable
 from msrl.errors import UsageError, suggestion
 
 
@@ -33,12 +33,16 @@ class Schedule(nn.Cell):
         self.linear, self.by_steps = shape == "linear", clock == "steps"
         end = start if end is None else end
         rate = (1.0 if self.linear else math.log(100)) / max(duration, 1.0)
+        self.one = Tensor(1.0, ms.float32)
         set_hyperparameters(self, end=end, distance=start - end, rate=rate)
 
     def construct(self, steps: Tensor, updates: Tensor) -> Tensor:
-        elapsed = (steps if self.by_steps else updates).astype(ms.float32) * self.rate
-        left = ops.maximum(1.0 - elapsed, 0.0) if self.linear else ops.exp(-elapsed)
-        return self.end + self.distance * left
+        time = (steps if self.by_steps else updates).astype(ms.float32)
+        if self.linear:
+            left = ops.relu(ops.addcmul(self.one, time, self.rate, -1.0))
+        else:
+            left = ops.exp(-time * self.rate)
+        return ops.addcmul(self.end, self.distance, left, 1.0)
 
 
 class Commander(nn.Cell):
@@ -58,10 +62,10 @@ class Commander(nn.Cell):
         return {"steps": self.steps, "updates": self.updates}
 
     def count_steps(self, steps: int) -> None:
-        ops.assign(self.steps, self.steps + steps)
+        increase(self.steps, steps)
 
     def count_update(self) -> None:
-        ops.assign(self.updates, self.updates + 1)
+        increase(self.updates, 1)
 
     def construct(self) -> dict[str, Tensor]:
         settings = {}

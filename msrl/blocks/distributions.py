@@ -13,16 +13,16 @@ from msrl.blocks.state import CheckpointKeys
 # The score of a masked action. It is finite, so that a probability of 0 times it is 0 and not NaN.
 FORBIDDEN = -1e9
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_argmax = ops.Argmax(1, ms.int32)
 
 
-@ops.constexpr
-def _row_of_indices(size: int) -> Tensor:
-    return Tensor(np.arange(size, dtype=np.int32)[None])
+def _flat(x: Tensor) -> Tensor:
+    return x if x.ndim == 1 else x.reshape(-1)
 
 
 def one_hot(index: Tensor, size: int) -> Tensor:
     """int32 [B] to float32 [B, size]."""
-    return (index.reshape(-1, 1) == _row_of_indices(size)).astype(ms.float32)
+    return ops.one_hot(_flat(index).astype(ms.int32), size, 1.0, 0.0)
 
 
 def pick(table: Tensor, index: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def pick(table: Tensor, index: Tensor) -> Tensor:
 
 def best(scores: Tensor) -> Tensor:
     """The int32 position [B] of each row's highest score."""
-    return scores.argmax(1).astype(ms.int32)
+    return _argmax(scores)
 
 
 def apply_mask(scores: Tensor, obs: Tensor, mask_size: int) -> Tensor:

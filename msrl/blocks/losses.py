@@ -1,8 +1,7 @@
 """Losses and returns that several algorithms share, as pure functions of tensors."""
 
+import mindspore as ms
 from mindspore import Tensor, ops
-
-from msrl.blocks.bounds import clip
 
 
 @ops.constexpr
@@ -24,9 +23,9 @@ def squared_error(prediction: Tensor, target: Tensor) -> Tensor:
 def huber(prediction: Tensor, target: Tensor) -> Tensor:
     """Half the squared difference up to a difference of 1, and linear beyond; element by element."""
     same_shape(prediction.shape, target.shape)
-    error = prediction - target
-    slope = ops.stop_gradient(clip(error, -1.0, 1.0))
-    return slope * (error - 0.5 * slope)
+    if prediction.dtype != target.dtype or not ops.is_floating_point(prediction):
+        prediction, target = prediction.astype(ms.float32), target.astype(ms.float32)
+    return ops.smooth_l1_loss(prediction, target)
 
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:

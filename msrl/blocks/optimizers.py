@@ -12,15 +12,12 @@ from msrl.blocks.state import CheckpointKeys, borrow, named_state, set_hyperpara
 _BETA1, _BETA2 = 0.9, 0.999
 _each = ops.Map()  # over tuples; it compiles ten times faster than a comprehension
 _adam = ops.Adam()
-
-
-def _sum_of_squares(x: Tensor) -> Tensor:
-    return ops.sum(x * x)
+_half_sum_of_squares = ops.L2Loss()
 
 
 def clip_by_norm(gradients: tuple[Tensor, ...], max_norm: Tensor | float) -> tuple[Tensor, ...]:
     """The gradients, scaled down together so that their joint norm is at most `max_norm`."""
-    norm = ops.sqrt(ops.addn(_each(_sum_of_squares, gradients)))
+    norm = ops.sqrt(2.0 * ops.addn(_each(_half_sum_of_squares, gradients)))
     return _each(ops.partial(ops.mul, max_norm / ops.maximum(norm, max_norm)), gradients)
 
 

@@ -43,6 +43,10 @@ class Policy(nn.Cell):
         """An "action" to collect with under the Commander's `settings`, and what else to store with it."""
         raise NotImplementedError("A Policy must define explore(obs, random, settings).")
 
+    def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
+        """The shapes of `random.uniform` in `explore`, for drawing many steps at once. Only speed depends on it."""
+        return ()
+
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         """Like `explore`, before learning starts: any allowed action, all equally likely."""
         noise = random.uniform((obs.shape[0], self.action_size))

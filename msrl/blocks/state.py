@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from msrl.engine.memory import make_contiguous
 
 CheckpointKeys = dict[str, Any]  # what a Cell's `checkpoint_keys()` returns
+_assign_add = ops.AssignAdd()
 _serial_numbers = itertools.count()  # a graph tells Parameters apart by name
 
 
@@ -58,6 +59,11 @@ def _clear_one(parameter: Parameter) -> Tensor:
 def clear(*parameters: Parameter) -> tuple[Tensor, ...]:
     """Set Parameters to zero, in a graph or outside one."""
     return tuple(map(_clear_one, parameters))
+
+
+def increase(parameter: Parameter, amount: Tensor | float) -> Tensor:
+    """`parameter += amount` in one operator. A tensor must have the Parameter's shape and dtype."""
+    return _assign_add(parameter, amount)
 
 
 def snapshot(value: Tensor) -> Tensor:

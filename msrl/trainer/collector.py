@@ -6,7 +6,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.schema import Schema, check_fields, expecting
-from msrl.blocks.state import clear, snapshot
+from msrl.blocks.state import clear, increase, snapshot
 from msrl.engine.jit import jit
 from msrl.trainer.handler import EVAL
 
@@ -84,7 +84,7 @@ class TrainingCollector(Collector):
         for i in range(len(choice)):
             transition[self.names[i]] = choice[i]
         trainer.msrl.actor.commander.count_steps(trainer.n_envs)
-        ops.assign(trainer.call_steps, trainer.call_steps + trainer.n_envs)
+        increase(trainer.call_steps, trainer.n_envs)
         statistics = trainer.episode_statistics()
         if isinstance(statistics, EpisodeStatistics) and statistics.has_collector:
             statistics.add(transition)

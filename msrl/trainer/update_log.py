@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import CheckpointKeys, borrow, clear, unstored, zeros
+from msrl.blocks.state import CheckpointKeys, borrow, clear, increase, unstored, zeros
 from msrl.errors import UsageError
 
 _SLOTS = 64
@@ -32,15 +32,15 @@ class UpdateLog(nn.Cell):
 
     def add(self, values: Fields) -> None:
         """Count one update. A value of several elements counts as their mean. "errors" is not logged."""
-        ops.assign(self.loss, self.loss + _mean(values["loss"]))
-        ops.assign(self.updates, self.updates + 1.0)
+        increase(self.loss, _mean(values["loss"]))
+        increase(self.updates, 1.0)
         names: tuple[str, ...] = ()
         means: tuple[Tensor, ...] = (_mean(0.0), _mean(1.0))
         for name, value in values.items():
             if name not in ("loss", "errors"):
                 names, means = names + (name,), means + (_mean(value),)
         if names:
-            ops.assign(self.sums, self.sums + ops.gather(ops.stack(means), self._places(names), 0))
+            increase(self.sums, ops.gather(ops.stack(means), self._places(names), 0))
 
     def mean_loss(self) -> Tensor:
         return self.loss / ops.maximum(self.updates, 1.0)

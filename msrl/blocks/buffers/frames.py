@@ -7,6 +7,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.integers import divide, remainder, wrap
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import CheckpointKeys, zeros
 
@@ -48,8 +49,11 @@ class FrameStore(nn.Cell):
     def _newest(self, obs: Tensor) -> Tensor:
         return obs.reshape(obs.shape[0], self.stack, -1)[:, self.stack - 1]
 
+    def _env_of(self, rows: Tensor) -> Tensor:
+        return divide(rows, self.n_envs, self.rows)[1]
+
     def _final_rows(self, rows: Tensor, episode: Tensor) -> Tensor:
-        return episode % self.final_slots * self.n_envs + rows % self.n_envs
+        return remainder(episode, self.final_slots) * self.n_envs + self._env_of(rows)
 
     def write(self, rows: Tensor, transition: Fields) -> tuple[Tensor, Tensor]:
         """Store a step, and return the `age` and `episode` [n_envs] that reading it will need."""
@@ -64,7 +68,7 @@ class FrameStore(nn.Cell):
 
     def _stacks(self, rows: Tensor, age: Tensor) -> Tensor:
         back = ops.minimum(self.back, age.reshape(-1, 1)) * self.n_envs
-        return ops.gather(self.frames, (rows.reshape(-1, 1) - back + self.rows) % self.rows, 0)
+        return ops.gather(self.frames, wrap(rows.reshape(-1, 1) - back, self.rows), 0)
 
     def observations(self, rows: Tensor, age: Tensor) -> Tensor:
         """The observations of `rows` [B]."""
@@ -72,7 +76,7 @@ class FrameStore(nn.Cell):
 
     def successors(self, rows: Tensor, age: Tensor, episode: Tensor, is_last: Tensor) -> Tensor:
         """The observations after `rows` [B]; `is_last` marks rows that no row of their episode follows."""
-        following = ops.gather(self.frames, (rows + self.n_envs) % self.rows, 0)
+        following = ops.gather(self.frames, wrap(rows + self.n_envs, self.rows), 0)
         final = ops.gather(self.finals, self._final_rows(rows, episode), 0)
         newest = ops.select(ops.broadcast_to(is_last.reshape(-1, 1), final.shape), final, following)
         if self.stack == 1:
@@ -81,4 +85,4 @@ class FrameStore(nn.Cell):
 
     def final_is_lost(self, rows: Tensor, episode: Tensor) -> Tensor:
         """Whether a later episode has taken the slot of these rows' final frame."""
-        return ops.gather(self.episode, rows % self.n_envs, 0) - episode >= self.final_slots
+        return ops.gather(self.episode, self._env_of(rows), 0) - episode >= self.final_slots

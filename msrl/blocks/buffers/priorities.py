@@ -5,6 +5,7 @@ import math
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from msrl.blocks.integers import divide
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import CheckpointKeys, zeros
 
@@ -32,7 +33,7 @@ class SumTree(nn.Cell):
         while nodes[-1] > 1:
             nodes.append(math.ceil(nodes[-1] / _FAN_OUT))
         self.levels = nn.CellList([_Level(count) for count in nodes])  # the leaves first
-        self.depth = len(nodes)
+        self.size, self.depth = size, len(nodes)
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"levels": self.levels}
@@ -40,8 +41,8 @@ class SumTree(nn.Cell):
     def set(self, rows: Tensor, priorities: Tensor) -> None:
         """Give the int32 `rows` [B] new `priorities` [B]. Totals are summed anew, so they never drift."""
         for i in range(self.depth):
-            weights, nodes = self.levels[i].weights, rows // _FAN_OUT
-            ops.scatter_nd_update(weights, ops.stack((nodes, rows % _FAN_OUT), 1), priorities)
+            weights, (nodes, children) = self.levels[i].weights, divide(rows, _FAN_OUT, self.size)
+            ops.scatter_nd_update(weights, ops.stack((nodes, children), 1), priorities)
             rows, priorities = nodes, ops.gather(weights, nodes, 0).sum(1)
 
     def sample(self, size: int, random: RandomStream) -> tuple[Tensor, Tensor]:
@@ -54,4 +55,4 @@ class SumTree(nn.Cell):
             totals = ops.cumsum(weights, 1)
             child = (totals < uniform[i] * totals[:, -1:]).astype(ms.float32).sum(1).astype(ms.int32)
             rows = rows * _FAN_OUT + child
-        return rows, ops.gather_nd(self.levels[0].weights, ops.stack((rows // _FAN_OUT, rows % _FAN_OUT), 1))
+        return rows, ops.gather_nd(self.levels[0].weights, ops.stack(divide(rows, _FAN_OUT, self.size), 1))

@@ -10,6 +10,7 @@ from msrl.blocks.buffers.frames import FrameStore, final_slots, frame_bytes
 from msrl.blocks.buffers.priorities import SumTree
 from msrl.blocks.buffers.table import Column, Table, row_bytes
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.integers import divide, wrap
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
@@ -68,11 +69,14 @@ class ReplayBuffer(nn.Cell):
         self.cursor = variable(0, np.int32)
         self.size = variable(0, np.int32)
         self.random = random
+        if priority_exponent is None:
+            random.draw_ahead((batch_size,), whole=True)
         self.priorities = None if priority_exponent is None else SumTree(self.rows)
         self.max_priority = variable(1.0)
         self.kept, self.expected = ("action", *(field.name for field in added)), expecting(added)
         self.envs = Tensor(np.arange(n_envs), ms.int32)
         self.ahead = Tensor(np.arange(n_step)[None], ms.int32)
+        self.rows_ahead = Tensor(np.arange(n_step)[None] * n_envs % self.rows, ms.int32)
         discounts = float(gamma) ** np.arange(n_step + 1)
         set_hyperparameters(self, gamma=gamma, discounts=discounts, priority_exponent=priority_exponent)
 
@@ -90,16 +94,17 @@ class ReplayBuffer(nn.Cell):
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment, as `EnvBatch.step` gives it."""
         transition = check_fields(transition, self.expected, self.n_envs, "The step that is stored")
-        rows = self.cursor + self.envs
+        rows, cursor = self.cursor + self.envs, wrap(self.cursor + self.n_envs, self.rows)
+        size = ops.minimum(self.size + self.n_envs, self.capacity)
         if self.frames is not None:
             transition["age"], transition["episode"] = self.frames.write(rows, transition)
         self.table.write(rows, transition)
         if self.priorities is not None:
             if self.rows > self.capacity:
-                self.priorities.set((rows + (self.rows - self.capacity)) % self.rows, ops.zeros(rows.shape))
+                self.priorities.set(wrap(rows - self.capacity, self.rows), ops.zeros(rows.shape))
             self.priorities.set(rows, ops.broadcast_to(self.max_priority, rows.shape))
-        ops.assign(self.cursor, (self.cursor + self.n_envs) % self.rows)
-        ops.assign(self.size, ops.minimum(self.size + self.n_envs, self.capacity))
+        ops.assign(self.cursor, cursor)
+        ops.assign(self.size, size)
 
     def free_memory(self) -> None:
         """Become empty, and give the rows' memory back. Call it from Python."""
@@ -114,8 +119,8 @@ class ReplayBuffer(nn.Cell):
         in full, so raise it to a power to undo them in part.
         """
         if self.priorities is None:
-            back = self.random.integers((self.batch_size,), self.size)
-            return self.read((self.cursor - back + (self.rows - 1)) % self.rows)
+            back = self.random.integers((self.batch_size,), self.size, self.capacity)
+            return self.read(wrap(self.cursor - 1 - back, self.rows))
         rows, priorities = self.priorities.sample(self.batch_size, self.random)
         batch = self.read(rows)
         batch["weight"] = batch["weight"] * (ops.amin(priorities) / priorities)
@@ -137,7 +142,7 @@ class ReplayBuffer(nn.Cell):
         discount = self.gamma
         if self.n_step > 1:
             reward, length = self._n_step_return(rows)
-            last_rows = (rows + (length - 1) * self.n_envs) % self.rows
+            last_rows = wrap(rows + (length - 1) * self.n_envs, self.rows)
             last, discount = self.table.read(last_rows), ops.gather(self.discounts, length, 0)
         goes_on = 1.0 - last["terminated"]
         batch = {
@@ -151,7 +156,7 @@ class ReplayBuffer(nn.Cell):
         if self.frames is None:
             batch["obs"], batch["next_obs"] = start["obs"], last["next_obs"]
             return batch
-        next_is_first = self.table.read((last_rows + self.n_envs) % self.rows)["first"] > 0.0
+        next_is_first = self.table.read(wrap(last_rows + self.n_envs, self.rows))["first"] > 0.0
         is_last = ops.logical_or(next_is_first, self._newer_steps(last_rows) == 0)
         batch["obs"] = self.frames.observations(rows, start["age"])
         batch["next_obs"] = self.frames.successors(last_rows, last["age"], last["episode"], is_last)
@@ -161,11 +166,11 @@ class ReplayBuffer(nn.Cell):
 
     def _newer_steps(self, rows: Tensor) -> Tensor:
         """How many steps of the same environment were stored after each of `rows`."""
-        return (self.cursor - rows + (self.rows - 1)) % self.rows // self.n_envs
+        return divide(wrap(self.cursor - 1 - rows, self.rows), self.n_envs, self.rows)[0]
 
     def _n_step_return(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The discounted reward [B] and number [B] of up to n steps, cut at the episode's or data's end."""
-        window = self.table.read(((rows.reshape(-1, 1) + self.ahead * self.n_envs) % self.rows).reshape(-1))
+        window = self.table.read(wrap(rows.reshape(-1, 1) + self.rows_ahead, self.rows).reshape(-1))
         new_episode = ops.logical_and(window["first"].reshape(-1, self.n_step) > 0.0, self.ahead > 0)
         cut = ops.logical_or(new_episode, self.ahead > self._newer_steps(rows).reshape(-1, 1))
         inside = (ops.cumsum(cut.astype(ms.float32), 1) == 0.0).astype(ms.float32)

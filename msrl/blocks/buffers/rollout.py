@@ -10,7 +10,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.schema import StepField, as_fields, check_fields, expecting
-from msrl.blocks.state import CheckpointKeys, clear, free, variable, write
+from msrl.blocks.state import CheckpointKeys, clear, free, increase, variable, write
 
 
 class RolloutBuffer(nn.Cell):
@@ -47,7 +47,7 @@ class RolloutBuffer(nn.Cell):
         """Add one step [n_envs, ...] of every environment."""
         transition = check_fields(transition, self.expected, self.n_envs, "The step that is stored")
         self.table.write(self.size + self.envs, transition)
-        ops.assign(self.size, self.size + self.n_envs)
+        increase(self.size, self.n_envs)
         self.statistics.count(transition)
 
     def free_memory(self) -> None:

@@ -1,10 +1,12 @@
 """Returns and lengths of episodes, counted while they are collected."""
 
 import mindspore as ms
+import numpy as np
 from mindspore import Tensor, nn, ops
 
+from msrl.blocks.envs.batch import anywhere
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import CheckpointKeys, clear, zeros
+from msrl.blocks.state import CheckpointKeys, clear, increase, zeros
 
 
 class EpisodeStatistics(nn.Cell):
@@ -13,6 +15,7 @@ class EpisodeStatistics(nn.Cell):
     def __init__(self, n_envs: int) -> None:
         super().__init__()
         self.has_collector = False
+        self.ones = Tensor(np.ones(n_envs, np.float32))
         self.running_return = zeros((n_envs,))
         self.running_length = zeros((n_envs,))
         # Of the episodes that ended since the last report.
@@ -39,13 +42,19 @@ class EpisodeStatistics(nn.Cell):
             self.add(transition)
 
     def add(self, transition: Fields) -> None:
-        done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
-        total, length = self.running_return + transition["reward"], self.running_length + 1.0
-        ops.assign(self.ended, self.ended + done)
-        ops.assign(self.ended_return, self.ended_return + done * total)
-        ops.assign(self.ended_length, self.ended_length + done * length)
-        ops.assign(self.running_return, total - done * total)
-        ops.assign(self.running_length, length - done * length)
+        increase(self.running_return, transition["reward"])
+        increase(self.running_length, self.ones)
+        done = ops.logical_or(transition["terminated"], transition["truncated"])
+        if anywhere(done):
+            self._end(done.astype(ms.float32))
+
+    def _end(self, done: Tensor) -> None:
+        total, length = done * self.running_return, done * self.running_length
+        increase(self.ended, done)
+        increase(self.ended_return, total)
+        increase(self.ended_length, length)
+        increase(self.running_return, -total)
+        increase(self.running_length, -length)
 
     def report(self) -> tuple[Tensor, Tensor, Tensor]:
         """How many episodes ended since the last report, their mean return and their mean length.

@@ -1,5 +1,6 @@
 """Rows of named fields, packed so that one operator reads or writes them all."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,12 @@ def _flat(fields: Fields, name: str) -> Tensor:
     return ops.cast(ops.reshape(fields[name], (fields[name].shape[0], -1)), ms.float32)
 
 
+def _piece(rows: Tensor, start: int, width: int, shape: tuple[int, ...]) -> Tensor:
+    """The columns of one field. A scalar's axis is dropped by the same operator."""
+    end = (rows.shape[0], start + width)
+    return ops.strided_slice(rows, (0, start), end, (1, 1), shrink_axis_mask=2 if shape == (-1,) else 0)
+
+
 def _restored(flat: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
     return ops.cast(ops.reshape(flat, shape), dtype)
 
@@ -71,6 +78,7 @@ class Table(nn.Cell):
         plain = {name: column for name, column in columns.items() if not (column.pixels or column.exact)}
         self.names = tuple(plain)
         self.widths = tuple(column.floats for column in plain.values())
+        self.starts = tuple(itertools.accumulate(self.widths[:-1], initial=0))
         self.shapes = tuple((-1, *column.shape) for column in plain.values())
         self.dtypes = tuple(Tensor(np.zeros(1, column.dtype)).dtype for column in plain.values())
         self.floats = zeros((rows, sum(self.widths)))
@@ -93,7 +101,8 @@ class Table(nn.Cell):
 
     def read(self, rows: Tensor) -> Fields:
         """The fields [N, ...] of the int32 `rows` [N]."""
-        pieces = ops.split(ops.gather(self.floats, rows, 0), self.widths, 1)
+        whole = ops.gather(self.floats, rows, 0)
+        pieces = tuple(map(ops.partial(_piece, whole), self.starts, self.widths, self.shapes))
         values = tuple(map(_restored, pieces, self.shapes, self.dtypes))
         fields = _make_dict(self.names, values)
         for i in range(len(self.image_names)):

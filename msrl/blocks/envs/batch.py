@@ -9,6 +9,11 @@ from msrl.blocks.state import CheckpointKeys, snapshot, variable, zeros
 Outcome = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
+def anywhere(flags: Tensor) -> Tensor:
+    """Whether any of the bool[n] `flags` is set, as the condition of an `if`."""
+    return flags if flags.shape == (1,) else flags.any()
+
+
 class EnvBatch(nn.Cell):
     """`n_envs` environments that step together, in a graph or eagerly, and reset themselves.
 

@@ -37,6 +37,7 @@ class CartPole(CompiledEnv):
         super().__init__()
         self.max_episode_steps = max_episode_steps
         self.max_angle = math.radians(12)
+        self.limits = Tensor([2.4, np.inf, self.max_angle, np.inf], ms.float32)
         self.observation_space = _box([4.8, np.inf, 2 * self.max_angle, np.inf])
         self.action_space = Discrete(2)
 
@@ -51,8 +52,7 @@ class CartPole(CompiledEnv):
         spin_rate = (9.8 * sin - cos * push) / (2 / 3 - (0.05 / 1.1) * cos * cos)
         acceleration = push - (0.05 / 1.1) * spin_rate * cos
         state = state + 0.02 * ops.stack((velocity, acceleration, spin, spin_rate), 1)
-        distance, _, tilt, _ = ops.unstack(ops.abs(state), 1)
-        return state, ops.ones_like(tilt), ops.logical_or(distance > 2.4, tilt > self.max_angle)
+        return state, ops.ones_like(angle), (ops.abs(state) > self.limits).any(1)
 
 
 class Pendulum(CompiledEnv):

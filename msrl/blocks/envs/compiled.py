@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.envs.batch import EnvBatch, Outcome
+from msrl.blocks.envs.batch import EnvBatch, Outcome, anywhere
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
@@ -174,11 +174,15 @@ class CompiledBatch(EnvBatch):
         elapsed = self.elapsed + 1
         truncated = elapsed >= self.time_limit if self.time_limit > 0 else self.nowhere
         ended = ops.logical_or(terminated, truncated)
-        # A branch would spare the draw, but costs more than the draw does, to compile and to run.
-        rows = ops.broadcast_to(ended.reshape((-1, 1)), self.rules.state_shape)
-        following = ops.select(rows, self._initial_state(), state)
+        following = state
+        if anywhere(ended):
+            rows = ops.broadcast_to(ended.reshape((-1, 1)), self.rules.state_shape)
+            following = ops.select(rows, self._initial_state(), state)
+            elapsed = ops.select(ended, self.no_steps, elapsed)
+        else:
+            self.random.skip()
         ops.assign(self.state, following)
-        ops.assign(self.elapsed, ops.select(ended, self.no_steps, elapsed))
+        ops.assign(self.elapsed, elapsed)
         return self._observe(state), reward, terminated, truncated, self._observe(following)
 
     def restart(self) -> None:

@@ -123,6 +123,8 @@ class WorkerPool:
     """A Runner whose environments are shared out among subprocesses. The results are the same."""
 
     def __init__(self, factory: Factory, n_envs: int, n_workers: int, frame_stack: int) -> None:
+        if sys.platform == "win32":
+            raise UsageError("env_workers needs Linux or macOS. On Windows, set it to 0 or use WSL.")
         pickled = io.BytesIO()
         try:
             _FactoryPickler(pickled).dump(factory)

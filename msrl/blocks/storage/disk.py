@@ -4,16 +4,21 @@ import errno
 import json
 import os
 import shutil
+import socket
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from msrl.errors import MsrlError, UsageError
 
 #: The version of a run folder and its checkpoints. Raise it when an older release would misread them.
 FORMAT = 1
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as from Lustre, or from NFS without its daemon
+_SECONDS_FOR_A_DEAD_LOCK = 3  # one attempt clears a dead process's marker away, and a later one succeeds
 
 
 class WriteError(MsrlError):
@@ -58,16 +63,23 @@ def read_versioned(file: Path, newest: int = FORMAT) -> dict[str, Any]:
 
 
 def lock_folder(folder: Path) -> Any:
-    """The held lock, or None if another holds it. The system frees it when the process ends, however."""
+    """The held lock, or None if another holds it. It ends with its process, however that ends."""
     import filelock  # here, so that readers do not wait for it and asyncio to import
 
-    lock = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
-    with writing(folder):
+    with writing(folder), suppress(filelock.Timeout):
         try:
-            lock.acquire()
-        except filelock.Timeout:
-            return None
-    return lock
+            lock: Any = filelock.FileLock(folder / ".lock", thread_local=False, fallback_to_soft=False)
+            lock.acquire(blocking=False)
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            # A marker file takes its place. Only its own host can tell that its process has died, so each
+            # host has its own: a job that is killed on one node must be able to go on on another.
+            lock = filelock.SoftFileLock(folder / f".lock-{quote(socket.gethostname(), '')}", thread_local=False)
+            lock.acquire(timeout=_SECONDS_FOR_A_DEAD_LOCK)
+            warn(f"{folder} is on a mount without file locks: nothing keeps out a training on another host.")
+        return lock
+    return None
 
 
 def delete(path: Path) -> None:
@@ -95,7 +107,10 @@ def writing(path: Path) -> Iterator[None]:
 
 def sync(path: Path) -> None:
     """Wait until a file's bytes, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    on_windows = sys.platform == "win32"  # it cannot open a folder, and syncs only what is open for writing
+    if on_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if on_windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:

@@ -1,5 +1,6 @@
 """Compiles C into shared libraries, in a cache that is the user's own."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -7,6 +8,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -28,6 +30,8 @@ _THIS_CPU = {
 
 def compiler() -> list[str]:
     """`$CC`, which may have arguments, or else `cc`."""
+    if sys.platform == "win32":
+        raise NativeUnavailable("it needs POSIX threads, which Windows lacks: use WSL")
     name, *arguments = shlex.split(os.environ.get("CC", "")) or ["cc"]
     path = shutil.which(name)
     if path is None:
@@ -69,7 +73,10 @@ def build(source: str) -> Path:
     try:
         library = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.so"
         if not _is_whole(library):
-            with FileLock(library.with_suffix(".lock")):  # runs that start together wait for one build
+            with contextlib.ExitStack() as held:
+                # Runs that start together wait for one build. On a mount without locks, each builds.
+                with contextlib.suppress(OSError):
+                    held.enter_context(FileLock(library.with_suffix(".lock"), fallback_to_soft=False))
                 if not _is_whole(library):
                     _compile(command, source, library)
     except OSError as error:
@@ -77,10 +84,14 @@ def build(source: str) -> Path:
     return library
 
 
+def _digest(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).digest()
+
+
 def _is_whole(library: Path) -> bool:
-    """A library ends in the digest of the rest. Loading one that was cut short would crash the process."""
-    content = library.read_bytes() if library.exists() else b""
-    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+    """Loading a library that was cut short would crash the process. macOS signs one, so its digest lies apart."""
+    digest = library.with_suffix(".sha256")
+    return library.exists() and digest.exists() and digest.read_bytes() == _digest(library)
 
 
 def _compile(command: list[str], source: str, library: Path) -> None:
@@ -95,6 +106,5 @@ def _compile(command: list[str], source: str, library: Path) -> None:
             lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
             reason = next((line for line in lines if "error" in line), lines[0])
             raise NativeUnavailable(f"{command[0]} failed on {library.with_suffix('.c')}: {reason}")
-        with output.open("ab") as file:
-            file.write(hashlib.sha256(output.read_bytes()).digest())
+        library.with_suffix(".sha256").write_bytes(_digest(output))
         output.replace(library)

@@ -23,7 +23,7 @@ DIFFERENTIABLE = [
     "ops.relu(x), ops.relu6(4 * x), ops.tanh(3 * x), ops.sigmoid(x), ops.silu(x), ops.elu(x), ops.selu(x)",
     "ops.softplus(x), ops.mish(x), ops.gelu(x), ops.gelu(x, 'tanh'), ops.leaky_relu(x), ops.hardtanh(x)",
     "ops.softmax(x), ops.softmax(x, 0), ops.log_softmax(x), ops.log_softmax(x, 0), ops.logsumexp(x, 1)",
-    "x.sum(), x.sum(0), ops.sum(x, 1, True), x.mean(), x.mean(1), mint.mean(x, 0), ops.norm(x), ops.ReduceSum()(x, 1)",
+    "x.sum(), x.sum(0), ops.sum(x, 1, True), x.mean(), x.mean(1), mint.mean(x, 0), ops.norm(x), ops.ReduceSum()(x, 1), ops.L2Loss()(x)",
     "ops.amax(x, 1), ops.amin(x, 0), ops.max(x, 1)[0], ops.min(x, 0)[0], x.max(), x.min()",
     "ops.cumsum(x, 1), ops.cumsum(x, 0), ops.sort(x)[0], ops.topk(x, 1)[0], ops.prod(x / 9 + 1, 1)",
     "x @ y.T, x.T @ y, ops.matmul(x, y[0]), mint.nn.functional.linear(x, y), ops.bmm(ops.stack((x, y)), ops.stack((y.T, x.T)))",
