@@ -154,10 +154,10 @@ class Algorithm(Trainer):
     def learning_reward(self, reward: Tensor) -> Tensor:
         return ops.sign(reward) if self.clip_reward else reward
 
-    def count_update(self, result: Fields | Tensor) -> None:
-        """Count an update, and log what the learner returned."""
+    def count_update(self, loss: Fields | Tensor) -> None:
+        """Count an update, and log what the learner returned: its loss, or its values by name."""
         self.msrl.actor.commander.count_update()
-        self._log.add(named(result))
+        self._log.add(named(loss))
 
     def mean_loss(self) -> Tensor:
         return self._log.mean_loss()

@@ -16,7 +16,6 @@ from msrl.blocks.losses import same_shape
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import set_hyperparameters
 
 
 class C51Settings(DQNSettings):
@@ -49,8 +48,10 @@ class C51Policy(QPolicy):
         projection = f"Projecting n_atoms={s.n_atoms} for batch_size={s.batch_size:,}"
         require_memory(4 * s.batch_size * s.n_atoms**2, projection)
         super().__init__(setup, s.n_atoms)
-        atoms = np.linspace(s.v_min, s.v_max, s.n_atoms)
-        set_hyperparameters(self, v_min=s.v_min, v_max=s.v_max, atoms=atoms)
+        self.v_min, self.v_max = s.v_min, s.v_max
+        self.atoms = Tensor(
+            np.linspace(s.v_min, s.v_max, s.n_atoms), ms.float32
+        )  # a part of what is exported
 
     def q_values(self, obs: Tensor) -> Tensor:
         return apply_mask((ops.softmax(self.per_action(obs), 2) * self.atoms).sum(2), obs, self.mask_size)

@@ -15,7 +15,9 @@ __version__ = "0.1.0"
 os.environ.setdefault("GLOG_v", "3")
 
 if os.path.isfile(os.path.join(__path__[0], "algorithms")):  # Git on Windows writes a link as a text file
-    raise ImportError("This checkout of msrl has lost its links. Clone it with: git clone -c core.symlinks=true")
+    raise ImportError(
+        "This checkout of msrl has lost its links. Clone it with: git clone -c core.symlinks=true"
+    )
 
 former_names.install()
 

@@ -76,7 +76,12 @@ def test_on_windows_files_are_synced_as_it_allows(tmp_path, monkeypatch):
     ("system", "start", "error", "advice"),
     [
         ("win32", lambda: build("int x;"), NativeUnavailable, "WSL"),
-        ("win32", lambda: WorkerPool(lambda: gymnasium.make("CartPole-v1"), 2, 2, 1), UsageError, "set it to 0"),
+        (
+            "win32",
+            lambda: WorkerPool(lambda: gymnasium.make("CartPole-v1"), 2, 2, 1),
+            UsageError,
+            "set it to 0",
+        ),
         ("win32", cluster.join, cluster.ClusterError, "need Linux"),
         ("darwin", cluster.join, cluster.ClusterError, "need Linux"),
     ],

@@ -44,7 +44,7 @@ class Policy(nn.Cell):
         raise NotImplementedError("A Policy must define explore(obs, random, settings).")
 
     def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
-        """The shapes of `random.uniform` in `explore`, for drawing many steps at once. Only speed depends on it."""
+        """The shapes that `explore` gives `random.uniform`, to draw ahead. Only speed depends on it."""
         return ()
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:

@@ -52,6 +52,15 @@ def set_hyperparameters(cell: nn.Cell, **numbers: ArrayLike | None) -> None:
         borrow(cell, **{name: parameter})
 
 
+def freeze_hyperparameters(cell: nn.Cell) -> None:
+    """Make the hyperparameters of `cell` and its children constants, which MindSpore's exporters need."""
+    for _, each in cell.cells_and_names():
+        found = {
+            k: v for k, v in vars(each).items() if isinstance(v, Parameter) and hasattr(v, "is_unstored")
+        }
+        borrow(each, **{name: Tensor(value.asnumpy().copy()) for name, value in found.items()})
+
+
 def _clear_one(parameter: Parameter) -> Tensor:
     return ops.assign(parameter, ops.zeros_like(parameter))
 

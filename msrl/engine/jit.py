@@ -91,11 +91,17 @@ def _rebuilt(template: Template, tensors: tuple[Tensor, ...], parameters: tuple[
     return tensors[content] if kind == "tensor" else content
 
 
+@ops.constexpr
+def _is_a(kind: Any, *names: str) -> bool:
+    """`isinstance` has no answer while compiling for a number that a loop turns into a tensor."""
+    return type(kind).__name__ in names
+
+
 def _without_dicts(value: Any) -> Any:
     """A result with each dict as (DICT, keys, *values). Exporting would leave no trace of a dict."""
-    if isinstance(value, dict):
+    if _is_a(ops.typeof(value), "Dict"):
         return (native.DICT, tuple(value.keys())) + _without_dicts(tuple(value.values()))
-    if isinstance(value, (tuple, list)) and len(value) > 0:
+    if _is_a(ops.typeof(value), "Tuple", "List") and len(value) > 0:
         return tuple(map(_without_dicts, value))
     return value
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.schema import Schema, check_fields, expecting

@@ -183,4 +183,5 @@ def test_the_host_loop_gives_the_same_run_and_compiles_each_part_once(masked, ma
     assert float(driven.trainer.evaluate()) == pytest.approx(float(masked.trainer.evaluate()))
     driven.run(400)
     driven.trainer.evaluate()
-    assert len(compiled_methods(driven.trainer)) == 7  # four parts of training, and three of evaluation
+    collectors = driven.trainer._training, driven.trainer._evaluation
+    assert [len(compiled_methods(collector)) for collector in collectors] == [4, 3]

@@ -7,7 +7,7 @@ from msrl.engine.jit import compiled_methods
 
 COMMON = {"total_steps": 777, "gamma": 1.0, "learning_rate": 0.02, "learning_rate_final": 0.0}
 OTHER_NUMBERS = {
-    "C51": {"tau": 0.5, "max_grad_norm": 1, "v_min": 0, "v_max": 7, "exploration_final_eps": 1.0}
+    "C51": {"tau": 0.5, "max_grad_norm": 1, "exploration_final_eps": 1.0}
     | {"exploration_fraction": 0.7, "prioritized_replay_alpha": 1.0, "prioritized_replay_beta": 1.0},
     "SQL": {"alpha": 1.0, "exploration_initial_eps": 0.5},
     "PPO": {"clip_range": 0.1, "clip_range_final": 0.0, "ent_coef": 0.01, "vf_coef": 1.0, "gae_lambda": 0.0},

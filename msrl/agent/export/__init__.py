@@ -10,6 +10,7 @@ from mindspore import Tensor, nn
 
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks import extras
+from msrl.blocks.state import freeze_hyperparameters
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.callbacks.interrupts import Interrupts
 from msrl.errors import MsrlError, UsageError, first_line
@@ -24,6 +25,7 @@ def export(player: Predictor, file: Path) -> Path:
     if file.suffix.lower() not in writers:
         raise UsageError(f"A policy's file ends in .onnx or .mindir, unlike {file}.")
     policy = copy.deepcopy(player.policy)  # the exporters change a Cell's mode and its Parameters' names
+    freeze_hyperparameters(policy)
     # MindSpore refuses a file name with a space or a non-Latin letter.
     with tempfile.TemporaryDirectory() as scratch, Interrupts():
         try:

@@ -2,7 +2,7 @@
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.buffers.table import Column, Table, row_bytes

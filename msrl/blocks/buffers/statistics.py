@@ -41,12 +41,14 @@ class EpisodeStatistics(nn.Cell):
         if not self.has_collector:
             self.add(transition)
 
-    def add(self, transition: Fields) -> None:
+    def add(self, transition: Fields) -> Tensor:
+        """Returns where an episode has ended."""
         increase(self.running_return, transition["reward"])
         increase(self.running_length, self.ones)
         done = ops.logical_or(transition["terminated"], transition["truncated"])
         if anywhere(done):
             self._end(done.astype(ms.float32))
+        return done
 
     def _end(self, done: Tensor) -> None:
         total, length = done * self.running_return, done * self.running_length

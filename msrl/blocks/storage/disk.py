@@ -75,7 +75,9 @@ def lock_folder(folder: Path) -> Any:
                 raise
             # A marker file takes its place. Only its own host can tell that its process has died, so each
             # host has its own: a job that is killed on one node must be able to go on on another.
-            lock = filelock.SoftFileLock(folder / f".lock-{quote(socket.gethostname(), '')}", thread_local=False)
+            lock = filelock.SoftFileLock(
+                folder / f".lock-{quote(socket.gethostname(), '')}", thread_local=False
+            )
             lock.acquire(timeout=_SECONDS_FOR_A_DEAD_LOCK)
             warn(f"{folder} is on a mount without file locks: nothing keeps out a training on another host.")
         return lock

@@ -89,7 +89,7 @@ def _digest(library: Path) -> bytes:
 
 
 def _is_whole(library: Path) -> bool:
-    """Loading a library that was cut short would crash the process. macOS signs one, so its digest lies apart."""
+    """Loading a library that was cut short would crash. Its digest lies apart, since macOS signs one."""
     digest = library.with_suffix(".sha256")
     return library.exists() and digest.exists() and digest.read_bytes() == _digest(library)
 

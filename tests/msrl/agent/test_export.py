@@ -8,7 +8,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import msrl
 from msrl.agent.export import ExportError
-from msrl.blocks.state import named_state, write
+from msrl.agent.export.onnx_model import run_onnx
+from msrl.algorithms.dqn import DQNTrainer, QPolicy
+from msrl.blocks.state import named_state, set_hyperparameters, write
 
 VECTOR, IMAGE = Box(-3, 3, (4,)), Box(0, 255, (10, 12, 3), np.uint8)
 LOPSIDED = Box(np.float32([0, -5]), np.float32([10, -1]))
@@ -72,3 +74,22 @@ def test_what_cannot_be_written_is_an_error_and_no_file():
     with pytest.raises(ValueError, match=r"\.onnx or \.mindir"):
         agent.export("policy.pt")
     assert not list(agent.path.glob("*policy*"))
+
+
+class Biased(QPolicy):
+    def __init__(self, setup):
+        super().__init__(setup)
+        set_hyperparameters(self, bias=[0.0, 100.0])
+
+    def per_action(self, obs):
+        return super().per_action(obs) + self.bias
+
+
+def test_a_policy_with_hyperparameters_of_its_own_is_exported(own_catalogue):
+    class Mine(DQNTrainer):
+        policy_class = Biased
+
+    agent = msrl.register_algorithm("Mine", Mine)("CartPole-v1")
+    agent.export("policy.mindir")
+    actions = run_onnx(agent.export("policy.onnx").read_bytes(), np.zeros((3, 4), np.float32))
+    assert actions.tolist() == [1, 1, 1]

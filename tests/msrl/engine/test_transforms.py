@@ -55,6 +55,8 @@ def test_a_transform_sees_into_a_compiled_method(name, engine):
 @pytest.mark.parametrize("mode", ["trace", "bytecode"])
 def test_mindspores_other_ways_to_compile(mode, tmp_path):
     """In a script, since both read the frames of their callers."""
+    if mode == "bytecode" and sys.version_info >= (3, 12):
+        pytest.skip("MindSpore reads no bytecode of Python 3.12")
     script = tmp_path / "script.py"
     script.write_text(f"""
 import mindspore as ms
