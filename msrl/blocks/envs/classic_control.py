@@ -37,6 +37,7 @@ class CartPole(CompiledEnv):
         super().__init__()
         self.max_episode_steps = max_episode_steps
         self.max_angle = math.radians(12)
+        self.inertia = Tensor([2 / 3], ms.float32)
         self.limits = Tensor([2.4, np.inf, self.max_angle, np.inf], ms.float32)
         self.observation_space = _box([4.8, np.inf, 2 * self.max_angle, np.inf])
         self.action_space = Discrete(2)
@@ -48,9 +49,11 @@ class CartPole(CompiledEnv):
         _, velocity, angle, spin = ops.unstack(state, 1)
         sin, cos = ops.sin(angle), ops.cos(angle)
         # The cart has mass 1, the pole mass 0.1 and half-length 0.5, and the force is -10 or 10.
-        push = action.astype(ms.float32) * (20 / 1.1) - 10 / 1.1 + (0.05 / 1.1) * spin * spin * sin
-        spin_rate = (9.8 * sin - cos * push) / (2 / 3 - (0.05 / 1.1) * cos * cos)
-        acceleration = push - (0.05 / 1.1) * spin_rate * cos
+        # addcmul(a, b, c, k) is a + k * b * c, in one operator.
+        push = ops.addcmul(action.astype(ms.float32) * (20 / 1.1) - 10 / 1.1, spin * spin, sin, 0.05 / 1.1)
+        inertia = ops.addcmul(self.inertia, cos, cos, -0.05 / 1.1)
+        spin_rate = ops.addcmul(9.8 * sin, cos, push, -1.0) / inertia
+        acceleration = ops.addcmul(push, spin_rate, cos, -0.05 / 1.1)
         state = state + 0.02 * ops.stack((velocity, acceleration, spin, spin_rate), 1)
         return state, ops.ones_like(angle), (ops.abs(state) > self.limits).any(1)
 

@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 
 import mindspore
 from mindspore import JitConfig, Tensor, nn
-from mindspore._c_expression import TensorPy, dump_func_graph, set_cluster_exit_with_exception
+from mindspore._c_expression import GraphExecutor_, TensorPy, dump_func_graph, set_cluster_exit_with_exception
 from mindspore.graph._parse import compile_config
-from mindspore.graph.api import _cell_graph_executor, _JitExecutor, _pynative_executor, ms_compile_cache
+from mindspore.graph.api import (
+    _cell_graph_executor,
+    _convert_python_data,
+    _JitExecutor,
+    _pynative_executor,
+    ms_compile_cache,
+)
 from mindspore.graph.jit_context import jit_context
 from mindspore.ops.operations._pyfunc_registry import get_pyfunc
 from mindspore.train.mind_ir_pb2 import ModelProto
@@ -103,6 +109,8 @@ class GraphExecutable:
             cell,
             _JitExecutor(type(cell).construct, time.time_ns(), None, cell, config),
         )
+        # `jit`'s own executor runs a graph on another thread, while the caller spins on a second core.
+        self._executor._graph_executor = GraphExecutor_.get_instance()
         with taking_turns(), corrected() as self.parsed:
             try:
                 self._graph_id = self._executor.compile("construct", *arguments)
@@ -112,7 +120,8 @@ class GraphExecutable:
 
     def __call__(self, *arguments: Tensor) -> Any:
         with taking_turns():
-            return self._executor(self._cell, *arguments)
+            inputs = self._executor._generate_run_args(arguments, {}, self._executor.sequence_modified)
+            return _convert_python_data(self._executor._graph_executor(tuple(inputs), self._graph_id))
 
     def release(self) -> None:
         """MindSpore would keep the graph, and the memory of its Parameters, until the process ends."""
