@@ -6,6 +6,8 @@ and stop; a second one ends them at once.
 
 import argparse
 import contextlib
+import errno
+import ipaddress
 import os
 import signal
 import socket
@@ -53,15 +55,33 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     return options, passed
 
 
+def master_address(name: str, hosts: int) -> str:
+    try:
+        address = str(socket.getaddrinfo(name.strip("[]"), None, type=socket.SOCK_STREAM)[0][4][0])
+    except socket.gaierror as error:
+        raise OSError(f"no address was found for --master {name}: {error.strerror}") from error
+    if hosts > 1 and ipaddress.ip_address(address).is_loopback:
+        raise OSError(
+            f"--master {name} is {address} here, which other hosts cannot reach. "
+            "Give host 0's address on their network."
+        )
+    return address
+
+
 def free_port(address: str, wanted: int | None) -> int:
     """Raises if `wanted` is taken, where msrun would have its workers call on whatever listens there."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, wanted or 0), family=family) as server:
-        return int(server.getsockname()[1])
+    try:
+        with socket.create_server((address, wanted or 0), family=family) as server:
+            return int(server.getsockname()[1])
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL:
+            raise
+        raise OSError(f"--host-rank 0 is the master, but {address} is not an address of this host") from error
 
 
 def start(options: argparse.Namespace, passed: list[str], logs: Path) -> subprocess.Popen[bytes]:
-    master = options.master or _LOOPBACK
+    master = master_address(options.master or _LOOPBACK, options.hosts)
     settings = {
         "worker_num": options.workers * options.hosts,
         "local_worker_num": options.workers,

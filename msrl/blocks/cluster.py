@@ -6,7 +6,6 @@ Without `msrun` there is one worker, and nothing here costs anything. With it, `
 
 import atexit
 import contextlib
-import ipaddress
 import json
 import os
 import socket
@@ -67,11 +66,11 @@ def join() -> None:
     scheduler = os.environ["MS_SCHED_HOST"], int(os.environ["MS_SCHED_PORT"])
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if ipaddress.ip_address(scheduler[0]).is_loopback:
-        os.environ.setdefault("MS_WORKER_IP", scheduler[0])  # or it would listen on the first network card
     try:
+        # MindSpore would listen on the first network interface, which may be a bridge that leads nowhere.
+        os.environ.setdefault("MS_WORKER_IP", _address_towards(scheduler))
         communication.init()
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
         private.mark_worker_failed()
         raise ClusterError(f"The job at {scheduler[0]}:{scheduler[1]} failed: {first_line(error)}") from error
     if os.environ["MS_ROLE"] == "MS_SCHED":
@@ -85,6 +84,14 @@ def join() -> None:
         os.environ["MSRL_THREADS"] = str(native.thread_count(sharers=neighbours))
 
 
+def _address_towards(scheduler: tuple[str, int]) -> str:
+    """This host's address on the way to the scheduler. Connecting a UDP socket sends nothing."""
+    family, kind, _, _, address = socket.getaddrinfo(*scheduler, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
 def _end_with(scheduler: tuple[str, int]) -> None:
     """End this process when the scheduler ends, which it does when a worker has died.
 
@@ -92,7 +99,12 @@ def _end_with(scheduler: tuple[str, int]) -> None:
     """
     line, leaving = socket.create_connection(scheduler), threading.Event()
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a host without power closes nothing
-    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 6)):
+    tenth = min(max(int(os.environ["MS_NODE_TIMEOUT"]) // 10, 1), 3600)  # Linux takes 32,767 s at most
+    for option, value in (
+        (socket.TCP_KEEPIDLE, 4 * tenth),
+        (socket.TCP_KEEPINTVL, tenth),
+        (socket.TCP_KEEPCNT, 6),
+    ):
         line.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def watch() -> None:

@@ -6,6 +6,7 @@ from mindspore import Tensor, ops
 
 import msrl
 from msrl.blocks.state import named_state
+from msrl.callbacks import Callback
 
 SETTINGS = {"env_backend": "gymnasium", "learning_starts": 8, "batch_size": 4, "net_arch": [4]}
 SETTINGS |= {"eval_episodes": 2, "buffer_size": 64}
@@ -34,7 +35,7 @@ def test_training_saving_loading_and_evaluating(like_a_card, tmp_path):
     def fail(params):
         raise ZeroDivisionError
 
-    failing = msrl.callbacks.Callback()
+    failing = Callback()
     failing.episode_end = fail
     with msrl.DQNAgent("CartPole-v1", cfg=SETTINGS, exp_name=tmp_path / "run", device="GPU") as agent:
         assert not agent.trainer.step_limit.asnumpy().flags.writeable
