@@ -32,5 +32,6 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error: MindSpore's go on for pages."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """The gist of another library's error: MindSpore's go on for pages, under ruled headings."""
+    lines = (line.strip() for line in str(error).splitlines())
+    return next((line for line in lines if line and not line.startswith(("---", "- "))), type(error).__name__)

@@ -6,15 +6,20 @@ import sys
 
 SCRIPT = """
 import mindspore
-from msrl.algorithms import DQNTrainer, PPOTrainer, SACTrainer
+import msrl
+from msrl.algorithms import DQNTrainer, SACTrainer
 
-DQNTrainer.build("CartPole-v1").train(1)
-PPOTrainer.build("CartPole-v1").train(1)
+DQNTrainer.build("CartPole-v1", {"n_step": 3, "prioritized_replay": True}).train(1)
+with msrl.PPOAgent("CartPole-v1", exp_name="run") as agent:
+    agent.train(1, eval_every=0, progress=False)
+msrl.load("run").close()
 SACTrainer.build("Pendulum-v1").train(1)
 """
 
 
-def test_training_prints_no_warning():
+def test_training_prints_no_warning(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "GLOG_v"}
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr) == (0, "")

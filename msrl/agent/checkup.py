@@ -1,15 +1,19 @@
-"""The short trainings that `msrl doctor` compares between devices. It runs this module once for each."""
+"""What `msrl doctor` tries on a device. It runs this module once for each."""
 
 import json
+import math
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msrl.agent.device import select_device
 from msrl.engine.errors import NativeUnavailable
-from msrl.errors import UsageError
+from msrl.errors import UsageError, first_line
 
 _STEPS = 32
+_CONTINUOUS = ("DDPG", "TD3", "SAC")
 # No action follows from learnt weights, so a rounding error cannot grow into another episode.
 _TRIALS: dict[str, dict[str, Any]] = {
     "DQN": {"env_backend": "compiled", "learning_starts": 16, "exploration_final_eps": 1, "buffer_size": 64},
@@ -42,20 +46,65 @@ def trial(algorithm: str, engine: str) -> dict[str, Any]:
     return {"change": (weights() - before).tolist(), "integers": integers}
 
 
-def check(device: str, engine: str, device_id: int | None) -> dict[str, Any]:
-    """One key: "trials", or "missing" or "failed" with the reason."""
+def start(algorithm: str, engine: str) -> None:
+    """Train for a few updates, and evaluate."""
+    from msrl import algorithms
+
+    kind = algorithms.trainer_class(algorithm)
+    small = {"net_arch": [16], "eval_episodes": 1, "n_envs": 2, "n_steps": 8, "batch_size": 16}
+    small |= {"learning_starts": 16, "buffer_size": 64}
+    settings = {name: value for name, value in small.items() if name in kind.Settings.model_fields}
+    trainer = kind.build(
+        "Pendulum-v1" if algorithm in _CONTINUOUS else "CartPole-v1", settings, engine=engine
+    )
+    trainer.stop_at(_STEPS)
+    loss = float(trainer.train_one_episode()[0].asnumpy())
+    score = float(trainer.evaluate().asnumpy())
+    trainer.close()
+    if not math.isfinite(loss + score):
+        raise RuntimeError(f"its loss is {loss} and its score {score}")
+
+
+def findings(device: str, engine: str, device_id: int | None, thorough: bool) -> Iterator[dict[str, Any]]:
+    """What is known before each stage, which is under "stage", and at the end. A stage may crash."""
     try:
         select_device(device, device_id)
     except UsageError as error:
-        return {"missing": str(error)}
-    try:
-        return {"trials": {algorithm: trial(algorithm, engine) for algorithm in _TRIALS}}
-    except NativeUnavailable as error:
-        return {"missing": str(error)}
-    except Exception as error:
-        return {"failed": f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"}
+        yield {"missing": str(error)}
+        return
+    from msrl import algorithms
+    from msrl.agent import operator_trials
+
+    trials: dict[str, Any] = {}
+    faults: dict[str, str] = {}
+    stages: dict[str, Callable[[], Any]] = {"operators": partial(operator_trials.faults, engine)}
+    stages |= {name: partial(trial, name, engine) for name in _TRIALS}
+    if thorough:
+        stages |= {name: partial(start, name, engine) for name in algorithms.NAMES if name not in _TRIALS}
+    for name, stage in stages.items():
+        yield {"stage": name, "faults": faults}
+        try:
+            found = stage()
+        except NativeUnavailable as error:
+            yield {"missing": str(error)}
+            return
+        except Exception as error:
+            faults[name] = f"{type(error).__name__}: {first_line(error)}"
+            continue
+        if name == "operators":
+            faults |= found
+        elif name in _TRIALS:
+            trials[name] = found
+    tried = f"{len(operator_trials.TRIALS)} operator trials and {len(stages) - 1} algorithms"
+    yield {"trials": trials, "faults": faults, "tried": tried}
+
+
+def check(device: str, engine: str, device_id: int | None) -> dict[str, Any]:
+    """The keys "trials" and "faults", or "missing" with the reason."""
+    *_, outcome = findings(device, engine, device_id, thorough=True)
+    return outcome
 
 
 if __name__ == "__main__":
-    outcome = check(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))
-    Path(sys.argv[4]).write_text(json.dumps(outcome), encoding="utf-8")
+    for outcome in findings(*json.loads(sys.argv[1])):
+        Path(sys.argv[2]).write_text(json.dumps(outcome), encoding="utf-8")

@@ -32,17 +32,17 @@ class Schedule(nn.Cell):
                 raise UsageError(f"A Schedule cannot be {given!r}. {suggestion(str(given), known)}")
         self.linear, self.by_steps = shape == "linear", clock == "steps"
         end = start if end is None else end
-        rate = (1.0 if self.linear else math.log(100)) / max(duration, 1.0)
-        self.one = Tensor(1.0, ms.float32)
-        set_hyperparameters(self, end=end, distance=start - end, rate=rate)
+        duration = max(duration, 1.0)
+        if self.linear:
+            set_hyperparameters(self, end=end, slope=(start - end) / duration, duration=duration)
+        else:
+            set_hyperparameters(self, end=end, distance=start - end, rate=-math.log(100) / duration)
 
     def construct(self, steps: Tensor, updates: Tensor) -> Tensor:
         time = (steps if self.by_steps else updates).astype(ms.float32)
         if self.linear:
-            left = ops.relu(ops.addcmul(self.one, time, self.rate, -1.0))
-        else:
-            left = ops.exp(-time * self.rate)
-        return ops.addcmul(self.end, self.distance, left, 1.0)
+            return self.end + self.slope * ops.relu(self.duration - time)
+        return self.end + self.distance * ops.exp(time * self.rate)
 
 
 class Commander(nn.Cell):

@@ -27,6 +27,11 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Parameter:
     return Parameter(initializer("zeros", shape, Tensor(np.zeros(1, dtype)).dtype), requires_grad=False)
 
 
+def numpy_dtype(tensor: Tensor) -> np.dtype:
+    """Without reading the tensor. `mindspore.dtype_to_nptype` would log a warning each time."""
+    return np.dtype(str(tensor.dtype).lower())
+
+
 def unstored(value: ArrayLike) -> Parameter:
     """A float32 Parameter that no checkpoint holds. Give it to a Cell with `borrow`."""
     parameter = variable(value)

@@ -18,7 +18,7 @@ from msrl.cli.output import print_json
 from msrl.errors import UsageError
 
 _PACKAGES = ("mindspore", "numpy", "gymnasium")
-_SECONDS = 1800  # for one device; an Ascend card compiles for minutes
+_SECONDS = 3600  # for one device; an Ascend card compiles for minutes
 _TOLERANCE = 0.05  # of the distance that training moved the weights. Cards multiply with fewer bits.
 
 
@@ -31,7 +31,7 @@ def command(
 ) -> None:
     """Report versions, the compiler and the devices, and check each device against the CPU.
 
-    A check is a short training of DQN on a compiled environment and of PPO on a Gymnasium one.
+    A check tries every operator that msrl uses against NumPy, and starts every algorithm.
     """
     from msrl.agent.device import DEVICES, device_name
 
@@ -48,12 +48,19 @@ def command(
     checks: list[dict[str, Any]] = []
     reference = None
     for name, engine in [("CPU", "graph"), *((d, "native" if d == "CPU" else "graph") for d in devices)]:
-        outcome = run_check(name, engine, None if name == "CPU" else device_id)
+        # The algorithms start where they would train. On a CPU that is the native engine, if it can be had.
+        thorough = bool(checks) or ("CPU" in devices and found["compiler"].startswith("none"))
+        outcome = run_check(name, engine, None if name == "CPU" else device_id, thorough)
         if not checks:
             reference = outcome.get("trials")
         status, detail = judge(outcome, reference, is_reference=not checks)
-        checks.append({"device": name, "engine": engine, "status": status, "detail": detail})
+        faults = outcome.get("faults", {})
+        checks.append(
+            {"device": name, "engine": engine, "status": status, "detail": detail, "faults": faults}
+        )
         say(f"{name} {engine}" if name == "CPU" else name, f"{status}: {detail}")
+        for trial, fault in faults.items():
+            say("", f"{trial}: {fault}")
     # Without a compiler, the CPU still trains on the graph engine.
     wrong = ("failed",) if device is None or devices == ("CPU",) else ("failed", "missing")
     healthy = not any(check["status"] in wrong for check in checks)
@@ -79,11 +86,11 @@ def versions() -> dict[str, str]:
     return found
 
 
-def run_check(device: str, engine: str, device_id: int | None) -> dict[str, Any]:
+def run_check(device: str, engine: str, device_id: int | None, thorough: bool = True) -> dict[str, Any]:
     """What `checkup` finds. A process has one device, and a wrong driver may crash it: each gets its own."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "outcome.json")
-        arguments = [device, engine, json_format.dumps(device_id), str(file)]
+        arguments = [json_format.dumps([device, engine, device_id, thorough]), str(file)]
         try:
             done = subprocess.run(
                 [sys.executable, "-m", "msrl.agent.checkup", *arguments],
@@ -92,12 +99,17 @@ def run_check(device: str, engine: str, device_id: int | None) -> dict[str, Any]
                 errors="replace",
                 timeout=_SECONDS,
             )
+            code = done.returncode
+            end = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            reason = " ".join([f"its process ended ({end}).", *done.stderr.strip().splitlines()[-1:]])
         except subprocess.TimeoutExpired:
-            return {"failed": f"no result after {_SECONDS // 60} minutes"}
-        if file.exists():
-            return dict(json_format.loads(file.read_bytes()))
-    end = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit status {done.returncode}"
-    return {"failed": " ".join([f"its process ended ({end}).", *done.stderr.strip().splitlines()[-1:]])}
+            reason = f"no result after {_SECONDS // 60} minutes"
+        if not file.exists():
+            return {"failed": reason}
+        outcome = dict(json_format.loads(file.read_bytes()))
+    if "stage" in outcome:
+        return {"failed": f"at {outcome['stage']}, {reason}", "faults": outcome["faults"]}
+    return outcome
 
 
 def judge(outcome: dict[str, Any], reference: Any, is_reference: bool = False) -> tuple[str, str]:
@@ -107,7 +119,10 @@ def judge(outcome: dict[str, Any], reference: Any, is_reference: bool = False) -
     for status in ("missing", "failed"):
         if status in outcome:
             return status, outcome[status]
-    if reference is None:
+    tried = outcome.get("tried", "the trials")
+    if outcome.get("faults"):
+        return "failed", f"of {tried}, {len(outcome['faults'])} went wrong"
+    if not reference:
         return "failed", "it ran, but the CPU gave nothing to compare it with"
     worst = 0.0
     for name, expected in reference.items():
@@ -123,5 +138,5 @@ def judge(outcome: dict[str, Any], reference: Any, is_reference: bool = False) -
             )
         worst = max(worst, difference / float(moved))
     if is_reference:
-        return "ok", "trains and evaluates; the others are compared with it"
-    return "ok", f"what training changed differs from the CPU's graph engine by {worst:.1e}"
+        return "ok", f"{tried} pass; the others are compared with it"
+    return "ok", f"{tried} pass, and training differs from the CPU's graph engine by {worst:.1e}"

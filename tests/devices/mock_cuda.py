@@ -23,7 +23,14 @@ LINKED += ["libcusparse.so.11"]
 HEADERS = "#include <stdlib.h>\n#include <string.h>\n#include <sys/mman.h>\n"
 
 # Device memory is the host's. A function that is not described here returns 0, for success.
-COPY = "(void *to, void *from, size_t n)", "memmove(to, from, n);"
+# No kernel writes its result, so copies to the host (kind 2) make up what loops need to run and to end:
+# a condition is true at random, and a lone int32 is 1. As a float32 that is all but 0.
+COPY = (
+    "(char *to, char *from, size_t n, int kind)",
+    "static unsigned seed; memmove(to, from, n);"
+    "if (kind == 2 && n == 1) *to = rand_r(&seed) >> 8 & 1;"
+    "if (kind == 2 && n == 4) *(int *)to = 1;",
+)
 FILL = "(void *to, int value, size_t n)", "memset(to, value, n);"
 FUNCTIONS = {
     "cudaMalloc": (

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import Counter
-from functools import partial
 from unittest import mock
 
 from msrl.engine import lower
@@ -14,17 +13,16 @@ STRUCTURE = {"Call", "Depend", "Load", "MakeTuple", "Partial", "Switch", "TupleG
 
 @contextlib.contextmanager
 def counting():
-    """Graphs that the native engine compiles inside this block count each run of a node, by (graph, name)."""
-    runs, nodes, original = Counter(), {}, lower.lower_operator
-
-    def count(key):
-        runs[key] += 1
+    """Graphs that the native engine compiles inside this block count each run of a node, by its operator."""
+    runs, original = Counter(), lower.lower_operator
 
     def lower_and_count(builder, node, inputs):
+        def count():
+            runs[node.operator] += 1
+
         if node.operator not in STRUCTURE:
-            nodes[node.name] = node
-            builder.block.append(HostCall(partial(count, node.name), [], []))
+            builder.block.append(HostCall(count, [], []))
         return original(builder, node, inputs)
 
     with mock.patch.object(lower, "lower_operator", lower_and_count):
-        yield runs, nodes
+        yield runs

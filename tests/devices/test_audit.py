@@ -1,94 +1,61 @@
-"""Every graph that would run on a GPU or an Ascend card, against what MindSpore says of its operators."""
+"""Every graph that would run on a card: against what MindSpore's wheel says of Ascend, and `msrl doctor`.
+
+test_gpu.py asks the GPU plugin itself.
+"""
 
 import functools
 import re
 from pathlib import Path
 
-import gymnasium
 import mindspore as ms
 import numpy as np
 import pytest
-from gymnasium import spaces
 from mindspore import Tensor, nn, ops
 
 from msrl import algorithms
+from msrl.agent.operator_trials import TRIALS, Together
 from msrl.blocks import cluster
 from msrl.engine import mindir, private
+from tests.devices import ascend
+from tests.devices.cases import CASES
+from tests.devices.operator_count import STRUCTURE
 
-DEVICES = ("GPU", "Ascend")
-PLUGINS = Path(ms.__file__).parent / "lib" / "plugin"
 PAGE = Path(__file__).parents[2] / "docs" / "devices.md"
-# The compiler's own nodes, for order and control. They have no kernel on any device.
-STRUCTURE = {"Call", "Depend", "Load", "MakeTuple", "Partial", "Switch", "TupleGetItem", "UpdateState"}
 
 
-def docstring(name):
-    found = getattr(ops, name, None) or getattr(ops.auto_generate, name, None)
-    return (found and found.__doc__) or ""
-
-
-@functools.cache
-def documented(name):
-    """The "Supported Platforms" of an operator's docstring, or of the function that it refers to. Or None."""
-    text = docstring(name)
-    if referred := re.search(r"Refer to :func:`mindspore\.ops\.(\w+)`", text):
-        text += docstring(referred[1])
-    line = re.search(r"Supported Platforms:\s*(.*)", text)
-    return line and (set(re.findall(r"``(\w+)``", line[1])) or None)
-
-
-@functools.cache
-def kernels(device):
-    """The operators for which a device's plugin has a graph kernel class, in lower case."""
-    pattern, symbol = {
-        "GPU": ("libmindspore_gpu.so*", rb"6kernel\d+(\w+?)(?:Fwd)?GpuKernelMod"),
-        "Ascend": (
-            "libmindspore_ops_ascend.so*",
-            rb"6kernel(?!7pyboost)[a-z_0-9]*\d([A-Z]\w*?)AscendE",
-        ),
-    }[device]
-    libraries = sorted(PLUGINS.glob(pattern))
-    if not libraries:
-        pytest.skip(f"this build of MindSpore has no {device} plugin to read")
-    return {name.decode().lower() for name in re.findall(symbol, libraries[-1].read_bytes())}
-
-
-def support(name, device):
-    """True, False, or None where MindSpore says nothing."""
-    platforms = documented(name)
-    if (platforms and device in platforms) or name.lower() in kernels(device):
-        return True
-    return False if platforms else None
+def nodes_of(cell, *arguments):
+    """Each operator's node, with the types of its tensors."""
+    with private.export(cell, arguments, syntax="LAX") as exported:  # raises at a call into Python
+        model = mindir.read(exported.proto)
+    nodes = [node for graph in model.graphs.values() for node in graph.nodes]
+    types = {node.name: node.type for node in nodes}
+    for node in nodes:
+        results = node.type if type(node.type) is tuple else [node.type]
+        found = [*results, *map(types.get, node.inputs)]
+        if node.operator not in STRUCTURE:
+            yield node.operator, [t for t in found if isinstance(t, mindir.Type) and not t.is_number]
 
 
 def audit(cell, *arguments):
-    """What is wrong with a Cell's graph, and the (operator, device) pairs of which nothing is known."""
-    with private.export(cell, arguments, syntax="LAX") as exported:  # raises at a call into Python
-        model = mindir.read(exported.proto)
-    faults, unknown = set(), set()
-    for node in (node for graph in model.graphs.values() for node in graph.nodes):
-        name = node.operator
-        for result in node.type if type(node.type) is tuple else [node.type]:
-            if isinstance(result, mindir.Type) and not result.is_number:
-                if result.dtype == np.float64:
-                    faults.add(f"{name} gives float64")
-                if min(result.shape, default=0) < 0:
-                    faults.add(f"{name} has a dynamic shape")
-        if name not in STRUCTURE:
-            faults |= {f"{name} lacks {device}" for device in DEVICES if support(name, device) is False}
-            unknown |= {(name, device) for device in DEVICES if support(name, device) is None}
-    return faults, unknown
+    """What is wrong with a Cell's graph, and the (operator, dtype) pairs that it uses."""
+    faults, used = set(), set()
+    for name, types in nodes_of(cell, *arguments):
+        used |= {(name, t.dtype.name) for t in types}
+        faults |= {f"{name} has {t.dtype}" for t in types if t.dtype.itemsize > 4}
+        faults |= {f"{name} has a dynamic shape" for t in types if min(t.shape, default=0) < 0}
+        if not ascend.has_operator(name):
+            faults.add(f"{name} lacks Ascend")
+    return faults, used
 
 
 def listed_as_unknown():
-    rows = re.findall(r"^\| Nothing for (.+?) \| (.+) \|$", PAGE.read_text(), re.MULTILINE)
-    return {
-        (name, device)
-        for devices, names in rows
-        for device in DEVICES
-        if device in devices
-        for name in re.findall(r"`(\w+)`", names)
-    }
+    rows = re.findall(r"^\| (u?int\d+|bool) \| (.+) \|$", PAGE.read_text(), re.MULTILINE)
+    return {(name, dtype) for dtype, names in rows for name in re.findall(r"`(\w+)`", names)}
+
+
+@functools.cache
+def tried_by_the_doctor():
+    return audit(Together(TRIALS))[1]
 
 
 class Whole(nn.Cell):
@@ -114,43 +81,16 @@ class Pieces(Whole):
         return results, t.policy.outputs(obs)
 
 
-def host(observations, actions, mask=0):
-    class Still(gymnasium.Env):
-        observation_space, action_space = observations, actions
-
-        def reset(self, *, seed=None, options=None):
-            return observations.sample(), {"action_mask": np.ones(mask, np.int8)} if mask else {}
-
-        def step(self, action):
-            obs, info = self.reset()
-            return obs, 0.0, False, False, info
-
-    return Still
-
-
-VECTOR, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (12, 12, 1), np.uint8)
-MIXED = spaces.Dict(image=IMAGE, vector=VECTOR)
-NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
-CASES = {
-    "DQN": ("CartPole-v1", {"double_q": True, "dueling": True, "n_step": 3, "prioritized_replay": True}),
-    "DQN on frames": (
-        host(IMAGE, spaces.Discrete(3)),
-        {"frame_stack": 2, "n_step": 2, "prioritized_replay": True, "clip_reward": True},
-    ),
-    "C51": (host(VECTOR, spaces.Discrete(3), mask=3), {"exploration_schedule": "exponential"}),
-    "SQL": ("MountainCar-v0", {"activation": "elu", "tau": 0.5, "scale_observations": True}),
-    "DDPG": ("MountainCarContinuous-v0", {"activation": "silu"}),
-    "TD3": (host(VECTOR, VECTOR), {}),
-    "SAC": ("Pendulum-v1", {}),
-    "PG": ("Acrobot-v1", {}),
-    "A2C": (host(MIXED, spaces.MultiDiscrete([2, 3]), mask=5), {"ent_coef": 0.01, **NORMALIZED}),
-    "PPO": (host(VECTOR, VECTOR), {"ent_coef": 0.01, "learning_rate_final": 0.0, **NORMALIZED}),
-    "PPOOffPolicy": (host(spaces.Discrete(4), spaces.Discrete(2)), {"ent_coef": 0.01}),
-}
-
-
-def test_the_cases_cover_every_algorithm():
+def test_the_cases_cover_every_algorithm_and_every_switch():
     assert {case.split()[0] for case in CASES} == set(algorithms.NAMES)
+    seen = {}
+    for case, (_, settings) in CASES.items():
+        for name, value in algorithms.trainer_class(case.split()[0]).Settings(**settings):
+            seen.setdefault(name, []).append(value)
+    switches = [
+        name for name, values in seen.items() if any(isinstance(x, bool | str | None) for x in values)
+    ]
+    assert [name for name in switches if len(set(seen[name])) == 1] == ["env_backend"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -162,20 +102,20 @@ def test_an_algorithm_uses_only_what_devices_have(case, monkeypatch):
     for batch in (trainer.msrl.env, trainer.msrl.eval_env) if trainer.host_loop else ():
         action = np.zeros(batch.action_shape, batch.action_spec.dtype)
         arguments += batch.advance_from_python(Tensor(action))
-    faults, unknown = audit((Pieces if trainer.host_loop else Whole)(trainer), *arguments)
+    faults, used = audit((Pieces if trainer.host_loop else Whole)(trainer), *arguments)
     trainer.close()
     assert not faults
-    unlisted = sorted(unknown - listed_as_unknown())
-    assert not unlisted, f"docs/devices.md should list {unlisted}"
+    unlisted = sorted({pair for pair in used if not ascend.has_dtype(*pair)} - listed_as_unknown())
+    untried = sorted(used - tried_by_the_doctor())
+    assert not unlisted + untried, f"docs/devices.md should list {unlisted}, and the doctor try {untried}"
 
 
 def test_averaging_uses_only_what_devices_have(monkeypatch):
     monkeypatch.setattr(cluster, "_size", 2)
-    faults, unknown = audit(cluster.Average(), ms.mutable((ops.ones((2, 3)), Tensor(1.0))))
+    faults, _ = audit(cluster.Average(), ms.mutable((ops.ones((2, 3)), Tensor(1.0))))
     assert not faults
-    assert not unknown - listed_as_unknown()
     assert all(
-        support(name, device) for name in ("AllReduce", "AllGather", "Broadcast") for device in DEVICES
+        ascend.documented(name) >= {"GPU", "Ascend"} for name in ("AllReduce", "AllGather", "Broadcast")
     )
 
 
@@ -195,12 +135,8 @@ class FallsBack(nn.Cell):
 
 def test_the_audit_finds_each_kind_of_fault():
     faults, _ = audit(Faulty(), ops.ones((3,)))
-    assert faults >= {
-        "Cast gives float64",
-        "MaskedSelect has a dynamic shape",
-        "PyFunc lacks GPU",
-        "PyFunc lacks Ascend",
-    }
-    assert support("NoSuchOperator", "GPU") is None
+    assert faults >= {"Cast has float64", "MaskedSelect has a dynamic shape", "PyFunc lacks Ascend"}
+    assert not ascend.has_operator("NoSuchOperator")
+    assert ascend.has_dtype("Gather", "uint8") and not ascend.has_dtype("Sin", "int32")
     with pytest.raises(RuntimeError, match="PyExecute"):
         audit(FallsBack(), ops.ones((3,)))

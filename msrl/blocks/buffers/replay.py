@@ -136,11 +136,12 @@ class ReplayBuffer(nn.Cell):
     def read(self, rows: Tensor) -> Fields:
         """The batch that `sample` gives when it draws the int32 `rows` [B]."""
         start = self.table.read(rows)
-        last_rows = rows
-        last = start
-        reward = start["reward"]
-        discount = self.gamma
-        if self.n_step > 1:
+        if self.n_step == 1:
+            last_rows = rows
+            last = start
+            reward = start["reward"]
+            discount = self.gamma
+        else:
             reward, length = self._n_step_return(rows)
             last_rows = wrap(rows + (length - 1) * self.n_envs, self.rows)
             last, discount = self.table.read(last_rows), ops.gather(self.discounts, length, 0)

@@ -37,7 +37,9 @@ class CartPole(CompiledEnv):
         super().__init__()
         self.max_episode_steps = max_episode_steps
         self.max_angle = math.radians(12)
-        self.inertia = Tensor([2 / 3], ms.float32)
+        # With one axis: the GPU plugin warns of each operand of `addcmul` that has none.
+        self.inertia, self.minus = Tensor([2 / 3], ms.float32), Tensor([-1], ms.float32)
+        self.lever, self.recoil = Tensor([0.05 / 1.1], ms.float32), Tensor([-0.05 / 1.1], ms.float32)
         self.limits = Tensor([2.4, np.inf, self.max_angle, np.inf], ms.float32)
         self.observation_space = _box([4.8, np.inf, 2 * self.max_angle, np.inf])
         self.action_space = Discrete(2)
@@ -50,10 +52,10 @@ class CartPole(CompiledEnv):
         sin, cos = ops.sin(angle), ops.cos(angle)
         # The cart has mass 1, the pole mass 0.1 and half-length 0.5, and the force is -10 or 10.
         # addcmul(a, b, c, k) is a + k * b * c, in one operator.
-        push = ops.addcmul(action.astype(ms.float32) * (20 / 1.1) - 10 / 1.1, spin * spin, sin, 0.05 / 1.1)
-        inertia = ops.addcmul(self.inertia, cos, cos, -0.05 / 1.1)
-        spin_rate = ops.addcmul(9.8 * sin, cos, push, -1.0) / inertia
-        acceleration = ops.addcmul(push, spin_rate, cos, -0.05 / 1.1)
+        push = ops.addcmul(action.astype(ms.float32) * (20 / 1.1) - 10 / 1.1, spin * spin, sin, self.lever)
+        inertia = ops.addcmul(self.inertia, cos, cos, self.recoil)
+        spin_rate = ops.addcmul(9.8 * sin, cos, push, self.minus) / inertia
+        acceleration = ops.addcmul(push, spin_rate, cos, self.recoil)
         state = state + 0.02 * ops.stack((velocity, acceleration, spin, spin_rate), 1)
         return state, ops.ones_like(angle), (ops.abs(state) > self.limits).any(1)
 

@@ -99,10 +99,10 @@ class Checkpoint:
         """Write the state into `parts`. Files, keys and shapes are checked before the first write."""
         import mindspore as ms
 
-        from msrl.blocks.state import write
+        from msrl.blocks.state import numpy_dtype, write
 
         for part, parameters in parts.items():
-            layout = {key: (np.dtype(ms.dtype_to_nptype(p.dtype)), p.shape) for key, p in parameters.items()}
+            layout = {key: (numpy_dtype(p), p.shape) for key, p in parameters.items()}
             self._check_fit(part, layout)
         self.verify(skip_parts=set(self.parts) - set(parts))
         shares_memory = ms.get_context("device_target") == "CPU"

@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from msrl.blocks.state import named_state, write
+from msrl.blocks.state import named_state, numpy_dtype, write
 from msrl.blocks.storage.disk import CheckpointError, DamagedError, sync
 from msrl.errors import UsageError, suggestion
 
@@ -177,7 +177,7 @@ def prepare_load(
     if surplus:
         problems.append(f"keys that the network lacks: {_listed(surplus)}")
     for key, value in values.items():
-        shape, dtype = parameters[key].shape, np.dtype(ms.dtype_to_nptype(parameters[key].dtype))
+        shape, dtype = parameters[key].shape, numpy_dtype(parameters[key])
         if value.shape != shape:
             problems.append(f"{key} has shape {value.shape} in the file and {shape} in the network")
         elif not np.can_cast(value.dtype, dtype, "same_kind"):

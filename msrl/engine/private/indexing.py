@@ -19,7 +19,7 @@ _each = ops.Map()
 def present(x: Any) -> Any:
     """A Parameter's value at this point of the code."""
     if is_parameter(x):
-        return x.value()
+        return ops.logical_or(x, x) if x.dtype == ms.bool_ else x.value()  # `value` refuses booleans
     return x
 
 

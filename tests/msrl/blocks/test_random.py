@@ -92,3 +92,34 @@ def test_the_engines_draw_the_same_numbers():
         for one, other in exact:
             np.testing.assert_array_equal(one.asnumpy(), other.asnumpy(), strict=True)
         assert normal[0].asnumpy() == pytest.approx(normal[1].asnumpy(), abs=1e-5)
+
+
+class Ahead(nn.Cell):
+    def __init__(self, engine, ahead):
+        super().__init__()
+        self.engine, self.random = engine, RandomStream(7, "test")
+        if ahead:
+            self.random.draw_ahead((2, 3))
+            self.random.draw_ahead((4,), whole=True)
+
+    @jit
+    def draw(self):
+        return self.random.uniform((2, 3)), self.random.integers((4,), 1000), self.random.uniform((5,))
+
+
+@pytest.mark.parametrize("engine", ["native", "graph"])
+def test_drawing_ahead_changes_no_number_and_no_checkpoint(engine):
+    plain, ahead = Ahead(engine, False), Ahead(engine, True)
+    assert named_state(ahead).keys() == named_state(plain).keys()
+    for change in (
+        lambda random: None,
+        lambda random: random.rewind(),
+        lambda random: random.reseed(8),
+        lambda random: write(random.counter, 100),  # as a load does
+        lambda random: write(random.counter, 2**31 - 20),
+    ):
+        for cell in (plain, ahead):
+            change(cell.random)
+        for _ in range(50):
+            for found, expected in zip(ahead.draw(), plain.draw(), strict=True):
+                np.testing.assert_array_equal(found.asnumpy(), expected.asnumpy())

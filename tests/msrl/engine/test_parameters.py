@@ -289,3 +289,23 @@ def test_each_mode_is_compiled_once(engine):
         firsts.append(float(cell.normalized(GRID)[0, 0]))
     assert firsts == pytest.approx([1, -1, (1 - 0.2) / 1.1**0.5, -1], abs=1e-3)
     assert len(compiled_methods(cell)) == 2
+
+
+class Flags(nn.Cell):
+    def __init__(self, engine):
+        super().__init__()
+        self.engine, self.done = engine, Parameter(np.eye(3, dtype=bool), requires_grad=False)
+
+    @jit
+    def run(self, x):
+        before = self.done[1:, :2].copy()
+        x[self.done] = 0.0
+        ops.assign(self.done, ops.logical_not(self.done))
+        return before, self.done[:1], x
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_parameter_of_booleans_is_sliced_and_masks(engine):
+    before, after, masked = (x.asnumpy().tolist() for x in Flags(engine).run(ops.ones((3, 3))))
+    assert (before, after) == ([[False, True], [False, False]], [[False, True, True]])
+    assert masked == (1 - np.eye(3)).tolist()

@@ -1,0 +1,44 @@
+"""Small runs that have between them every algorithm, kind of space and option."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+def host(observations, actions, mask=0):
+    class Still(gymnasium.Env):
+        observation_space, action_space = observations, actions
+
+        def reset(self, *, seed=None, options=None):
+            return observations.sample(), {"action_mask": np.ones(mask, np.int8)} if mask else {}
+
+        def step(self, action):
+            obs, info = self.reset()
+            return obs, 0.0, False, False, info
+
+    return Still
+
+
+VECTOR, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (12, 12, 1), np.uint8)
+MIXED = spaces.Dict(image=IMAGE, vector=VECTOR)
+COUNTS = spaces.Tuple([spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)])
+NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
+CASES = {
+    "DQN": ("CartPole-v1", {"double_q": True, "dueling": True, "n_step": 3, "prioritized_replay": True}),
+    "DQN on frames": (
+        host(IMAGE, spaces.Discrete(3)),
+        {"frame_stack": 2, "n_step": 2, "prioritized_replay": True, "clip_reward": True},
+    ),
+    "C51": (host(VECTOR, spaces.Discrete(3), mask=3), {"exploration_schedule": "exponential"}),
+    "SQL": ("MountainCar-v0", {"activation": "elu", "tau": 0.5, "scale_observations": True}),
+    "DDPG": ("MountainCarContinuous-v0", {"activation": "silu", "action_noise_final": 0.0, "n_envs": 2}),
+    "TD3": (host(VECTOR, VECTOR), {"n_envs": 2, "train_freq": 3, "gradient_steps": 2}),
+    "SAC": ("Pendulum-v1", {"target_entropy": -2, "max_grad_norm": 1}),
+    "PG": ("Acrobot-v1", {"normalize_rewards": False, "max_grad_norm": None}),
+    "A2C": (host(MIXED, spaces.MultiDiscrete([2, 3]), mask=5), {"ent_coef": 0.01, **NORMALIZED}),
+    "PPO": (
+        host(VECTOR, VECTOR),
+        {"ent_coef": 0.01, "learning_rate_final": 0.0, "clip_range_final": 0.1, **NORMALIZED},
+    ),
+    "PPOOffPolicy": (host(COUNTS, spaces.Discrete(2)), {"ent_coef": 0.01, "n_envs": 1}),
+}

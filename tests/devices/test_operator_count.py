@@ -1,0 +1,33 @@
+"""The operators that an environment step runs, with its share of learning. On a card each is a launch."""
+
+import pytest
+
+from benchmarks.speed.workloads import WORKLOADS
+from msrl import algorithms
+from tests.devices.operator_count import counting
+
+# Off-policy, a step has one update. On-policy, it is a step of all the environments.
+MOST = {"DQN": 200, "C51": 240, "SQL": 225, "DDPG": 405, "TD3": 405, "SAC": 610}
+MOST |= {"PG": 120, "A2C": 135, "PPO": 335, "PPOOffPolicy": 365}
+WARM_UP, STEPS = 256, 400
+
+
+def test_every_algorithm_has_a_bound():
+    assert set(MOST) == set(algorithms.NAMES)
+
+
+@pytest.mark.parametrize("name", MOST)
+def test_a_step_stays_lean(name):
+    kind = algorithms.trainer_class(name)
+    settings = {"learning_starts": 200} if "learning_starts" in kind.Settings.model_fields else {}
+    env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC") else "CartPole-v1"
+    with counting() as runs:
+        trainer = kind.build(env, WORKLOADS["A"].settings if name == "DQN" else settings, engine="native")
+        for steps in (WARM_UP, STEPS):
+            runs.clear()
+            before = trainer.steps
+            while trainer.steps < before + steps * trainer.n_envs:
+                trainer.train_one_episode()
+    count = runs.total() * trainer.n_envs / (trainer.steps - before)
+    trainer.close()
+    assert 0.9 * MOST[name] < count <= MOST[name], "docs/devices.md has these figures too"
