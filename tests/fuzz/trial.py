@@ -11,6 +11,7 @@ from unittest import mock
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
+from mindspore.ops.auto_generate.pyboost_inner_prim import log_softmax_impl
 
 import msrl
 from msrl.engine import private
@@ -55,6 +56,13 @@ def _tanh(primitive, x, usual=ops.Tanh.__call__):
     return usual(primitive, x.astype("float64")).astype(x.dtype)
 
 
+def _log_softmax(_, x, axis):
+    """Eager mode's own is a little off, always one way. That shows where a gradient is zero in theory."""
+    wide = x.astype("float64")
+    wide = wide - ops.stop_gradient(wide.max(axis, keepdims=True))
+    return (wide - ops.log(ops.exp(wide).sum(axis, keepdims=True))).astype(x.dtype)
+
+
 def _fails_in_mindspore_too(module, error):
     """Whether MindSpore's own compiler gives the same error: loud, and no fault of the engine's."""
     try:
@@ -64,6 +72,7 @@ def _fails_in_mindspore_too(module, error):
     return False
 
 
+@mock.patch.object(type(log_softmax_impl), "__call__", _log_softmax)
 @mock.patch.object(ops.Tanh, "__call__", _tanh)
 @mock.patch.object(Tensor, "__getitem__", _read)
 @mock.patch.object(Parameter, "__setitem__", _write_in_place)
