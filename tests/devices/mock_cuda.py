@@ -115,7 +115,12 @@ def install(home):
     nvcc.parent.mkdir()
     nvcc.write_text('#!/bin/sh\necho "Cuda compilation tools, release 11.6, V11.6.55"\n')
     nvcc.chmod(0o755)
-    return {"CUDA_HOME": str(home), "LD_LIBRARY_PATH": str(lib), "LD_PRELOAD": str(lib / KERNELS.name)}
+    return {
+        "CUDA_HOME": str(home),
+        "LD_LIBRARY_PATH": str(lib),
+        "LD_PRELOAD": str(lib / KERNELS.name),
+        "MS_DISABLE_KERNEL_BACKOFF": "1",  # or what has no GPU kernel would quietly run on the CPU
+    }
 
 
 if __name__ == "__main__":
