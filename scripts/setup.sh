@@ -29,8 +29,9 @@ make_venv() {
     for base in "${PYTHON:-python3}" python3.12 python3.11 python3.10; do
         if is_supported "$base"; then
             printf 'Making a virtual environment in %s\n' "$venv"
-            "$base" -m venv --clear "$venv" ||
-                fail "$base cannot make a virtual environment. On Debian and Ubuntu, install python3-venv."
+            # The pip that comes with Python 3.10 backtracks without end on the tests' requirements.
+            "$base" -m venv --clear "$venv" --upgrade-deps ||
+                fail "$base cannot make a virtual environment; see above. On Debian and Ubuntu, install python3-venv."
             return
         fi
     done

@@ -32,7 +32,7 @@ class StepField:
     source: Source = "policy"
 
     def __str__(self) -> str:
-        return f"{self.name}: {np.dtype(self.dtype).name} {list(self.shape)}"
+        return f"{self.name}: {_dtype_name(self.dtype)} {np.ravel(self.shape).tolist()}"
 
 
 def as_fields(fields: Iterable[StepField | str]) -> tuple[StepField, ...]:
@@ -128,11 +128,12 @@ def explain_missing_field(error: ValueError) -> None:
 @ops.constexpr
 def _check_field(field: Any, rows: int, giver: str, shape: Any, dtype: Any) -> None:
     name, wanted, stored = field[0], [rows, *field[1]], field[2]
+    declared = f"which is declared as {stored} {wanted[1:]}, or {wanted} with a row for each environment"
     if shape is None:
-        raise UsageError(f"{giver} gives no tensor for the field {name!r}, which is {stored} {wanted}.")
+        raise UsageError(f"{giver} gives no tensor for the field {name!r}, {declared}.")
     if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or not shape:
-        raise UsageError(f"{giver} gives the field {name!r} the shape {list(shape)}, but it is {wanted}.")
+        raise UsageError(f"{giver} gives the field {name!r} the shape {list(shape)}, {declared}.")
     found = _dtype_name(dtype)
     # A float32 holds any number, and the other dtypes would cut one short.
     if stored != "float32" and not np.can_cast(found, stored) and (found, stored) != ("int64", "int32"):
-        raise UsageError(f"{giver} gives the field {name!r} as {found}, but it is {stored}.")
+        raise UsageError(f"{giver} gives the field {name!r} as {found}, {declared}.")

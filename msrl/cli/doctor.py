@@ -3,6 +3,7 @@
 import importlib.metadata
 import json as json_format
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,6 +51,8 @@ def command(
     for name, engine in [("CPU", "graph"), *((d, "native" if d == "CPU" else "graph") for d in devices)]:
         # The algorithms start where they would train. On a CPU that is the native engine, if it can be had.
         thorough = bool(checks) or ("CPU" in devices and found["compiler"].startswith("none"))
+        if sys.stderr.isatty():
+            print("Checking; this takes a minute or more.", end="\r", file=sys.stderr, flush=True)
         outcome = run_check(name, engine, None if name == "CPU" else device_id, thorough)
         if not checks:
             reference = outcome.get("trials")
@@ -83,6 +86,10 @@ def versions() -> dict[str, str]:
         found["compiler"] = f"{cc[0]}: {next(iter(done.stdout.splitlines()), 'of unknown version')}"
     except (NativeUnavailable, OSError) as error:
         found["compiler"] = f"none: {error}"
+    if smi := shutil.which("nvidia-smi"):
+        query = [smi, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        cards = subprocess.run(query, capture_output=True, text=True, errors="replace").stdout
+        found["cards"] = "; ".join(cards.strip().splitlines())
     return found
 
 
@@ -138,5 +145,5 @@ def judge(outcome: dict[str, Any], reference: Any, is_reference: bool = False) -
             )
         worst = max(worst, difference / float(moved))
     if is_reference:
-        return "ok", f"{tried} pass; the others are compared with it"
+        return "ok", f"{tried} pass; the checks below are compared with it"
     return "ok", f"{tried} pass, and training differs from the CPU's graph engine by {worst:.1e}"

@@ -115,10 +115,10 @@ def test_fields_of_any_shape_and_dtype_reach_the_learner_with_their_step(kind, s
         (StepField("hidden", source="polcy"), "'hidden' cannot be filled by 'polcy'.*policy"),
         (
             StepField("hidden"),
-            r"EchoingQ.explore gives no tensor for the field 'hidden', which is float32 \[2\]",
+            r"EchoingQ.explore gives no tensor for the field 'hidden', which is declared as float32 \[\]",
         ),
-        (StepField("echo", (4,)), r"field 'echo' the shape \[2, 2, 2\], but it is \[2, 4\]"),
-        (StepField("echo", (2, 2), int), "field 'echo' as float32, but it is int32"),
+        (StepField("echo", (4,)), r"field 'echo' the shape \[2, 2, 2\], which .* \[4\], or \[2, 4\]"),
+        (StepField("echo", (2, 2), int), "field 'echo' as float32, which is declared as int32"),
     ],
 )
 def test_a_wrong_field_is_refused_by_name_while_the_trainer_is_built(field, message):

@@ -127,7 +127,8 @@ class RunFolder:
             listed = "; ".join(f"{key} was {copy[key]!r} and is {stored[key]!r}" for key in edited)
             warn(f"{self.config_path} was changed after the run began: {listed}. Using the new values.")
         if missing := [key for key in copy if key not in stored]:
-            warn(f"{self.config_path} is missing or cut short. Using the copy of it in run.json.")
+            fault = f"lacks {', '.join(missing)}" if stored else "is missing or cut short"
+            warn(f"{self.config_path} {fault}. Using the copy in run.json for what it lacks.")
             stored.update({key: copy[key] for key in missing})
             stored.origins.update(dict.fromkeys(missing, str(self._info_path)))
         return stored
@@ -135,6 +136,7 @@ class RunFolder:
     def _config_is_cut(self) -> bool:
         whole = to_yaml(self.info["settings"]).encode()
         found = self.config_path.read_bytes() if self.config_path.exists() else b""
+        found = found.rstrip(b"\0")  # after a power cut, a file may have its length but not its data
         return len(found) < len(whole.rstrip()) and whole.startswith(found)
 
     @property

@@ -162,6 +162,12 @@ def _kept(data: Tensor, result: Tensor) -> Tensor:
 
 def writing(original: Callable[..., Any]) -> Callable[..., Any]:
     def write(data: Tensor, index: Any, value: Any) -> Any:
+        if data.dtype == ms.bool_:  # the scatter operators take none
+            number = value.astype(ms.float32) if isinstance(value, Tensor) else value
+            return _kept(data, write_numbers(data.astype(ms.float32), index, number).astype(ms.bool_))
+        return write_numbers(data, index, value)
+
+    def write_numbers(data: Tensor, index: Any, value: Any) -> Any:
         plan = _planned(data, index)
         if not plan or not isinstance(value, Tensor) or value.ndim > len(plan[0]):
             return _kept(data, original(data, _present_index(index), present(value)))

@@ -80,3 +80,10 @@ def test_wrong_and_missing_operators_are_named():
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "install gcc or clang" in doctor.versions()["compiler"]
+
+
+def test_cards_and_their_driver_are_named(monkeypatch, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'A100, 535.1'\necho 'T4, 535.1'\n")
+    (tmp_path / "nvidia-smi").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert doctor.versions()["cards"] == "A100, 535.1; T4, 535.1"

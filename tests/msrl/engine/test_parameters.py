@@ -301,11 +301,18 @@ class Flags(nn.Cell):
         before = self.done[1:, :2].copy()
         x[self.done] = 0.0
         ops.assign(self.done, ops.logical_not(self.done))
-        return before, self.done[:1], x
+        after = self.done[:1].copy()
+        self.done[0] = False
+        self.done[1, 1] = True
+        self.done[2:, 1:] = x[:1, :2] > 0
+        self.done[x[0].argmax(), 0] = x[0, 0] > 0
+        return before, after, x
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_parameter_of_booleans_is_sliced_and_masks(engine):
-    before, after, masked = (x.asnumpy().tolist() for x in Flags(engine).run(ops.ones((3, 3))))
+def test_a_parameter_of_booleans_is_sliced_masks_and_is_written(engine):
+    cell = Flags(engine)
+    before, after, masked = (x.asnumpy().tolist() for x in cell.run(ops.ones((3, 3))))
+    assert cell.done.asnumpy().tolist() == [[0, 0, 0], [0, 1, 1], [1, 0, 1]]
     assert (before, after) == ([[False, True], [False, False]], [[False, True, True]])
     assert masked == (1 - np.eye(3)).tolist()

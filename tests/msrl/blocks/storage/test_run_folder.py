@@ -131,6 +131,16 @@ def test_a_config_that_is_cut_anywhere_or_deleted_comes_back(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+def test_a_config_that_ends_in_zeros_comes_back(tmp_path):
+    create(tmp_path).close()
+    config, settings = tmp_path / "config.yaml", RunFolder.open(tmp_path).settings()
+    whole = config.read_bytes()
+    for length in (0, 5):
+        config.write_bytes(whole[:length].ljust(len(whole), b"\0"))
+        with pytest.warns(UserWarning, match="cut short"):
+            assert RunFolder.open(tmp_path).settings() == settings
+
+
 def test_an_edited_config_is_reported_unless_only_its_form_changed(tmp_path):
     create(tmp_path).close()
     (tmp_path / "config.yaml").write_bytes(b"\xef\xbb\xbf# mine\r\nnet_arch:\r\n- 4\r\ngamma: 9e-1")
