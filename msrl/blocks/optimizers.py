@@ -31,8 +31,9 @@ def _move(share: Tensor, replaces: Tensor, own: Tensor, source: Tensor) -> Tenso
     """`replaces` says that the share is 1, where `own + (source - own)` would round."""
     if not ops.is_floating_point(own):
         return ops.assign(own, source)
-    kept = ops.masked_fill(own, replaces, 0.0)
-    return ops.assign(own, (kept + share * (source - kept)).astype(own.dtype))
+    # Every operator follows from `source`, so the native engine fuses them all with the step that wrote it.
+    moved = (own + share * (source - own)).astype(own.dtype)
+    return ops.assign(own, ops.select(ops.broadcast_to(replaces, own.shape), source, moved))
 
 
 class _Moments(nn.Cell):

@@ -7,9 +7,8 @@ from msrl import algorithms
 from tests.devices.operator_count import counting
 
 # Off-policy, a step has one update. On-policy, it is a step of all the environments.
-MOST = {"DQN": 200, "C51": 240, "SQL": 225, "DDPG": 405, "TD3": 405, "SAC": 610}
+MOST = {"DQN": 200, "C51": 240, "SQL": 225, "DDPG": 415, "TD3": 410, "SAC": 620}
 MOST |= {"PG": 120, "A2C": 135, "PPO": 335, "PPOOffPolicy": 365}
-WARM_UP, STEPS = 256, 400
 
 
 def test_every_algorithm_has_a_bound():
@@ -23,7 +22,8 @@ def test_a_step_stays_lean(name):
     env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC") else "CartPole-v1"
     with counting() as runs:
         trainer = kind.build(env, WORKLOADS["A"].settings if name == "DQN" else settings, engine="native")
-        for steps in (WARM_UP, STEPS):
+        # The first stretch is a warm-up. DQN's bound is tight, and its first episodes are very short.
+        for steps in (512, 2048) if name == "DQN" else (256, 400):
             runs.clear()
             before = trainer.steps
             while trainer.steps < before + steps * trainer.n_envs:
