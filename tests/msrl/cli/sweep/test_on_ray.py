@@ -53,6 +53,7 @@ class Paying(gymnasium.Env):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")  # 2.61's default; 2.60 would put a token into ~/.ray
     started, watchdogs = [], []
 
     def run(*command):
