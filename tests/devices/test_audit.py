@@ -4,7 +4,10 @@ test_gpu.py asks the GPU plugin itself.
 """
 
 import functools
+import multiprocessing
+import os
 import re
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import mindspore as ms
@@ -93,10 +96,9 @@ def test_the_cases_cover_every_algorithm_and_every_switch():
     assert [name for name in switches if len(set(seen[name])) == 1] == ["env_backend"]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_an_algorithm_uses_only_what_devices_have(case, monkeypatch):
+def audit_case(case):
     env, settings = CASES[case]
-    monkeypatch.setenv("MSRL_HOST_LOOP", "1")
+    os.environ["MSRL_HOST_LOOP"] = "1"
     trainer = algorithms.trainer_class(case.split()[0]).build(env, {"net_arch": [8], **settings})
     arguments = [Tensor(trainer.msrl.env.obs.asnumpy())]
     for batch in (trainer.msrl.env, trainer.msrl.eval_env) if trainer.host_loop else ():
@@ -104,9 +106,23 @@ def test_an_algorithm_uses_only_what_devices_have(case, monkeypatch):
         arguments += batch.advance_from_python(Tensor(action))
     faults, used = audit((Pieces if trainer.host_loop else Whole)(trainer), *arguments)
     trainer.close()
+    return faults, used
+
+
+@pytest.fixture(scope="module")
+def fresh_process():
+    """What MindSpore leaves to Python can depend on what the process has compiled before."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_algorithm_uses_only_what_devices_have(case, fresh_process):
+    faults, used = fresh_process.submit(audit_case, case).result()
+    tried = fresh_process.submit(tried_by_the_doctor).result()
     assert not faults
     unlisted = sorted({pair for pair in used if not ascend.has_dtype(*pair)} - listed_as_unknown())
-    untried = sorted(used - tried_by_the_doctor())
+    untried = sorted(used - tried)
     assert not unlisted + untried, f"docs/devices.md should list {unlisted}, and the doctor try {untried}"
 
 
