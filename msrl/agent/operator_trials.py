@@ -32,9 +32,6 @@ class Trial(NamedTuple):
     tolerance: float = 0.0
     differentiated: int = 0  # if not 0, the results are the gradients for so many leading arguments
 
-    def cell(self) -> nn.Cell:
-        return _Call(self)
-
     def expected(self) -> list[np.ndarray]:
         wide = [x.astype(np.float64) if self.tolerance and _is_real(x) else x for x in self.arguments]
         if self.differentiated:
@@ -101,7 +98,7 @@ class Together(nn.Cell):
 
     def __init__(self, trials: Sequence[Trial], engine: str | None = None) -> None:
         super().__init__()
-        self.engine, self.calls = engine, nn.CellList([trial.cell() for trial in trials])
+        self.engine, self.calls = engine, nn.CellList([_Call(trial) for trial in trials])
 
     @jit
     def construct(self) -> tuple[Any, ...]:

@@ -114,12 +114,12 @@ def free(*cells: nn.Cell | None) -> None:
     """Make all state of these Cells zeros that take no memory until they are written."""
     for cell in cells:
         for parameter in named_state(cell).values() if cell is not None else ():
-            parameter.assign_value(Tensor.from_numpy(np.zeros(parameter.shape, str(parameter.dtype).lower())))
+            parameter.assign_value(Tensor.from_numpy(np.zeros(parameter.shape, numpy_dtype(parameter))))
 
 
 def write(parameter: Parameter, value: ArrayLike) -> None:
     """Overwrite a Parameter in place. On a GPU or Ascend, compiled graphs do not see `set_data`."""
-    array = np.asarray(value, str(parameter.dtype).lower()).reshape(parameter.shape)
+    array = np.asarray(value, numpy_dtype(parameter)).reshape(parameter.shape)
     if ms.get_context("device_target") == "CPU":
         make_contiguous(parameter).asnumpy()[...] = array
     else:
