@@ -73,11 +73,12 @@ def findings(device: str, engine: str, device_id: int | None, thorough: bool) ->
         yield {"missing": str(error)}
         return
     from msrl import algorithms
-    from msrl.agent import operator_trials
+    from msrl.agent import numpy_comparison
+    from msrl.agent.operator_trials import TRIALS
 
     trials: dict[str, Any] = {}
     faults: dict[str, str] = {}
-    stages: dict[str, Callable[[], Any]] = {"operators": partial(operator_trials.faults, engine)}
+    stages: dict[str, Callable[[], Any]] = {"operators": partial(numpy_comparison.faults, engine, TRIALS)}
     stages |= {name: partial(trial, name, engine) for name in _TRIALS}
     if thorough:
         stages |= {name: partial(start, name, engine) for name in algorithms.NAMES if name not in _TRIALS}
@@ -95,7 +96,7 @@ def findings(device: str, engine: str, device_id: int | None, thorough: bool) ->
             faults |= found
         elif name in _TRIALS:
             trials[name] = found
-    tried = f"{len(operator_trials.TRIALS)} operator trials and {len(stages) - 1} algorithms"
+    tried = f"{len(TRIALS)} operator trials and {len(stages) - 1} algorithms"
     yield {"trials": trials, "faults": faults, "tried": tried}
 
 

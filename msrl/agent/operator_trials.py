@@ -4,123 +4,16 @@ tests/devices/test_audit.py fails if an algorithm uses one that is not here.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 from scipy import signal, special
 
+from msrl.agent.numpy_comparison import PRODUCTS, ROUNDED, Trial
 from msrl.blocks import integers
-from msrl.blocks.state import borrow, variable
-from msrl.engine.errors import NativeUnavailable
-from msrl.engine.jit import jit
-from msrl.errors import first_line
-
-_ROUNDED = 1e-4
-_PRODUCTS = 5e-3  # cards multiply matrices with 11 bits
-
-
-class Trial(NamedTuple):
-    """Arrays among the `arguments` become Parameters, which the compiler cannot work out in advance."""
-
-    name: str
-    function: Any
-    in_numpy: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    tolerance: float = 0.0
-    differentiated: int = 0  # if not 0, the results are the gradients for so many leading arguments
-
-    def expected(self) -> list[np.ndarray]:
-        wide = [x.astype(np.float64) if self.tolerance and _is_real(x) else x for x in self.arguments]
-        if self.differentiated:
-            return [self._slope(wide, k) for k in range(self.differentiated)]
-        return _arrays(self.in_numpy(*wide))
-
-    def _slope(self, arguments: list[Any], k: int) -> np.ndarray:
-        """The gradient of `_Call.loss`, by central differences."""
-        slope, step = np.zeros(arguments[k].shape), 1e-5
-        for index in np.ndindex(slope.shape):
-            for change in (step, -step):
-                moved = arguments[k].copy()
-                moved[index] += change
-                result = self.in_numpy(*arguments[:k], moved, *arguments[k + 1 :])
-                slope[index] += np.square(result).sum() / (2 * change)
-        return slope
-
-    def complaint(self, results: Any) -> str | None:
-        for found, expected in zip(_arrays(results), self.expected(), strict=True):
-            if found.shape != expected.shape:
-                return f"gave the shape {found.shape} for {expected.shape}"
-            floor = np.abs(expected).max() if self.tolerance == _PRODUCTS or self.differentiated else 0.01
-            wrong = found != expected
-            if self.tolerance:
-                wrong = ~np.isclose(found, expected, self.tolerance, self.tolerance * floor)
-            if wrong.any():
-                count = f"{wrong.sum()} of {wrong.size} are wrong"
-                return f"gave {found[wrong][0]} for {expected[wrong][0]}; {count}"
-        return None
-
-
-def _is_real(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype == np.float32
-
-
-def _arrays(results: Any) -> list[np.ndarray]:
-    each = results if isinstance(results, tuple | list) else [results]
-    return [x.asnumpy() if isinstance(x, Tensor) else np.asarray(x) for x in each]
-
-
-class _Call(nn.Cell):
-    def __init__(self, trial: Trial) -> None:
-        super().__init__()
-        self.function = trial.function
-        arguments = list(trial.arguments)
-        for k, x in enumerate(arguments):
-            if isinstance(x, np.ndarray):
-                arguments[k] = variable(x, x.dtype)
-                setattr(self, f"argument{k}", arguments[k])
-        borrow(self, inputs=tuple(arguments[: trial.differentiated]))
-        borrow(self, others=tuple(arguments[trial.differentiated :]))
-
-    def loss(self, inputs: tuple[Tensor, ...]) -> Tensor:
-        return ops.square(self.function(*(inputs + self.others))).sum()
-
-    def construct(self) -> Any:
-        if self.inputs:
-            return ms.grad(self.loss)(self.inputs)
-        return self.function(*self.others)
-
-
-class Together(nn.Cell):
-    """Trials as one graph, since each compilation has a high fixed cost."""
-
-    def __init__(self, trials: Sequence[Trial], engine: str | None = None) -> None:
-        super().__init__()
-        self.engine, self.calls = engine, nn.CellList([_Call(trial) for trial in trials])
-
-    @jit
-    def construct(self) -> tuple[Any, ...]:
-        results: tuple[Any, ...] = ()
-        for call in self.calls:
-            results += (call(),)
-        return results
-
-
-def faults(engine: str, trials: Sequence[Trial] | None = None) -> dict[str, str]:
-    """What went wrong, by the trial's name. A graph that raises is halved until the cause stands alone."""
-    trials = TRIALS if trials is None else trials
-    try:
-        results = [_arrays(result) for result in Together(trials, engine)()]
-    except NativeUnavailable:
-        raise
-    except Exception as error:
-        if len(trials) == 1:
-            return {trials[0].name: f"{type(error).__name__}: {first_line(error)}"}
-        return faults(engine, trials[: len(trials) // 2]) | faults(engine, trials[len(trials) // 2 :])
-    found = {trial.name: trial.complaint(result) for trial, result in zip(trials, results, strict=True)}
-    return {name: complaint for name, complaint in found.items() if complaint}
 
 
 def _noise(*shape: int) -> np.ndarray:
@@ -150,7 +43,7 @@ _CELLS = np.array([[3, 4], [0, 0], [1, 2]], np.int32)
 
 
 def _arithmetic() -> Iterator[Trial]:
-    for values, number, tolerance in ((_WORDS, 2**24 + 1, 0.0), (_REALS, 2.5, _ROUNDED)):
+    for values, number, tolerance in ((_WORDS, 2**24 + 1, 0.0), (_REALS, 2.5, ROUNDED)):
         for name in ("add", "sub", "mul", "lt", "le", "gt", "ge", "eq", "ne"):
             function, name = getattr(operator, name), f"{name} {values.dtype}"
             yield Trial(name, function, function, _pairs(values), tolerance)
@@ -183,18 +76,18 @@ def _whole_numbers() -> Iterator[Trial]:
 
 def _functions() -> Iterator[Trial]:
     for name in ("abs", "floor", "sign", "negative", "square"):
-        yield Trial(name, getattr(ops, name), getattr(np, name), (_REALS,), _ROUNDED)
+        yield Trial(name, getattr(ops, name), getattr(np, name), (_REALS,), ROUNDED)
     for name, values in dict(sqrt=_POSITIVE, log=_POSITIVE, reciprocal=_POSITIVE, exp=_MODERATE).items():
-        yield Trial(name, getattr(ops, name), getattr(np, name), (values,), _ROUNDED)
+        yield Trial(name, getattr(ops, name), getattr(np, name), (values,), ROUNDED)
     for name in ("sin", "cos"):
-        yield Trial(name, getattr(ops, name), getattr(np, name), (_MODERATE,), _ROUNDED)
-    yield Trial("pow", ops.pow, np.power, _pairs(_POSITIVE, np.array([0, 0.4, 1], np.float32)), _ROUNDED)
+        yield Trial(name, getattr(ops, name), getattr(np, name), (_MODERATE,), ROUNDED)
+    yield Trial("pow", ops.pow, np.power, _pairs(_POSITIVE, np.array([0, 0.4, 1], np.float32)), ROUNDED)
     for name, function in {"div": operator.truediv, "real_div": ops.RealDiv()}.items():
-        yield Trial(name, function, np.divide, _pairs(_REALS, _POSITIVE), _ROUNDED)
-    yield Trial("div by a number", operator.truediv, np.divide, (_REALS, 3.0), _ROUNDED)
+        yield Trial(name, function, np.divide, _pairs(_REALS, _POSITIVE), ROUNDED)
+    yield Trial("div by a number", operator.truediv, np.divide, (_REALS, 3.0), ROUNDED)
     three = _noise(4), _noise(1, 4)[0], _noise(2, 4)[1]
-    yield Trial("addcmul", ops.Addcmul(), lambda a, b, c, k: a + k * b * c, (*three, _noise(1)), _ROUNDED)
-    yield Trial("addn", _add_three, lambda a, b, c: a + b + c, three, _ROUNDED)
+    yield Trial("addcmul", ops.Addcmul(), lambda a, b, c, k: a + k * b * c, (*three, _noise(1)), ROUNDED)
+    yield Trial("addn", _add_three, lambda a, b, c: a + b + c, three, ROUNDED)
     for source, target in [
         (_TABLES["bool"], "float32"),
         (_TABLES["bool"], "int32"),
@@ -210,10 +103,10 @@ def _functions() -> Iterator[Trial]:
 
 def _reductions() -> Iterator[Trial]:
     wide = _noise(3, 5000)
-    yield Trial("sum", _sum, np.sum, (np.abs(wide), 1), _ROUNDED)
-    yield Trial("mean", ops.mean, np.mean, (np.abs(wide), 1), _ROUNDED)
-    yield Trial("cumsum", ops.cumsum, np.cumsum, (np.abs(wide), 1), _ROUNDED)
-    yield Trial("l2_loss", ops.L2Loss(), lambda x: np.square(x).sum() / 2, (wide,), _ROUNDED)
+    yield Trial("sum", _sum, np.sum, (np.abs(wide), 1), ROUNDED)
+    yield Trial("mean", ops.mean, np.mean, (np.abs(wide), 1), ROUNDED)
+    yield Trial("cumsum", ops.cumsum, np.cumsum, (np.abs(wide), 1), ROUNDED)
+    yield Trial("l2_loss", ops.L2Loss(), lambda x: np.square(x).sum() / 2, (wide,), ROUNDED)
     yield Trial("max", ops.amax, np.max, (wide, 1))
     yield Trial("min", ops.amin, np.min, (wide, 1))
     yield Trial("any", ops.any, np.any, (wide > 3.6, 1))
@@ -267,22 +160,22 @@ def _layers() -> Iterator[Trial]:
         "log_softmax": lambda y: special.log_softmax(y, -1),
     }
     for name, in_numpy in activations.items():
-        yield Trial(name, getattr(ops, name), in_numpy, (_MODERATE.reshape(4, 4),), _ROUNDED)
-        yield Trial(f"{name}'s gradient", getattr(ops, name), in_numpy, (x,), _ROUNDED, 1)
+        yield Trial(name, getattr(ops, name), in_numpy, (_MODERATE.reshape(4, 4),), ROUNDED)
+        yield Trial(f"{name}'s gradient", getattr(ops, name), in_numpy, (x,), ROUNDED, 1)
     for trial in [
-        Trial("dense", _dense, lambda y, w, b: y @ w + b, (x, _noise(5, 3), _noise(3)), _PRODUCTS, 3),
-        Trial("conv2d", ops.Conv2D(2, 3), _correlate, (_noise(2, 2, 5, 5), _noise(2, 2, 3, 3)), _PRODUCTS, 2),
+        Trial("dense", _dense, lambda y, w, b: y @ w + b, (x, _noise(5, 3), _noise(3)), PRODUCTS, 3),
+        Trial("conv2d", ops.Conv2D(2, 3), _correlate, (_noise(2, 2, 5, 5), _noise(2, 2, 3, 3)), PRODUCTS, 2),
         Trial(
-            "huber", ops.smooth_l1_loss, lambda y, z: special.huber(1, y - z), (x, x[::-1] / 2), _ROUNDED, 1
+            "huber", ops.smooth_l1_loss, lambda y, z: special.huber(1, y - z), (x, x[::-1] / 2), ROUNDED, 1
         ),
     ]:
         yield trial._replace(differentiated=0)
         yield trial._replace(name=f"{trial.name}'s gradient")
-    yield Trial("slice's gradient", _inner, _inner, (x,), _ROUNDED, 1)
-    yield Trial("concat's gradient", _concat, _side_by_side, (x, _noise(4, 2)), _ROUNDED, 2)
-    yield Trial("gather's gradient", ops.gather, np.take, (x, _ROWS // 2, 0), _ROUNDED, 1)
+    yield Trial("slice's gradient", _inner, _inner, (x,), ROUNDED, 1)
+    yield Trial("concat's gradient", _concat, _side_by_side, (x, _noise(4, 2)), ROUNDED, 2)
+    yield Trial("gather's gradient", ops.gather, np.take, (x, _ROWS // 2, 0), ROUNDED, 1)
     gradient = _REALS.reshape(4, 5)
-    yield Trial("adam", _adam, _adam_in_numpy, (x, x / 2, x * x, gradient), _ROUNDED)
+    yield Trial("adam", _adam, _adam_in_numpy, (x, x / 2, x * x, gradient), ROUNDED)
 
 
 # What follows is compiled. MindSpore cannot read a lambda inside a call.

@@ -12,8 +12,9 @@ from mindspore import ops
 
 import msrl
 from msrl import algorithms
-from msrl.agent import operator_trials
 from msrl.agent.device import select_device
+from msrl.agent.numpy_comparison import Trial, faults
+from msrl.agent.operator_trials import TRIALS
 from tests.devices.cases import CASES
 
 SMALL = {"net_arch": [8], "eval_episodes": 1, "learning_starts": 0, "buffer_size": 64, "n_steps": 4}
@@ -41,11 +42,11 @@ def run(case):
 
 def without_a_kernel():
     """MindSpore has `Eig` for the CPU alone."""
-    trial = operator_trials.Trial("eig", ops.Eig(), np.linalg.eig, (np.eye(2, dtype=np.float32),))
-    return operator_trials.faults("graph", [trial])
+    trial = Trial("eig", ops.Eig(), np.linalg.eig, (np.eye(2, dtype=np.float32),))
+    return faults("graph", [trial])
 
 
-OTHERS = {"operators": lambda: operator_trials.faults("graph"), "without a kernel": without_a_kernel}
+OTHERS = {"operators": lambda: faults("graph", TRIALS), "without a kernel": without_a_kernel}
 
 
 if __name__ == "__main__":

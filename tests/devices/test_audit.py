@@ -16,7 +16,8 @@ import pytest
 from mindspore import Tensor, nn, ops
 
 from msrl import algorithms
-from msrl.agent.operator_trials import TRIALS, Together
+from msrl.agent.numpy_comparison import Together
+from msrl.agent.operator_trials import TRIALS
 from msrl.blocks import cluster
 from msrl.engine import mindir, private
 from tests.devices import ascend

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from mindspore import ops
 
-from msrl.agent.operator_trials import TRIALS, faults
+from msrl.agent.numpy_comparison import faults
+from msrl.agent.operator_trials import TRIALS
 from msrl.cli import doctor, main
 
 REFERENCE = {"DQN": {"change": [3.0, 4.0], "integers": [[1, 2]]}}
