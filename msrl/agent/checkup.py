@@ -101,9 +101,13 @@ def findings(device: str, engine: str, device_id: int | None, thorough: bool) ->
 
 
 def check(device: str, engine: str, device_id: int | None) -> dict[str, Any]:
-    """The keys "trials" and "faults", or "missing" with the reason."""
-    *_, outcome = findings(device, engine, device_id, thorough=True)
-    return outcome
+    """One key: "trials", or "missing" or "failed" with the reason."""
+    *_, outcome = findings(device, engine, device_id, thorough=False)
+    if "missing" in outcome:
+        return outcome
+    if outcome["faults"]:
+        return {"failed": "; ".join(f"{name}: {fault}" for name, fault in outcome["faults"].items())}
+    return {"trials": outcome["trials"]}
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from mindspore import ops
 
+from msrl.agent import checkup
 from msrl.agent.numpy_comparison import faults
 from msrl.agent.operator_trials import TRIALS
 from msrl.cli import doctor, main
@@ -76,6 +77,19 @@ def test_wrong_and_missing_operators_are_named():
     found = faults("graph", [trials[name] for name in ("cos", "sin", "division by 3", "tanh's gradient")])
     assert list(found) == ["sin", "division by 3", "tanh's gradient"]
     assert found["division by 3"].startswith("gave 333333344 for 333333335")
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        ({"trials": REFERENCE, "faults": {}, "tried": "all"}, {"trials": REFERENCE}),
+        ({"trials": {}, "faults": {"DQN": "no kernel"}}, {"failed": "DQN: no kernel"}),
+        ({"missing": "Install it."}, {"missing": "Install it."}),
+    ],
+)
+def test_a_check_has_one_key(monkeypatch, found, expected):
+    monkeypatch.setattr(checkup, "findings", lambda *_, **__: [found])
+    assert checkup.check("GPU", "graph", 0) == expected
 
 
 def test_a_missing_compiler_is_named(monkeypatch):
