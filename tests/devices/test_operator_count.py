@@ -22,8 +22,9 @@ def test_a_step_stays_lean(name):
     env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC") else "CartPole-v1"
     with counting() as runs:
         trainer = kind.build(env, WORKLOADS["A"].settings if name == "DQN" else settings, engine="native")
-        # The first stretch is a warm-up. DQN's bound is tight, and its first episodes are very short.
-        for steps in (512, 2048) if name == "DQN" else (256, 400):
+        # The first stretch is a warm-up. An episode's end costs about 60 operators, and the lengths of the
+        # first episodes vary with a machine's rounding. So DQN, whose bound is tight, is followed for longer.
+        for steps in (512, 8192) if name == "DQN" else (256, 400):
             runs.clear()
             before = trainer.steps
             while trainer.steps < before + steps * trainer.n_envs:

@@ -40,6 +40,8 @@ class CartPole(CompiledEnv):
         # With one axis: the GPU plugin warns of each operand of `addcmul` that has none.
         self.inertia, self.minus = Tensor([2 / 3], ms.float32), Tensor([-1], ms.float32)
         self.lever, self.recoil = Tensor([0.05 / 1.1], ms.float32), Tensor([-0.05 / 1.1], ms.float32)
+        self.one, self.seconds = Tensor([1], ms.float32), Tensor([0.02], ms.float32)
+        self.left, self.swing = Tensor([-10 / 1.1], ms.float32), Tensor([20 / 1.1], ms.float32)
         self.limits = Tensor([2.4, np.inf, self.max_angle, np.inf], ms.float32)
         self.observation_space = _box([4.8, np.inf, 2 * self.max_angle, np.inf])
         self.action_space = Discrete(2)
@@ -52,11 +54,13 @@ class CartPole(CompiledEnv):
         sin, cos = ops.sin(angle), ops.cos(angle)
         # The cart has mass 1, the pole mass 0.1 and half-length 0.5, and the force is -10 or 10.
         # addcmul(a, b, c, k) is a + k * b * c, in one operator.
-        push = ops.addcmul(action.astype(ms.float32) * (20 / 1.1) - 10 / 1.1, spin * spin, sin, self.lever)
+        force = ops.addcmul(self.left, action.astype(ms.float32), self.swing, self.one)
+        push = ops.addcmul(force, spin * spin, sin, self.lever)
         inertia = ops.addcmul(self.inertia, cos, cos, self.recoil)
         spin_rate = ops.addcmul(9.8 * sin, cos, push, self.minus) / inertia
         acceleration = ops.addcmul(push, spin_rate, cos, self.recoil)
-        state = state + 0.02 * ops.stack((velocity, acceleration, spin, spin_rate), 1)
+        rates = ops.stack((velocity, acceleration, spin, spin_rate), 1)
+        state = ops.addcmul(state, rates, self.seconds, self.one)
         return state, ops.ones_like(angle), (ops.abs(state) > self.limits).any(1)
 
 
