@@ -8,9 +8,9 @@ from pydantic import Field
 
 from msrl.algorithms.learner import Learner
 from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.blocks.bounds import Stretch, clip, is_wide
 from msrl.blocks.distributions import apply_mask, distribution_for
 from msrl.blocks.losses import same_shape, squared_error, standardize
-from msrl.blocks.normalizers import ObservationNormalizer
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
@@ -34,18 +34,19 @@ class ActorCriticPolicy(Policy):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
-        normalize = (
-            getattr(setup.settings, "normalize_observations", False) and len(setup.observations.shape) == 1
-        )
-        self.normalizer = ObservationNormalizer(setup.observations) if normalize else None
+        self.normalizer = setup.normalizer()
+        low, high = setup.actions.low, setup.actions.high
+        stretched = self.continuous and setup.settings.action_limit == "auto" and is_wide(low, high).any()
+        self.stretch = Stretch(low, high) if stretched else None
         self.distribution = distribution_for(setup.actions, setup.settings.log_std_init)
-        self.actor = setup.network("policy", self.distribution.size, gain=0.01)
-        self.critic = setup.network("critic", 1)
+        self.actor = setup.network("policy", self.distribution.size, gain=0.01, normalize=False)
+        self.critic = setup.network("critic", 1, normalize=False)
         self.output_names = ("action", "value") if self.continuous else ("action", "value", "probabilities")
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {
             "normalizer": self.normalizer,
+            "stretch": self.stretch,
             "distribution": self.distribution,
             "actor": self.actor,
             "critic": self.critic,
@@ -56,7 +57,7 @@ class ActorCriticPolicy(Policy):
 
     def update_normalizer(self, obs: Tensor) -> None:
         if self.normalizer is not None:
-            self.normalizer.moments.add(obs)
+            self.normalizer.add(obs)
 
     def head(self, obs: Tensor) -> Tensor:
         """The logits or means [B, size] that the distribution takes."""
@@ -68,6 +69,10 @@ class ActorCriticPolicy(Policy):
 
     def greedy(self, obs: Tensor) -> Tensor:
         return self.distribution.mode(self.head(obs))
+
+    def to_env(self, action: Tensor) -> Tensor:
+        linear = super().to_env(action)
+        return linear if self.stretch is None else clip(self.stretch(action, linear), self.low, self.high)
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         head = self.head(obs)

@@ -4,30 +4,26 @@ import contextlib
 import copy
 from typing import Any
 
-from msrl import algorithms
+from msrl.algorithms.environments import open_environments, usable_actions
 from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks import cluster
-from msrl.blocks.bounds import has_bounds
 from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.make import make_envs
-from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.schema import Schema, check_fields, expecting
-from msrl.errors import UsageError
 from msrl.trainer.handler import MSRL, Actor
 
 
-def assemble(algorithm: Any, env: Any, s: AlgorithmSettings, seed: int, model: Any) -> MSRL:
+def assemble(
+    algorithm: Any, env: Any, s: AlgorithmSettings, seed: int, model: Any, eval_env: Any = None
+) -> MSRL:
     """The handler for `algorithm`, a subclass of Algorithm. After an error, no environment stays open."""
     cluster.join()
-    how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
     with contextlib.ExitStack() as on_error:
-        train_env = make_envs(env, s.n_envs, cluster.worker_seed(seed), "train", workers=s.env_workers, **how)
-        on_error.callback(train_env.close)
-        _check_actions(algorithm, train_env.action_spec)
-        eval_env = make_envs(env, s.eval_episodes if train_env.compiled else 1, seed, "eval", **how)
-        on_error.callback(eval_env.close)
+        train_env, eval_env = open_environments(algorithm, env, eval_env, s, seed, on_error)
+        if train_env.n_envs != s.n_envs:  # a vector environment's own number
+            s = s.resolve(s, {"n_envs": train_env.n_envs})
         setup = Setup(s, train_env, seed, model, algorithm.orthogonal_weights)
+        setup.actions = usable_actions(setup.actions, s)
         setup.schema = Schema(train_env, algorithm.step_fields(setup))
         buffer = algorithm.make_buffer(train_env, setup)
         policy = algorithm.policy_class(setup)
@@ -54,19 +50,3 @@ def _check_policy(algorithm: Any, actor: Actor, env: EnvBatch, setup: Setup) -> 
         except Exception:
             return  # some code runs only in a graph, and the compiler says best what is wrong with the rest
         check_fields(given, expected, env.n_envs, f"{type(actor.policy).__name__}.{method}")
-
-
-def _serves(algorithm: Any, actions: ActionSpec) -> bool:
-    if actions.kind not in algorithm.action_kinds:
-        return False
-    return not algorithm.needs_bounds or bool(has_bounds(actions.low, actions.high).all())
-
-
-def _check_actions(algorithm: Any, actions: ActionSpec) -> None:
-    if not _serves(algorithm, actions):
-        able = [name for name in algorithms.NAMES if _serves(algorithms.trainer_class(name), actions)]
-        kind = "unbounded" if actions.kind in algorithm.action_kinds else actions.kind
-        raise UsageError(
-            f"{algorithm.__name__.removesuffix('Trainer')} cannot serve this environment's {kind} actions. "
-            f"These can: {', '.join(able)}."
-        )

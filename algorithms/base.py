@@ -19,10 +19,10 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import Schema, StepField, as_fields
-from msrl.blocks.state import CheckpointKeys, borrow, variable, write
+from msrl.blocks.state import CheckpointKeys, borrow, unstored, variable, write
 from msrl.engine.jit import engine_of, jit, resolve_engine
 from msrl.errors import UsageError, whole_number
-from msrl.trainer.collector import EvaluationCollector, Tensors, TrainingCollector
+from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
 from msrl.trainer.handler import MSRL
 from msrl.trainer.trainer import Trainer
 from msrl.trainer.update_log import UpdateLog
@@ -41,17 +41,27 @@ class Algorithm(Trainer):
     remembered: ClassVar[tuple[str, ...]] = ()  # short for `step_fields` that are the policy's scalars
     needs_bounds: ClassVar[bool] = False
     orthogonal_weights: ClassVar[bool] = False
+    evaluation_keys: ClassVar[tuple[str, ...]] = ("msrl.eval_env.", "scores.")  # in a checkpoint
 
     @classmethod
     def build(
-        cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None, engine: str | None = None
+        cls,
+        env: Any,
+        settings: Any = None,
+        *,
+        seed: int = 0,
+        model: Any = None,
+        engine: str | None = None,
+        eval_env: Any = None,
     ) -> "Algorithm":
         """A trainer for `env`: an id, an environment or a function that makes one.
 
-        `settings` is a dict, the path of a YAML file or an instance of `cls.Settings`.
+        `settings` is a dict, the path of a YAML file or an instance of `cls.Settings`. `evaluate` plays in
+        `eval_env`, if there is one.
         """
         chosen = resolve_engine(engine)
-        msrl = cls.handler(env, settings, seed=seed, model=model)
+        more = {} if eval_env is None else {"eval_env": eval_env}  # a subclass's `handler` may not take it
+        msrl = cls.handler(env, settings, seed=seed, model=model, **more)
         with contextlib.ExitStack() as on_error:
             on_error.callback(msrl.close)
             trainer = cls(msrl)
@@ -61,9 +71,11 @@ class Algorithm(Trainer):
         return trainer
 
     @classmethod
-    def handler(cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None) -> MSRL:
+    def handler(
+        cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None, eval_env: Any = None
+    ) -> MSRL:
         """The environments, actor, learner and buffer that `cls(msrl)` takes. `build` does both steps."""
-        return assemble(cls, env, cls.Settings.resolve(settings), whole_number("seed", seed), model)
+        return assemble(cls, env, cls.Settings.resolve(settings), whole_number("seed", seed), model, eval_env)
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         if not isinstance(msrl, MSRL) or not isinstance(msrl.settings, self.Settings):
@@ -79,12 +91,19 @@ class Algorithm(Trainer):
         self._log = UpdateLog()
         borrow(self, call_loss=self._log.loss, call_updates=self._log.updates, _pooled_values={})
         self.scores = Scores(msrl.eval_env, self.settings)
-        self._training = TrainingCollector(msrl.schema or Schema(msrl.env, self.remembered))
+        collector = BacklogCollector if getattr(msrl.env, "resets_late", False) else TrainingCollector
+        self._training = collector(msrl.schema or Schema(msrl.env, self.remembered))
         self._evaluation = EvaluationCollector()
         self.choice_fields = self._training.names
         # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop.
         on_device = ms.get_context("device_target") != "CPU" or os.environ.get("MSRL_HOST_LOOP") == "1"
-        self.host_loop = on_device and not msrl.env.compiled
+        self.host_loop = (on_device and not msrl.env.compiled) or collector is BacklogCollector
+        self.host_evaluation = on_device and not msrl.eval_env.compiled
+        self.shares_environment = msrl.eval_env.takes_turns_with(msrl.env)
+        # Several environments, or workers, never all end an episode at once.
+        self.takes_turns = self.shares_environment and self.n_envs == self.n_workers == 1
+        self._waiting_since: int | None = None  # the step at which an evaluation was put off
+        borrow(self, evaluation_waits=unstored(0.0))
 
     def checkpoint_keys(self) -> CheckpointKeys:
         own = {"step_limit": self.step_limit, "call_steps": self.call_steps, "scores": self.scores}
@@ -124,7 +143,11 @@ class Algorithm(Trainer):
 
     def train_one_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         """Mean loss, mean return, steps taken, and (episodes ended, their mean length, updates so far)."""
-        report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
+        env = self.msrl.env
+        if not env.compiled and env.runner.needs_restart():
+            self.drop_episodes()
+        with env.playing():
+            report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
         if self.n_workers == 1:
             return report
         borrow(self, _pooled_values=workers.pooled_values(self._log.means()))
@@ -139,10 +162,33 @@ class Algorithm(Trainer):
 
     def evaluate(self) -> Tensor:
         """The greedy policy's mean return, over the same episodes each time."""
-        if not self.host_loop:
-            return self._compiled_evaluation()
-        self.msrl.eval_env.restart_from_python()
-        return self._evaluation.run_from_python(self)
+        env = self.msrl.eval_env
+        env.require()
+        if self.takes_turns:
+            write(self.evaluation_waits, 0)
+            self._waiting_since = None
+        with env.playing():
+            if not self.host_evaluation:
+                return self._compiled_evaluation()
+            env.restart_from_python()
+            return self._evaluation.run_from_python(self)
+
+    def ready_to_evaluate(self) -> bool:
+        """Where both use one environment, an evaluation waits for the training episode to end.
+
+        It does not wait past the end of training, nor for over `eval_max_steps`.
+        """
+        if not self.takes_turns or self.msrl.env.first.asnumpy().all() or self.steps >= self._stop:
+            return True
+        if self._waiting_since is None:
+            write(self.evaluation_waits, 1)
+            self._waiting_since = self.steps
+        return bool(self.steps - self._waiting_since >= self.settings.eval_max_steps)
+
+    def train(self, episodes: int, callbacks: Any = None, ckpt_path: Any = None) -> None:
+        if self.settings.env_workers and not self.msrl.env.compiled:
+            self.msrl.env.runner.find_dead()
+        super().train(episodes, callbacks, ckpt_path)
 
     @jit
     def _compiled_evaluation(self) -> Tensor:
@@ -150,6 +196,13 @@ class Algorithm(Trainer):
         return self._evaluation.run(self)
 
     # For a family's loop.
+
+    def evaluation_has_its_turn(self) -> Tensor:
+        """If the trainer `takes_turns`: whether the call should end now, for an evaluation that waits."""
+        waits = ops.logical_and(
+            self.evaluation_waits > 0.0, self.msrl.actor.commander.steps < self.step_limit
+        )
+        return ops.logical_and(waits, self.msrl.env.first[0])
 
     def learning_reward(self, reward: Tensor) -> Tensor:
         return ops.sign(reward) if self.clip_reward else reward
@@ -205,9 +258,13 @@ class Algorithm(Trainer):
         """Call after writing saved state back. A host environment's cannot be saved, so it starts over."""
         self.stop_at(self._stop)  # the saved limit was another call's
         if not self.msrl.env.compiled:
-            entropy = seed_sequence(cluster.worker_seed(self.seed), f"resume {self.steps}")
-            self.msrl.env.reseed(int(entropy.generate_state(1)[0]))
-            self.episode_statistics().forget_running()
+            self.drop_episodes()
+
+    def drop_episodes(self) -> None:
+        """Give up the episodes under way in host environments, and begin new ones."""
+        entropy = seed_sequence(cluster.worker_seed(self.seed), f"resume {self.steps}")
+        self.msrl.env.reseed(int(entropy.generate_state(1)[0]))
+        self.episode_statistics().forget_running()
 
     def close(self) -> None:
         self.msrl.close()

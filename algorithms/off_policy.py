@@ -15,9 +15,11 @@ from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.integers import divide, remainder
+from msrl.blocks.normalizers import ObservationNormalizer
+from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import CheckpointKeys, increase, variable
+from msrl.blocks.state import CheckpointKeys, borrow, increase, variable
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 # Steps of each environment in one call. One environment ends its call sooner, with its episode.
@@ -37,6 +39,7 @@ class OffPolicySettings(AlgorithmSettings):
     prioritized_replay_beta: Real = Field(
         0.4, ge=0, le=1, description="First power of the correction; ends at 1"
     )
+    normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
 
     @model_validator(mode="after")
     def _buffer_holds_a_step(self) -> Any:
@@ -59,6 +62,15 @@ class OffPolicyLearner(Learner):
 
     def match_targets(self) -> None:
         """Make target networks equal to their sources. Called from Python, after loading weights."""
+
+
+def _normalizers_in(msrl: MSRL) -> tuple[ObservationNormalizer, ...]:
+    """Those of the networks that learn. A target's statistics follow its source's, as its weights do."""
+    if not msrl.settings.normalize_observations:
+        return ()
+    cells = [cell for _, cell in msrl.cells_and_names()]
+    copies = {id(each) for cell in cells if isinstance(cell, Target) for _, each in cell.cells_and_names()}
+    return tuple(cell for cell in cells if isinstance(cell, ObservationNormalizer) and id(cell) not in copies)
 
 
 class OffPolicyTrainer(Algorithm):
@@ -91,6 +103,7 @@ class OffPolicyTrainer(Algorithm):
         self.rows_to_learn = min(s.learning_starts, s.buffer_size)
         self.learner_counts_steps = type(msrl.learner).stepped is not OffPolicyLearner.stepped
         self.updates_left = variable(0, np.int32)
+        borrow(self, normalizers=_normalizers_in(msrl))
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return super().checkpoint_keys() | {"statistics": self.statistics, "updates_left": self.updates_left}
@@ -113,6 +126,8 @@ class OffPolicyTrainer(Algorithm):
     def observe(self, transition: Fields) -> Tensor:
         transition["reward"] = self.learning_reward(transition["reward"])
         self.msrl.replay_buffer_insert(transition)
+        for normalizer in self.normalizers:
+            normalizer.add(transition["obs"])
         if self.learner_counts_steps:  # MindSpore warns of a call that does nothing
             self.msrl.learner.stepped(self.n_envs)
         if self.gradient_steps == 1:

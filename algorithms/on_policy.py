@@ -1,11 +1,9 @@
 """The on-policy loop: collect a rollout, estimate its advantages, learn from it, and drop it."""
 
-from typing import Any
-
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings
 from msrl.algorithms.base import Algorithm
@@ -29,12 +27,6 @@ class OnPolicySettings(ActorCriticSettings):
     n_steps: Count = Field(128, ge=1, le=1 << 20, description="Steps of each environment in a rollout")
     normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
     normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
-
-    @model_validator(mode="after")
-    def _observations_are_scaled_once(self) -> Any:
-        if self.normalize_observations and self.scale_observations:
-            raise ValueError("normalize_observations and scale_observations do one job: turn one off")
-        return self
 
     def rows_in_update(self) -> int:
         rollout = self.n_steps * self.n_envs
@@ -86,6 +78,11 @@ class OnPolicyTrainer(Algorithm):
     def episode_statistics(self) -> EpisodeStatistics:
         return self.msrl.buffer.statistics
 
+    def drop_episodes(self) -> None:
+        if not self.msrl.env.first.asnumpy().all():  # or the rollout would run on from one episode to another
+            write(self.msrl.buffer.size, 0)
+        super().drop_episodes()
+
     def state_loaded(self) -> None:
         super().state_loaded()
         write(self.msrl.buffer.size, 0)  # an error may have left a part of a rollout, from another history
@@ -105,7 +102,12 @@ class OnPolicyTrainer(Algorithm):
         transition["final_value"] = final_value
         self.msrl.replay_buffer_insert(transition)
         # The buffer knows, not the call: an environment's exception may have left a part of a rollout.
-        return self.msrl.buffer.size < self.rollout_size
+        going = self.msrl.buffer.size < self.rollout_size
+        return (
+            ops.logical_and(going, ops.logical_not(self.evaluation_has_its_turn()))
+            if self.takes_turns
+            else going
+        )
 
     def finish(self) -> Tensor:
         if self.msrl.buffer.size == self.rollout_size:

@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from mindspore import nn
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from msrl.algorithms import foreign_names
 from msrl.blocks.cluster import worker_seed
@@ -15,12 +15,24 @@ from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
 from msrl.blocks.networks import Architecture, Network
+from msrl.blocks.normalizers import ObservationNormalizer
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.schema import Schema
 from msrl.blocks.settings import Count, Real, Settings, Widths
 from msrl.errors import UsageError, suggestion
 
 MAX_STEPS = 2_000_000_000  # the counters are int32, which every device has
+#: Settings that format 1 began without, each with the value that does what was done then.
+BEFORE_THEY_EXISTED: dict[str, Any] = {
+    "exclusive": False,
+    "terminal_on_life_loss": False,
+    "fire_on_reset": False,
+    "action_masks": "info",
+    "action_limit": None,
+    "float_images": False,
+    "raw_returns": False,
+    "normalize_observations": False,
+}
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
 
@@ -36,7 +48,18 @@ class AlgorithmSettings(Settings):
     )
     env_workers: Count = Field(0, ge=0, le=1024, description="Subprocesses for host environments")
     env_kwargs: dict[str, Any] = Field({}, description="Arguments for making the environment")
+    exclusive: bool = Field(False, description="There is one environment: never make another, or copy it")
     frame_stack: Count = Field(1, ge=1, le=64, description="Observations stacked; Atari has its own 4")
+    terminal_on_life_loss: bool = Field(False, description="Atari: a lost life ends a training episode")
+    fire_on_reset: bool = Field(False, description="Atari: press FIRE when a training episode would begin")
+    action_masks: Literal["auto", "info"] = Field(
+        "auto", description="info takes masks from there alone, and not from a method or the observation"
+    )
+    action_limit: Literal["auto"] | Annotated[Real, Field(gt=0)] | None = Field(
+        "auto", description="The largest useful continuous action; none if the space's bounds are real"
+    )
+    float_images: bool | None = Field(None, description="Give a CNN to images that are not uint8, 0 to 255")
+    raw_returns: bool = Field(True, description="Report returns as they are before reward wrappers")
     eval_episodes: Count = Field(10, ge=1, le=10_000, description="Episodes of one `evaluate()`")
     eval_max_steps: Count = Field(
         27_000, ge=1, le=MAX_STEPS, description="Steps allowed to an evaluation episode without a time limit"
@@ -60,6 +83,16 @@ class AlgorithmSettings(Settings):
         if len(widths) > _MOST_LAYERS or max(widths, default=0) > _WIDEST_LAYER:
             raise ValueError(f"should have at most {_MOST_LAYERS} layers, of at most {_WIDEST_LAYER:,} units")
         return widths
+
+    @model_validator(mode="after")
+    def _observations_are_scaled_once(self) -> Any:
+        if getattr(self, "normalize_observations", False) and self.scale_observations:
+            raise ValueError("normalize_observations and scale_observations do one job: turn one off")
+        return self
+
+    @classmethod
+    def _implied(cls, layer: Mapping[str, Any]) -> dict[str, Any]:
+        return {"n_envs": 1} if layer.get("exclusive") is True else {}
 
     @classmethod
     def _advice(cls, unknown: str) -> str:
@@ -97,15 +130,29 @@ class Setup:
             settings.net_arch, settings.activation, rng, orthogonal, settings.scale_observations
         )
 
-    def network(self, role: str, outputs: int, *, action_size: int = 0, gain: float = 1.0) -> nn.Cell:
-        """A network for `role`: the user's model for it, or else built-in layers."""
+    def normalizer(self) -> ObservationNormalizer | None:
+        """A new one, if `normalize_observations` asks for it and the observation is no lone image."""
+        wanted = getattr(self.settings, "normalize_observations", False)
+        return (
+            ObservationNormalizer(self.observations)
+            if wanted and len(self.observations.input_shape) == 1
+            else None
+        )
+
+    def network(
+        self, role: str, outputs: int, *, action_size: int = 0, gain: float = 1.0, normalize: bool = True
+    ) -> nn.Cell:
+        """A network for `role`: the user's model for it, or else built-in layers.
+
+        Off-policy, it has a `normalizer` of its own, unless the caller passes `normalize=False` and has one.
+        """
         self._roles.add(role)
         model = self._models.get(role)
         if model is None:
             self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
-        return Network(
-            self.observations, outputs, self._architecture, model, action_size=action_size, gain=gain
-        )
+        normalizer = self.normalizer() if normalize and hasattr(self.settings, "learning_starts") else None
+        more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer}
+        return Network(self.observations, outputs, self._architecture, model, **more)
 
     def _require_room(self, widths: tuple[int, ...]) -> None:
         """A weight comes with a gradient and two moments, and a unit with a value and a gradient a row."""

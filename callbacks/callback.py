@@ -33,6 +33,8 @@ class CallbackParam:
     stop_requested: bool = False
     interrupted: bool = False  # the stop came from a signal: leave out slow work
     metrics: dict[str, float | None] = field(default_factory=dict, kw_only=True)  # logged_values()
+    # False while `evaluate` would cut a training episode short, since the two share one environment.
+    ready_to_evaluate: Callable[[], bool] = field(default=lambda: True, kw_only=True)
     _own_folders: set[Path] = field(default_factory=set, repr=False)  # those with this run's checkpoints
 
     def is_due(self, rate: int) -> bool:

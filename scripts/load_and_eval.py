@@ -6,7 +6,9 @@ from pathlib import Path
 
 from msrl import MsrlError, algorithms
 from msrl.agent.device import select_device
-from msrl.agent.runs.stored import find_checkpoint
+from msrl.agent.runs.stored import find_checkpoint, stored_settings
+from msrl.agent.runs.stored_environment import stored_spaces
+from msrl.blocks.envs.space_record import building_for
 
 
 def main() -> None:
@@ -19,9 +21,15 @@ def main() -> None:
 
     run, checkpoint = find_checkpoint(arguments.run.expanduser())
     select_device(arguments.device, arguments.device_id)
-    trainer = algorithms.trainer_class(run.info["algorithm"]).build(
-        run.info["environment"], run.settings(), seed=run.info["seed"], engine=arguments.engine
-    )
+    kind = algorithms.trainer_class(run.info["algorithm"])
+    with building_for(stored_spaces(run)):
+        trainer = kind.build(
+            run.info["environment"],
+            stored_settings(run, kind),
+            seed=run.info["seed"],
+            engine=arguments.engine,
+            eval_env=run.info["extras"].get("eval_env"),
+        )
     trainer.load_and_eval(checkpoint.path)
     trainer.close()
 

@@ -2,13 +2,14 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from msrl import algorithms
 from msrl.agent.device import select_device
+from msrl.agent.env_group import EnvGroup
 from msrl.agent.player import PathLike, Player
 from msrl.agent.recipes import recipe_file, title_of
 from msrl.agent.runs.distributed import manager_for
@@ -16,9 +17,22 @@ from msrl.agent.runs.manager import Metrics
 from msrl.agent.runs.naming import Environment, default_folder
 from msrl.agent.runs.pacing import Evaluation, Goal, check_plan
 from msrl.agent.runs.progress import Progress
-from msrl.agent.runs.stored import as_path, find_checkpoint, same_source, stored_settings
+from msrl.agent.runs.stored import (
+    as_path,
+    find_checkpoint,
+    refuse_newer_settings,
+    same_source,
+    stored_settings,
+)
+from msrl.agent.runs.stored_environment import (
+    environment_record,
+    stored_spaces,
+    warn_of_other_order,
+    with_stored_eval_env,
+)
 from msrl.agent.settings_warnings import settings_warnings
 from msrl.blocks import cluster
+from msrl.blocks.envs.space_record import building_for
 from msrl.blocks.storage.network_file import LoadReport, load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.callback import Callback
@@ -27,7 +41,6 @@ from msrl.callbacks.run import SaveCallback
 from msrl.engine.jit import forget_compiled, resolve_engine
 from msrl.errors import UsageError, whole_number
 
-_A = TypeVar("_A", bound="Agent")
 _EVALUATIONS = 20  # in a run of total_steps
 
 
@@ -54,6 +67,7 @@ class Agent(Player):
     `cfg`: a dict, a YAML file's path or a list of those. `exp_name` is the run's folder, by default a new one
     in ./runs. One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, or a dict
     of Cells by role. Without `save_buffer`, checkpoints are small, and a resumed run fills its buffer again.
+    Evaluations play in `eval_env`, if there is one.
     """
 
     algorithm: ClassVar[str]
@@ -75,6 +89,7 @@ class Agent(Player):
         overwrite: bool = False,
         save_buffer: bool = True,
         recipe: bool = True,
+        eval_env: Any = None,
     ) -> None:
         if not hasattr(self, "algorithm"):
             raise UsageError("Agent is the base class. Use an algorithm's own, such as msrl.DQNAgent.")
@@ -92,6 +107,8 @@ class Agent(Player):
             "extras": {"environment_title": environment.title, "models": roles},
         }
         base: Any = recipe_file(self.algorithm, environment.title) if recipe else None
+        layers, run = cfg if isinstance(cfg, list) else [cfg], None
+        environment = environment.evaluated_in(eval_env)
         if path and resume and (path / "run.json").exists():
             stored = RunFolder.open(path)
             for key in ("algorithm", "environment"):  # a project's files may have moved with the run
@@ -99,9 +116,13 @@ class Agent(Player):
                     identity[key] = stored.info[key]
             if identity["algorithm"] == stored.info["algorithm"]:
                 base = stored_settings(stored, self._trainer_class())
-        layers = cfg if isinstance(cfg, list) else [cfg]
-        trainer = self._build(environment, [base, *layers], seed, model, engine, device, device_id)
+                refuse_newer_settings(stored, self._trainer_class(), [base, *layers])
+            if all(identity[key] == stored.info[key] for key in ("algorithm", "environment")):
+                run, environment = stored_spaces(stored), with_stored_eval_env(stored, environment)
+        with building_for(run):
+            trainer = self._build(environment, [base, *layers], seed, model, engine, device, device_id)
         try:
+            identity["extras"] |= environment_record(trainer, environment)
             if path is None:  # worker 0 chooses for all
                 new = cluster.rank() or default_folder(self.algorithm, environment.title, seed, resume=False)
                 path = Path(cluster.share(str(new))).absolute()
@@ -132,13 +153,21 @@ class Agent(Player):
         settings, engine = trainer_class.Settings.resolve(*layers), resolve_engine(engine)
         settings.to_yaml()  # what config.yaml cannot keep is refused before there is a folder
         select_device(device, device_id)
-        return trainer_class.build(environment.source, settings, seed=seed, model=model, engine=engine)
+        given = environment.for_evaluation
+        more = {} if given is None else {"eval_env": given.source}  # a subclass's `build` may not take it
+        return trainer_class.build(
+            environment.source, settings, seed=seed, model=model, engine=engine, **more
+        )
 
     def _attach(
         self, trainer: Any, environment: Environment, path: Path, identity: dict[str, Any], save_buffer: bool
     ) -> None:
         super().__init__(trainer, trainer.policy, environment, path)
         self.trainer, self.seed = trainer, trainer.seed
+        self.envs, self.eval_envs = self._venue.groups = (
+            EnvGroup(trainer.msrl.env),
+            EnvGroup(trainer.msrl.eval_env),
+        )
         self._manager = manager_for(path, trainer, identity, save_buffer)
         self._best: Player | None = None
         self._warned: set[str] = set()
@@ -173,17 +202,23 @@ class Agent(Player):
             raise UsageError(
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
             )
+        if every:
+            self.trainer.msrl.eval_env.require()
         with self.trainer.stopping_at(step):
             if cluster.rank():
                 return TrainResult(self.path, **self._manager.follow(listed))
             # Episodes in a host environment can cost as much as training does.
-            skip_if_slow = eval_every is None and target_return is None and not self.trainer.msrl.env.compiled
+            skip_if_slow = (
+                eval_every is None and target_return is None and not self.trainer.msrl.eval_env.compiled
+            )
             with self._manager.training() as record:
                 title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
                 goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
                 if goal.reason is None:
                     self._warn(settings_warnings(self.settings, step))
-                    evaluation = [Evaluation(record, every, total, skip_if_slow)] if every else []
+                    evaluation = (
+                        [Evaluation(record, every, total, skip_if_slow, self._clock())] if every else []
+                    )
                     saving = [Metrics(record), SaveCallback(record, every_steps=save_every)]
                     self._manager.train([*evaluation, *listed, goal, *saving, shown])
                 elif progress:
@@ -205,6 +240,12 @@ class Agent(Player):
         self._manager.announce({key: value for key, value in vars(result).items() if key != "path"})
         return result
 
+    def _clock(self) -> Callable[[], float] | None:
+        """Evaluations that share the environment change what is learnt, so steps pace them, and not time."""
+        if not self.trainer.shares_environment:
+            return None
+        return lambda: self.steps + self.trainer.msrl.eval_env.runner.steps
+
     def _warn(self, texts: dict[str, str]) -> None:
         for setting in texts.keys() - self._warned:
             self._warned.add(setting)
@@ -218,6 +259,7 @@ class Agent(Player):
             policy = copy.deepcopy(self.policy)
             load_model(policy, found.network_file())
             self._best = Player(self.trainer, policy, self._environment, self.path, found.extras["steps"])
+            self._best._venue = self._venue
         return self._best
 
     def load_weights(
@@ -230,7 +272,9 @@ class Agent(Player):
         """Warm-start the policy from a `.ckpt` file, a run's folder or its `best/`. See `load_model`."""
         file = as_path(path, "path")
         if file.is_dir():
-            file = find_checkpoint(file)[1].network_file()
+            run, found = find_checkpoint(file)
+            file = found.network_file()
+            warn_of_other_order(run, self.trainer)
         report = load_model(self.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
         self._manager.weights_loaded()
         return report
@@ -245,9 +289,3 @@ class Agent(Player):
         forget_compiled(self.trainer)
         if hasattr(buffer := self.trainer.msrl.buffer, "free_memory"):
             buffer.free_memory()
-
-    def __enter__(self: _A) -> _A:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -1,6 +1,8 @@
 """Opening a run's folder again."""
 
+import contextlib
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +11,8 @@ from msrl.agent.agent import Agent
 from msrl.agent.player import PathLike, Player
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, stored_settings
+from msrl.agent.runs.stored_environment import stored_spaces, with_stored_eval_env
+from msrl.blocks.envs.space_record import StoredRun, building_for
 from msrl.blocks.storage.network_file import load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -26,15 +30,18 @@ def load(
     device: str = "CPU",
     device_id: int | None = None,
     save_buffer: bool = True,
+    eval_env: Any = None,
 ) -> Agent:
     """The agent of a run's folder, at its newest intact checkpoint. Nothing is written until it trains.
 
-    A run holds no code, so an `env` or a `model` that has no name must be given again.
+    A run holds no code, so an `env`, an `eval_env` or a `model` that has no name must be given again.
     """
     run = RunFolder.open(as_path(path, "A run's folder"))
     agent_class, environment = _what_it_needs(run, env, model)
     seed, stored = run.info["seed"], stored_settings(run, agent_class._trainer_class())
-    trainer = agent_class._build(environment, [stored], seed, model, engine, device, device_id)
+    environment = with_stored_eval_env(run, environment.evaluated_in(eval_env))
+    with building_for(stored_spaces(run)):
+        trainer = agent_class._build(environment, [stored], seed, model, engine, device, device_id)
     agent = agent_class.__new__(agent_class)
     identity = {key: run.info[key] for key in ("algorithm", "environment", "seed", "extras")}
     try:
@@ -60,11 +67,13 @@ def load_policy(
     engine: str | None = None,
     device: str = "CPU",
     device_id: int | None = None,
+    eval_env: Any = None,
 ) -> Player:
     """Only the policy of a run's folder, of its `best/`, or of one checkpoint: no buffer, no workers.
 
     Loading is strict but for `omit_keys` and `replace_prefix`; a warning lists what they left out.
-    `cfg` changes where the policy plays: `env_kwargs`, by key, and `eval_max_steps`.
+    `cfg` changes where the policy plays: `env_kwargs`, by key, and `eval_max_steps`. It is scored in the
+    run's evaluation environment, unless `eval_env`, `env` or `env_kwargs` says where.
     """
     run, found = find_checkpoint(as_path(path, "A run's folder"), best)
     agent_class, environment = _what_it_needs(run, env, model)
@@ -75,14 +84,22 @@ def load_policy(
     stored = stored_settings(run, agent_class._trainer_class())
     small = {"n_envs": 1, "env_workers": 0, "buffer_size": _SMALL_BUFFER}
     layers = [stored, cfg, {key: value for key, value in small.items() if key in stored}]
-    trainer = agent_class._build(environment, layers, run.info["seed"], model, engine, device, device_id)
-    trainer.close()
-    report = load_model(
-        trainer.policy, found.network_file(), omit_keys=omit_keys, replace_prefix=replace_prefix
-    )
+    environment = environment.evaluated_in(eval_env)
+    if env is None and eval_env is None and "env_kwargs" not in (cfg or {}):
+        environment = with_stored_eval_env(run, environment)
+    # Leaving keys out is a way to move a policy to other spaces on purpose.
+    with building_for(StoredRun(None) if omit_keys else stored_spaces(run)):
+        trainer = agent_class._build(environment, layers, run.info["seed"], model, engine, device, device_id)
+    with contextlib.ExitStack() as release:
+        release.callback(trainer.close)
+        report = load_model(
+            trainer.policy, found.network_file(), omit_keys=omit_keys, replace_prefix=replace_prefix
+        )
+        player = Player(trainer, trainer.policy, environment, run.path, found.extras["steps"])
+        if trainer.settings.exclusive:  # its one environment stays, for the policy to play in
+            player._release = weakref.finalize(player, release.pop_all().close)
     if report.kept or report.unused:
         warnings.warn(str(report), stacklevel=2)
-    player = Player(trainer, trainer.policy, environment, run.path, found.extras["steps"])
     player.settings = type(trainer.settings).resolve(stored, cfg)
     return player
 

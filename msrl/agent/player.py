@@ -1,16 +1,17 @@
 """A policy in use: being scored, filmed, recorded and exported."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from msrl.agent.acting.episodes import play
+from msrl.agent.acting.episodes import play, seeded_globals
 from msrl.agent.acting.evaluator import EvalResult, Evaluator
 from msrl.agent.acting.predictor import Predictor
 from msrl.errors import UsageError, whole_number
 
 PathLike = str | os.PathLike[str]
+_P = TypeVar("_P", bound="Player")
 
 
 class Player(Predictor):
@@ -18,6 +19,19 @@ class Player(Predictor):
 
     `policy` is the Cell, `settings` the run's settings, and `path` its folder.
     """
+
+    _release: Callable[[], Any] | None = None
+
+    def close(self) -> None:
+        """Release the environment that a policy with `exclusive` holds. It is made again if it is needed."""
+        if self._release:
+            self._release()
+
+    def __enter__(self: _P) -> _P:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def batch_evaluate(self, env_num: int = 4, n_evaluator_episode: int = 10, *, seed: int = 0) -> EvalResult:
         """Score `n_evaluator_episode` episodes in all, on `env_num` of Gymnasium's own environments."""
@@ -38,7 +52,7 @@ class Player(Predictor):
         if not seeds:
             raise UsageError("deploy needs at least one seed.")
         if not enable_save_replay and replay_save_path is None:
-            with self.make_env() as env:
+            with seeded_globals(seeds[0]), self.make_eval_env() as env:
                 return Evaluator("deploy").summarize(play(self, [env], seeds))
 
         from msrl.agent.acting.video import film

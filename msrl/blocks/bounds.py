@@ -1,14 +1,43 @@
 """Which entries of a space have bounds, and keeping tensors within bounds."""
 
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor, nn, ops
 
-_NO_BOUND = 1e30  # environments write the largest float for infinity
+from msrl.blocks.envs.spaces import NO_BOUND
+from msrl.blocks.state import CheckpointKeys, variable
+
+_WIDE = 5.0  # a bound beyond this may be nominal
+_LARGEST_EXPONENT = 80.0  # whose power is still a float32
 
 
 def has_bounds(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return np.maximum(np.abs(low), np.abs(high)) < _NO_BOUND
+    return np.maximum(np.abs(low), np.abs(high)) < NO_BOUND
 
 
 def clip(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
     return ops.minimum(ops.maximum(x, low), high)
+
+
+def is_wide(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Which entries have bounds that take in 0 and reach far from it. The useful range may be far smaller."""
+    return has_bounds(low, high) & (low <= 0) & (high >= 0) & (np.maximum(-low, high) > _WIDE)
+
+
+class Stretch(nn.Cell):
+    """Takes a policy's output u to the action sinh(u), for the entries whose bounds are wide.
+
+    Near 0 that is u itself, which suits nominal bounds. Further out it grows fast enough to reach real ones.
+    """
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        super().__init__()
+        self.chosen = variable(is_wide(low, high))
+        self.chosen.zero_if_absent = True  # a file without it was trained with linear actions
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"chosen": self.chosen}
+
+    def construct(self, output: Tensor, linear: Tensor) -> Tensor:
+        """`linear` is the action for the other entries."""
+        output = clip(output, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+        return self.chosen * 0.5 * (ops.exp(output) - ops.exp(-output)) + (1.0 - self.chosen) * linear

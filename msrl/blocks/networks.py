@@ -81,7 +81,8 @@ class Inputs(nn.Cell):
         super().__init__()
         self.lone_image = len(spec.shape) == 3
         self.masked = spec.mask_size > 0
-        self.shape = spec.shape if self.lone_image else (spec.shape[0] - spec.mask_size,)
+        self.shape = spec.input_shape
+        self.width = math.prod(self.shape)
         self.pixels = sum(math.prod(image) for image in spec.images)
         self.scale = self.centre = None
         if by_bounds:
@@ -95,15 +96,17 @@ class Inputs(nn.Cell):
                 Tensor(2 / (high - low), ms.float32),
             )
         elif self.pixels and not self.lone_image:
-            self.scale = Tensor(np.where(np.arange(self.shape[0]) < self.pixels, 1 / 255, 1), ms.float32)
+            sizes = [*map(math.prod, spec.images), self.width - self.pixels]
+            self.scale = Tensor(np.repeat([*spec.image_scale, 1], sizes), ms.float32)
 
     def construct(self, obs: Tensor) -> Tensor:
         if self.lone_image:
             return obs.astype(ms.float32) * (1 / 255)
         if self.masked:
-            obs = obs[:, : self.shape[0]]
+            obs = obs[:, : self.width]
         obs = obs if self.centre is None else obs - self.centre
-        return obs if self.scale is None else obs * self.scale
+        obs = obs if self.scale is None else obs * self.scale
+        return obs if len(self.shape) == 1 else obs.reshape((-1,) + self.shape)
 
 
 class ImageFeatures(nn.Cell):
@@ -179,8 +182,10 @@ class Network(nn.Cell):
         *,
         action_size: int = 0,
         gain: float = 1.0,
+        normalizer: nn.Cell | None = None,
     ) -> None:
         super().__init__()
+        self.normalizer = normalizer
         self.inputs = Inputs(spec, architecture.scale_observations)
         self.model = model
         self.images = ImageFeatures(spec, architecture) if spec.images and model is None else None
@@ -194,10 +199,15 @@ class Network(nn.Cell):
             self.layers = None if complete else architecture.dense(width, outputs, gain)
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        return {"model": self.model, "images": self.images, "layers": self.layers}
+        return {
+            "model": self.model,
+            "images": self.images,
+            "layers": self.layers,
+            "normalizer": self.normalizer,
+        }
 
     def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
-        x = self.inputs(obs)
+        x = self.inputs(obs if self.normalizer is None else self.normalizer(obs))
         if self.model is not None:
             x = self.model(x, *action)
             return x if self.layers is None else self.layers(x)

@@ -45,21 +45,30 @@ class RunningMoments(nn.Cell):
 
 
 class ObservationNormalizer(nn.Cell):
-    """Standardises a flat observation, apart from its pixels and its action mask."""
+    """Standardises a flat observation, apart from its images and its action mask."""
 
     def __init__(self, spec: ObservationSpec) -> None:
         super().__init__()
-        self.moments = RunningMoments(spec.shape)
-        position = np.arange(spec.shape[0])
-        chosen = (position >= sum(map(math.prod, spec.images))) & (position < len(position) - spec.mask_size)
+        # Only a mask from `info` has statistics, unused. So no other mask changes what a file holds.
+        self.unseen = 0 if spec.mask_source == "info" else spec.mask_size
+        self.width = spec.shape[0] - self.unseen
+        self.moments = RunningMoments((self.width,))
+        position = np.arange(self.width)
+        chosen = (position >= sum(map(math.prod, spec.images))) & (position < spec.shape[0] - spec.mask_size)
         self.chosen = None if chosen.all() else Tensor(chosen, ms.float32)
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"moments": self.moments}
 
+    def add(self, obs: Tensor) -> None:
+        self.moments.add(obs[:, : self.width] if self.unseen else obs)
+
     def construct(self, obs: Tensor) -> Tensor:
-        standard = self.moments.scale(obs - self.moments.mean)
-        return standard if self.chosen is None else self.chosen * standard + (1.0 - self.chosen) * obs
+        seen = obs[:, : self.width] if self.unseen else obs
+        standard = self.moments.scale(seen - self.moments.mean)
+        if self.chosen is not None:
+            standard = self.chosen * standard + (1.0 - self.chosen) * seen
+        return ops.concat((standard, obs[:, self.width :]), 1) if self.unseen else standard
 
 
 class RewardNormalizer(nn.Cell):

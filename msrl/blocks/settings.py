@@ -84,7 +84,7 @@ class Settings(pydantic.BaseModel):
         for layer in layers:
             table = _as_mapping(layer)
             origins = getattr(table, "origins", {})
-            for key, value in table.items():
+            for key, value in {**cls._implied(table), **table}.items():
                 places[key] = f"{origins[key]}: " if key in origins else ""
                 if key in cls.model_fields:
                     values[key] = _overlay(values.get(key), value)
@@ -99,6 +99,11 @@ class Settings(pydantic.BaseModel):
             more = f" And {len(problems) - 5} more." if len(problems) > 5 else ""
             raise UsageError(" ".join(problems[:5]) + more)
         return settings
+
+    @classmethod
+    def _implied(cls, layer: Mapping[str, Any]) -> dict[str, Any]:
+        """Values that follow from a layer. They replace those of the layers below, but not its own."""
+        return {}
 
     @classmethod
     def _advice(cls, unknown: str) -> str:

@@ -15,7 +15,7 @@ import typer
 
 import msrl
 from msrl.cli import options
-from msrl.cli.output import print_json
+from msrl.cli.output import only_json, print_json
 from msrl.errors import UsageError
 
 _PACKAGES = ("mindspore", "numpy", "gymnasium")
@@ -29,11 +29,26 @@ def command(
     ] = None,
     device_id: options.DeviceId = None,
     json: options.Json = False,
+    env: Annotated[
+        str | None, typer.Option("--env", metavar="ENV", help="Check an environment, and not the machine.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="With --env: a setting, such as env_kwargs.NAME."),
+    ] = None,
 ) -> None:
     """Report versions, the compiler and the devices, and check each device against the CPU.
 
     A check tries every operator that msrl uses against NumPy, and starts every algorithm.
+    With --env, it says how msrl reads that environment, and tries what often goes wrong with one.
     """
+    if env is not None:
+        if device is not None or device_id is not None:
+            raise UsageError("--env checks an environment, and --device a device. Give one of them.")
+        raise typer.Exit(0 if _check_environment(env, assignments or [], json) else 1)
+    if assignments:
+        raise UsageError("--set goes with --env.")
+
     from msrl.agent.device import DEVICES, device_name
 
     devices = DEVICES if device is None else (device_name(device),)
@@ -70,6 +85,26 @@ def command(
     if json:
         print_json({"healthy": healthy, "versions": found, "checks": checks})
     raise typer.Exit(0 if healthy else 1)
+
+
+def _check_environment(env: str, assignments: list[str], json: bool) -> bool:
+    """Print the findings, and return whether none is a problem."""
+    from msrl.blocks.envs.ids import canonical_id
+    from msrl.blocks.yaml_file import parse_assignments
+
+    env, layer = canonical_id(env), parse_assignments(assignments)
+
+    from msrl.agent.env_checkup import examine, settings_for
+
+    findings = []
+    with only_json(json):
+        for finding in examine(env, settings_for([layer])):
+            findings.append(finding)
+            print(f"{finding.topic:<13}{finding.status}: {finding.text}", flush=True)
+    healthy = all(finding.status != "problem" for finding in findings)
+    if json:
+        print_json({"healthy": healthy, "env": env, "findings": [vars(finding) for finding in findings]})
+    return healthy
 
 
 def versions() -> dict[str, str]:

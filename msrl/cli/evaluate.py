@@ -59,15 +59,19 @@ def command(
             player = load_policy(
                 checkpoint.path, env, cfg=cfg, engine=engine, device=device, device_id=device_id
             )
-            # The film comes first, so that an environment that cannot render says so at once.
-            videos = player.deploy(True, seed=episode_seeds(seed, evaluator.name, 1)).videos if video else []
-            result = evaluator.run(player)
+            with player:
+                # The film comes first, so that an environment that cannot render says so at once.
+                videos = (
+                    player.deploy(True, seed=episode_seeds(seed, evaluator.name, 1)).videos if video else []
+                )
+                result = evaluator.run(player)
+            scored_in = player._environment.for_evaluation
             reports.append(
                 {
                     "run": str(path),
                     "algorithm": run.info["algorithm"],
-                    "env": env or run.info["environment"],
-                    "env_kwargs": player.settings.env_kwargs,
+                    "env": scored_in.name if scored_in else env or run.info["environment"],
+                    "env_kwargs": {} if scored_in else player.settings.env_kwargs,
                     "checkpoint": checkpoint.path,
                     "steps": player.steps,
                     "episodes": episodes,

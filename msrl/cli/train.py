@@ -54,6 +54,9 @@ def command(
         bool,
         typer.Option("--check", help="Compare the first update with eager mode, and stop if they differ."),
     ] = False,
+    eval_env: Annotated[
+        str | None, typer.Option(metavar="ENV", help="Evaluate in this environment: a test set, say.")
+    ] = None,
 ) -> None:
     """Train an algorithm on an environment.
 
@@ -68,6 +71,7 @@ def command(
     # What can be refused without MindSpore is refused at once.
     algo = algo if ":" in algo else catalogue.algorithm_name(algo)
     env, device = canonical_id(env), device_name(device)
+    eval_env = None if eval_env is None else canonical_id(eval_env)
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
 
     from msrl.agent.first_update import FirstUpdateCheck
@@ -90,6 +94,7 @@ def command(
             overwrite=overwrite,
             save_buffer=save_buffer,
             recipe=recipe,
+            **({} if eval_env is None else {"eval_env": eval_env}),
         ) as agent,
     ):
         if not agent.steps and recipe and catalogue.is_supported(env, algo):

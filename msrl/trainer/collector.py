@@ -25,7 +25,7 @@ class Collector(nn.Cell):
         going = self.begin(trainer)
         while going:
             action, choice = self.act(trainer)
-            outcome = env.advance_from_python(action) if trainer.host_loop else env.advance(action)
+            outcome = env.advance_from_python(action) if self.from_python(trainer) else env.advance(action)
             going = self.take_in(trainer, choice, outcome)
         return self.end(trainer)
 
@@ -35,6 +35,9 @@ class Collector(nn.Cell):
 
     def environments(self, trainer: Any) -> Any:
         raise NotImplementedError
+
+    def from_python(self, trainer: Any) -> bool:
+        return trainer.host_loop
 
     def begin(self, trainer: Any) -> Tensor:
         """Returns whether to take a step."""
@@ -71,7 +74,10 @@ class TrainingCollector(Collector):
 
     @jit
     def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
-        choice = trainer.choose(trainer.msrl.env.obs)
+        return self._act_on(trainer, trainer.msrl.env.obs)
+
+    def _act_on(self, trainer: Any, obs: Tensor) -> tuple[Tensor, Tensors]:
+        choice = trainer.choose(obs)
         choice = check_fields(choice, self.expected, trainer.n_envs, "The policy")
         fields: Tensors = ()
         for name in self.names:
@@ -98,11 +104,29 @@ class TrainingCollector(Collector):
         return loss, mean_return, snapshot(trainer.call_steps), (episodes, mean_length, updates)
 
 
+class BacklogCollector(TrainingCollector):
+    """For a vector that spends a step on each reset. The policy acts ahead of the steps that are taken in."""
+
+    def run(self, trainer: Any) -> Any:
+        going = self.begin(trainer)
+        while going:
+            choice, outcome = trainer.msrl.env.advance_through_backlog(lambda obs: self.act_on(trainer, obs))
+            going = self.take_in(trainer, choice, outcome)
+        return self.end(trainer)
+
+    @jit
+    def act_on(self, trainer: Any, obs: Tensor) -> tuple[Tensor, Tensors]:
+        return self._act_on(trainer, obs)
+
+
 class EvaluationCollector(Collector):
     """Plays the greedy policy on the evaluation environments, and adds up the trainer's `scores`."""
 
     def environments(self, trainer: Any) -> Any:
         return trainer.msrl.eval_env
+
+    def from_python(self, trainer: Any) -> bool:
+        return trainer.host_evaluation
 
     @jit
     def begin(self, trainer: Any) -> Tensor:

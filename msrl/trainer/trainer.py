@@ -69,6 +69,10 @@ class Trainer(nn.Cell):
         """More numbers about the last episode, by name, for callbacks and the metrics. None is no value."""
         return {}
 
+    def ready_to_evaluate(self) -> bool:
+        """False asks a callback that wants to evaluate to try again after the next episode."""
+        return True
+
     def networks_loaded(self) -> None:
         """Called after networks were loaded from `.ckpt` files: the place to copy them to their targets."""
 
@@ -104,6 +108,7 @@ class Trainer(nn.Cell):
             params.cur_episode = self.episodes_done
             params.episodes_num = self.episodes_done + episodes
             params.evaluate = partial(self.__score, interrupts)
+            params.ready_to_evaluate = self.ready_to_evaluate
             try:
                 params.vars = self.__networks()
             except MissingMethodError:

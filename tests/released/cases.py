@@ -42,6 +42,30 @@ class Signs(gymnasium.Env):
         return {"screen": screen, "sign": self.side} if self.nested else screen
 
 
+class Shelves(gymnasium.Env):
+    """It has all that later releases read in another way: a mask, a float image, and wrappers with state."""
+
+    observation_space = Box(0, 1, (16, 16))
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    @classmethod
+    def wrapped(cls, action_space):
+        shaped = gymnasium.wrappers.TransformReward(cls(action_space), lambda reward: 3 * reward)
+        return gymnasium.wrappers.NormalizeObservation(gymnasium.wrappers.TimeLimit(shaped, 5))
+
+    def action_masks(self):
+        return [1, 0, 0]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random((16, 16), np.float32), {}
+
+    def step(self, action):
+        return self.np_random.random((16, 16), np.float32), float(np.sum(action)) / 10, False, False, {}
+
+
 class CountingLearner(DQNLearner):
     """A user's learner: it has state of its own, and returns a tuple."""
 
@@ -88,6 +112,7 @@ Q = REPLAY | {"target_update_interval": 50, "exploration_fraction": 0.8, "gamma"
 ROLLOUT = {"n_envs": 2, "n_steps": 8, "ent_coef": 0.01, "gamma": 0.95}
 EPOCHS = ROLLOUT | {"n_steps": 16, "n_epochs": 3, "batch_size": 8, "clip_range_final": 0.1}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
+TINY = {"net_arch": [2]}
 CASES = {
     "dqn-prioritized": Case("DQN", "CartPole-v1", Q | {"prioritized_replay": True, "n_step": 3, "tau": 0.5}),
     "c51": Case("C51", "CartPole-v1", Q | {"n_atoms": 11, "v_min": 0, "v_max": 20, "dueling": True}),
@@ -101,6 +126,11 @@ CASES = {
     "ppo-off-policy": Case("PPOOffPolicy", "CartPole-v1", REPLAY | {"n_envs": 1, "n_step": 4}),
     "dqn-images": Case("DQN", lambda: Signs(False), Q | {"frame_stack": 2, "buffer_size": 80}, 128, 256),
     "ppo-dict": Case("PPO", lambda: Signs(True), EPOCHS, 64, 256),
+    "ppo-wrapped": Case("PPO", lambda: Shelves.wrapped(Discrete(3)), EPOCHS | NORMALIZED | TINY, 64, 128),
+    "a2c-wide-bounds": Case("A2C", lambda: Shelves.wrapped(Box(-50, 50)), ROLLOUT | TINY, 64, 128),
+    "a2c-changed-spec": Case(
+        "A2C", gymnasium.make("CartPole-v1", max_episode_steps=9).spec, ROLLOUT, 64, 128
+    ),
     "own-learner": Case("Counting", "CartPole-v1", Q | {"prioritized_replay": True}),
 }
 TWO_WORKERS = ["DQN", "CartPole-v1", "--no-recipe", "--set", "net_arch=[8]", "--set", "buffer_size=200"]

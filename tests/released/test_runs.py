@@ -50,7 +50,7 @@ def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path, own_catalogue):
         assert_close(cases.weights(agent), expected["weights"], 1e-3)
         assert (folder / "metrics.csv").read_bytes().startswith(before[folder / "metrics.csv"])
         assert read_metrics(folder / "metrics.csv")["steps"][-1] == case.later
-        if agent.trainer.msrl.env.compiled:  # the same from the start, on the graph that is compiled by now
+        if isinstance(case.env, str):  # the same from the start, on the graph that is compiled by now
             with case.new(tmp_path / "new") as new:
                 for key, parameter in named_state(new.trainer).items():
                     write(named_state(agent.trainer)[key], parameter.asnumpy())

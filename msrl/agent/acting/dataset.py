@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Dict, Space, Tuple
 
-from msrl.agent.acting.episodes import play, step_limit
+from msrl.agent.acting.episodes import play, seeded_globals, step_limit
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.runs.stored import as_path
 from msrl.blocks import extras
@@ -113,7 +113,7 @@ def collect(
     folder, dataset_id = _destination(player, path, dataset_id)
     draft = partial_path(folder)
     try:
-        with player.make_env() as env:
+        with seeded_globals(seed), player.make_env() as env:
             storage = _new_storage(draft, env)
             recorder, limit = _Recorder(env, player), step_limit(player, env)
             waiting: list[Any] = []

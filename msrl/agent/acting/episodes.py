@@ -1,7 +1,9 @@
 """Playing seeded episodes in Gymnasium environments, from Python."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +12,17 @@ import numpy as np
 
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks.envs import protocol
-from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.errors import EnvError, EnvWarning
+from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
+from msrl.blocks.envs.returns import RAW_REWARD
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Make environments within this, so that what they draw from global generators follows from `seed`."""
+    with GlobalGenerators():
+        seed_globals(seed + 1)  # unlike the episode of that seed
+        yield
 
 
 @dataclass
@@ -27,15 +39,27 @@ class _Runner:
     def __init__(self, player: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
         self.player, self.env, self.waiting = player, env, iter(episodes)
         self.limit = limit or step_limit(player, env)
+        self.generators = GlobalGenerators()  # so that an episode does not depend on those beside it
         self._begin()
 
     def _begin(self) -> None:
         self.episode = next(self.waiting, None)
         if self.episode:
-            self._see(*protocol.reset(self.env, seed=self.episode.seed))
+            with self.generators:
+                seed_globals(self.episode.seed)
+                self._see(*protocol.reset(self.env, seed=self.episode.seed))
 
     def _see(self, observation: Any, info: Any) -> None:
         mask = info.get(protocol.MASK_KEY) if isinstance(info, Mapping) else None
+        if (
+            mask is not None
+            and self.player.action_spec.choices
+            and not self.player.observation_spec.mask_size
+        ):
+            text = (
+                f"{protocol.name_of(self.env)} gives action masks, but this policy was trained to take none."
+            )
+            warnings.warn(text, EnvWarning, stacklevel=1)
         try:
             self.observation = self.player.observation_spec.encode(observation, mask)
         except EnvError as error:
@@ -43,10 +67,12 @@ class _Runner:
 
     def step(self, episode: Episode, action: Any) -> None:
         try:
-            observation, reward, terminated, truncated, info = self.env.step(action)
+            with self.generators:
+                observation, reward, terminated, truncated, info = self.env.step(action)
         except (TypeError, ValueError) as error:
             protocol.explain_failed_step(self.env, error)
             raise
+        reward = info.get(RAW_REWARD, reward) if isinstance(info, Mapping) else reward
         episode.total += float(np.asarray(reward).item())
         episode.length += 1
         if not math.isfinite(episode.total):

@@ -3,15 +3,19 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
-from msrl.agent.acting.episodes import Episode, play
+from msrl.agent.acting.episodes import Episode, play, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.acting.statistics import STATISTICS
 from msrl.blocks.envs.adapter import GymnasiumAdapter
+from msrl.blocks.envs.layers import innermost, layers
+from msrl.blocks.envs.sources import another
 from msrl.blocks.random import seed_sequence
 from msrl.errors import UsageError, suggestion, whole_number
 
@@ -45,8 +49,8 @@ def episode_seeds(seed: int, stream: str, count: int) -> list[int]:
 class Evaluator:
     """Plays the same `episodes` with each policy that it is given. They follow from `name` and `seed`.
 
-    `env` replaces the policy's own environment. `stats` is "rewards", "winrate", a list of them or None.
-    `outputs` names what to keep of each step, out of the policy's `output_names`.
+    `env` replaces the policy's evaluation environment. `stats` is "rewards", "winrate", a list of them or
+    None. `outputs` names what to keep of each step, out of the policy's `output_names`.
     """
 
     def __init__(
@@ -80,11 +84,16 @@ class Evaluator:
             raise UsageError(
                 f"This policy has no output {unknown!r}. {suggestion(unknown, player.output_names)}"
             )
+        seeds = episode_seeds(self.seed, self.name, self.episodes)
+        make = player.make_eval_env if self.env is None else partial(player.make_env, self.env)
         with ExitStack() as stack:
-            envs = [stack.enter_context(player.make_env(self.env))]
-            if not isinstance(envs[0].unwrapped, GymnasiumAdapter):  # each of those would compile anew
-                envs += [stack.enter_context(player.make_env(self.env)) for _ in range(self.n_envs - 1)]
-            seeds = episode_seeds(self.seed, self.name, self.episodes)
+            with seeded_globals(seeds[0]):
+                envs = [stack.enter_context(make())]
+                while len(envs) < self.n_envs and _may_have_company(envs[0]):
+                    env = stack.enter_context(another(make))
+                    if innermost(env) is innermost(envs[0]):  # there is only that one
+                        break
+                    envs.append(env)
             return self.summarize(play(player, envs, seeds, self.outputs))
 
     def summarize(self, episodes: list[Episode], videos: Iterable[Path] = ()) -> EvalResult:
@@ -94,6 +103,11 @@ class Evaluator:
         mean, spread = float(np.mean(returns)), float(np.std(returns))
         seeds = [each.seed for each in episodes]
         return EvalResult(self.name, mean, spread, stats, returns, lengths, seeds, outputs, list(videos))
+
+
+def _may_have_company(env: Any) -> bool:
+    """Each adapter would compile anew, and each vector's first member would bring a whole vector."""
+    return not any(isinstance(layer, GymnasiumAdapter | VectorEnv) for layer in layers(env))
 
 
 def _rows(values: list[Any]) -> np.ndarray:

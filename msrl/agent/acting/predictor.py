@@ -1,5 +1,7 @@
 """Asking a policy for actions from Python."""
 
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +9,10 @@ import gymnasium
 import numpy as np
 from mindspore import Tensor, nn
 
+from msrl.agent.acting.venue import Venue
 from msrl.agent.runs.naming import Environment
-from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.make import make_gymnasium
-from msrl.blocks.envs.protocol import stacked_frames
+from msrl.blocks.envs.errors import EnvError, EnvWarning
+from msrl.blocks.envs.masks import MASK_KEY
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.callbacks.interrupts import Interrupts
 from msrl.engine.jit import compiled_methods, jit
@@ -39,7 +41,7 @@ class Predictor:
         self.observation_spec: ObservationSpec = trainer.msrl.env.observation_spec
         self.action_spec: ActionSpec = trainer.msrl.env.action_spec
         self.output_names: tuple[str, ...] = tuple(policy.output_names)
-        self._environment, self._steps = environment, steps
+        self._environment, self._venue, self._steps = environment, Venue(trainer, environment), steps
         self._outputs, self._native = _Outputs(policy, trainer.engine), False
 
     @property
@@ -53,7 +55,8 @@ class Predictor:
     def predict(self, observation: Any, action_mask: Any = None) -> Any:
         """The greedy action for one observation, as the environment takes it.
 
-        `action_mask` is the environment's `info["action_mask"]`. Without it, every action is allowed.
+        `action_mask` is the environment's present mask, unless the observation holds that. Without one, a
+        policy that was trained with masks warns, and allows every action.
         """
         return self.action_spec.decode(
             self.outputs_for(self.encode(observation, action_mask)[None])["action"][0]
@@ -64,6 +67,8 @@ class Predictor:
         spec = self.observation_spec
         if action_mask is not None and not spec.mask_size:
             raise UsageError("This policy takes no action_mask: its environment gave none in training.")
+        if action_mask is None and spec.mask_size:
+            action_mask = self._mask_in(observation)
         try:
             encoded = spec.encode(observation, action_mask)
         except EnvError as error:
@@ -74,6 +79,19 @@ class Predictor:
             if not np.maximum.reduceat(encoded[-spec.mask_size :], starts).all():
                 raise UsageError(f"The action mask {action_mask!r:.120} allows no action.")
         return encoded
+
+    def _mask_in(self, observation: Any) -> Any:
+        spec = self.observation_spec
+        if spec.mask_source == "observation" and isinstance(observation, Mapping) and MASK_KEY in observation:
+            return np.ravel(observation[MASK_KEY])[-spec.mask_size :]  # of a stack, the newest
+        given = "env.action_masks()" if spec.mask_source == "method" else f"info[{MASK_KEY!r}]"
+        warnings.warn(
+            "This policy was trained with action masks and got none, so it may choose a forbidden action. "
+            f"Pass action_mask={given}.",
+            EnvWarning,
+            stacklevel=4,
+        )
+        return None
 
     def outputs_for(self, batch: np.ndarray) -> dict[str, np.ndarray]:
         """Each of `output_names` for a batch of encoded observations. A new batch size compiles."""
@@ -86,27 +104,16 @@ class Predictor:
         return {name: result.asnumpy() for name, result in zip(self.output_names, results, strict=True)}
 
     def make_env(self, env: Any = None, *, render_mode: str | None = None) -> gymnasium.Env:
-        """A new Gymnasium environment, preprocessed as in training: the policy's own, or else `env`."""
-        own = env is None or (
-            isinstance(env, str) and Environment.of(env, None).name == self._environment.name
-        )
-        made = make_gymnasium(
-            self._environment.source if own else env,
-            frame_stack=self.settings.frame_stack,
-            env_kwargs=self.settings.env_kwargs if own else None,
-            render_mode=render_mode,
-        )
-        mine = self.observation_spec
-        seen = ObservationSpec.of(made.observation_space, mine.mask_size, stacked_frames(made))
-        actions = ActionSpec.of(made.action_space)
-        shapes = [(spec.shape, spec.choices) for spec in (actions, self.action_spec)]
-        if seen.shape != mine.shape or shapes[0] != shapes[1]:
-            made.close()
-            raise UsageError(
-                f"The policy sees {mine.space} and acts in {self.action_spec.space}, but this "
-                f"environment has {made.observation_space} and {made.action_space}."
-            )
-        return made
+        """A new Gymnasium environment, preprocessed as in training: the policy's own, or else `env`.
+
+        With `exclusive` it is the only one, on loan. Closing it ends the loan.
+        """
+        is_own = env is None or self._venue.is_own(env)
+        return self._venue.own(render_mode) if is_own else self._venue.other(env, render_mode)
+
+    def make_eval_env(self, *, render_mode: str | None = None) -> gymnasium.Env:
+        """Like `make_env`, but the environment that the policy is scored in."""
+        return self._venue.for_scoring(render_mode)
 
 
 def _is_reset_result(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from msrl.agent.acting.episodes import Episode, play
+from msrl.agent.acting.episodes import Episode, play, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks import extras
 from msrl.blocks.envs.errors import EnvError
@@ -93,7 +93,7 @@ def film(player: Predictor, seeds: Sequence[int], folder: Path) -> tuple[list[Ep
     if not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     episodes, files = [], [folder.absolute() / f"step{player.steps}-seed{seed}.mp4" for seed in seeds]
-    with player.make_env(render_mode="rgb_array") as env:
+    with seeded_globals(seeds[0]), player.make_eval_env(render_mode="rgb_array") as env:
         for seed, file in zip(seeds, files, strict=True):
             camera = _Camera(env, partial_path(file))
             try:

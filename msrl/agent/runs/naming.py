@@ -3,7 +3,7 @@
 import itertools
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Environment:
     source: Any  # as `make_envs` takes it
     name: str | None  # makes it again in another process; None if nothing does
     title: str  # for people, and for finding a recipe
+    for_evaluation: "Environment | None" = None
 
     @classmethod
     def of(cls, env_id: Any, env: Any) -> "Environment":
@@ -35,6 +36,9 @@ class Environment:
         if env is not None and env_id is not None:
             return cls(source, name, title_of(canonical_id(str(env_id))))
         return cls(source, name, title_of(name) if name else _object_title(source))
+
+    def evaluated_in(self, eval_env: Any) -> "Environment":
+        return replace(self, for_evaluation=None if eval_env is None else Environment.of(eval_env, None))
 
 
 def _import_name(source: Any) -> str | None:

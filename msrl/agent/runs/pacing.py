@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -37,12 +38,21 @@ def check_plan(
 class Evaluation(Callback):
     """Evaluates after the episode that passes a multiple of `every` steps, or the run's `total`.
 
-    With `skip_if_slow`, it leaves out those before `total` that would take over 3% of the time.
+    With `skip_if_slow`, it leaves out those before `total` that would take over 3% of the time, by
+    `clock`.
     """
 
-    def __init__(self, record: RunRecord, every: int, total: int, skip_if_slow: bool = False) -> None:
+    def __init__(
+        self,
+        record: RunRecord,
+        every: int,
+        total: int,
+        skip_if_slow: bool = False,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
         self.record, self.every, self.total, self.skip_if_slow = record, every, total, skip_if_slow
         self._due = self._after(record.steps)
+        self._clock = clock or (lambda: monotonic())
         self._rested = 0.0
         self._compiled = False
 
@@ -55,12 +65,16 @@ class Evaluation(Callback):
         steps = before + params.steps
         if steps < self._due:
             return
-        self._due, started = self._after(steps), monotonic()
-        if params.interrupted or (self.skip_if_slow and steps < self.total and started < self._rested):
+        started = self._clock()
+        skipped = params.interrupted or (self.skip_if_slow and steps < self.total and started < self._rested)
+        if not skipped and not params.ready_to_evaluate():
+            return
+        self._due = self._after(steps)
+        if skipped:
             return
         params.eval_result = params.evaluate()
         if self._compiled:
-            self._rested = started + (monotonic() - started) / _EVALUATION_SHARE
+            self._rested = started + (self._clock() - started) / _EVALUATION_SHARE
         self._compiled = True
 
 

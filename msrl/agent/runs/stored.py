@@ -11,8 +11,6 @@ from msrl.blocks.storage.run_folder import RunFolder
 from msrl.blocks.yaml_file import Layer
 from msrl.errors import UsageError
 
-_NEWER_SETTINGS: tuple[str, ...] = ()  # than the last release whose run.json had no copy of the settings
-
 
 def as_path(path: object, what: str) -> Path:
     if not isinstance(path, str | os.PathLike) or path == "":
@@ -25,13 +23,43 @@ def environment_title(run: RunFolder) -> str:
 
 
 def stored_settings(run: RunFolder, trainer_class: Any) -> Layer:
-    """A run's settings. Where run.json has no copy to check them by, config.yaml must at least be whole."""
-    stored = run.settings()
-    if "settings" in run.info:
-        return stored
+    """A run's settings. One that is newer than the run gets the value that changes nothing."""
+    stored, newer = run.settings(), predated_settings(run, trainer_class)
+    if "settings" not in run.info:
+        _check_whole(run, {*stored, *newer}, trainer_class)
+    stored.update({key: value for key, value in newer.items() if key not in stored})
+    return stored
+
+
+def predated_settings(run: RunFolder, trainer_class: Any) -> dict[str, Any]:
+    """The settings that did not exist when the run began, with the values that it behaves by."""
+    from msrl.algorithms.parts import BEFORE_THEY_EXISTED
+
+    if "spaces" in run.info["extras"]:
+        return {}
+    fields = trainer_class.Settings.model_fields
+    newer = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in fields}
+    if "n_steps" in fields:  # on-policy algorithms always had this one
+        newer.pop("normalize_observations", None)
+    return newer
+
+
+def refuse_newer_settings(run: RunFolder, trainer_class: Any, layers: list[Any]) -> None:
+    """A run's folder compares only the settings that it has, and these too would make it another run."""
+    given = trainer_class.Settings.resolve(*layers)
+    for key, value in predated_settings(run, trainer_class).items():
+        if key != "exclusive" and getattr(given, key) != layers[0][key]:
+            raise UsageError(
+                f"{run.path} holds another run: {key} is {value!r} there and {getattr(given, key)!r} here. "
+                "Use its values, or choose another folder."
+            )
+
+
+def _check_whole(run: RunFolder, known: set[str], trainer_class: Any) -> None:
+    """Where run.json has no copy to check the settings by, config.yaml must at least have them all."""
     kinds = trainer_class.Settings.__mro__
     built_in = next(kind for kind in kinds if kind.__module__.startswith("msrl.")).model_fields
-    missing = [key for key in trainer_class.Settings.model_fields if key not in {*stored, *_NEWER_SETTINGS}]
+    missing = [key for key in trainer_class.Settings.model_fields if key not in known]
     if not built_in.keys().isdisjoint(missing):
         raise DamagedError(
             f"{run.config_path} is cut short: it lacks {', '.join(missing[:5])}{', ...' * (len(missing) > 5)}"
@@ -41,7 +69,6 @@ def stored_settings(run: RunFolder, trainer_class: Any) -> Layer:
         warn(f"{run.config_path} lacks {', '.join(missing)}. Going on with the defaults.")
     elif not run.config_path.read_bytes().endswith(b"\n"):
         warn(f"{run.config_path} ends within a line. Check that its last value is whole.")
-    return stored
 
 
 def same_source(one: str | None, other: str | None) -> bool:

@@ -43,9 +43,17 @@ class EpisodeStatistics(nn.Cell):
 
     def add(self, transition: Fields) -> Tensor:
         """Returns where an episode has ended."""
-        increase(self.running_return, transition["reward"])
+        if (
+            "msrl_game_over" in transition
+        ):  # wrappers have changed the reward, or cut the episode into several
+            reward, done = transition["msrl_raw_reward"], transition["msrl_game_over"]
+        else:
+            reward, done = (
+                transition["reward"],
+                ops.logical_or(transition["terminated"], transition["truncated"]),
+            )
+        increase(self.running_return, reward)
         increase(self.running_length, self.ones)
-        done = ops.logical_or(transition["terminated"], transition["truncated"])
         if anywhere(done):
             self._end(done.astype(ms.float32))
         return done

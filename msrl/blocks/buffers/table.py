@@ -45,7 +45,7 @@ class Column:
 
     @classmethod
     def for_observations(cls, spec: ObservationSpec) -> "Column":
-        return cls(spec.shape, spec.dtype, sum(map(math.prod, spec.images)))
+        return cls(spec.shape, spec.dtype, spec.pixels)
 
     @property
     def floats(self) -> int:

@@ -1,5 +1,8 @@
 """The interface that algorithms step environments through."""
 
+import contextlib
+from typing import Any
+
 import numpy as np
 from mindspore import Tensor, nn, ops
 
@@ -21,6 +24,8 @@ class EnvBatch(nn.Cell):
     """
 
     compiled: bool
+    reports = False  # whether transitions have a raw reward and an end of their own, for the statistics
+    single: Any = None  # a SingleEnv, where others must borrow this batch's environment in place of a copy
 
     def __init__(
         self,
@@ -56,7 +61,7 @@ class EnvBatch(nn.Cell):
         first = ops.logical_or(self.first, self.first)  # a snapshot of booleans
         ops.assign(self.obs, following_obs)
         ops.assign(self.first, ops.logical_or(terminated, truncated))
-        return {
+        transition = {
             "obs": obs,
             "first": first,
             "reward": reward,
@@ -64,10 +69,17 @@ class EnvBatch(nn.Cell):
             "terminated": terminated,
             "truncated": truncated,
         }
+        if self.reports:
+            transition["msrl_raw_reward"] = snapshot(self.raw_reward)
+            transition["msrl_game_over"] = self.game_over > 0.0
+        return transition
 
     def step(self, action: Tensor) -> dict[str, Tensor]:
         """`advance` and `commit`; the transition has the key "action" too."""
         transition = self.commit(self.advance(action))
+        if self.reports:
+            transition["action"] = action
+            return transition
         return {
             "obs": transition["obs"],
             "first": transition["first"],
@@ -85,6 +97,25 @@ class EnvBatch(nn.Cell):
     def reseed(self, seed: int) -> None:
         """Restart from a new seed. Call it from Python, not from a graph."""
         raise NotImplementedError
+
+    def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
+        """Do "get", "set" or "call" for an attribute of each environment. Call it from Python."""
+        raise NotImplementedError
+
+    def given_spaces(self) -> tuple[Any, Any]:
+        """The spaces of observations and actions, with Dicts in the environment's own order."""
+        return self.observation_spec.space, self.action_spec.space
+
+    def require(self) -> None:
+        """Raise the error that making the environments ran into, if it was put off."""
+
+    def takes_turns_with(self, train: "EnvBatch") -> bool:
+        """Whether this batch, for evaluation, plays in an environment that `train` is using."""
+        return False
+
+    def playing(self) -> contextlib.AbstractContextManager[None]:
+        """Step within this `with`, so that what environments draw from global generators follows the seed."""
+        return contextlib.nullcontext()
 
     def _wait(self) -> None:
         """Let MindSpore finish. A graph call or an eager operator may return before it has run."""

@@ -195,3 +195,12 @@ BY_ID = {
     "MountainCarContinuous-v0": MountainCarContinuous,
     "Pendulum-v1": Pendulum,
 }
+#: What each stands in for: the entry point within `gymnasium.envs.classic_control`, and the time limit.
+REGISTERED = {
+    "CartPole-v0": ("cartpole:CartPoleEnv", 200),
+    "CartPole-v1": ("cartpole:CartPoleEnv", 500),
+    "Acrobot-v1": ("acrobot:AcrobotEnv", 500),
+    "MountainCar-v0": ("mountain_car:MountainCarEnv", 200),
+    "MountainCarContinuous-v0": ("continuous_mountain_car:Continuous_MountainCarEnv", 999),
+    "Pendulum-v1": ("pendulum:PendulumEnv", 200),
+}

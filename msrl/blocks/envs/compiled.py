@@ -2,17 +2,18 @@
 
 import inspect
 from numbers import Integral
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.envs.batch import EnvBatch, Outcome, anywhere
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, snapshot, zeros
+from msrl.blocks.state import CheckpointKeys, snapshot, write, zeros
 from msrl.errors import UsageError
 
 
@@ -127,10 +128,12 @@ class CompiledBatch(EnvBatch):
 
     compiled = True
 
-    def __init__(self, env: CompiledEnv, n_envs: int, seed: int, purpose: str) -> None:
+    def __init__(
+        self, env: CompiledEnv, n_envs: int, seed: int, purpose: str, float_images: bool = False
+    ) -> None:
         rules = CheckedRules(env, n_envs)
         space = env.observation_space
-        spec = ObservationSpec.of(space)
+        spec = ObservationSpec.of(space, float_images=float_images)
         super().__init__(n_envs, spec, ActionSpec.of(env.action_space), env.max_episode_steps)
         self.rules = rules
         self.random = RandomStream(seed, f"environments/{purpose}")
@@ -158,7 +161,7 @@ class CompiledBatch(EnvBatch):
         """The observations of `state`, encoded as ObservationSpec lays down."""
         observation = self.rules.observation(state)
         if self.image_axes is not None:
-            return observation.transpose(self.image_axes).reshape(self.obs_shape).astype(ms.uint8)
+            return observation.transpose(self.image_axes).reshape(self.obs_shape).astype(self.obs.dtype)
         if self.categories is not None:
             observation = observation.astype(ms.int32).reshape((-1, 1)) == self.categories
         if observation.shape != self.obs_shape:
@@ -197,3 +200,18 @@ class CompiledBatch(EnvBatch):
         self.random.reseed(seed)
         self.restart()
         self._wait()
+
+    def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
+        """One object has the rules of all the environments. A graph sees only its Parameters change."""
+        env = self.rules.env
+        found = getattr(env, name, None)
+        if operation == "get" and hasattr(env, name):
+            return [found.asnumpy().copy() if isinstance(found, Parameter) else found] * self.n_envs
+        if operation == "set" and isinstance(found, Parameter):
+            self._wait()
+            write(found, np.broadcast_to(arguments[0], found.shape))
+            return []
+        raise UsageError(
+            f"{type(env).__name__} is compiled, so only its Parameters can change, and {name!r} is none. "
+            "For one of Gymnasium's ids, set env_backend: gymnasium."
+        )

@@ -1,30 +1,52 @@
 """Gymnasium environments in a graph: each step is one call back into Python."""
 
+import contextlib
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
+from msrl.blocks.envs.backlog import Backlog
 from msrl.blocks.envs.batch import EnvBatch, Outcome
+from msrl.blocks.envs.generators import GlobalGenerators
 from msrl.blocks.envs.runner import Runner
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.state import write
+from msrl.blocks.state import borrow, unstored, write
+from msrl.errors import UsageError
 
 if TYPE_CHECKING:
     from msrl.blocks.envs.workers import WorkerPool
 
 
+def env_seeds(seed: int, purpose: str, n_envs: int) -> list[int]:
+    words = seed_sequence(seed, f"environments/{purpose}").generate_state(n_envs)
+    return list((words >> 1).tolist())  # Some simulators take only a signed 32-bit seed.
+
+
 class _Restarter:
     """The seeds to restart from. MindSpore keeps this for ever, so it must not refer to the batch."""
 
-    def __init__(self, runner: "Runner | WorkerPool") -> None:
-        self.runner = runner
+    def __init__(self, runner: "Runner | WorkerPool", generators: GlobalGenerators) -> None:
+        self.runner, self.generators = runner, generators
         self.seeds: list[int] = []
+        self.backlog: Backlog | None = None
 
     def restart(self, _: np.ndarray | None = None) -> np.ndarray:
-        return self.runner.restart(self.seeds)
+        with self.generators:
+            first_obs = self.runner.restart(self.seeds)
+        self.backlog = Backlog(first_obs) if self.runner.resets_late else None
+        return first_obs
+
+
+@ops.constexpr
+def _refuse_late_resets() -> None:
+    raise UsageError(
+        "This vector spends a step on each reset, which only the built-in training loops allow for. "
+        "Give it another autoreset_mode, or pass a single environment and set n_envs."
+    )
 
 
 class HostBatch(EnvBatch):
@@ -32,11 +54,21 @@ class HostBatch(EnvBatch):
 
     compiled = False
 
-    def __init__(self, runner: "Runner | WorkerPool", n_envs: int, seed: int, purpose: str) -> None:
+    def __init__(
+        self,
+        runner: "Runner | WorkerPool",
+        n_envs: int,
+        seed: int,
+        purpose: str,
+        generators: GlobalGenerators | None = None,
+    ) -> None:
         super().__init__(n_envs, runner.observation_spec, runner.action_spec, runner.max_episode_steps)
         self.purpose = purpose
-        self.runner, self.restarter = runner, _Restarter(runner)
+        self.runner, self.restarter = runner, _Restarter(runner, generators or GlobalGenerators())
         self.closer = weakref.finalize(self, runner.close)
+        self.resets_late, self.reports = runner.resets_late, self._has_reports(runner)
+        if self.reports:
+            borrow(self, raw_reward=unstored(np.zeros(n_envs)), game_over=unstored(np.zeros(n_envs)))
         self.action_type = ms.float32 if self.action_spec.kind == "continuous" else ms.int32
         self.action_shape = (n_envs, *self.action_spec.shape)
         obs_type, obs_shape, row = self.obs.dtype, self.obs.shape, (n_envs,)
@@ -44,15 +76,25 @@ class HostBatch(EnvBatch):
             runner.step,
             [self.action_type],
             [self.action_shape],
-            [obs_type, ms.float32, ms.bool_, ms.bool_, obs_type],
-            [obs_shape, row, row, row, obs_shape],
+            [obs_type, ms.float32, ms.bool_, ms.bool_, obs_type, *[ms.float32] * 2 * self.reports],
+            [obs_shape, row, row, row, obs_shape, *[row] * 2 * self.reports],
         )
         self.call_restart = ops.PyFunc(self.restarter.restart, [ms.bool_], [row], [obs_type], [obs_shape])
         self.reseed(seed)
 
+    def _has_reports(self, runner: Any) -> bool:
+        return bool(runner.reports)
+
     def advance(self, action: Tensor) -> Outcome:
+        if self.resets_late:
+            _refuse_late_resets()
         # PyFunc reads its input as the type and shape that it was told, whatever they really are.
-        return self.call_step(action.astype(self.action_type).reshape(self.action_shape))
+        results = self.call_step(action.astype(self.action_type).reshape(self.action_shape))
+        if not self.reports:
+            return results
+        ops.assign(self.raw_reward, results[5])
+        ops.assign(self.game_over, results[6])
+        return results[:5]
 
     def restart(self) -> None:
         ops.assign(self.obs, self.call_restart(self.everywhere)[0])
@@ -60,19 +102,61 @@ class HostBatch(EnvBatch):
 
     def advance_from_python(self, action: Tensor) -> Outcome:
         """`advance` outside a graph, and without PyFunc, which MindSpore offers for the CPU alone."""
-        actions = action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape)
-        return tuple(Tensor.from_numpy(array.copy()) for array in self.runner.step(actions))
+        if self.resets_late:
+            _refuse_late_resets()
+        return self._outcome(self._step_from_python(action))
+
+    def _step_from_python(self, action: Tensor) -> tuple[np.ndarray, ...]:
+        return self.runner.step(action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape))
+
+    def _outcome(self, arrays: Sequence[np.ndarray]) -> Outcome:
+        if self.reports:
+            write(self.raw_reward, arrays[5])
+            write(self.game_over, arrays[6])
+        return tuple(Tensor.from_numpy(array.copy()) for array in arrays[:5])
+
+    def advance_through_backlog(self, act: Any) -> tuple[tuple[Tensor, ...], Outcome]:
+        """The next step of a vector that `resets_late`: what the policy stored with it, and its outcome.
+
+        `act(obs)` gives the action and what to store. It is called as often as it takes to fill every row.
+        """
+        backlog = self.restarter.backlog
+        assert backlog is not None
+        while (popped := backlog.pop()) is None:
+            action, stored = act(Tensor.from_numpy(backlog.obs))
+            results = self._step_from_python(action)
+            backlog.push((*results[:4], *results[5:], *(each.asnumpy() for each in stored)))
+        (step, following_obs), count = popped, 4 + 2 * self.reports
+        outcome = self._outcome([*step[:4], following_obs, *step[4:count]])
+        return tuple(map(Tensor.from_numpy, step[count:])), outcome
 
     def restart_from_python(self) -> None:
         """`restart`, likewise."""
         write(self.obs, self.restarter.restart())
         write(self.first, np.ones(self.n_envs))
 
-    def reseed(self, seed: int) -> None:
+    def _choose_seeds(self, seed: int) -> None:
         self._wait()
-        words = seed_sequence(seed, f"environments/{self.purpose}").generate_state(self.n_envs)
-        self.restarter.seeds = (words >> 1).tolist()  # Some simulators take only a signed 32-bit seed.
+        self.restarter.seeds = env_seeds(seed, self.purpose, self.n_envs)
+
+    def reseed(self, seed: int) -> None:
+        self._choose_seeds(seed)
         self.restart_from_python()
+
+    def given_spaces(self) -> tuple[Any, Any]:
+        return self.runner.spaces
+
+    @contextlib.contextmanager
+    def playing(self) -> Iterator[None]:
+        with self.restarter.generators:
+            yield
+            self._wait()
+
+    def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
+        if operation == "call" and name in ("reset", "step"):
+            self.runner.use.disturbed = True
+        with self.playing():
+            return self.runner.apply(operation, name, arguments, keywords)
 
     def close(self) -> None:
         try:

@@ -1,25 +1,69 @@
 """Make environments from whatever names one: an id, a class, a factory or an instance."""
 
+import functools
 import itertools
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
-from msrl.blocks.envs import atari, classic_control, sources
+from msrl.blocks.envs import atari, classic_control, sources, vector
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv
-from msrl.blocks.envs.host import HostBatch
-from msrl.blocks.envs.prepare import open_runner, prepare, unshared
+from msrl.blocks.envs.evaluation import EvaluationBatch, EvaluationRunner
+from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
+from msrl.blocks.envs.host import HostBatch, env_seeds
+from msrl.blocks.envs.options import PLAIN, EnvOptions
+from msrl.blocks.envs.prepare import open_runner, prepare
 from msrl.blocks.envs.protocol import describe, time_limit
+from msrl.blocks.envs.sharing import SingleEnv, unshared, using
+from msrl.blocks.envs.space_record import predates_record
 from msrl.blocks.envs.workers import WorkerPool
 from msrl.errors import UsageError, suggestion
 
 __all__ = ["describe", "make_envs", "make_gymnasium"]
 
 _BACKENDS = ("auto", "compiled", "gymnasium")
+
+
+@dataclass
+class _Plan:
+    """What to make. `host_only` names whatever rules a compiled environment out."""
+
+    source: Any
+    factory: sources.Factory
+    host_only: list[str]
+    frame_stack: int
+
+    @classmethod
+    def of(
+        cls, env: Any, backend: str, workers: int, frame_stack: int, env_kwargs: Any, exclusive: bool
+    ) -> "_Plan":
+        if backend not in _BACKENDS:
+            raise UsageError(f"There is no env_backend {backend!r}. {suggestion(str(backend), _BACKENDS)}")
+        asked = {"env_backend='gymnasium'": backend == "gymnasium", "env_workers": workers}
+        asked |= {"frame_stack": frame_stack > 1, "exclusive": exclusive}
+        host_only = [setting for setting, given in asked.items() if given]
+        source = _without_adapter(sources.resolve(env))
+        if has_compiled_form(source):
+            host_only += ["env_kwargs"] if env_kwargs else []
+            source = source if host_only else classic_control.BY_ID[source.id]
+        frames = atari.frames_to_stack(source, frame_stack, env_kwargs)
+        return cls(source, factory_for(source, env_kwargs), host_only, frames)
+
+    def compiled(
+        self, env: CompiledEnv, n_envs: int, seed: int, purpose: str, options: EnvOptions
+    ) -> EnvBatch:
+        if asked := self.host_only + atari.rules_asked(options):
+            raise UsageError(
+                f"{type(env).__name__} is a compiled environment, and {' and '.join(asked)} "
+                "can only be used with Gymnasium's."
+            )
+        return CompiledBatch(env, int(n_envs), seed, purpose, options.float_images)
 
 
 def make_envs(
@@ -32,56 +76,115 @@ def make_envs(
     workers: int = 0,
     frame_stack: int = 1,
     env_kwargs: dict[str, Any] | None = None,
+    options: EnvOptions = PLAIN,
 ) -> EnvBatch:
     """A batch of `n_envs` environments, whose episodes follow from `seed` and `purpose`.
 
     An id picks the compiled environment where there is one, unless `backend`, `workers`, `frame_stack` or
     `env_kwargs` asks for Gymnasium's. An instance is itself the first environment of the purpose "train",
-    and is left open; every other one is a copy.
+    and is left open; every other one is a copy. A vector environment brings its own number.
     """
     _check_counts(n_envs=(n_envs, 1), seed=(seed, 0), env_workers=(workers, 0), frame_stack=(frame_stack, 1))
-    if backend not in _BACKENDS:
-        raise UsageError(f"There is no env_backend {backend!r}. {suggestion(str(backend), _BACKENDS)}")
-    asked = {"env_backend='gymnasium'": backend == "gymnasium", "env_workers": workers}
-    asked["frame_stack"] = frame_stack > 1
-    host_only = [setting for setting, given in asked.items() if given]
-    source = _without_adapter(sources.resolve(env))
-    if _has_compiled_form(source):
-        host_only += ["env_kwargs"] if env_kwargs else []
-        source = source if host_only else classic_control.BY_ID[source.id]
-    factory = _factory(source, env_kwargs)
+    plan = _Plan.of(env, backend, workers, frame_stack, env_kwargs, options.exclusive)
+    source, seeds = plan.source, env_seeds(seed, f"making {purpose}", n_envs)
+    if workers and (options.exclusive or isinstance(source, VectorEnv)):
+        cause = "exclusive keeps the one environment" if options.exclusive else "A vector environment steps"
+        raise UsageError(f"{cause} in this process. Set env_workers=0.")
+    is_users = sources.is_instance(source) and (purpose == "train" or isinstance(source, VectorEnv))
+    with (generators := GlobalGenerators()):
+        # What a factory makes shows only once it has been called, which is left to any workers.
+        first = None
+        if _is_compiled(source) or not workers:
+            seed_globals(seeds[0])
+            first = unshared(source if is_users else _without_adapter(plan.factory()), options.exclusive)
+        if isinstance(first, CompiledEnv):
+            return plan.compiled(first, n_envs, seed, purpose, options)
+        single = SingleEnv(None if is_users and first is source else plan.factory, first)
+        runner: Any
+        try:
+            if backend == "compiled":
+                raise _not_compiled(env, plan.host_only)
+            if workers:
+                runner = WorkerPool(plan.factory, n_envs, workers, plan.frame_stack, options, seeds)
+            elif isinstance(first, VectorEnv):
+                runner, n_envs = open_vector(first, plan.frame_stack, options), first.num_envs
+            elif options.exclusive and n_envs > 1:
+                raise UsageError(f"exclusive allows one environment, but n_envs is {n_envs}. Set it to 1.")
+            else:
+                made = itertools.chain([first], sources.seeded(plan.factory, seeds[1:], is_first=False))
+                runner = open_runner(made, plan.frame_stack, first, options)
+        except BaseException:
+            single.close()
+            raise
+        if not workers:
+            runner.release.callback(single.close)
+        try:
+            batch = HostBatch(runner, int(n_envs), seed, purpose, generators)
+        except BaseException:
+            runner.close()
+            raise
+    # A vector is never copied, since it may hold processes, or a handle that a copy would share.
+    is_only_vector = isinstance(source, VectorEnv) and vector.member_factory(source) is None
+    batch.single = single if options.exclusive or is_only_vector else None
+    return batch
 
-    # What a factory makes shows only once it has been called, which is left to the workers if there are any.
-    borrowed = source if purpose == "train" and sources.is_instance(source) else None
-    first = None
-    if _is_compiled(source) or (not workers and not isinstance(source, EnvSpec)):
-        first = _without_adapter(factory()) if borrowed is None else borrowed
-    if isinstance(first, CompiledEnv):
-        if host_only:
-            raise UsageError(
-                f"{type(first).__name__} is a compiled environment, and {' and '.join(host_only)} "
-                "can only be used with Gymnasium's."
-            )
-        return CompiledBatch(first, int(n_envs), seed, purpose)
-    if backend == "compiled":
-        reason = f"it rules out {' and '.join(host_only)}" if host_only else f"{env!r:.80} is not compiled"
+
+def _not_compiled(env: Any, host_only: list[str]) -> UsageError:
+    reason = f"it rules out {' and '.join(host_only)}" if host_only else f"{env!r:.80} is not compiled"
+    return UsageError(
+        f"env_backend is 'compiled', but {reason}. The compiled environments are "
+        f"{', '.join(classic_control.BY_ID)}, with their specs unchanged, and subclasses of CompiledEnv."
+    )
+
+
+def open_vector(env: VectorEnv, frame_stack: int, options: EnvOptions) -> Any:
+    if (members := vector.members(env)) is not None:
+        runner = open_runner(members, frame_stack, members, options)
+        runner.release.enter_context(using(env, runner.use))
+        return runner
+    if asked := ["frame_stack"] * (frame_stack > 1) + atari.rules_asked(options):
         raise UsageError(
-            f"env_backend is 'compiled', but {reason}. The compiled environments are "
-            f"{', '.join(classic_control.BY_ID)} and subclasses of CompiledEnv."
+            f"{type(env).__name__} is a vector, which is taken as it is. Leave out {' and '.join(asked)}, "
+            "and let its own environments or wrappers do that."
         )
+    return vector.VectorRunner(env, options)
 
-    frame_stack = atari.frames_to_stack(source, frame_stack, env_kwargs)
-    runner: Any
-    if workers:
-        runner = WorkerPool(factory, n_envs, workers, frame_stack)
-    else:
-        made = itertools.chain([] if first is None else [first], (factory() for _ in itertools.count()))
-        runner = open_runner(itertools.islice(made, n_envs), frame_stack, borrowed)
-    try:
-        return HostBatch(runner, int(n_envs), seed, purpose)
-    except BaseException:
-        runner.close()
-        raise
+
+def make_eval_envs(
+    env: Any, train: EnvBatch, episodes: int, seed: int, options: EnvOptions, *, is_given: bool, **how: Any
+) -> EnvBatch:
+    """The batch to evaluate in. `env` is what `train` was made from, unless it `is_given` for evaluation.
+
+    `how` has the `backend`, `frame_stack` and `env_kwargs` of `make_envs`.
+    """
+    if train.compiled and not is_given:
+        return make_envs(env, episodes, seed, "eval", options=options, **how)
+    on_host = not is_given or how["backend"] == "gymnasium" or train.observation_spec.mask_size
+    plan = _Plan.of(env, "gymnasium" if on_host else "auto", 0, how["frame_stack"], how["env_kwargs"], False)
+    with (generators := GlobalGenerators()):
+        seed_globals(env_seeds(seed, "making eval", 1)[0])
+        if not is_given:
+            single = train.single or SingleEnv(functools.partial(_spare, plan.source, plan.factory))
+        elif sources.is_instance(plan.source):
+            single = SingleEnv(None, plan.source)
+        else:
+            single = SingleEnv(lambda: unshared(_without_adapter(plan.factory()), options.exclusive))
+        if is_given and isinstance(made := single.get(), CompiledEnv):
+            return plan.compiled(made, episodes, seed, "eval", options)
+        counted = episodes if is_given or train.single else None
+        try:
+            runner = EvaluationRunner(single, train, plan.frame_stack, options, counted)
+        except BaseException:
+            single.close()
+            raise
+    return EvaluationBatch(runner, seed, generators)
+
+
+def _spare(source: Any, factory: sources.Factory) -> Any:
+    """One more environment, beside those that are training."""
+    if isinstance(source, VectorEnv):
+        factory = vector.member_factory(source) or factory
+    return unshared(sources.another(factory))
 
 
 def make_gymnasium(
@@ -91,21 +194,37 @@ def make_gymnasium(
     env_kwargs: dict[str, Any] | None = None,
     render_mode: str | None = None,
     training: bool = False,
+    options: EnvOptions = PLAIN,
 ) -> gymnasium.Env:
     """One environment, preprocessed as a batch would have it. For an id, it is Gymnasium's own.
 
-    An instance is copied, unless it is wanted for `training`.
+    An instance is copied, unless it is wanted for `training`. Of a vector, it is the first environment.
     """
     _check_counts(frame_stack=(frame_stack, 1))
     source = sources.resolve(env)
-    factory = _factory(source, env_kwargs, render_mode)
-    made = unshared(source if training and sources.is_instance(source) else factory())
-    if isinstance(made, CompiledEnv):
+    frames = atari.frames_to_stack(source, frame_stack, env_kwargs)
+    if isinstance(source, VectorEnv) and vector.member_factory(source) is None:
+        return lend(SingleEnv(None, source), frames, render_mode, options)
+    factory = factory_for(source, env_kwargs, render_mode)
+    factory = (isinstance(source, VectorEnv) and vector.member_factory(source)) or factory
+    made = unshared(source if training and sources.is_instance(source) else factory(), options.exclusive)
+    if isinstance(made, VectorEnv):
+        return lend(SingleEnv(lambda: made), frames, render_mode, options)
+    return _playable(made, frames, render_mode, options)
+
+
+def lend(single: SingleEnv, frame_stack: int, render_mode: str | None, options: EnvOptions) -> gymnasium.Env:
+    """Like `make_gymnasium`, but it is the very environment that `single` holds."""
+    return single.lend(lambda env: _playable(env, frame_stack, render_mode, options))
+
+
+def _playable(env: Any, frame_stack: int, render_mode: str | None, options: EnvOptions) -> gymnasium.Env:
+    if isinstance(env, CompiledEnv):
         if render_mode:
-            raise UsageError(f"{type(made).__name__} is a compiled environment, which cannot be rendered.")
-        adapter, limit = GymnasiumAdapter(made), made.max_episode_steps
-        made = gymnasium.wrappers.TimeLimit(adapter, int(limit)) if limit else adapter
-    return prepare(made, atari.frames_to_stack(source, frame_stack, env_kwargs), render_mode)
+            raise UsageError(f"{type(env).__name__} is a compiled environment, which cannot be rendered.")
+        adapter, limit = GymnasiumAdapter(env), env.max_episode_steps
+        env = gymnasium.wrappers.TimeLimit(adapter, int(limit)) if limit else adapter
+    return prepare(vector.lone(env, options), frame_stack, render_mode, options)
 
 
 def _check_counts(**counts: tuple[Any, int]) -> None:
@@ -114,14 +233,15 @@ def _check_counts(**counts: tuple[Any, int]) -> None:
             raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def _has_compiled_form(source: Any) -> bool:
-    """An id that a user has registered anew is theirs, and has none."""
-    return (
-        isinstance(source, EnvSpec)
-        and source.id in classic_control.BY_ID
-        and str(source.entry_point).startswith("gymnasium.envs.classic_control")
-        and not source.kwargs
-    )
+def has_compiled_form(source: Any) -> bool:
+    """Only the task as Gymnasium registers it has one. A spec that was changed in any way is the user's."""
+    if not (isinstance(source, EnvSpec) and source.id in classic_control.BY_ID) or source.kwargs:
+        return False
+    if predates_record():  # it began with the stand-in, and its checkpoints hold that state
+        return str(source.entry_point).startswith("gymnasium.envs.classic_control")
+    name, limit = classic_control.REGISTERED[source.id]
+    found = source.entry_point, source.max_episode_steps, len(source.additional_wrappers)
+    return found == (f"gymnasium.envs.classic_control.{name}", limit, 0)
 
 
 def _without_adapter(env: Any) -> Any:
@@ -143,7 +263,7 @@ def _is_compiled(source: Any) -> bool:
     return issubclass(source if isinstance(source, type) else type(source), CompiledEnv)
 
 
-def _factory(
+def factory_for(
     source: Any, env_kwargs: dict[str, Any] | None, render_mode: str | None = None
 ) -> sources.Factory:
     if not isinstance(source, CompiledEnv):

@@ -10,26 +10,19 @@ from typing import Any
 import gymnasium
 
 from msrl.blocks import extras
-from msrl.blocks.envs import protocol, sources
+from msrl.blocks.envs import atari, protocol, sources
 from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.layers import Converter
+from msrl.blocks.envs.masks import with_masks
+from msrl.blocks.envs.options import PLAIN, EnvOptions
+from msrl.blocks.envs.returns import with_raw_rewards
 from msrl.blocks.envs.runner import Runner
+from msrl.blocks.envs.sharing import Use, unshared, using
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.errors import UsageError
 
-# The ids of the environments that an open batch is stepping. Two batches must never share one.
-_busy: set[int] = set()
 
-
-def _identity(env: Any) -> int:
-    return id(getattr(env, "unwrapped", env))
-
-
-def unshared(env: Any) -> Any:
-    """`env`, or a copy if a batch is stepping it: a factory may well be `lambda: env`."""
-    return sources.duplicate(env) if _identity(env) in _busy else env
-
-
-class _Lookalike(gymnasium.Env):
+class _Lookalike(Converter):
     """An object that keeps Gymnasium's API without deriving from its class."""
 
     def __init__(self, env: Any) -> None:
@@ -92,11 +85,23 @@ def _from_old_gym(env: Any, render_mode: str | None) -> gymnasium.Env:
     return GymV21CompatibilityV0(env=env, render_mode=render_mode)
 
 
-def prepare(env: Any, frame_stack: int, render_mode: str | None = None) -> gymnasium.Env:
-    """`env` as a gymnasium.Env, with its frames stacked."""
+def prepare(
+    env: Any,
+    frame_stack: int,
+    render_mode: str | None = None,
+    options: EnvOptions = PLAIN,
+    *,
+    training: bool = False,
+) -> gymnasium.Env:
+    """`env` as a gymnasium.Env, with its frames stacked, and with what `options` ask for in its `info`."""
     name = type(env).__name__
     if isinstance(env, gymnasium.vector.VectorEnv):
-        raise UsageError(f"{name} is a vector of environments. Pass a single one, and set n_envs.")
+        raise UsageError(f"{name} is a vector of environments, which steps its own. Set env_workers=0.")
+    if hasattr(env, "step_async") and hasattr(env, "num_envs"):
+        raise UsageError(
+            f"{name} is a vector of environments, but not Gymnasium's. Pass the function that makes one of "
+            "them, and set n_envs."
+        )
     if not sources.is_instance(env):
         raise UsageError(f"The environment's factory returned {env!r:.80}, not a Gymnasium environment.")
     for key in ("observation_space", "action_space"):
@@ -108,6 +113,9 @@ def prepare(env: Any, frame_stack: int, render_mode: str | None = None) -> gymna
     if not isinstance(env, gymnasium.Env):
         old = "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env)
         env = _from_old_gym(env, render_mode) if old else _Lookalike(env)
+    env = with_raw_rewards(env) if options.raw_returns else env
+    env = with_masks(env) if options.action_masks == "auto" else env
+    env = atari.with_rules(env, options, training)
     already = protocol.stacked_frames(env)
     if frame_stack in (1, already):
         return env
@@ -116,16 +124,19 @@ def prepare(env: Any, frame_stack: int, render_mode: str | None = None) -> gymna
     return gymnasium.wrappers.FrameStackObservation(_FreshObservations(env), frame_stack)
 
 
-def open_runner(envs: Iterable[Any], frame_stack: int, borrowed: Any = None) -> Runner:
-    """A Runner that owns `envs`, but for `borrowed`, which is its user's to close."""
+def open_runner(
+    envs: Iterable[Any], frame_stack: int, borrowed: Any = None, options: EnvOptions = PLAIN
+) -> Runner:
+    """A Runner that owns `envs`, but for `borrowed`: one of them or a list, which their user closes."""
+    kept = [id(env) for env in (borrowed if isinstance(borrowed, list) else [borrowed])]
     with contextlib.ExitStack() as release:
-        ready = []
-        for env in map(unshared, envs):
-            _busy.add(_identity(env))
-            release.callback(_busy.discard, _identity(env))
-            ready.append(prepare(env, frame_stack))
-            if env is not borrowed:
+        ready, use = [], Use()
+        for env in envs:
+            env = unshared(env, options.exclusive)
+            release.enter_context(using(env, use))
+            ready.append(prepare(env, frame_stack, None, options, training=True))
+            if id(env) not in kept:
                 release.callback(ready[-1].close)
-        runner = Runner(ready)
-        runner.release = release.pop_all()
+        runner = Runner(ready, options)
+        runner.use, runner.release = use, release.pop_all()
         return runner

@@ -8,11 +8,14 @@ import gymnasium
 from gymnasium import wrappers
 
 from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.layers import Transparent, innermost
+from msrl.blocks.envs.masks import MASK_KEY, mask_source
+from msrl.blocks.envs.options import PLAIN, EnvOptions
+from msrl.blocks.envs.space_record import Spaces, in_order_of
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 
-MASK_KEY = "action_mask"
-
 _LEAVE_OBSERVATIONS_ALONE = (
+    Transparent,
     gymnasium.ActionWrapper,
     gymnasium.RewardWrapper,
     wrappers.OrderEnforcing,
@@ -31,7 +34,8 @@ def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
 
 
 def name_of(env: gymnasium.Env) -> str:
-    return getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__)
+    base = innermost(env)
+    return getattr(getattr(base, "spec", None), "id", type(base).__name__)
 
 
 def time_limit(env: gymnasium.Env) -> int | None:
@@ -86,9 +90,19 @@ def explain_failed_step(env: gymnasium.Env, error: Exception) -> None:
     ) from error
 
 
-def describe(env: gymnasium.Env) -> tuple[ObservationSpec, ActionSpec]:
+def specs(spaces: Spaces, masks: str, frames: int, options: EnvOptions) -> tuple[ObservationSpec, ActionSpec]:
+    """`masks` says where the masks come from, and is empty if there are none."""
+    observations, actions = map(in_order_of, spaces, options.key_order) if options.key_order else spaces
+    action_spec = ActionSpec.of(actions)
+    mask_size = sum(action_spec.choices) if masks else 0
+    source = masks if mask_size else "info"
+    return ObservationSpec.of(
+        observations, mask_size, frames, float_images=options.float_images, mask_source=source
+    ), action_spec
+
+
+def describe(env: gymnasium.Env, options: EnvOptions = PLAIN) -> tuple[ObservationSpec, ActionSpec]:
     """The environment's specs. With discrete actions this resets it, to see whether it gives masks."""
-    action_spec = ActionSpec.of(env.action_space)
-    masked = bool(action_spec.choices) and reset(env, seed=0)[1].get(MASK_KEY) is not None
-    mask_size = sum(action_spec.choices) if masked else 0
-    return ObservationSpec.of(env.observation_space, mask_size, stacked_frames(env)), action_spec
+    masked = bool(ActionSpec.of(env.action_space).choices) and reset(env, seed=0)[1].get(MASK_KEY) is not None
+    spaces = env.observation_space, env.action_space
+    return specs(spaces, mask_source(env) if masked else "", stacked_frames(env), options)

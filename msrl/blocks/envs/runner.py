@@ -9,9 +9,14 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from msrl.blocks.envs import protocol
+from msrl.blocks.envs import attributes, protocol, returns
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.protocol import MASK_KEY
+from msrl.blocks.envs.generators import seed_globals
+from msrl.blocks.envs.layers import layers
+from msrl.blocks.envs.masks import MASK_KEY
+from msrl.blocks.envs.options import PLAIN, EnvOptions
+from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
+from msrl.blocks.envs.sharing import Use
 from msrl.blocks.envs.spaces import ActionSpec
 
 Arrays = tuple[np.ndarray, ...]
@@ -34,15 +39,24 @@ class Runner:
     of this object: `close` drops whatever is large.
     """
 
-    def __init__(self, envs: Sequence[gymnasium.Env]) -> None:
+    resets_late = False  # see VectorRunner
+
+    def __init__(self, envs: Sequence[gymnasium.Env], options: EnvOptions = PLAIN) -> None:
         self.envs = list(envs)
-        self.release = contextlib.ExitStack()
+        self.use, self.release = Use(), contextlib.ExitStack()
         self.name = protocol.name_of(envs[0])
-        self.observation_spec, self.action_spec = protocol.describe(envs[0])
+        self.observation_spec, self.action_spec = protocol.describe(envs[0], options)
+        self.spaces = envs[0].observation_space, envs[0].action_space  # the specs may have another order
         self.max_episode_steps = protocol.time_limit(envs[0])
-        spec, n = self.observation_spec, len(envs)
+        self.running_statistics = returns.running_statistics(envs[0])
+        # Whether the reward or the episode that is reported differs from the one that is learnt from.
+        self.reports = any(isinstance(layer, returns.Reporting) for env in envs for layer in layers(env))
         for env in envs[1:]:
             check_same_spaces(self, env.observation_space, env.action_space)
+        self._allocate(len(envs))
+
+    def _allocate(self, n: int) -> None:
+        spec = self.observation_spec
         self.decode = _decoder(self.action_spec)
         self.discrete = bool(self.action_spec.choices)
         self.mask_starts = np.cumsum((0, *self.action_spec.choices[:-1]))
@@ -56,18 +70,26 @@ class Runner:
         next_obs = self.floats[n:].reshape(shape) if vector else np.zeros(shape, spec.dtype)
         self.following_obs = np.zeros_like(next_obs)
         flags = (np.zeros(n, np.bool_), np.zeros(n, np.bool_))
-        self.results: Arrays = (next_obs, self.floats[:n], *flags, next_obs)
+        self.raw_rewards, self.games_over = np.zeros(n, np.float32), np.zeros(n, np.float32)
+        report = (self.raw_rewards, self.games_over) if self.reports else ()
+        self.results: Arrays = (next_obs, self.floats[:n], *flags, next_obs, *report)
 
     def restart(self, seeds: Sequence[int]) -> np.ndarray:
-        """Reset each environment with its seed, and give the observations."""
+        """Reset each environment with its seed, and give the observations. It seeds the global generators."""
         self._check_open()
         for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
+            seed_globals(seed)
             self.following_obs[index] = self._encode(*protocol.reset(env, seed=seed), ended=False)
+        self.use.disturbed = False
         return self.following_obs
 
     def step(self, actions: np.ndarray) -> Arrays:
-        """The arrays of `EnvBatch.advance`. This runs at every step of training: keep it lean."""
-        next_obs, rewards, terminations, truncations, _ = results = self.results
+        """The arrays of `EnvBatch.advance`, and if it `reports` the raw rewards and where a game is over.
+
+        This runs at every step of training: keep it lean.
+        """
+        results, reports = self.results, self.reports
+        next_obs, rewards, terminations, truncations = results[:4]
         decoded = self.decode(actions)
         any_ended = False
         index = -1
@@ -85,7 +107,10 @@ class Runner:
                 plain = type(obs) is np.ndarray and obs.shape == self.vector_shape and MASK_KEY not in info
                 if plain:
                     next_obs[index] = obs
-            except (TypeError, ValueError) as error:
+                if reports:
+                    self.raw_rewards[index] = info.get(RAW_REWARD, reward)
+                    self.games_over[index] = info.get(GAME_OVER, ended)
+            except (TypeError, ValueError, AttributeError) as error:
                 raise EnvError(
                     f"{self.name}.step() must return an observation of numbers, one number as the reward, "
                     f"two booleans and a dict, but returned ({obs!r:.60}, {reward!r:.60}, "
@@ -100,11 +125,22 @@ class Runner:
         return self._reset_ended() if any_ended else results
 
     def _reset_ended(self) -> Arrays:
-        next_obs, rewards, terminations, truncations, _ = self.results
+        next_obs, rewards, terminations, truncations, _, *report = self.results
         self.following_obs[:] = next_obs
         for index in np.flatnonzero(terminations | truncations).tolist():
             self.following_obs[index] = self._encode(*protocol.reset(self.envs[index]), ended=False)
-        return next_obs, rewards, terminations, truncations, self.following_obs
+        return next_obs, rewards, terminations, truncations, self.following_obs, *report
+
+    def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
+        """The result of `attributes.apply` for each environment."""
+        self._check_open()
+        return [
+            each for env in self.envs for each in attributes.apply(env, operation, name, arguments, keywords)
+        ]
+
+    def needs_restart(self) -> bool:
+        """Whether the episodes under way are lost."""
+        return self.use.disturbed
 
     def _encode(self, obs: Any, info: Any, ended: bool, action: Any = 0) -> np.ndarray:
         spec = self.observation_spec

@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,9 +21,11 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from msrl.blocks import extras
 from msrl.blocks.envs import atari, ids
-from msrl.errors import UsageError, suggestion
+from msrl.blocks.envs.generators import reseed_copies, seed_globals
+from msrl.errors import MsrlError, UsageError, first_line, suggestion
 
 Factory = Callable[[], Any]
+ONLY_ONE = "If there can be only one, set exclusive: true."
 
 
 def resolve(env: Any) -> Any:
@@ -125,13 +127,35 @@ def factory_of(source: Any, env_kwargs: dict[str, Any], render_mode: str | None 
 
 
 def duplicate(env: Any) -> Any:
+    """A deep copy, whose generators have seeds of their own."""
+    copied: dict[int, Any] = {}
     try:
-        return copy.deepcopy(env)
+        result = copy.deepcopy(env, copied)
     except Exception as error:
         raise UsageError(
             f"Evaluation and n_envs above 1 need copies of the environment, and {type(env).__name__} cannot "
-            f"be copied ({error}). Pass a factory, a function that makes a new one: env=lambda: MyEnv(...)."
+            f"be copied ({error}). Pass a factory, a function that makes a new one: env=lambda: MyEnv(...). "
+            f"{ONLY_ONE}"
         ) from error
+    reseed_copies(copied.values())
+    return result
+
+
+def another(factory: Factory) -> Any:
+    """Call a factory that has already made an environment."""
+    try:
+        return factory()
+    except MsrlError:
+        raise
+    except Exception as error:
+        raise second_failed(error) from error
+
+
+def second_failed(error: Exception) -> UsageError:
+    return UsageError(
+        "Evaluation and n_envs above 1 need more than one environment, and making another failed "
+        f"({type(error).__name__}: {first_line(error)}). {ONLY_ONE}"
+    )
 
 
 def _make_registered(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env:
@@ -151,3 +175,11 @@ def _make_registered(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env
         if not any(f"unexpected keyword argument {key!r}" in str(error) for key in env_kwargs):
             raise
         raise UsageError(f"{spec.id} does not take env_kwargs={env_kwargs}: {error.__cause__}.") from error
+
+
+def seeded(factory: Factory, seeds: Iterable[int], is_first: bool) -> Iterator[Any]:
+    """An environment for each seed, which the global generators get before it is made."""
+    for seed in seeds:
+        seed_globals(seed)
+        yield factory() if is_first else another(factory)
+        is_first = False

@@ -14,6 +14,8 @@ from msrl.errors import UsageError
 Keys = tuple[Any, ...]
 Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+NO_BOUND = 1e30  # environments write the largest float for infinity
+_LEAST_SIDE = 8  # of an image that is not uint8; anything narrower is a table
 
 
 def _leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf]]:
@@ -44,11 +46,15 @@ def _choices(leaf: Leaf) -> list[int]:
     return [2] * math.prod(leaf.shape)
 
 
-def _image_axes(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
-    """The transposition that puts an image's height and width last, or None for what is no image."""
+def _holds_bytes(leaf: Leaf) -> bool:
     if not (isinstance(leaf, Box) and leaf.dtype == np.uint8):
-        return None
-    if (leaf.low != 0).any() or (leaf.high != 255).any():
+        return False
+    return bool((leaf.low == 0).all() and (leaf.high == 255).all())
+
+
+def _image_axes(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
+    """The transposition that puts an image's height and width last, or None for a shape that no image has."""
+    if not isinstance(leaf, Box):
         return None
     stacked = stacked or len(leaf.shape) == 4
     frame = leaf.shape[stacked:]
@@ -62,13 +68,16 @@ def _image_axes(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
 class _Part:
     """One leaf of an observation, and how it is written into the encoded array."""
 
-    def __init__(self, keys: Keys, leaf: Leaf, stacked: bool) -> None:
+    def __init__(self, keys: Keys, leaf: Leaf, stacked: bool, float_images: bool) -> None:
         self.keys = keys
         self.name = _name("observation", keys)
         self.leaf = leaf
         self.shape: tuple[int, ...] = leaf.shape or ()
         self.size = math.prod(self.shape)
-        self.axes = _image_axes(leaf, stacked)
+        axes = _image_axes(leaf, stacked)
+        self.side = min(self.shape[axis] for axis in axes[-2:]) if axes else 0  # the shorter one
+        self.bytes = axes is not None and _holds_bytes(leaf)
+        self.axes = axes if self.bytes or (float_images and self.side >= _LEAST_SIDE) else None
         self.one_hot: list[range] = []
         if isinstance(leaf, Discrete | MultiDiscrete):
             starts = np.ravel(leaf.start).tolist()
@@ -78,6 +87,12 @@ class _Part:
     def image_shape(self) -> tuple[int, int, int]:
         *channels, height, width = (self.shape[axis] for axis in self.axes or ())
         return math.prod(channels), height, width
+
+    def image_scale(self) -> float:
+        """What takes an image's values to at most 1, if they have bounds."""
+        assert isinstance(self.leaf, Box)
+        largest = float(np.abs(np.array([self.leaf.low, self.leaf.high], float)).max())
+        return 1 / largest if 0 < largest < NO_BOUND else 1.0
 
     def read(self, observation: Any) -> np.ndarray:
         try:
@@ -96,7 +111,7 @@ class _Part:
         if value.dtype.kind == "f" and not float(np.abs(value).max(initial=0)) <= _FLOAT32_MAX:
             fault = "NaN" if np.isnan(value).any() else "infinity (as float32)"
             raise EnvError(f"There is {fault} in {self.name}: {np.array2string(value, threshold=20)}.")
-        if self.axes and value.dtype != np.uint8 and (value != value.astype(np.uint8)).any():
+        if self.bytes and value.dtype != np.uint8 and (value != value.astype(np.uint8)).any():
             raise EnvError(
                 f"The pixels of {self.name} must be whole numbers from 0 to 255, as its space says."
             )
@@ -120,7 +135,10 @@ def _flat_mask(mask: Any, size: int) -> list[Any]:
     """An action mask as `size` flags. It may come in pieces, one for each element of the action."""
     flags = _numbers(mask)
     if len(flags) != size or not {0, 1}.issuperset(flags):
-        raise EnvError(f"The action mask must hold {size} zeros and ones, one a choice; got {mask!r:.120}.")
+        raise EnvError(
+            f"The action mask must hold {size} zeros and ones, one a choice; got {mask!r:.120}. If a wrapper "
+            "changes the actions, give it an action_masks() of its own."
+        )
     return flags
 
 
@@ -137,7 +155,7 @@ class ObservationSpec:
     """An observation as one array.
 
     A lone image without a mask is uint8 [C,H,W]; its channels are `frame_stack` frames, oldest first.
-    Anything else is a float32 vector: the pixels of each of `images` (CHW, 0 to 255), then the other
+    Anything else is a float32 vector: each of `images` (CHW, unscaled, the uint8 ones first), then the other
     leaves, the discrete ones one-hot, then `mask_size` flags that are 1 for an allowed action.
     """
 
@@ -148,21 +166,59 @@ class ObservationSpec:
     mask_size: int
     frame_stack: int
     _parts: tuple[_Part, ...] = field(repr=False, compare=False)
+    mask_source: str = "info"  # or "method", or "observation"
 
     @classmethod
-    def of(cls, space: Space, mask_size: int = 0, frame_stack: int = 1) -> "ObservationSpec":
-        """With a `frame_stack` above 1, `space` is the stacked one: its first axis counts the frames."""
+    def of(
+        cls,
+        space: Space,
+        mask_size: int = 0,
+        frame_stack: int = 1,
+        *,
+        float_images: bool = False,
+        mask_source: str = "info",
+    ) -> "ObservationSpec":
+        """With a `frame_stack` above 1, `space` is the stacked one: its first axis counts the frames.
+
+        With `float_images`, a Box of any dtype and bounds is an image if it has the shape of one.
+        """
         stacked = frame_stack > 1 and isinstance(space, Box) and space.shape[:1] == (frame_stack,)
-        parts = [_Part(keys, leaf, stacked) for keys, leaf in _leaves(space, "observation")]
-        parts.sort(key=lambda part: part.axes is None)
+        parts = [_Part(keys, leaf, stacked, float_images) for keys, leaf in _leaves(space, "observation")]
+        parts.sort(key=lambda part: (not part.bytes, part.axes is None))
         images = tuple(part.image_shape() for part in parts if part.axes)
-        if images and isinstance(space, Box) and not mask_size:
+        if isinstance(space, Box) and parts[0].bytes and not mask_size:
             frames = frame_stack if stacked else 1
             return cls(space, images[0], np.dtype(np.uint8), images, 0, frames, tuple(parts))
         size = sum(part.size for part in parts)
         if size == 0:
             raise UsageError(f"The observation space {space} is empty.")
-        return cls(space, (size + mask_size,), np.dtype(np.float32), images, mask_size, 1, tuple(parts))
+        shape, dtype = (size + mask_size,), np.dtype(np.float32)
+        return cls(space, shape, dtype, images, mask_size, 1, tuple(parts), mask_source)
+
+    @property
+    def pixels(self) -> int:
+        """How many elements, from the first on, are whole numbers from 0 to 255."""
+        return sum(part.size for part in self._parts if part.bytes)
+
+    @property
+    def image_scale(self) -> list[float]:
+        """For each of `images`, the factor that a network takes it with."""
+        return [part.image_scale() for part in self._parts if part.axes]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """What a network takes: a lone image as [C,H,W], and anything else flat, without the mask.
+
+        With a mask from `info` an image is flat too, since users' models were promised that.
+        """
+        flat = self.mask_size and self.mask_source == "info" and self.pixels
+        if self.images and isinstance(self.space, Box) and not flat:
+            return self.images[0]
+        return (self.shape[0] - self.mask_size,)
+
+    def flattened_grids(self, side: int) -> list[str]:
+        """The parts that are read as vectors, though they are shaped like images of `side` or more."""
+        return [f"{p.name}, {p.leaf}," for p in self._parts if p.axes is None and p.side >= side]
 
     @property
     def image_axes(self) -> tuple[int, ...] | None:

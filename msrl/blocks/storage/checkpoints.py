@@ -95,21 +95,31 @@ class Checkpoint:
                 raise CheckpointError(f"{file} cannot be read ({error.strerror}).") from None
             self._verified.add(name)
 
-    def load(self, parts: Parts) -> None:
-        """Write the state into `parts`. Files, keys and shapes are checked before the first write."""
+    def load(self, parts: Parts, optional: tuple[str, ...] = ()) -> None:
+        """Write the state into `parts`. Files, keys and shapes are checked before the first write.
+
+        The keys that start with one of `optional` are all passed over, unless they all fit.
+        """
         import mindspore as ms
 
         from msrl.blocks.state import numpy_dtype, write
 
+        skipped: tuple[str, ...] = ()
         for part, parameters in parts.items():
             layout = {key: (numpy_dtype(p), p.shape) for key, p in parameters.items()}
-            self._check_fit(part, layout)
+            try:
+                self._check_fit(part, layout, ())
+            except CheckpointError:
+                self._check_fit(part, layout, skipped := optional)
         self.verify(skip_parts=set(self.parts) - set(parts))
         shares_memory = ms.get_context("device_target") == "CPU"
         with ExitStack() as stack:  # once open, the files outlive a writer that prunes this checkpoint
             files = {part: stack.enter_context((self.path / f"{part}.bin").open("rb")) for part in parts}
             for part, parameters in parts.items():
                 for key, entry in self._manifest["parts"][part].items():
+                    if key.startswith(skipped):
+                        read_array(files[part], entry, np.zeros(entry["shape"], entry["dtype"]))
+                        continue
                     array = parameters[key].asnumpy() if shares_memory else None
                     if array is not None and array.flags.c_contiguous:
                         read_array(files[part], entry, array)
@@ -118,11 +128,13 @@ class Checkpoint:
                         read_array(files[part], entry, array)
                         write(parameters[key], array)
 
-    def _check_fit(self, part: str, layout: dict[str, tuple[np.dtype, tuple[int, ...]]]) -> None:
+    def _check_fit(
+        self, part: str, layout: dict[str, tuple[np.dtype, tuple[int, ...]]], skipped: tuple[str, ...]
+    ) -> None:
         if part not in self.parts:
             raise CheckpointError(f"{self.path} was saved without its {part}.")
-        index = self._manifest["parts"][part]
-        problems = [f"it lacks {key}" for key in layout if key not in index]
+        index = {k: entry for k, entry in self._manifest["parts"][part].items() if not k.startswith(skipped)}
+        problems = [f"it lacks {key}" for key in layout if key not in index and not key.startswith(skipped)]
         for key, entry in index.items():
             dtype, shape = np.dtype(entry["dtype"]), tuple(entry["shape"])
             if key not in layout:

@@ -172,6 +172,9 @@ def prepare_load(
             problems.append(f"replace_prefix sends two keys to {target}")
         else:
             values[target] = stored[key]
+    for key, parameter in parameters.items():
+        if values and key not in values and getattr(parameter, "zero_if_absent", False) and not omitted(key):
+            values[key] = np.zeros(parameter.shape, numpy_dtype(parameter))
     if missing := [key for key in parameters if key not in values and not omitted(key)]:
         problems.append(f"missing keys: {_listed(missing)}" + ("" if surplus else " (or it is cut short)"))
     if surplus:

@@ -43,7 +43,8 @@ def load_state(trainer: nn.Cell, checkpoint: Checkpoint, *, buffer: bool = True)
             f"The steps in {checkpoint.path} have the fields ({'; '.join(there or ())}), and this trainer's "
             f"have ({'; '.join(here)}). Use the algorithm that it was saved with."
         )
-    checkpoint.load(state_parts(trainer, buffer))
+    # Each evaluation starts afresh, so a run may go on with another environment for them.
+    checkpoint.load(state_parts(trainer, buffer), optional=getattr(trainer, "evaluation_keys", ()))
     trainer.episodes_done = checkpoint.episode
     if hasattr(trainer, "state_loaded"):
         trainer.state_loaded()

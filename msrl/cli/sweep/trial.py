@@ -52,9 +52,13 @@ def run_trial(task: dict[str, Any]) -> dict[str, Any]:
 
 def _train(task: dict[str, Any]) -> list[float]:
     from msrl.agent import catalogue
+    from msrl.algorithms.parts import BEFORE_THEY_EXISTED
 
-    marks = task["marks"]
-    with catalogue.agent_class(task["algorithm"])(task["environment"], resume=True, **task["agent"]) as agent:
+    marks, kind = task["marks"], catalogue.agent_class(task["algorithm"])
+    # A plan has every setting that there was when its sweep began.
+    known = kind._trainer_class().Settings.model_fields
+    cfg = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in known} | task["agent"]["cfg"]
+    with kind(task["environment"], resume=True, **task["agent"] | {"cfg": cfg}) as agent:
         agent.train(marks[-1], _Marks(task["all_marks"], agent.trainer), eval_every=0, progress=False)
     table = read_metrics(agent.path / "metrics.csv")
     rows = list(zip(table["steps"], table["eval_return"], strict=True))

@@ -116,7 +116,6 @@ def test_settings_that_need_gymnasiums_own():
         (lambda size: None, {}, "missing a required argument: 'size'"),
         (lambda: None, {}, "returned None"),
         (gymnasium.Env, {}, "has no observation_space"),
-        (gymnasium.make_vec("CartPole-v1", 2), {}, "set n_envs"),
         (None, {}, "must be an id"),
     ],
 )

@@ -1,0 +1,141 @@
+"""Makes an algorithm's environments, and refuses or warns where it would take them wrongly."""
+
+import contextlib
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+
+from msrl import algorithms
+from msrl.algorithms.parts import AlgorithmSettings
+from msrl.blocks import cluster
+from msrl.blocks.bounds import has_bounds, is_wide
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.errors import EnvWarning
+from msrl.blocks.envs.make import make_envs, make_eval_envs
+from msrl.blocks.envs.options import EnvOptions
+from msrl.blocks.envs.space_record import predates_record, require_same, spaces_of, stored_run
+from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.errors import UsageError
+
+_CLEARLY_AN_IMAGE = 16  # the shorter side
+BOUNDS_ADVICE = "Set action_limit to the size of the largest useful action, or to null if all are useful."
+
+
+def open_environments(
+    algorithm: Any, env: Any, eval_env: Any, s: AlgorithmSettings, seed: int, release: contextlib.ExitStack
+) -> tuple[EnvBatch, EnvBatch]:
+    """The batches for training and for evaluation. `release` gets the calls that close them."""
+    run = stored_run.get()
+    options = EnvOptions.of(s, run.spaces if run else None)
+    how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
+    train = make_envs(
+        env, s.n_envs, cluster.worker_seed(seed), "train", workers=s.env_workers, options=options, **how
+    )
+    release.callback(train.close)
+    spaces, masked = (
+        spaces_of(train.observation_spec, train.action_spec),
+        train.observation_spec.mask_size > 0,
+    )
+    if run and run.spaces:
+        require_same(run.spaces, train.given_spaces(), s, masked)
+    _check_statistics(train)
+    check_actions(algorithm, train.action_spec, s)
+    if s.float_images and train.observation_spec.images == ObservationSpec.of(spaces[0]).images:
+        raise UsageError(f"float_images is set, but {spaces[0]} has no such image, of 8x8 or more.")
+    if run is None:
+        for text in image_cautions(train.observation_spec, s) + _action_cautions(
+            algorithm, train.action_spec, s
+        ):
+            warnings.warn(text, EnvWarning, stacklevel=1)
+
+    is_given = eval_env is not None and not (eval_env is env or (isinstance(env, str) and eval_env == env))
+    if is_given:
+        how["env_kwargs"] = None  # they may well name the training data
+    evaluation = make_eval_envs(
+        eval_env if is_given else env, train, s.eval_episodes, seed, options, is_given=is_given, **how
+    )
+    release.callback(evaluation.close)
+    if is_given:
+        require_same(spaces, evaluation.given_spaces(), s, masked)
+        _check_statistics(evaluation)
+    return train, evaluation
+
+
+def statistics_advice(wrapper: str) -> str:
+    return (
+        f"{wrapper} keeps its statistics in each copy of the environment, so evaluation, a resumed run and "
+        "an exported policy would see other numbers than training did. Remove the wrapper, and set "
+        "normalize_observations: true, which keeps them in the policy."
+    )
+
+
+def _check_statistics(batch: EnvBatch) -> None:
+    if batch.compiled or not (wrapper := batch.runner.running_statistics):
+        return
+    if not predates_record():
+        raise UsageError(statistics_advice(wrapper))
+    warnings.warn(f"{statistics_advice(wrapper)} This run goes on as it began.", EnvWarning, stacklevel=1)
+
+
+def usable_actions(actions: ActionSpec, s: Any) -> ActionSpec:
+    """`actions`, within `action_limit` if that is a number."""
+    limit = s.action_limit
+    if not isinstance(limit, float):
+        return actions
+    if actions.kind != "continuous":
+        raise UsageError(f"action_limit is for continuous actions, and these are {actions.space}.")
+    low, high = np.maximum(actions.low, -limit), np.minimum(actions.high, limit)
+    if ((low >= high) & (actions.low < actions.high)).any():
+        raise UsageError(f"action_limit={limit:g} leaves no room in {actions.space}. It counts from 0.")
+    return dataclasses.replace(actions, low=low, high=high)
+
+
+def serves(algorithm: Any, actions: ActionSpec) -> bool:
+    if actions.kind not in algorithm.action_kinds:
+        return False
+    return not algorithm.needs_bounds or bool(has_bounds(actions.low, actions.high).all())
+
+
+def algorithms_for(actions: ActionSpec) -> list[str]:
+    return [name for name in algorithms.NAMES if serves(algorithms.trainer_class(name), actions)]
+
+
+def check_actions(algorithm: Any, given: ActionSpec, s: Any) -> None:
+    actions = usable_actions(given, s)
+    if not serves(algorithm, actions):
+        unbounded = actions.kind in algorithm.action_kinds
+        raise UsageError(
+            f"{algorithm.__name__.removesuffix('Trainer')} cannot serve this environment's "
+            f"{'unbounded' if unbounded else actions.kind} actions. "
+            f"These can: {', '.join(algorithms_for(actions))}."
+            + " Or set action_limit to the size of the largest useful action."
+            * unbounded
+        )
+
+
+def image_cautions(observations: ObservationSpec, s: Any) -> list[str]:
+    grids = observations.flattened_grids(_CLEARLY_AN_IMAGE) if s.float_images is None else []
+    return [
+        f"msrl flattens {grid} which is shaped like an image but is not uint8 from 0 to 255. "
+        "Set float_images: true to give it a CNN, or false if it is no image."
+        for grid in grids[:1]
+    ]
+
+
+def _action_cautions(algorithm: Any, actions: ActionSpec, s: Any) -> list[str]:
+    if (
+        actions.kind != "continuous"
+        or s.action_limit != "auto"
+        or not is_wide(actions.low, actions.high).any()
+    ):
+        return []
+    name = algorithm.__name__.removesuffix("Trainer")
+    stretches = hasattr(s, "log_std_init") and not algorithm.needs_bounds
+    way = (
+        f"begins with actions of about 1, within {actions.space}"
+        if stretches
+        else f"explores all of {actions.space}"
+    )
+    return [f"{name} {way}. {BOUNDS_ADVICE}"]

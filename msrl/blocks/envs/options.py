@@ -1,0 +1,35 @@
+"""How environments are read and played, beyond what makes them. MindSpore is not imported here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import Space
+
+
+@dataclass(frozen=True)
+class EnvOptions:
+    """Each but `key_order` stands for a setting of the algorithms. The defaults change nothing."""
+
+    exclusive: bool = False
+    action_masks: str = "info"
+    float_images: bool = False
+    raw_returns: bool = False
+    terminal_on_life_loss: bool = False
+    fire_on_reset: bool = False
+    #: An observation and an action space. Dicts with the same keys as these are read in their order.
+    key_order: tuple[Space, Space] | None = None
+
+    @classmethod
+    def of(cls, settings: Any, key_order: tuple[Space, Space] | None = None) -> "EnvOptions":
+        return cls(
+            settings.exclusive,
+            settings.action_masks,
+            bool(settings.float_images),
+            settings.raw_returns,
+            settings.terminal_on_life_loss,
+            settings.fire_on_reset,
+            key_order,
+        )
+
+
+PLAIN = EnvOptions()

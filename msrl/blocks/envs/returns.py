@@ -1,0 +1,61 @@
+"""Wrappers that change rewards or keep statistics, and what is reported. MindSpore is not imported here."""
+
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+
+from msrl.blocks.envs.layers import Tap, Transparent, layers
+
+#: Keys of `info`, for the reports: the reward before any wrapper, and whether the whole episode has ended.
+RAW_REWARD, GAME_OVER = "msrl_raw_reward", "msrl_game_over"
+
+_CHANGE_REWARDS = (
+    gymnasium.RewardWrapper,
+    wrappers.NormalizeReward,
+    gymnasium.vector.VectorRewardWrapper,
+    wrappers.vector.NormalizeReward,
+)
+_COUNT_RETURNS = (wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics)
+
+
+def raw_reward_layer(env: Any) -> Any:
+    """The layer that gives the task's own reward, if some wrapper may change it on the way out. Or None.
+
+    It is the one under all reward wrappers, or under a RecordEpisodeStatistics that other wrappers cover.
+    """
+    chain = [layer for layer in layers(env) if not isinstance(layer, Transparent)]
+    found = [
+        layer
+        for layer in chain
+        if isinstance(layer, _CHANGE_REWARDS) or (isinstance(layer, _COUNT_RETURNS) and layer is not chain[0])
+    ]
+    return found[-1].env if found else None
+
+
+class Reporting(Transparent):
+    """A wrapper whose `info` has RAW_REWARD or GAME_OVER."""
+
+
+class _RawRewards(Reporting):
+    def __init__(self, env: gymnasium.Env, tap: Tap) -> None:
+        super().__init__(env)
+        self._tap = tap
+
+    def step(self, action: Any) -> Any:
+        self._tap.reward = 0.0
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, {**info, RAW_REWARD: self._tap.reward}
+
+
+def with_raw_rewards(env: gymnasium.Env) -> gymnasium.Env:
+    layer = raw_reward_layer(env)
+    return env if layer is None else _RawRewards(env, Tap.on(layer))
+
+
+def running_statistics(env: Any) -> str | None:
+    """The name of a layer that standardises observations by statistics which it is still gathering."""
+    for layer in layers(env):
+        if "obs_rms" in getattr(layer, "__dict__", ()) and getattr(layer, "update_running_mean", True):
+            return type(layer).__name__
+    return None
