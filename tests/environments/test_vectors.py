@@ -83,7 +83,7 @@ def test_a_backlog_drops_nothing_and_stays_short():
 
 @pytest.mark.parametrize("name", ["DQN", "PPO"])
 def test_a_vector_that_resets_a_step_late_stores_only_true_steps(name):
-    vector = Subclass([Counting] * 3)
+    vector = gymnasium.wrappers.vector.TransformReward(Subclass([Counting] * 3), lambda reward: 2 * reward)
     cfg = getattr(kit, name) | {"total_steps": 480}
     with msrl.supported_algo[name](env=vector, cfg=cfg) as agent:
         result = agent.train(eval_every=240, progress=False)
@@ -93,7 +93,7 @@ def test_a_vector_that_resets_a_step_late_stores_only_true_steps(name):
         assert all(1 <= length < 8 for length in agent.batch_evaluate().lengths)
     obs, action, following = stored["obs"][:-3], stored["action"][:-3], stored["obs"][3:]
     goes_on = following[:, 1] > 0
-    assert (stored["reward"] == 1).all() and 0.5 < goes_on.mean() < 0.9
+    assert (stored["reward"] == 2).all() and 0.5 < goes_on.mean() < 0.9
     np.testing.assert_array_equal(following[goes_on], np.c_[obs[:, 0], obs[:, 1] + 1, action][goes_on])
     if name == "DQN":
         np.testing.assert_array_equal(stored["next_obs"][:-3], np.c_[obs[:, 0], obs[:, 1] + 1, action])

@@ -12,7 +12,7 @@ import gymnasium
 from msrl.blocks import extras
 from msrl.blocks.envs import atari, protocol, sources
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.layers import Converter
+from msrl.blocks.envs.layers import Converter, innermost
 from msrl.blocks.envs.masks import with_masks
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.returns import with_raw_rewards
@@ -113,8 +113,9 @@ def prepare(
     if not isinstance(env, gymnasium.Env):
         old = "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env)
         env = _from_old_gym(env, render_mode) if old else _Lookalike(env)
-    env = with_raw_rewards(env) if options.raw_returns else env
-    env = with_masks(env) if options.action_masks == "auto" else env
+    if not isinstance(innermost(env), gymnasium.vector.VectorEnv):  # its FirstMember gives both already
+        env = with_raw_rewards(env) if options.raw_returns else env
+        env = with_masks(env) if options.action_masks == "auto" else env
     env = atari.with_rules(env, options, training)
     already = protocol.stacked_frames(env)
     if frame_stack in (1, already):

@@ -5,7 +5,8 @@ from typing import Any
 import gymnasium
 from gymnasium import wrappers
 
-from msrl.blocks.envs.layers import Tap, Transparent, layers
+from msrl.blocks.envs.attributes import members_have
+from msrl.blocks.envs.layers import Tap, Transparent, innermost, layers
 
 #: Keys of `info`, for the reports: the reward before any wrapper, and whether the whole episode has ended.
 RAW_REWARD, GAME_OVER = "msrl_raw_reward", "msrl_game_over"
@@ -58,4 +59,5 @@ def running_statistics(env: Any) -> str | None:
     for layer in layers(env):
         if "obs_rms" in getattr(layer, "__dict__", ()) and getattr(layer, "update_running_mean", True):
             return type(layer).__name__
-    return None
+    in_members = members_have(env, "update_running_mean") and members_have(env, "obs_rms")
+    return "NormalizeObservation" if in_members and any(innermost(env).call("update_running_mean")) else None

@@ -197,9 +197,6 @@ class VectorRunner(Runner):
         self.max_episode_steps = getattr(env.spec, "max_episode_steps", None)
         self.reports = reader.reward_tap is not None
         self.running_statistics = returns.running_statistics(env)
-        if members_have(env, "obs_rms") and members_have(env, "update_running_mean"):
-            gathering = any(innermost(env).call("update_running_mean"))
-            self.running_statistics = "NormalizeObservation" if gathering else self.running_statistics
         # Gymnasium's own two can reset a part of their environments, but a wrapper may lose count then.
         self.resets_late = reader.mode == AutoresetMode.NEXT_STEP and type(env) not in _OF_LONE_ENVS
         self.resetting = np.zeros(env.num_envs, np.bool_)
