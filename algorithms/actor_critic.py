@@ -26,11 +26,12 @@ class ActorCriticSettings(AlgorithmSettings):
     ent_coef: Real = Field(0.0, ge=0, description="Weight of the entropy bonus")
     vf_coef: Real = Field(0.5, ge=0, description="Weight of the value loss")
     normalize_advantage: bool = Field(True, description="Standardise the advantages of each batch")
+    share_features_extractor: bool = Field(False, description="The actor and the critic share their CNN")
     log_std_init: Real = Field(0.0, description="First log spread of continuous actions, whose bounds are ±1")
 
 
 class ActorCriticPolicy(Policy):
-    """Two separate networks behind one observation normaliser, which is saved with them."""
+    """Two networks behind one observation normaliser, which is saved with them. They may share a CNN."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
@@ -40,7 +41,9 @@ class ActorCriticPolicy(Policy):
         self.stretch = Stretch(low, high) if stretched else None
         self.distribution = distribution_for(setup.actions, setup.settings.log_std_init)
         self.actor = setup.network("policy", self.distribution.size, gain=0.01, normalize=False)
-        self.critic = setup.network("critic", 1, normalize=False)
+        shared = self.actor.images if getattr(setup.settings, "share_features_extractor", False) else None
+        self.critic = setup.network("critic", 1, normalize=False, images=shared)
+        self.shares_images = shared is not None
         self.output_names = ("action", "value") if self.continuous else ("action", "value", "probabilities")
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -67,6 +70,14 @@ class ActorCriticPolicy(Policy):
         """The value [B] of each observation."""
         return self.critic(self._normalized(obs)).reshape(-1)
 
+    def head_and_value(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Both, with one pass through a shared CNN."""
+        if not self.shares_images:
+            return self.head(obs), self.value(obs)
+        features = self.actor.features(self._normalized(obs))
+        head = apply_mask(self.actor.layers(features), obs, self.mask_size)
+        return head, self.critic.layers(features).reshape(-1)
+
     def greedy(self, obs: Tensor) -> Tensor:
         return self.distribution.mode(self.head(obs))
 
@@ -75,12 +86,12 @@ class ActorCriticPolicy(Policy):
         return linear if self.stretch is None else clip(self.stretch(action, linear), self.low, self.high)
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
-        head = self.head(obs)
+        head, value = self.head_and_value(obs)
         action = self.distribution.sample(head, random)
         return {
             "action": action,
             "log_prob": self.distribution.log_prob(head, action),
-            "value": self.value(obs),
+            "value": value,
         }
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
@@ -105,6 +116,7 @@ class ActorCriticLearner(Learner):
         super().__init__()
         s = setup.settings
         self.policy = policy
+        self.shares_images = getattr(policy, "shares_images", False)
         self.normalize_advantage = s.normalize_advantage
         set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef)
         self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm, epsilon=1e-5)
@@ -117,9 +129,13 @@ class ActorCriticLearner(Learner):
         return policy_gradient_loss(log_prob, advantage)
 
     def loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> Tensor:
-        head, distribution = self.policy.head(batch["obs"]), self.policy.distribution
+        if self.shares_images:
+            head, value = self.policy.head_and_value(batch["obs"])
+        else:  # a user's policy need not have that method
+            head, value = self.policy.head(batch["obs"]), self.policy.value(batch["obs"])
+        distribution = self.policy.distribution
         losses = self.policy_loss(distribution.log_prob(head, batch["action"]), advantage, batch, scheduled)
-        losses = losses + self.vf_coef * squared_error(self.policy.value(batch["obs"]), batch["return"])
+        losses = losses + self.vf_coef * squared_error(value, batch["return"])
         losses = losses - self.ent_coef * distribution.entropy(head)
         return ops.mean(losses * batch["weight"])
 

@@ -19,7 +19,6 @@ from msrl.blocks.envs.space_record import predates_record, require_same, spaces_
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
 
-_CLEARLY_AN_IMAGE = 16  # the shorter side
 BOUNDS_ADVICE = "Set action_limit to the size of the largest useful action, or to null if all are useful."
 
 
@@ -116,7 +115,7 @@ def check_actions(algorithm: Any, given: ActionSpec, s: Any) -> None:
 
 
 def image_cautions(observations: ObservationSpec, s: Any) -> list[str]:
-    grids = observations.flattened_grids(_CLEARLY_AN_IMAGE) if s.float_images is None else []
+    grids = observations.flattened_images() if s.float_images is None else []
     return [
         f"msrl flattens {grid} which is shaped like an image but is not uint8 from 0 to 255. "
         "Set float_images: true to give it a CNN, or false if it is no image."

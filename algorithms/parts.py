@@ -32,6 +32,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "float_images": False,
     "raw_returns": False,
     "normalize_observations": False,
+    "share_features_extractor": False,
 }
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
@@ -140,7 +141,14 @@ class Setup:
         )
 
     def network(
-        self, role: str, outputs: int, *, action_size: int = 0, gain: float = 1.0, normalize: bool = True
+        self,
+        role: str,
+        outputs: int,
+        *,
+        action_size: int = 0,
+        gain: float = 1.0,
+        normalize: bool = True,
+        images: Any = None,
     ) -> nn.Cell:
         """A network for `role`: the user's model for it, or else built-in layers.
 
@@ -148,10 +156,12 @@ class Setup:
         """
         self._roles.add(role)
         model = self._models.get(role)
+        if images is not None and model is not None:
+            raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
         if model is None:
             self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
         normalizer = self.normalizer() if normalize and hasattr(self.settings, "learning_starts") else None
-        more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer}
+        more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "images": images}
         return Network(self.observations, outputs, self._architecture, model, **more)
 
     def _require_room(self, widths: tuple[int, ...]) -> None:

@@ -28,6 +28,7 @@ from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.errors import MsrlError, first_line
 
 _LARGE = 50.0  # an input or a reward beyond this slows learning
+_DIM = 16  # an image whose brightest pixel is below this holds codes, or next to nothing
 _MASKS = {"info": 'info["action_mask"]', "method": "action_masks()", "observation": "the observation"}
 # What Gymnasium's checker remarks on, and is fine here or has a trial of its own.
 _COVERED = re.compile(
@@ -206,6 +207,11 @@ class _Examination:
         if found.largest_observation > _LARGE and not (s.normalize_observations or s.scale_observations):
             text = f"Observations reach {found.largest_observation:,.4g}. Set normalize_observations: true."
             yield Finding("scale", "warning", text)
+        if 0 < (pixel := found.brightest_pixel) < _DIM:
+            text = f"Pixels reach only {pixel:g}, and the CNN divides them by 255. If they are codes, "
+            yield Finding(
+                "scale", "warning", text + "give the space their true bounds, and set float_images: true."
+            )
         low, high = found.rewards
         if low == high:
             yield Finding("rewards", "ok", f"always {low:g} in {found.steps:,} random steps")

@@ -72,7 +72,8 @@ class Play:
 
     steps: int = 0  # of each environment
     lengths: list[int] = field(default_factory=list)
-    largest_observation: float = 0.0
+    largest_observation: float = 0.0  # outside images
+    brightest_pixel: float = 0.0
     rewards: tuple[float, float] = (np.inf, -np.inf)
 
 
@@ -85,7 +86,9 @@ def play(runner: Runner, most_steps: int) -> Play:
         found.steps, length = found.steps + 1, length + 1
         found.lengths += length[terminated | truncated].tolist()
         length[terminated | truncated] = 0
-        numbers = next_obs.reshape(len(next_obs), -1)[:, images:]
+        flat = next_obs.reshape(len(next_obs), -1)
+        numbers = flat[:, images:]
+        found.brightest_pixel = max(found.brightest_pixel, float(flat[:, : spec.pixels].max(initial=0)))
         found.largest_observation = max(found.largest_observation, float(np.abs(numbers).max(initial=0)))
         found.rewards = min(found.rewards[0], float(reward.min())), max(found.rewards[1], float(reward.max()))
         if found.steps >= most_steps or time.monotonic() > deadline:

@@ -170,7 +170,7 @@ class Network(nn.Cell):
     """Observations [B, ...], and actions [B, action_size] if it takes them, to outputs [B, outputs].
 
     A user's `model` replaces the built-in layers, and gets a linear head unless it has the right width
-    and weights of its own.
+    and weights of its own. `images` are the CNNs of another network, to share.
     """
 
     def __init__(
@@ -183,12 +183,14 @@ class Network(nn.Cell):
         action_size: int = 0,
         gain: float = 1.0,
         normalizer: nn.Cell | None = None,
+        images: ImageFeatures | None = None,
     ) -> None:
         super().__init__()
         self.normalizer = normalizer
         self.inputs = Inputs(spec, architecture.scale_observations)
         self.model = model
-        self.images = ImageFeatures(spec, architecture) if spec.images and model is None else None
+        needs_own = spec.images and model is None and images is None
+        self.images = ImageFeatures(spec, architecture) if needs_own else images
         if model is None:
             width = self.inputs.shape[0] if self.images is None else self.images.width
             self.layers = architecture.mlp(width + action_size, outputs, gain)
@@ -205,6 +207,10 @@ class Network(nn.Cell):
             "layers": self.layers,
             "normalizer": self.normalizer,
         }
+
+    def features(self, obs: Tensor) -> Tensor:
+        """What `layers` take, in a network that has CNNs and no normaliser."""
+        return self.images(self.inputs(obs))  # type: ignore[misc]
 
     def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
         x = self.inputs(obs if self.normalizer is None else self.normalizer(obs))

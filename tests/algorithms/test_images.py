@@ -62,3 +62,16 @@ def test_ppo_learns_from_a_dict_with_an_image(make_rig):
     settings = {"n_envs": 4, "n_steps": 32, "n_epochs": 3, "batch_size": 32, "learning_rate": 0.002}
     rig = make_rig("PPO", SpotAndSign, settings | {"net_arch": [32], "eval_episodes": 100})
     assert min(scores(rig, 3000)) >= 0.9  # the screen alone, or the sign alone, gives 0.5
+
+
+def test_an_actor_and_a_critic_that_share_a_cnn_learn(make_rig):
+    settings = {"n_envs": 4, "n_steps": 32, "n_epochs": 3, "batch_size": 32, "learning_rate": 0.002}
+    settings |= {"net_arch": [32], "eval_episodes": 100, "share_features_extractor": True}
+    rig = make_rig("PPO", SpotAndSign, settings)
+    assert min(scores(rig, 3000)) >= 0.9
+    policy, obs = rig.trainer.policy, rig.trainer.msrl.env.obs
+    assert sum(weight.ndim == 4 for weight in policy.trainable_params()) == 2, "one CNN of two layers"
+    for found, expected in zip(
+        policy.head_and_value(obs), (policy.head(obs), policy.value(obs)), strict=True
+    ):
+        np.testing.assert_array_equal(found.asnumpy(), expected.asnumpy())

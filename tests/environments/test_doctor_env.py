@@ -40,6 +40,11 @@ class Broken(kit.Steps):
     level = np.nan
 
 
+class Codes(kit.with_spaces(Box(0, 255, (7, 7, 3), np.uint8), Box(-1, 1))):
+    def step(self, action):
+        return np.full((7, 7, 3), 9, np.uint8), 0.0, True, False, {}
+
+
 class Picky(kit.Steps):
     def reset(self, *, seed=None):
         return super().reset(seed=seed)
@@ -57,6 +62,13 @@ ONE = kit.Steps()
         (Outside, "bounds", "warning", "was 3, outside 0 to 2"),
         (Endless, "episodes", "warning", "TimeLimit"),
         (Broken, "playing", "problem", "The reward is NaN"),
+        (Codes, "scale", "warning", "Pixels reach only 9"),
+        (
+            kit.with_spaces(Box(0, 1, (10, 10, 4), bool), Box(-1, 1)),
+            "observations",
+            "warning",
+            "float_images",
+        ),
         (Picky, "checker", "warning", "options"),
         (
             lambda: gymnasium.wrappers.NormalizeObservation(kit.Steps()),

@@ -30,6 +30,8 @@ def _leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Le
         raise UsageError(
             f"The space of {_name(role, keys)} is {space!r}, which is not supported. Use gymnasium.spaces' "
             "Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+            + " gymnasium.wrappers.FilterObservation leaves a part out."
+            * (role == "observation" and bool(keys))
         )
 
 
@@ -216,9 +218,12 @@ class ObservationSpec:
             return self.images[0]
         return (self.shape[0] - self.mask_size,)
 
-    def flattened_grids(self, side: int) -> list[str]:
-        """The parts that are read as vectors, though they are shaped like images of `side` or more."""
-        return [f"{p.name}, {p.leaf}," for p in self._parts if p.axes is None and p.side >= side]
+    def flattened_images(self) -> list[str]:
+        """The parts that are read as vectors, though they look like images. Two short axes may be a table."""
+        flat = [part for part in self._parts if part.axes is None]
+        return [
+            f"{p.name}, {p.leaf}," for p in flat if p.side >= _LEAST_SIDE * (2 if len(p.shape) == 2 else 1)
+        ]
 
     @property
     def image_axes(self) -> tuple[int, ...] | None:

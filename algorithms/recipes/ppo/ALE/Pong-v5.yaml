@@ -1,11 +1,12 @@
 total_steps: 10_000_000
 net_arch: [512]
 activation: relu
-learning_rate: 4e-4
+share_features_extractor: true
+learning_rate: 2.5e-4
 learning_rate_final: 0
-n_epochs: 3
+n_epochs: 4
 batch_size: 256
-gae_lambda: 0.9
+clip_range: 0.1
 ent_coef: 0.01
 clip_reward: true
 terminal_on_life_loss: true
