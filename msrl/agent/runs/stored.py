@@ -35,10 +35,8 @@ def predated_settings(run: RunFolder, trainer_class: Any) -> dict[str, Any]:
     """The settings that did not exist when the run began, with the values that it behaves by."""
     from msrl.algorithms.parts import BEFORE_THEY_EXISTED
 
-    if "spaces" in run.info["extras"]:
-        return {}
-    fields = trainer_class.Settings.model_fields
-    newer = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in fields}
+    fields, known = trainer_class.Settings.model_fields, run.info.get("settings", {})
+    newer = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in fields and key not in known}
     if "n_steps" in fields:  # on-policy algorithms always had this one
         newer.pop("normalize_observations", None)
     return newer
