@@ -49,7 +49,7 @@ class ActorCriticPolicy(Policy):
     def checkpoint_keys(self) -> CheckpointKeys:
         return {
             "normalizer": self.normalizer,
-            "stretch": self.stretch,
+            "action_limit_auto": self.stretch,
             "distribution": self.distribution,
             "actor": self.actor,
             "critic": self.critic,

@@ -27,7 +27,7 @@ from msrl.agent.runs.stored import (
 from msrl.agent.runs.stored_environment import (
     environment_record,
     stored_spaces,
-    warn_of_other_order,
+    warn_of_other_meaning,
     with_stored_eval_env,
 )
 from msrl.agent.settings_warnings import settings_warnings
@@ -274,7 +274,7 @@ class Agent(Player):
         if file.is_dir():
             run, found = find_checkpoint(file)
             file = found.network_file()
-            warn_of_other_order(run, self.trainer)
+            warn_of_other_meaning(run, self.trainer)
         report = load_model(self.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
         self._manager.weights_loaded()
         return report

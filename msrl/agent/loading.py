@@ -87,6 +87,10 @@ def load_policy(
     environment = environment.evaluated_in(eval_env)
     if env is None and eval_env is None and "env_kwargs" not in (cfg or {}):
         environment = with_stored_eval_env(run, environment)
+    elif env is None and eval_env is None and (title := run.info["extras"].get("eval_env_title")):
+        warnings.warn(
+            f"env_kwargs are the training environment's, so it plays there, not in {title}.", stacklevel=2
+        )
     # Leaving keys out is a way to move a policy to other spaces on purpose.
     with building_for(StoredRun(None) if omit_keys else stored_spaces(run)):
         trainer = agent_class._build(environment, layers, run.info["seed"], model, engine, device, device_id)

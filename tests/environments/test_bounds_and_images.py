@@ -54,6 +54,13 @@ def test_a_file_from_linear_actions_acts_as_it_did(tmp_path):
     assert stretched.to_env(outputs).asnumpy().ravel() == pytest.approx([1, 50, -100])
 
 
+def test_a_warm_start_says_when_actions_would_change_in_size():
+    with msrl.PPOAgent(env=Aim, cfg=kit.PPO | {"action_limit": 2}) as agent:
+        agent.train(32, **kit.QUIET)
+    with pytest.warns(EnvWarning, match=r"action_limit=2\.0, and here it is None"):
+        msrl.PPOAgent(env=Aim, cfg=kit.PPO | {"action_limit": None}).load_weights(agent.path)
+
+
 def test_an_algorithm_that_needs_real_bounds_says_what_to_set():
     endless = kit.with_spaces(Aim.observation_space, Box(-np.inf, np.inf, (1,)))
     with pytest.raises(UsageError, match=r"unbounded actions.*set action_limit"):

@@ -3,9 +3,9 @@
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector import AsyncVectorEnv
-from gymnasium.wrappers import FlattenObservation, TimeLimit
+from gymnasium.wrappers import FlattenObservation, TimeLimit, TransformAction
 
 import msrl
 from msrl.algorithms import PPOTrainer
@@ -121,11 +121,31 @@ def test_a_mask_changes_no_network(screen):
     assert layout("auto") == layout("info")
 
 
-def test_a_mask_that_does_not_fit_is_named():
-    class Halved(gymnasium.ActionWrapper):
-        action_space = Discrete(2)
+@pytest.mark.parametrize("env", [ByMethod, InObservation])
+def test_a_mask_follows_a_wrapper_that_changes_the_actions(env):
+    doubled = TransformAction(env(), lambda action: 3 - (action - 1) % 4, Discrete(8, start=1))
+    with make_gymnasium(doubled, options=AUTO) as played:
+        for seed in range(4):
+            allowed = np.flatnonzero(played.reset(seed=seed)[1]["action_mask"])
+            assert len(allowed) == 2 and played.step(allowed[seed % 2] + 1)[1] == 1
+    paired = TransformAction(env(), lambda pair: 2 * pair[0] + pair[1], MultiDiscrete([2, 2]))
+    with pytest.warns(EnvWarning, match="TransformAction changes the actions"):
+        assert not make_envs(paired, 1, 0, options=AUTO).observation_spec.mask_size
 
-    with pytest.raises(EnvError, match=r"must hold 2 zeros and ones.*action_masks\(\) of its own"):
-        make_envs(lambda: Halved(ByMethod()), 1, 0, options=AUTO)
-    with pytest.warns(EnvWarning, match="has 4 entries for 2 choices"):
-        make_gymnasium(lambda: Halved(InObservation()), options=AUTO)
+
+def test_a_nested_mask_is_read_as_the_space_is():
+    def flags(space, mask):
+        env = InInfo()
+        env.action_space, env._info = space, lambda: {"action_mask": mask}
+        return make_envs(env, 1, 0).obs.asnumpy()[0, 1:].tolist()
+
+    keyed = Dict([("fire", Discrete(2)), ("move", Discrete(3))])
+    assert flags(keyed, {"move": [1, 0, 0], "fire": [0, 1]}) == [0, 1, 1, 0, 0]
+    with pytest.raises(EnvError, match=r"pieces of \[2, 3\] flags, for \[3, 2\]"):
+        flags(MultiDiscrete([3, 2]), ([1, 0], [1, 0, 0]))
+
+
+@pytest.mark.parametrize("other", [lambda self, player: [1, 0, 0, 0], {"first": [1, 0, 0, 0]}])
+def test_something_else_of_that_name_is_no_mask(other):
+    env = type("Other", (Shelves,), {"action_masks": other})
+    assert not make_envs(env, 1, 0, options=AUTO).observation_spec.mask_size

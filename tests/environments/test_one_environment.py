@@ -118,6 +118,7 @@ def test_a_test_set_plays_each_day_once():
     assert agent.deploy(seed=[0, 1]).returns == [12, 13] and not days.closed
     with pytest.warns(EnvWarning, match=r"cannot name \(Days\). Give it again as eval_env="):
         assert msrl.load_policy(agent.path).deploy().eval_value == 5
+    assert msrl.load_policy(agent.path, eval_env=Days).batch_evaluate(4, 4).returns == [1, 2, 3, 4]
     assert msrl.load_policy(agent.path, eval_env=days).deploy().eval_value == 14
     with pytest.raises(UsageError, match="the observation has another shape"):
         msrl.PPOAgent(env=kit.Steps, eval_env=kit.with_spaces(Box(0, 1, (2,)), kit.Steps.action_space))

@@ -61,10 +61,11 @@ def test_neither_evaluation_nor_the_users_own_draws_change_a_run():
     def run(own_seed, eval_every):
         np.random.seed(own_seed)
         random.seed(own_seed)
+        np.random.randn()  # the first of a pair
         with msrl.PPOAgent(env=Dice, seed=1, cfg=kit.PPO) as agent:
             agent.train(128, eval_every=eval_every, progress=False)
         scores = agent.batch_evaluate().returns
-        assert np.random.rand() == np.random.RandomState(own_seed).rand()
+        assert np.random.randn(2).tolist() == np.random.RandomState(own_seed).randn(3)[1:].tolist()
         assert random.random() == random.Random(own_seed).random()
         return list(read_metrics(agent.path / "metrics.csv")["return"]), scores
 

@@ -63,6 +63,19 @@ def test_any_vector_is_evaluated_by_its_first_environment(mode):
                 np.testing.assert_equal(env.step(6)[:4], lone.step(6)[:4])
 
 
+def test_evaluation_has_what_was_set_on_a_vector_and_takes_any_seed():
+    class Signed(Subclass):
+        def reset(self, *, seed=None, options=None):
+            assert seed + self.num_envs < 2**31
+            return super().reset(seed=seed)
+
+    for kind in (SyncVectorEnv, Signed):
+        vector = kind([kit.Steps] * 2)
+        vector.set_attr("level", 9)
+        with msrl.PPOAgent(env=vector, cfg=kit.PPO) as agent:
+            assert agent.batch_evaluate().eval_value == 45
+
+
 def test_a_backlog_drops_nothing_and_stays_short():
     lengths, times, names = np.array([1, 3, 50]), np.zeros(3), np.arange(3.0)
     backlog, obs = Backlog(np.stack([names, times], 1)), np.stack([names, times], 1)

@@ -1,5 +1,6 @@
 """Wrappers that keep statistics or change rewards, specs that were changed, and Atari's rules."""
 
+import copy
 import dataclasses
 
 import gymnasium
@@ -90,6 +91,17 @@ def test_the_raw_reward_comes_beside_the_changed_one(env, workers):
     _, reward, *_, raw_reward, _ = envs.runner.step(np.int32([0]))
     assert raw_reward == 1 != reward
     envs.close()
+
+
+def test_an_environment_may_step_a_copy_of_itself():
+    class LooksAhead(kit.Steps):
+        def step(self, action):
+            kit.Steps.step(copy.copy(self), action)
+            return super().step(action)
+
+    env = wrappers.ClipReward(LooksAhead(), 0, 0.5)
+    assert msrl.DQNAgent(env=env).deploy().returns == [5]
+    assert not {"step", "reset"} & vars(env.env).keys()
 
 
 def test_returns_can_be_those_of_the_wrappers():

@@ -86,10 +86,12 @@ class Evaluator:
             )
         seeds = episode_seeds(self.seed, self.name, self.episodes)
         make = player.make_eval_env if self.env is None else partial(player.make_env, self.env)
+        # A test set may move on at each reset, and several would all begin with its first episode.
+        n_envs = 1 if self.env is None and player._environment.for_evaluation else self.n_envs
         with ExitStack() as stack:
             with seeded_globals(seeds[0]):
                 envs = [stack.enter_context(make())]
-                while len(envs) < self.n_envs and _may_have_company(envs[0]):
+                while len(envs) < n_envs and _may_have_company(envs[0]):
                     env = stack.enter_context(another(make))
                     if innermost(env) is innermost(envs[0]):  # there is only that one
                         break

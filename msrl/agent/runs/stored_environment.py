@@ -5,6 +5,7 @@ from typing import Any
 
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.stored import same_source
+from msrl.blocks.bounds import is_wide
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.space_record import StoredRun, from_json, in_order_of, to_json
 from msrl.blocks.storage.disk import DamagedError
@@ -48,12 +49,23 @@ def with_stored_eval_env(run: RunFolder, environment: Environment) -> Environmen
     return environment
 
 
-def warn_of_other_order(run: RunFolder, trainer: Any) -> None:
-    """For a warm start, whose weights would meet the parts of a Dict in other places."""
+def warn_of_other_meaning(run: RunFolder, trainer: Any) -> None:
+    """For a warm start, whose weights would meet the parts of a Dict in other places, or other units."""
     own = trainer.msrl.env.observation_spec.space, trainer.msrl.env.action_spec.space
-    for old, new in zip(stored_spaces(run).spaces or own, own, strict=True):
-        if to_json(in_order_of(new, old)) != to_json(new):
-            _warn(f"{run.path} was trained with {old}, and here the keys come in another order: {new}.")
+    for there, here in zip(stored_spaces(run).spaces or own, own, strict=True):
+        if to_json(in_order_of(here, there)) != to_json(here):
+            _warn(f"{run.path} was trained with {there}, and here the keys come in another order: {here}.")
+    actions, old, new = (
+        trainer.msrl.env.action_spec,
+        run.settings().get("action_limit"),
+        trainer.settings.action_limit,
+    )
+    if (
+        actions.kind == "continuous"
+        and old != new
+        and (is_wide(actions.low, actions.high).any() or {old, new} != {None, "auto"})
+    ):
+        _warn(f"{run.path} was trained with action_limit={old}, and here it is {new}. Actions may differ.")
 
 
 def _warn(text: str) -> None:

@@ -35,7 +35,9 @@ def apply(env: Any, operation: str, name: str, arguments: Any, keywords: Any) ->
 
     There is one result, unless `env` is a vector of lone environments that have the attribute.
     """
-    if members_have(env, name):  # asking a subprocess for what it lacks would end it
+    outer = owner_of(env, name)
+    in_wrapper = outer is not None and not isinstance(outer, SyncVectorEnv | AsyncVectorEnv)
+    if not in_wrapper and members_have(env, name):  # asking a subprocess for what it lacks would end it
         method = (name,) if operation == "call" else (f"{operation}_wrapper_attr", name)
         return list(innermost(env).call(*method, *arguments, **keywords))
     owner = _owner(env, name)

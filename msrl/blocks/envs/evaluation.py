@@ -71,10 +71,7 @@ class EvaluationRunner(Runner):
         return super()._reset_ended() if self._left else self.results
 
     def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
-        results = super().apply(operation, name, arguments, keywords)
-        if operation == "set":
-            self.single.remember(name, *arguments)
-        return results[:1]  # of a vector, only the first is seen
+        return super().apply(operation, name, arguments, keywords)[:1]  # of a vector, only the first is seen
 
 
 class EvaluationBatch(HostBatch):

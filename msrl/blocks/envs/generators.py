@@ -22,13 +22,17 @@ class GlobalGenerators:
     def __init__(self) -> None:
         self._numpy: Any = np.random.MT19937(0)
         self._python = random.Random(0).getstate()
+        self._spare: Any = None
         self._depth = 0
 
     def _swap(self) -> None:
         numpy, python = np.random.get_bit_generator(), random.getstate()
-        np.random.set_bit_generator(self._numpy)
+        state: Any = np.random.get_state(legacy=False)
+        np.random.set_bit_generator(self._numpy)  # which drops the second of a pair of normal numbers
+        if self._spare:
+            np.random.set_state(self._spare)
         random.setstate(self._python)
-        self._numpy, self._python = numpy, python
+        self._numpy, self._python, self._spare = numpy, python, state if state["has_gauss"] else None
 
     def __enter__(self) -> None:
         self._depth += 1

@@ -156,7 +156,10 @@ class HostBatch(EnvBatch):
         if operation == "call" and name in ("reset", "step"):
             self.runner.use.disturbed = True
         with self.playing():
-            return self.runner.apply(operation, name, arguments, keywords)
+            results = self.runner.apply(operation, name, arguments, keywords)
+        if operation == "set" and self.single is not None:
+            self.single.remember(name, *arguments)
+        return results
 
     def close(self) -> None:
         try:

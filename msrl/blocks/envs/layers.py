@@ -1,7 +1,9 @@
 """The layers of a wrapped environment, and ways to look between them. MindSpore is not imported here."""
 
+import copy
 import inspect
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import gymnasium
@@ -44,33 +46,58 @@ def owner_of(env: Any, name: str) -> Any:
     An old wrapper passes on reads of any name but keeps writes to itself, so `hasattr` would mislead.
     """
     *outer, last = [layer for layer in layers(env) if not isinstance(layer, Transparent | Converter)]
-    owners = (layer for layer in outer if inspect.getattr_static(layer, name, _MISSING) is not _MISSING)
+    owners = (
+        layer for layer in [*outer, last] if inspect.getattr_static(layer, name, _MISSING) is not _MISSING
+    )
     return next(owners, last if hasattr(last, name) else None)
 
 
 class Tap:
-    """Notes the last observation that one layer gave, and sums its rewards.
+    """Notes the last observation that one `layer` of `env` gave, and sums its rewards, within `through`."""
 
-    It stands in for the layer's two methods. A wrapper in between would change what the user's `env.env` is.
-    """
-
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, env: Any, layer: Any) -> None:
         self.observation: Any = None
         self.reward: Any = 0.0
-        self._step, self._reset = layer.step, layer.reset
-        layer.step, layer.reset = self.step, self.reset
+        self._above = next((above for above, below in pairwise(layers(env)) if below is layer), None)
 
-    @classmethod
-    def on(cls, layer: Any) -> "Tap":
-        present = getattr(layer.step, "__self__", None)
-        return present if isinstance(present, cls) else cls(layer)
+    def through(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Call `env.step` or `env.reset`. The user's chain of wrappers is changed only while that runs."""
+        if self._above is None:
+            return self.note(method(*arguments, **keywords))
+        layer = self._above.env
+        self._above.env = _Listener(layer, self)
+        try:
+            return method(*arguments, **keywords)
+        finally:
+            self._above.env = layer
 
-    def reset(self, *arguments: Any, **keywords: Any) -> Any:
-        result = self._reset(*arguments, **keywords)
-        self.observation = result[0] if isinstance(result, tuple) else result
+    def note(self, result: Any) -> Any:
+        if isinstance(result, tuple):
+            self.observation = result[0]
+            self.reward = self.reward + (result[1] if len(result) > 2 else 0.0)
         return result
+
+
+class _Listener:
+    """Stands for a layer in all things, and tells a Tap what it returns."""
+
+    def __init__(self, layer: Any, tap: Tap) -> None:
+        vars(self).update(_layer=layer, _tap=tap)
 
     def step(self, action: Any) -> Any:
-        result = self._step(action)
-        self.observation, self.reward = result[0], self.reward + result[1]
-        return result
+        return self._tap.note(self._layer.step(action))
+
+    def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._tap.note(self._layer.reset(*arguments, **keywords))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._layer, name, value)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._layer)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._layer, memo)

@@ -1,5 +1,6 @@
 """Gymnasium's API as it is read here: what an environment says about itself, and how it can get it wrong."""
 
+import dataclasses
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -96,9 +97,10 @@ def specs(spaces: Spaces, masks: str, frames: int, options: EnvOptions) -> tuple
     action_spec = ActionSpec.of(actions)
     mask_size = sum(action_spec.choices) if masks else 0
     source = masks if mask_size else "info"
-    return ObservationSpec.of(
+    spec = ObservationSpec.of(
         observations, mask_size, frames, float_images=options.float_images, mask_source=source
-    ), action_spec
+    )
+    return dataclasses.replace(spec, masked_actions=actions), action_spec
 
 
 def describe(env: gymnasium.Env, options: EnvOptions = PLAIN) -> tuple[ObservationSpec, ActionSpec]:

@@ -45,13 +45,13 @@ class _RawRewards(Reporting):
 
     def step(self, action: Any) -> Any:
         self._tap.reward = 0.0
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = self._tap.through(self.env.step, action)
         return observation, reward, terminated, truncated, {**info, RAW_REWARD: self._tap.reward}
 
 
 def with_raw_rewards(env: gymnasium.Env) -> gymnasium.Env:
     layer = raw_reward_layer(env)
-    return env if layer is None else _RawRewards(env, Tap.on(layer))
+    return env if layer is None else _RawRewards(env, Tap(env, layer))
 
 
 def running_statistics(env: Any) -> str | None:

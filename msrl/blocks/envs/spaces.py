@@ -133,23 +133,34 @@ class _Part:
             out[:] = (value.transpose(self.axes) if self.axes else value).ravel()
 
 
-def _flat_mask(mask: Any, size: int) -> list[Any]:
+def _flat_mask(mask: Any, size: int, actions: Space | None) -> list[Any]:
     """An action mask as `size` flags. It may come in pieces, one for each element of the action."""
-    flags = _numbers(mask)
+    flags = _numbers(mask, actions)
     if len(flags) != size or not {0, 1}.issuperset(flags):
-        raise EnvError(
-            f"The action mask must hold {size} zeros and ones, one a choice; got {mask!r:.120}. If a wrapper "
-            "changes the actions, give it an action_masks() of its own."
-        )
+        raise EnvError(f"The action mask must hold {size} zeros and ones, one a choice; got {mask!r:.120}.")
     return flags
 
 
-def _numbers(nested: Any) -> list[Any]:
+def _numbers(nested: Any, space: Any) -> list[Any]:
+    """The flags in the order of `space`, which is None where it is not known."""
+    if isinstance(nested, Mapping) and isinstance(space, Dict):
+        if set(nested) != set(space.spaces):
+            raise EnvError(
+                f"The action mask has the keys {list(nested)}, and the action {list(space.spaces)}."
+            )
+        return [number for key, child in space.spaces.items() for number in _numbers(nested[key], child)]
     if isinstance(nested, Mapping):
         nested = list(nested.values())
-    if isinstance(nested, tuple | list):
-        return [number for piece in nested for number in _numbers(piece)]
-    return np.ravel(nested).tolist()
+    if not isinstance(nested, tuple | list):
+        return np.ravel(nested).tolist()
+    children = (
+        space.spaces if isinstance(space, Tuple) and len(space) == len(nested) else [None] * len(nested)
+    )
+    pieces = [_numbers(piece, child) for piece, child in zip(nested, children, strict=True)]
+    sizes = list(map(len, pieces))
+    if isinstance(space, MultiDiscrete) and len(sizes) == space.nvec.size and sizes != _choices(space):
+        raise EnvError(f"The action mask has pieces of {sizes} flags, for {_choices(space)} choices.")
+    return [number for piece in pieces for number in piece]
 
 
 @dataclass(frozen=True)
@@ -169,6 +180,7 @@ class ObservationSpec:
     frame_stack: int
     _parts: tuple[_Part, ...] = field(repr=False, compare=False)
     mask_source: str = "info"  # or "method", or "observation"
+    masked_actions: Space | None = field(default=None, repr=False, compare=False)  # to read a nested mask by
 
     @classmethod
     def of(
@@ -238,7 +250,9 @@ class ObservationSpec:
             part.write(observation, out[start : start + part.size])
             start += part.size
         if self.mask_size:
-            out[start:] = 1 if action_mask is None else _flat_mask(action_mask, self.mask_size)
+            out[start:] = (
+                1 if action_mask is None else _flat_mask(action_mask, self.mask_size, self.masked_actions)
+            )
         return out.reshape(self.shape)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,16 +17,17 @@ from msrl.blocks.envs import protocol, returns
 from msrl.blocks.envs.attributes import members_have
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import seed_globals
-from msrl.blocks.envs.layers import Converter, Tap, innermost, layers, owner_of
-from msrl.blocks.envs.masks import MASK_KEY, MASK_METHOD, layer_with_mask
+from msrl.blocks.envs.layers import Converter, Tap, innermost, layers
+from msrl.blocks.envs.masks import MASK_KEY, MASK_METHOD, layer_with_mask, method_owner
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.runner import Arrays, Runner
 from msrl.blocks.envs.sharing import Use, using
-from msrl.blocks.envs.sources import Factory
+from msrl.blocks.envs.sources import Factory, duplicate
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.errors import UsageError
 
 _OF_LONE_ENVS = (SyncVectorEnv, AsyncVectorEnv)
+_SEEDS = 2**30  # a vector counts up from its seed, and some take only a signed 32-bit number
 
 
 def members(env: Any) -> list[gymnasium.Env] | None:
@@ -37,7 +39,16 @@ def member_factory(env: Any) -> Factory | None:
     """What makes an environment like a vector's first, where nothing on top of it changes a step."""
     *outer, base = layers(env)
     harmless = all(type(layer) is wrappers.vector.RecordEpisodeStatistics for layer in outer)
-    return base.env_fns[0] if harmless and type(base) in _OF_LONE_ENVS else None
+    if not harmless or type(base) not in _OF_LONE_ENVS:
+        return None
+    return base.env_fns[0] if isinstance(base, AsyncVectorEnv) else functools.partial(_like_first, base)
+
+
+def _like_first(vector: SyncVectorEnv) -> Any:
+    try:
+        return duplicate(vector.envs[0])  # with whatever its user has set since
+    except UsageError:
+        return vector.env_fns[0]()
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -73,12 +84,20 @@ class _Reader:
         self.mask_source, self._mask_tap = "info", None
         actions = ActionSpec.of(env.single_action_space)
         if options.action_masks == "auto" and actions.choices:
-            if owner_of(env, MASK_METHOD) is not None or members_have(env, MASK_METHOD):
+            if method_owner(env) is not None or members_have(env, MASK_METHOD):
                 self.mask_source = "method"
             elif (layer := layer_with_mask(env, "single_observation_space", actions)) is not None:
-                self.mask_source, self._mask_tap = "observation", Tap.on(layer)
+                self.mask_source, self._mask_tap = "observation", Tap(env, layer)
         layer = returns.raw_reward_layer(env) if options.raw_returns else None
-        self.reward_tap = None if layer is None else Tap.on(layer)
+        self.reward_tap = None if layer is None else Tap(env, layer)
+
+    def _tapped(self, method: Any) -> Any:
+        for tap in filter(None, (self._mask_tap, self.reward_tap)):
+            method = functools.partial(tap.through, method)
+        return method
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._tapped(self.env.reset)(**arguments)
 
     def masks(self, info: Any) -> Sequence[Any]:
         """The mask of each environment's present observation, or None for it."""
@@ -91,7 +110,7 @@ class _Reader:
             return self._mask_tap.observation[MASK_KEY]
         if self.mask_source == "info":
             return [None] * n
-        if (owner := owner_of(self.env, MASK_METHOD)) is not None:
+        if (owner := method_owner(self.env)) is not None:
             return getattr(owner, MASK_METHOD)()
         return innermost(self.env).call(MASK_METHOD)
 
@@ -99,7 +118,7 @@ class _Reader:
         """Observations, rewards, terminations, truncations, info, and the rewards before any wrapper."""
         if self.reward_tap:
             self.reward_tap.reward = 0.0
-        obs, *rows, info = self.env.step(actions)
+        obs, *rows, info = self._tapped(self.env.step)(actions)
         rewards, terminations, truncations = (np.reshape(row, self.env.num_envs) for row in rows)
         if self.mode != AutoresetMode.SAME_STEP and ("final_obs" in info or "final_observation" in info):
             raise self.wrong_mode("its info has final observations")
@@ -138,7 +157,7 @@ class FirstMember(Converter):
         self._max_episode_steps = getattr(env.spec, "max_episode_steps", None)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        obs, info = self.env.reset(seed=seed)
+        obs, info = self._reader.reset(seed=seed and seed % _SEEDS)
         self._masks = self._reader.masks(info)
         return _row(self.observation_space, obs, 0), {MASK_KEY: self._masks[0]}
 
@@ -157,7 +176,7 @@ class FirstMember(Converter):
         self._masks = list(reader.masks(info))
         obs, mask = copy.deepcopy((_row(self.observation_space, batch, 0), self._masks[0]))
         if reader.mode == AutoresetMode.DISABLED and ended.any() and not ended[0]:
-            fresh = reader.masks(self.env.reset(options={"reset_mask": ended.copy()})[1])
+            fresh = reader.masks(reader.reset(options={"reset_mask": ended.copy()})[1])
             self._masks = [(fresh if done else self._masks)[index] for index, done in enumerate(ended)]
         if ended[0] and reader.mode == AutoresetMode.SAME_STEP:
             obs, mask = reader.final(info, 0)
@@ -190,7 +209,7 @@ class VectorRunner(Runner):
         self.reader = reader = _Reader(env, options)
         self.envs: list[Any] = [env]
         self.name, self.use, self.release = reader.name, Use(), contextlib.ExitStack()
-        masked = reader.masks(info := env.reset(seed=0)[1])[0] is not None
+        masked = reader.masks(info := reader.reset(seed=0)[1])[0] is not None
         source = "info" if _info_row(info, MASK_KEY, 0) is not None else reader.mask_source
         self.spaces = spaces = env.single_observation_space, env.single_action_space
         self.observation_spec, self.action_spec = protocol.specs(spaces, source if masked else "", 1, options)
@@ -227,8 +246,8 @@ class VectorRunner(Runner):
         self._check_open()
         env = self.envs[0]
         seed_globals(seeds[0])
-        seed = list(seeds) if type(env) in _OF_LONE_ENVS else seeds[0] >> 1  # a vector may count up from it
-        obs, info = env.reset(seed=seed)
+        seed = list(seeds) if type(env) in _OF_LONE_ENVS else seeds[0] % _SEEDS
+        obs, info = self.reader.reset(seed=seed)
         self._read(self.following_obs, obs, info, slice(None))
         self.resetting[:], self.use.disturbed = False, False
         return self.following_obs
@@ -255,6 +274,6 @@ class VectorRunner(Runner):
                 final, mask = reader.final(info, index)
                 next_obs[index] = self._encode(final, {MASK_KEY: mask}, True)
         else:
-            obs, info = self.envs[0].reset(options={"reset_mask": ended.copy()})
+            obs, info = reader.reset(options={"reset_mask": ended.copy()})
             self._read(self.following_obs, obs, info, ended)
         return (*self.results[:4], self.following_obs, *self.results[5:])
