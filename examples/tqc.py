@@ -97,11 +97,11 @@ class TQCLearner(OffPolicyLearner):
         loss, gradients = self.critic_gradients(batch["obs"], batch["action"], targets)
         self.critic_optimizer(gradients, rate)
 
-        (_, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], alpha)
+        (actor_loss, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], alpha)
         self.actor_optimizer(gradients, rate)
         self.alpha_optimizer(self.alpha_gradients(log_prob), rate)
         self.target.follow()
-        return {"loss": loss, "alpha": alpha, "entropy": -log_prob}
+        return {"loss": loss, "actor_loss": actor_loss, "alpha": alpha, "entropy": -log_prob}
 
     def match_targets(self) -> None:
         self.target.match()
