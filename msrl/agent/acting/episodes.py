@@ -13,7 +13,7 @@ import numpy as np
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks.envs import protocol
 from msrl.blocks.envs.errors import EnvError, EnvWarning
-from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
+from msrl.blocks.envs.generators import GlobalGenerators, InnerGenerators, seed_globals
 from msrl.blocks.envs.returns import RAW_REWARD
 
 
@@ -39,7 +39,7 @@ class _Runner:
     def __init__(self, player: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
         self.player, self.env, self.waiting = player, env, iter(episodes)
         self.limit = limit or step_limit(player, env)
-        self.generators = GlobalGenerators()  # so that an episode does not depend on those beside it
+        self.generators = InnerGenerators()  # so that an episode does not depend on those beside it
         self._begin()
 
     def _begin(self) -> None:
@@ -100,14 +100,15 @@ def play(
     The episodes are dealt to the environments beforehand. Taking the first to end would favour short ones.
     """
     episodes = [Episode(int(seed), outputs={name: [] for name in outputs}) for seed in seeds]
-    runners = [_Runner(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
-    while any(runner.episode for runner in runners):
-        # A runner that is done keeps its row, since another batch size would compile again.
-        results = player.outputs_for(np.stack([runner.observation for runner in runners]))
-        for row, runner in enumerate(runners):
-            if episode := runner.episode:
-                for name, values in episode.outputs.items():
-                    value = results[name][row]
-                    values.append(player.action_spec.decode(value) if name == "action" else value)
-                runner.step(episode, player.action_spec.decode(results["action"][row]))
+    with GlobalGenerators():
+        runners = [_Runner(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
+        while any(runner.episode for runner in runners):
+            # A runner that is done keeps its row, since another batch size would compile again.
+            results = player.outputs_for(np.stack([runner.observation for runner in runners]))
+            for row, runner in enumerate(runners):
+                if episode := runner.episode:
+                    for name, values in episode.outputs.items():
+                        value = results[name][row]
+                        values.append(player.action_spec.decode(value) if name == "action" else value)
+                    runner.step(episode, player.action_spec.decode(results["action"][row]))
     return episodes

@@ -19,30 +19,39 @@ class GlobalGenerators:
     So training, evaluation and the user's own program each have a stream that the others do not disturb.
     """
 
+    keeps_users_stream = True
+
     def __init__(self) -> None:
         self._numpy: Any = np.random.MT19937(0)
         self._python = random.Random(0).getstate()
-        self._spare: Any = None
+        self._users: Any = None
         self._depth = 0
 
     def _swap(self) -> None:
         numpy, python = np.random.get_bit_generator(), random.getstate()
-        state: Any = np.random.get_state(legacy=False)
-        np.random.set_bit_generator(self._numpy)  # which drops the second of a pair of normal numbers
-        if self._spare:
-            np.random.set_state(self._spare)
+        np.random.set_bit_generator(self._numpy)
         random.setstate(self._python)
-        self._numpy, self._python, self._spare = numpy, python, state if state["has_gauss"] else None
+        self._numpy, self._python = numpy, python
 
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
+            # A swap drops the second of a pair of normal numbers, which the user's stream must not miss.
+            self._users = np.random.get_state(legacy=False) if self.keeps_users_stream else None
             self._swap()
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if not self._depth:
             self._swap()
+            if self._users and self._users["has_gauss"]:
+                np.random.set_state(self._users)
+
+
+class InnerGenerators(GlobalGenerators):
+    """For use within another, where a swap can take half the time."""
+
+    keeps_users_stream = False
 
 
 def reseed_copies(objects: Iterable[Any]) -> None:
