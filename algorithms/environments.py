@@ -15,6 +15,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.make import make_envs, make_eval_envs
 from msrl.blocks.envs.options import EnvOptions
+from msrl.blocks.envs.sources import is_instance
 from msrl.blocks.envs.space_record import predates_record, require_same, spaces_of, stored_run
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
@@ -49,7 +50,7 @@ def open_environments(
         ):
             warnings.warn(text, EnvWarning, stacklevel=1)
 
-    is_given = eval_env is not None and not (eval_env is env or (isinstance(env, str) and eval_env == env))
+    is_given = eval_env is not None and (is_instance(eval_env) or eval_env != env)
     if is_given:
         how["env_kwargs"] = None  # they may well name the training data
     evaluation = make_eval_envs(

@@ -93,7 +93,7 @@ class AlgorithmSettings(Settings):
 
     @classmethod
     def _implied(cls, layer: Mapping[str, Any]) -> dict[str, Any]:
-        return {"n_envs": 1} if layer.get("exclusive") is True else {}
+        return {"n_envs": 1} if layer.get("exclusive") in (True, "true") else {}
 
     @classmethod
     def _advice(cls, unknown: str) -> str:

@@ -8,6 +8,7 @@ set_up requirements.txt requirements-dev.txt
 cd "$root"
 [[ -z $(lacking "$python" pytest) ]] ||
     fail "$python lacks pytest. Add it with: $(printf '%q ' "$python" -m pip install -r "$root/requirements-dev.txt")"
-# A file's tests stay together, since they share what they have compiled.
-[[ $# != 0 || -n $(lacking "$python" xdist) ]] || set -- --numprocesses=2 --dist=loadfile
+# A file's tests stay together, since they share what they have compiled. Sorting the files by their number of
+# tests would leave the slowest, which have one or two, for the end.
+[[ $# != 0 || -n $(lacking "$python" xdist) ]] || set -- --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 exec "$python" -m pytest "$@"

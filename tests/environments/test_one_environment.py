@@ -124,6 +124,12 @@ def test_a_test_set_plays_each_day_once():
         msrl.PPOAgent(env=kit.Steps, eval_env=kit.with_spaces(Box(0, 1, (2,)), kit.Steps.action_space))
 
 
+def test_one_instance_for_both_takes_turns():
+    env = kit.Steps()
+    with msrl.PPOAgent(env=env, eval_env=env, cfg={"n_envs": 1}) as agent:
+        assert agent.trainer.takes_turns and agent.make_eval_env().unwrapped is env
+
+
 def test_a_named_test_set_stays_with_the_run(tmp_path, capsys):
     (tmp_path / "short.py").write_text(
         "import gymnasium\ndef make(): return gymnasium.make('CartPole-v1', max_episode_steps=3)"
