@@ -20,7 +20,7 @@ from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import Schema, StepField, as_fields
 from msrl.blocks.state import CheckpointKeys, borrow, unstored, variable, write
-from msrl.engine.jit import engine_of, jit, resolve_engine
+from msrl.engine.jit import engine_of, in_graph, jit, resolve_engine
 from msrl.errors import UsageError, whole_number
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
 from msrl.trainer.handler import MSRL
@@ -143,15 +143,20 @@ class Algorithm(Trainer):
 
     def train_one_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         """Mean loss, mean return, steps taken, and (episodes ended, their mean length, updates so far)."""
-        env = self.msrl.env
-        if not env.compiled and env.runner.needs_restart():
-            self.drop_episodes()
-        with env.playing():
-            report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
+        report = self._compiled_episode() if in_graph() else self._episode_from_python()
         if self.n_workers == 1:
             return report
         borrow(self, _pooled_values=workers.pooled_values(self._log.means()))
         return workers.pooled(report)
+
+    def _episode_from_python(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        env = self.msrl.env
+        if env.compiled:
+            return self._compiled_episode()
+        if env.runner.needs_restart():
+            self.drop_episodes()
+        with env.playing():
+            return self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
 
     @jit
     def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
@@ -162,6 +167,9 @@ class Algorithm(Trainer):
 
     def evaluate(self) -> Tensor:
         """The greedy policy's mean return, over the same episodes each time."""
+        return self._compiled_evaluation() if in_graph() else self._evaluation_from_python()
+
+    def _evaluation_from_python(self) -> Tensor:
         env = self.msrl.eval_env
         env.require()
         if self.takes_turns:
@@ -197,12 +205,12 @@ class Algorithm(Trainer):
 
     # For a family's loop.
 
-    def evaluation_has_its_turn(self) -> Tensor:
+    def evaluation_has_its_turn(self, transition: Fields) -> Tensor:
         """If the trainer `takes_turns`: whether the call should end now, for an evaluation that waits."""
         waits = ops.logical_and(
             self.evaluation_waits > 0.0, self.msrl.actor.commander.steps < self.step_limit
         )
-        return ops.logical_and(waits, self.msrl.env.first[0])
+        return ops.logical_and(waits, ops.logical_or(transition["terminated"], transition["truncated"])[0])
 
     def learning_reward(self, reward: Tensor) -> Tensor:
         return ops.sign(reward) if self.clip_reward else reward

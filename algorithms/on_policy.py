@@ -104,7 +104,7 @@ class OnPolicyTrainer(Algorithm):
         # The buffer knows, not the call: an environment's exception may have left a part of a rollout.
         going = self.msrl.buffer.size < self.rollout_size
         return (
-            ops.logical_and(going, ops.logical_not(self.evaluation_has_its_turn()))
+            ops.logical_and(going, ops.logical_not(self.evaluation_has_its_turn(transition)))
             if self.takes_turns
             else going
         )

@@ -112,7 +112,9 @@ class _Entry(nn.Cell):
     def __init__(self, function: Callable[..., Any], owner: nn.Cell | None, arguments: _Arguments) -> None:
         super().__init__(auto_prefix=False)
         self.owner = owner
-        self.function = function if owner is None else types.MethodType(function, owner)
+        # MindSpore binds only a parameter that is called `self`.
+        self.passes_owner = owner is not None and "self" not in inspect.signature(function).parameters
+        self.function = function if owner is None or self.passes_owner else types.MethodType(function, owner)
         self.template = tuple(arguments.nodes)
         self.is_exported = True
         object.__setattr__(self, "given", tuple(arguments.parameters))  # an assignment would rename them
@@ -129,8 +131,20 @@ class _Entry(nn.Cell):
                 parameter.name = path
 
     def construct(self, *tensors: Tensor) -> Any:
-        result = self.function(*_rebuilt(self.template, tensors, self.given, -1))
+        arguments = _rebuilt(self.template, tensors, self.given, -1)
+        result = self.function(self.owner, *arguments) if self.passes_owner else self.function(*arguments)
         return _without_dicts(result) if self.is_exported else result
+
+
+class _InGraph(ops.constexpr(lambda: True, get_instance=False, name="InGraph")):  # type: ignore[misc]
+    """A constant in a graph, where the compiler evaluates it. Python calls it instead."""
+
+    def __call__(self) -> bool:
+        return False
+
+
+#: Whether the caller is being compiled. The branch that it rules out may hold what no graph can.
+in_graph = _InGraph()
 
 
 def _device() -> str:

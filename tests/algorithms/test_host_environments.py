@@ -6,6 +6,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from mindspore import Tensor
 
+import msrl
 from msrl.blocks.storage.checkpoints import CheckpointFolder
 from msrl.blocks.storage.run_record import load_state, state_parts
 from msrl.engine.jit import compiled_methods
@@ -185,3 +186,11 @@ def test_the_host_loop_gives_the_same_run_and_compiles_each_part_once(masked, ma
     driven.trainer.evaluate()
     collectors = driven.trainer._training, driven.trainer._evaluation
     assert [len(compiled_methods(collector)) for collector in collectors] == [4, 3]
+
+
+def test_a_users_graph_may_call_an_episode_and_an_evaluation(dqn):
+    @msrl.jit
+    def both(trainer):
+        return trainer.train_one_episode()[2], trainer.evaluate()
+
+    assert [float(value) for value in both(dqn.start().trainer)] == [128 * 3, 55]

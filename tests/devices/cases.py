@@ -29,26 +29,30 @@ CASES = {
         host(IMAGE, spaces.Discrete(3)),
         {"frame_stack": 2, "n_step": 2, "prioritized_replay": True, "clip_reward": True},
     ),
-    "C51": (host(VECTOR, spaces.Discrete(3), mask=3), {"exploration_schedule": "exponential"}),
+    "C51": (
+        host(VECTOR, spaces.Discrete(3), mask=3),
+        {"exploration_schedule": "exponential", "action_masks": "info", "raw_returns": False},
+    ),
     "SQL": ("MountainCar-v0", {"activation": "elu", "tau": 0.5, "scale_observations": True}),
     "DDPG": ("MountainCarContinuous-v0", {"activation": "silu", "action_noise_final": 0.0, "n_envs": 2}),
     "TD3": (
         lambda: gymnasium.wrappers.ClipReward(host(VECTOR, VECTOR)(), -1, 1),
         {"n_envs": 2, "train_freq": 3, "gradient_steps": 2, "normalize_observations": True},
     ),
-    "SAC": ("Pendulum-v1", {"target_entropy": -2, "max_grad_norm": 1}),
+    "SAC": ("Pendulum-v1", {"target_entropy": -2, "max_grad_norm": 1, "action_limit": None}),
     "PG": ("Acrobot-v1", {"normalize_rewards": False, "max_grad_norm": None}),
     "A2C": (
         host(MIXED, spaces.MultiDiscrete([2, 3]), mask=5),
         {"ent_coef": 0.01, "share_features_extractor": True, **NORMALIZED},
     ),
     "PPO": (
-        host(VECTOR, spaces.Box(-99, 99, (3,))),
+        host(spaces.Dict(depth=spaces.Box(0, 5, (8, 8, 2)), vector=VECTOR), spaces.Box(-99, 99, (3,))),
         {
             "ent_coef": 0.01,
             "learning_rate_final": 0.0,
             "clip_range_final": 0.1,
             "exclusive": True,
+            "float_images": True,
             **NORMALIZED,
         },
     ),

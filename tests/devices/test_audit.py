@@ -25,6 +25,7 @@ from tests.devices.cases import CASES
 from tests.devices.operator_count import STRUCTURE
 
 PAGE = Path(__file__).parents[2] / "docs" / "devices.md"
+OUTSIDE_THE_GRAPH = ["env_backend", "terminal_on_life_loss", "fire_on_reset"]
 
 
 def nodes_of(cell, *arguments):
@@ -94,7 +95,7 @@ def test_the_cases_cover_every_algorithm_and_every_switch():
     switches = [
         name for name, values in seen.items() if any(isinstance(x, bool | str | None) for x in values)
     ]
-    assert [name for name in switches if len(set(seen[name])) == 1] == ["env_backend"]
+    assert [name for name in switches if len(set(seen[name])) == 1] == OUTSIDE_THE_GRAPH
 
 
 def audit_case(case):
@@ -104,6 +105,7 @@ def audit_case(case):
     arguments = [Tensor(trainer.msrl.env.obs.asnumpy())]
     for batch in (trainer.msrl.env, trainer.msrl.eval_env) if trainer.host_loop else ():
         action = np.zeros(batch.action_shape, batch.action_spec.dtype)
+        batch.restart_from_python()
         arguments += batch.advance_from_python(Tensor(action))
     faults, used = audit((Pieces if trainer.host_loop else Whole)(trainer), *arguments)
     trainer.close()

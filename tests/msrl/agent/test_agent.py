@@ -294,7 +294,7 @@ def test_load_asks_for_what_a_run_cannot_name(doorman, doors):
     with pytest.raises(ValueError, match=r"msrl\.load\(path, env=\.\.\.\)"):
         msrl.load(doorman.path)
     assert_same(values(msrl.load(doorman.path, env=doors).policy), values(doorman.policy))
-    with pytest.raises(ValueError, match="does not fit"):
+    with pytest.raises(ValueError, match="the observation has another shape"):
         msrl.load(doorman.path, env="CartPole-v1")
 
     own = msrl.DQNAgent("CartPole-v1", model=nn.Dense(4, 7))

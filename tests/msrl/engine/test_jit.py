@@ -264,3 +264,14 @@ def test_dicts_come_back_as_dicts(engine):
     values, words = Reporter(engine).report(Tensor([1.0, 2.0]))
     assert list(values) == ["sum", "parts"] and float(values["sum"]) == 6 and words == ("a", "b")
     assert values["parts"][0].asnumpy().tolist() == [2, 3] and values["parts"][1] == {"rows": 2, "none": {}}
+
+
+@pytest.mark.parametrize("engine", ["native", "graph"])
+def test_a_function_may_take_a_cell_first_under_any_name(engine):
+    @jit
+    def doubled(net, x):
+        return 2 * net(x)
+
+    layer = nn.Dense(2, 1, weight_init="ones", bias_init="zeros")
+    layer.engine = engine
+    assert doubled(layer, ops.ones((1, 2))).item() == 4
