@@ -8,7 +8,7 @@ from pydantic import Field
 
 from msrl.algorithms.learner import Learner
 from msrl.algorithms.parts import AlgorithmSettings, Setup
-from msrl.blocks.bounds import Stretch, clip, is_wide
+from msrl.blocks.bounds import Stretch, is_wide
 from msrl.blocks.distributions import apply_mask, distribution_for
 from msrl.blocks.losses import same_shape, squared_error, standardize
 from msrl.blocks.optimizers import Adam
@@ -81,9 +81,9 @@ class ActorCriticPolicy(Policy):
     def greedy(self, obs: Tensor) -> Tensor:
         return self.distribution.mode(self.head(obs))
 
-    def to_env(self, action: Tensor) -> Tensor:
-        linear = super().to_env(action)
-        return linear if self.stretch is None else clip(self.stretch(action, linear), self.low, self.high)
+    def _in_units(self, action: Tensor) -> Tensor:
+        linear = self.centre + self.radius * action  # in a graph, super() would recur in a subclass
+        return linear if self.stretch is None else self.stretch(action, linear)
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         head, value = self.head_and_value(obs)

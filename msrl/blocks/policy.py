@@ -57,8 +57,11 @@ class Policy(nn.Cell):
     def to_env(self, action: Tensor) -> Tensor:
         """An action in the environment's units and within its bounds."""
         if self.continuous:
-            return clip(self.centre + self.radius * action, self.low, self.high)
+            return clip(self._in_units(action), self.low, self.high)
         return action
+
+    def _in_units(self, action: Tensor) -> Tensor:
+        return self.centre + self.radius * action
 
     def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:
         """One tensor for each of `output_names`."""

@@ -58,6 +58,7 @@ class Watch(Callback):
         send("callback")
     def __exit__(self, *_):
         self.closed = True
+        time.sleep(0.2)  # a call of ms.jit gives its results before it ends, and then sets the handler again
 
 def attempt(name, callbacks=()):
     watch, outcome = Watch(), "returned"

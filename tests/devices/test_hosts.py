@@ -89,9 +89,10 @@ class Host:
 
     def episodes(self):
         found = []
-        for manifest in (self.folder / "runs" / "hopper").glob("**/[!.]*/manifest.json"):
-            with contextlib.suppress(FileNotFoundError):  # an old one is being removed
-                found.append(json.loads(manifest.read_text())["episode"])
+        for folder, _, _ in os.walk(self.folder / "runs" / "hopper"):  # unlike glob, it lets a folder vanish
+            if Path(folder).name.isdecimal():
+                with contextlib.suppress(FileNotFoundError):  # an old one is being removed
+                    found.append(json.loads(Path(folder, "manifest.json").read_text())["episode"])
         return found
 
 
