@@ -8,7 +8,7 @@ from pydantic import Field
 
 from msrl.algorithms.learner import Learner
 from msrl.algorithms.parts import AlgorithmSettings, Setup
-from msrl.blocks.bounds import Stretch, is_wide
+from msrl.blocks.bounds import Stretch, may_be_nominal
 from msrl.blocks.distributions import apply_mask, distribution_for
 from msrl.blocks.losses import same_shape, squared_error, standardize
 from msrl.blocks.optimizers import Adam
@@ -36,9 +36,8 @@ class ActorCriticPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
         self.normalizer = setup.normalizer()
-        low, high = setup.actions.low, setup.actions.high
-        stretched = self.continuous and setup.settings.action_limit == "auto" and is_wide(low, high).any()
-        self.stretch = Stretch(low, high) if stretched else None
+        stretched = may_be_nominal(setup.actions, setup.settings.action_limit)
+        self.stretch = Stretch(setup.actions.low, setup.actions.high) if stretched else None
         self.distribution = distribution_for(setup.actions, setup.settings.log_std_init)
         self.actor = setup.network("policy", self.distribution.size, gain=0.01, normalize=False)
         shared = self.actor.images if getattr(setup.settings, "share_features_extractor", False) else None

@@ -10,13 +10,13 @@ import numpy as np
 from msrl import algorithms
 from msrl.algorithms.parts import AlgorithmSettings
 from msrl.blocks import cluster
-from msrl.blocks.bounds import has_bounds, is_wide
+from msrl.blocks.bounds import has_bounds, may_be_nominal
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.make import make_envs, make_eval_envs
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.sources import is_instance
-from msrl.blocks.envs.space_record import predates_record, require_same, spaces_of, stored_run
+from msrl.blocks.envs.space_record import predates_record, require_same, stored_run
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
 
@@ -34,10 +34,7 @@ def open_environments(
         env, s.n_envs, cluster.worker_seed(seed), "train", workers=s.env_workers, options=options, **how
     )
     release.callback(train.close)
-    spaces, masked = (
-        spaces_of(train.observation_spec, train.action_spec),
-        train.observation_spec.mask_size > 0,
-    )
+    spaces, masked = train.policy_spaces(), train.observation_spec.mask_size > 0
     if run and run.spaces:
         require_same(run.spaces, train.given_spaces(), s, masked)
     _check_statistics(train)
@@ -45,9 +42,8 @@ def open_environments(
     if s.float_images and train.observation_spec.images == ObservationSpec.of(spaces[0]).images:
         raise UsageError(f"float_images is set, but {spaces[0]} has no such image, of 8x8 or more.")
     if run is None:
-        for text in image_cautions(train.observation_spec, s) + _action_cautions(
-            algorithm, train.action_spec, s
-        ):
+        cautions = image_cautions(train.observation_spec, s)
+        for text in cautions + _action_cautions(algorithm, train.action_spec, s):
             warnings.warn(text, EnvWarning, stacklevel=1)
 
     is_given = eval_env is not None and (is_instance(eval_env) or eval_env != env)
@@ -125,11 +121,7 @@ def image_cautions(observations: ObservationSpec, s: Any) -> list[str]:
 
 
 def _action_cautions(algorithm: Any, actions: ActionSpec, s: Any) -> list[str]:
-    if (
-        actions.kind != "continuous"
-        or s.action_limit != "auto"
-        or not is_wide(actions.low, actions.high).any()
-    ):
+    if not may_be_nominal(actions, s.action_limit):
         return []
     name = algorithm.__name__.removesuffix("Trainer")
     stretches = hasattr(s, "log_std_init") and not algorithm.needs_bounds

@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv
 from msrl import algorithms
 from msrl.agent import env_trials
 from msrl.algorithms import environments
-from msrl.blocks.bounds import has_bounds, is_wide
+from msrl.blocks.bounds import has_bounds, may_be_nominal
 from msrl.blocks.envs import atari, make, sources, vector
 from msrl.blocks.envs.compiled import CompiledEnv, check_definition
 from msrl.blocks.envs.errors import EnvWarning
@@ -76,13 +76,13 @@ def _compiled(env: CompiledEnv, settings: Any) -> Iterator[Finding]:
 
 
 def _reading(observations: ObservationSpec, given: ActionSpec, s: Any) -> Iterator[Finding]:
-    numbers = int(np.prod(observations.input_shape)) - sum(int(np.prod(each)) for each in observations.images)
+    numbers = int(np.prod(observations.input_shape)) - observations.image_size
     parts = [f"a CNN for an image of {'x'.join(map(str, image))}" for image in observations.images]
-    parts += [f"{numbers:,} numbers, flat"] * bool(numbers)
-    scaling = "standardised" if s.normalize_observations else "scaled by their bounds"
-    parts[-1] += f" and {scaling if s.normalize_observations or s.scale_observations else 'unscaled'}" * bool(
-        numbers
-    )
+    if numbers:
+        scaling = "scaled by their bounds" if s.scale_observations else "unscaled"
+        parts.append(
+            f"{numbers:,} numbers, flat and {'standardised' if s.normalize_observations else scaling}"
+        )
     yield Finding("observations", "ok", f"{observations.space!r:.200} -> {'; '.join(parts)}")
     for text in environments.image_cautions(observations, s):
         yield Finding("observations", "warning", text)
@@ -95,7 +95,7 @@ def _reading(observations: ObservationSpec, given: ActionSpec, s: Any) -> Iterat
     elif not has_bounds(actions.low, actions.high).all():
         advice = "For DDPG, TD3 and SAC, set action_limit to the largest useful action."
         yield Finding("actions", "warning", f"{text}, unbounded, explored about 1 wide. {advice}")
-    elif is_wide(actions.low, actions.high).any() and s.action_limit == "auto":
+    elif may_be_nominal(actions, s.action_limit):
         text += ". DDPG, TD3 and SAC would explore all of it, and the others begin with actions of about 1."
         yield Finding("actions", "warning", f"{text} {environments.BOUNDS_ADVICE}")
     else:

@@ -29,8 +29,7 @@ def random_actions(runner: Runner, obs: np.ndarray, rng: np.random.Generator) ->
     scores = rng.random((len(obs), sum(spec.choices))) + 1
     if size := runner.observation_spec.mask_size:
         scores *= obs[:, -size:]
-    chosen = [part.argmax(1) for part in np.split(scores, np.cumsum(spec.choices[:-1], dtype=int), 1)]
-    return np.stack(chosen, 1).reshape(len(obs), *spec.shape).astype(np.int32)
+    return spec.best(scores).reshape(len(obs), *spec.shape).astype(np.int32)
 
 
 def steps_of(runner: Runner, seed: int) -> Iterator[list[np.ndarray]]:
@@ -80,14 +79,13 @@ class Play:
 def play(runner: Runner, most_steps: int) -> Play:
     found, steps = Play(), steps_of(runner, 1)
     spec, deadline = runner.observation_spec, time.monotonic() + _SECONDS_PLAYED
-    images = sum(int(np.prod(image)) for image in spec.images)
     length = np.zeros(len(next(steps)[0]), int)
     for next_obs, reward, terminated, truncated, _ in steps:
         found.steps, length = found.steps + 1, length + 1
         found.lengths += length[terminated | truncated].tolist()
         length[terminated | truncated] = 0
         flat = next_obs.reshape(len(next_obs), -1)
-        numbers = flat[:, images:]
+        numbers = flat[:, spec.image_size :]
         found.brightest_pixel = max(found.brightest_pixel, float(flat[:, : spec.pixels].max(initial=0)))
         found.largest_observation = max(found.largest_observation, float(np.abs(numbers).max(initial=0)))
         found.rewards = min(found.rewards[0], float(reward.min())), max(found.rewards[1], float(reward.max()))

@@ -3,7 +3,7 @@
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.envs.spaces import NO_BOUND
+from msrl.blocks.envs.spaces import NO_BOUND, ActionSpec
 from msrl.blocks.state import CheckpointKeys, variable
 
 _WIDE = 5.0  # a bound beyond this may be nominal
@@ -21,6 +21,12 @@ def clip(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
 def is_wide(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Which entries have bounds that take in 0 and reach far from it. The useful range may be far smaller."""
     return has_bounds(low, high) & (low <= 0) & (high >= 0) & (np.maximum(-low, high) > _WIDE)
+
+
+def may_be_nominal(actions: ActionSpec, action_limit: object) -> bool:
+    """Whether some bounds are wide, and the setting has not said what they mean."""
+    is_open = actions.kind == "continuous" and action_limit == "auto"
+    return is_open and bool(is_wide(actions.low, actions.high).any())
 
 
 class Stretch(nn.Cell):

@@ -83,7 +83,7 @@ class Inputs(nn.Cell):
         self.masked = spec.mask_size > 0
         self.shape = spec.input_shape
         self.width = math.prod(self.shape)
-        self.pixels = sum(math.prod(image) for image in spec.images)
+        self.pixels = spec.image_size
         self.scale = self.centre = None
         if by_bounds:
             if self.pixels or not isinstance(spec.space, Box):

@@ -1,7 +1,5 @@
 """Running statistics that scale observations and rewards. They change in `add` and nowhere else."""
 
-import math
-
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -54,7 +52,7 @@ class ObservationNormalizer(nn.Cell):
         self.width = spec.shape[0] - self.unseen
         self.moments = RunningMoments((self.width,))
         position = np.arange(self.width)
-        chosen = (position >= sum(map(math.prod, spec.images))) & (position < spec.shape[0] - spec.mask_size)
+        chosen = (position >= spec.image_size) & (position < spec.shape[0] - spec.mask_size)
         self.chosen = None if chosen.all() else Tensor(chosen, ms.float32)
 
     def checkpoint_keys(self) -> CheckpointKeys:

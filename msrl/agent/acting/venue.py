@@ -10,7 +10,7 @@ from msrl.blocks.envs import atari, sources
 from msrl.blocks.envs.make import lend, make_gymnasium
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.sharing import SingleEnv
-from msrl.blocks.envs.space_record import require_same, spaces_of
+from msrl.blocks.envs.space_record import require_same
 
 
 class Venue:
@@ -65,12 +65,9 @@ class Venue:
         return self._checked(lend(single, frames, render_mode, self._options))
 
     def _checked(self, env: gymnasium.Env) -> gymnasium.Env:
-        observations = self._train.observation_spec
-        trained = spaces_of(observations, self._train.action_spec)
+        found, masked = (env.observation_space, env.action_space), self._train.observation_spec.mask_size > 0
         try:
-            require_same(
-                trained, (env.observation_space, env.action_space), self.settings, observations.mask_size > 0
-            )
+            require_same(self._train.policy_spaces(), found, self.settings, masked)
         except BaseException:
             env.close()
             raise

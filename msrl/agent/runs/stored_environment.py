@@ -14,12 +14,11 @@ from msrl.blocks.storage.run_folder import RunFolder
 
 def environment_record(trainer: Any, environment: Environment) -> dict[str, Any]:
     """For run.json's `extras`."""
-    env = trainer.msrl.env
-    spaces = {"observation": to_json(env.observation_spec.space), "action": to_json(env.action_spec.space)}
-    given = environment.for_evaluation
-    return {"spaces": spaces} | (
-        {} if given is None else {"eval_env": given.name, "eval_env_title": given.title}
-    )
+    observations, actions = map(to_json, trainer.msrl.env.policy_spaces())
+    record: dict[str, Any] = {"spaces": {"observation": observations, "action": actions}}
+    if given := environment.for_evaluation:
+        record |= {"eval_env": given.name, "eval_env_title": given.title}
+    return record
 
 
 def stored_spaces(run: RunFolder) -> StoredRun:
@@ -51,7 +50,7 @@ def with_stored_eval_env(run: RunFolder, environment: Environment) -> Environmen
 
 def warn_of_other_meaning(run: RunFolder, trainer: Any) -> None:
     """For a warm start, whose weights would meet the parts of a Dict in other places, or other units."""
-    own = trainer.msrl.env.observation_spec.space, trainer.msrl.env.action_spec.space
+    own = trainer.msrl.env.policy_spaces()
     for there, here in zip(stored_spaces(run).spaces or own, own, strict=True):
         if to_json(in_order_of(here, there)) != to_json(here):
             _warn(f"{run.path} was trained with {there}, and here the keys come in another order: {here}.")

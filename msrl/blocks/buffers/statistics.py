@@ -5,6 +5,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.batch import anywhere
+from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import CheckpointKeys, clear, increase, zeros
 
@@ -43,15 +44,11 @@ class EpisodeStatistics(nn.Cell):
 
     def add(self, transition: Fields) -> Tensor:
         """Returns where an episode has ended."""
-        if (
-            "msrl_game_over" in transition
-        ):  # wrappers have changed the reward, or cut the episode into several
-            reward, done = transition["msrl_raw_reward"], transition["msrl_game_over"]
+        if GAME_OVER in transition:  # wrappers have changed the reward, or cut the episode into several
+            reward, done = transition[RAW_REWARD], transition[GAME_OVER]
         else:
-            reward, done = (
-                transition["reward"],
-                ops.logical_or(transition["terminated"], transition["truncated"]),
-            )
+            reward = transition["reward"]
+            done = ops.logical_or(transition["terminated"], transition["truncated"])
         increase(self.running_return, reward)
         increase(self.running_length, self.ones)
         if anywhere(done):

@@ -12,16 +12,13 @@ class NoSuchAttribute(UsageError, AttributeError):
     """No layer of an environment has the name that was asked for."""
 
 
-def _owner(env: Any, name: str) -> Any:
-    owner = owner_of(env, name)
-    if owner is None:
-        names = sorted({key for layer in layers(env) for key in dir(layer) if not key.startswith("_")})
-        near = suggestion(name, names)
-        raise NoSuchAttribute(
-            f"Neither {type(innermost(env)).__name__} nor its wrappers have {name!r}. "
-            + (near if near.startswith("Did") else "Give it a first value in __init__.")
-        )
-    return owner
+def _missing(env: Any, name: str) -> NoSuchAttribute:
+    names = sorted({key for layer in layers(env) for key in dir(layer) if not key.startswith("_")})
+    near = suggestion(name, names)
+    return NoSuchAttribute(
+        f"Neither {type(innermost(env)).__name__} nor its wrappers have {name!r}. "
+        + (near if near.startswith("Did") else "Give it a first value in __init__.")
+    )
 
 
 def members_have(env: Any, name: str) -> bool:
@@ -35,12 +32,13 @@ def apply(env: Any, operation: str, name: str, arguments: Any, keywords: Any) ->
 
     There is one result, unless `env` is a vector of lone environments that have the attribute.
     """
-    outer = owner_of(env, name)
-    in_wrapper = outer is not None and not isinstance(outer, SyncVectorEnv | AsyncVectorEnv)
+    owner = owner_of(env, name)
+    in_wrapper = owner is not None and not isinstance(owner, SyncVectorEnv | AsyncVectorEnv)
     if not in_wrapper and members_have(env, name):  # asking a subprocess for what it lacks would end it
         method = (name,) if operation == "call" else (f"{operation}_wrapper_attr", name)
         return list(innermost(env).call(*method, *arguments, **keywords))
-    owner = _owner(env, name)
+    if owner is None:
+        raise _missing(env, name)
     if operation == "set":
         setattr(owner, name, *arguments)
         return []

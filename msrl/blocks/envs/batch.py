@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.state import CheckpointKeys, snapshot, variable, zeros
 
@@ -70,8 +71,8 @@ class EnvBatch(nn.Cell):
             "truncated": truncated,
         }
         if self.reports:
-            transition["msrl_raw_reward"] = snapshot(self.raw_reward)
-            transition["msrl_game_over"] = self.game_over > 0.0
+            transition[RAW_REWARD] = snapshot(self.raw_reward)
+            transition[GAME_OVER] = self.game_over > 0.0
         return transition
 
     def step(self, action: Tensor) -> dict[str, Tensor]:
@@ -102,9 +103,13 @@ class EnvBatch(nn.Cell):
         """Do "get", "set" or "call" for an attribute of each environment. Call it from Python."""
         raise NotImplementedError
 
-    def given_spaces(self) -> tuple[Any, Any]:
-        """The spaces of observations and actions, with Dicts in the environment's own order."""
+    def policy_spaces(self) -> tuple[Any, Any]:
+        """The spaces of observations and actions, with Dicts in the order that the policy has them in."""
         return self.observation_spec.space, self.action_spec.space
+
+    def given_spaces(self) -> tuple[Any, Any]:
+        """The same, with Dicts in the environment's own order."""
+        return self.policy_spaces()
 
     def require(self) -> None:
         """Raise the error that making the environments ran into, if it was put off."""

@@ -45,11 +45,9 @@ def owner_of(env: Any, name: str) -> Any:
 
     An old wrapper passes on reads of any name but keeps writes to itself, so `hasattr` would mislead.
     """
-    *outer, last = [layer for layer in layers(env) if not isinstance(layer, Transparent | Converter)]
-    owners = (
-        layer for layer in [*outer, last] if inspect.getattr_static(layer, name, _MISSING) is not _MISSING
-    )
-    return next(owners, last if hasattr(last, name) else None)
+    own = [layer for layer in layers(env) if not isinstance(layer, Transparent | Converter)]
+    owners = (layer for layer in own if inspect.getattr_static(layer, name, _MISSING) is not _MISSING)
+    return next(owners, own[-1] if hasattr(own[-1], name) else None)
 
 
 class Tap:

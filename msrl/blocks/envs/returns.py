@@ -8,7 +8,7 @@ from gymnasium import wrappers
 from msrl.blocks.envs.attributes import members_have
 from msrl.blocks.envs.layers import Tap, Transparent, innermost, layers
 
-#: Keys of `info`, for the reports: the reward before any wrapper, and whether the whole episode has ended.
+#: Keys of `info` and of a step: the reward before any wrapper, and whether the whole episode has ended.
 RAW_REWARD, GAME_OVER = "msrl_raw_reward", "msrl_game_over"
 
 _CHANGE_REWARDS = (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.errors import UsageError
 
 Spaces = tuple[Space, Space]  # of observations, and of actions
@@ -121,10 +121,6 @@ def require_same(trained: Spaces, found: Spaces, settings: Any, masked: bool = F
             f"The policy sees {trained[0]} and acts in {trained[1]}, but this environment has {found[0]} and "
             f"{found[1]}: {fault}. Wrap the environment so that it has the policy's spaces."
         )
-
-
-def spaces_of(observations: ObservationSpec, actions: ActionSpec) -> Spaces:
-    return observations.space, actions.space
 
 
 @dataclass(frozen=True)

@@ -215,6 +215,11 @@ class ObservationSpec:
         return sum(part.size for part in self._parts if part.bytes)
 
     @property
+    def image_size(self) -> int:
+        """How many elements, from the first on, belong to `images`."""
+        return sum(map(math.prod, self.images))
+
+    @property
     def image_scale(self) -> list[float]:
         """For each of `images`, the factor that a network takes it with."""
         return [part.image_scale() for part in self._parts if part.axes]
@@ -289,6 +294,11 @@ class ActionSpec:
         if isinstance(space, Discrete):
             return cls(space, "discrete", (), np.dtype(np.int32), choices, low, high)
         return cls(space, "multi-discrete", low.shape, np.dtype(np.int32), choices, low, high)
+
+    def best(self, scores: np.ndarray) -> np.ndarray:
+        """From scores [..., sum(choices)], the highest choice [..., len(choices)] of each element."""
+        parts = np.split(scores, np.cumsum(self.choices[:-1], dtype=int), -1)
+        return np.stack([part.argmax(-1) for part in parts], -1)
 
     def decode(self, array: Any) -> Any:
         """The action as the environment takes it. It shares no memory with `array`."""

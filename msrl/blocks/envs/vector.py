@@ -82,9 +82,11 @@ class _Reader:
                 raise UsageError(f"The vector environment {self.name} has no {key}. Set it in __init__.")
         self.mode = autoreset_mode(env)
         self.mask_source, self._mask_tap = "info", None
-        actions = ActionSpec.of(env.single_action_space)
+        self.actions = actions = ActionSpec.of(env.single_action_space)
+        self._mask_owner = None
         if options.action_masks == "auto" and actions.choices:
-            if method_owner(env) is not None or members_have(env, MASK_METHOD):
+            self._mask_owner = method_owner(env)
+            if self._mask_owner is not None or members_have(env, MASK_METHOD):
                 self.mask_source = "method"
             elif (layer := layer_with_mask(env, "single_observation_space", actions)) is not None:
                 self.mask_source, self._mask_tap = "observation", Tap(env, layer)
@@ -110,8 +112,8 @@ class _Reader:
             return self._mask_tap.observation[MASK_KEY]
         if self.mask_source == "info":
             return [None] * n
-        if (owner := method_owner(self.env)) is not None:
-            return getattr(owner, MASK_METHOD)()
+        if self._mask_owner is not None:
+            return getattr(self._mask_owner, MASK_METHOD)()
         return innermost(self.env).call(MASK_METHOD)
 
     def step(self, actions: Any) -> tuple[Any, ...]:
@@ -165,9 +167,8 @@ class FirstMember(Converter):
         """An action for an unseen environment, whose mask may forbid the first one's."""
         if mask is None:
             return action
-        spec = ActionSpec.of(self.action_space)
-        flags = np.split(np.hstack([*map(np.ravel, mask)]), np.cumsum(spec.choices[:-1], dtype=int))
-        return spec.decode([part.argmax() for part in flags])
+        spec = self._reader.actions
+        return spec.decode(spec.best(np.hstack([*map(np.ravel, mask)])))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         reader, others = self._reader, [self._allowed(action, mask) for mask in self._masks[1:]]
