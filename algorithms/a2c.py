@@ -1,5 +1,7 @@
 """A2C (Mnih et al., 2016): one policy-gradient update on each short rollout, with GAE."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticLearner
@@ -13,6 +15,10 @@ class A2CSettings(OnPolicySettings):
     gae_lambda: Real = Field(0.95, ge=0, le=1, description="From one-step (0) to Monte Carlo (1) advantages")
     normalize_advantage: bool = Field(False, description="Standardise the advantages of each batch")
     normalize_rewards: bool = Field(True, description="Scale rewards by the spread of running returns")
+    optimizer: Literal["adam", "rmsprop", "rmsprop_tf"] = Field(
+        "adam", description="adam, rmsprop as in PyTorch, or rmsprop_tf as in TensorFlow"
+    )
+    rms_prop_eps: Real = Field(1e-5, gt=0, description="RMSprop's epsilon")
 
 
 class A2CTrainer(OnPolicyTrainer):

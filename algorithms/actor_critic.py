@@ -1,17 +1,17 @@
 """A stochastic policy with a state-value network, and the learner of PG, A2C, PPO and PPOOffPolicy."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import mindspore as ms
-from mindspore import Tensor, ops
+from mindspore import Parameter, Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.learner import Learner
+from msrl.algorithms.learner import Learner, grad_norm, inherits
 from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks.bounds import Stretch, may_be_nominal
-from msrl.blocks.distributions import apply_mask, distribution_for
+from msrl.blocks.distributions import Gaussian, apply_mask, distribution_for
 from msrl.blocks.losses import same_shape, squared_error, standardize
-from msrl.blocks.optimizers import Adam
+from msrl.blocks.optimizers import Adam, Optimizer, RMSprop
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
@@ -27,6 +27,7 @@ class ActorCriticSettings(AlgorithmSettings):
     vf_coef: Real = Field(0.5, ge=0, description="Weight of the value loss")
     normalize_advantage: bool = Field(True, description="Standardise the advantages of each batch")
     share_features_extractor: bool = Field(False, description="The actor and the critic share their CNN")
+    ortho_init: bool = Field(True, description="Orthogonal first weights, with small ones for the actions")
     log_std_init: Real = Field(0.0, description="First log spread of continuous actions, whose bounds are ±1")
 
 
@@ -108,17 +109,25 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
     return -log_prob * advantage
 
 
+def _optimizer(weights: list[Parameter], s: Any) -> Optimizer:
+    kind = getattr(s, "optimizer", "adam")
+    if kind == "adam":
+        return Adam(weights, s.max_grad_norm, epsilon=1e-5)
+    return RMSprop(weights, s.max_grad_norm, s.rms_prop_eps, like_tensorflow=kind == "rmsprop_tf")
+
+
 class ActorCriticLearner(Learner):
     """One update on a batch with obs, action, advantage, return and weight."""
 
     def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
         super().__init__()
         s = setup.settings
-        self.policy = policy
+        self.keep_policy(policy)
+        self._knows_values = inherits(self, "loss", "update")
         self.shares_images = getattr(policy, "shares_images", False)
         self.normalize_advantage = s.normalize_advantage
         set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef)
-        self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm, epsilon=1e-5)
+        self.optimizer = _optimizer(policy.trainable_params(), s).keeping_norm()
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights)
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -127,22 +136,47 @@ class ActorCriticLearner(Learner):
     def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, scheduled: Fields) -> Tensor:
         return policy_gradient_loss(log_prob, advantage)
 
-    def loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> Tensor:
+    def value_loss(self, value: Tensor, batch: Fields) -> Tensor:
+        return squared_error(value, batch["return"])
+
+    def _terms(self, policy: Any, batch: Fields, advantage: Tensor, scheduled: Fields) -> Fields:
+        """The parts of the loss, for each row."""
         if self.shares_images:
-            head, value = self.policy.head_and_value(batch["obs"])
+            head, value = policy.head_and_value(batch["obs"])
         else:  # a user's policy need not have that method
-            head, value = self.policy.head(batch["obs"]), self.policy.value(batch["obs"])
-        distribution = self.policy.distribution
-        losses = self.policy_loss(distribution.log_prob(head, batch["action"]), advantage, batch, scheduled)
-        losses = losses + self.vf_coef * squared_error(value, batch["return"])
-        losses = losses - self.ent_coef * distribution.entropy(head)
+            head, value = policy.head(batch["obs"]), policy.value(batch["obs"])
+        log_prob = policy.distribution.log_prob(head, batch["action"])
+        return {
+            "entropy": policy.distribution.entropy(head),
+            "policy_loss": self.policy_loss(log_prob, advantage, batch, scheduled),
+            "value_loss": self.value_loss(value, batch),
+        }
+
+    def loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> Tensor:
+        terms = self._terms(self.policy, batch, advantage, scheduled)
+        losses = terms["policy_loss"] + self.vf_coef * terms["value_loss"] - self.ent_coef * terms["entropy"]
         return ops.mean(losses * batch["weight"])
 
+    def _advantage(self, batch: Fields) -> Tensor:
+        return standardize(batch["advantage"]) if self.normalize_advantage else batch["advantage"]
+
     def update(self, batch: Fields, scheduled: Fields) -> Tensor:
-        advantage = standardize(batch["advantage"]) if self.normalize_advantage else batch["advantage"]
-        loss, gradients = self.loss_and_gradients(batch, advantage, scheduled)
+        loss, gradients = self.loss_and_gradients(batch, self._advantage(batch), scheduled)
         self.optimizer(gradients, scheduled["learning_rate"])
         return loss
 
+    def _diagnostics(self, batch: Fields, scheduled: Fields) -> Fields:
+        """Taken before the update. The compiler computes once what they share with the loss."""
+        values = self._terms(self.acting, batch, self._advantage(batch), scheduled)
+        if isinstance(self.acting.distribution, Gaussian):
+            values["action_std"] = ops.exp(self.acting.distribution.log_std)
+        return values
+
+    def _diagnosed_update(self, batch: Fields, scheduled: Fields) -> Fields:
+        values = self._diagnostics(batch, scheduled) if self._knows_values else {}
+        values["loss"] = self.update(batch, scheduled)
+        values["grad_norm"] = grad_norm(self.optimizer)
+        return values
+
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        return {"loss": self.update(batch, scheduled)}
+        return self._diagnosed_update(batch, scheduled)

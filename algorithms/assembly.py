@@ -9,6 +9,7 @@ from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks import cluster
 from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.modes import in_mode
 from msrl.blocks.schema import Schema, check_fields, expecting
 from msrl.trainer.handler import MSRL, Actor
 
@@ -31,7 +32,10 @@ def assemble(
         for shape in policy.usual_draws(train_env.n_envs):
             actor.random.draw_ahead(shape)
         _check_policy(algorithm, actor, train_env, setup)
-        learner = algorithm.learner_class(policy, setup)
+        setup.for_learner = True
+        learner = algorithm.learner_class(in_mode(policy, training=True), setup)
+        if setup.masks is not None:
+            learner.dropout_masks = setup.masks  # so that checkpoints hold it
         setup.check_models_used()
         on_error.pop_all()
     parts: Any = {"env": train_env, "eval_env": eval_env, "actor": actor, "learner": learner}

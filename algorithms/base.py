@@ -11,11 +11,13 @@ from mindspore import Tensor, nn, ops
 
 from msrl.algorithms import workers
 from msrl.algorithms.assembly import assemble
+from msrl.algorithms.info_log import InfoLog
 from msrl.algorithms.learner import named
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
 from msrl.algorithms.scores import Scores
 from msrl.blocks import cluster
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import Schema, StepField, as_fields
@@ -25,7 +27,7 @@ from msrl.errors import UsageError, whole_number
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
 from msrl.trainer.handler import MSRL
 from msrl.trainer.trainer import Trainer
-from msrl.trainer.update_log import UpdateLog
+from msrl.trainer.update_log import Totals, UpdateLog, means
 
 
 class Algorithm(Trainer):
@@ -88,8 +90,8 @@ class Algorithm(Trainer):
         self.clip_reward = self.settings.clip_reward
         self._stop, self.step_limit = MAX_STEPS, variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
-        self._log = UpdateLog()
-        borrow(self, call_loss=self._log.loss, call_updates=self._log.updates, _pooled_values={})
+        self._log, self._info = UpdateLog(), InfoLog(self.settings.info_keys)
+        borrow(self, call_loss=self._log.loss, call_updates=self._log.updates, _pooled_totals={})
         self.scores = Scores(msrl.eval_env, self.settings)
         collector = BacklogCollector if getattr(msrl.env, "resets_late", False) else TrainingCollector
         self._training = collector(msrl.schema or Schema(msrl.env, self.remembered))
@@ -135,6 +137,10 @@ class Algorithm(Trainer):
         """A batch for the learner, from what the buffer holds."""
         raise UsageError(f"{type(self).__name__} has a loop of its own: check its methods with msrl.check.")
 
+    def _begin_call(self) -> Tensor:
+        """Returns whether this call takes a step."""
+        return self.msrl.actor.commander.steps < self.step_limit
+
     def finish(self) -> Tensor:
         """Runs after the last step of a call. Returns the call's mean loss."""
         return self.mean_loss()
@@ -146,7 +152,7 @@ class Algorithm(Trainer):
         report = self._compiled_episode() if in_graph() else self._episode_from_python()
         if self.n_workers == 1:
             return report
-        borrow(self, _pooled_values=workers.pooled_values(self._log.means()))
+        borrow(self, _pooled_totals=workers.pooled_totals(self._totals()))
         return workers.pooled(report)
 
     def _episode_from_python(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
@@ -155,15 +161,34 @@ class Algorithm(Trainer):
             return self._compiled_episode()
         if env.runner.needs_restart():
             self.drop_episodes()
-        with env.playing():
-            return self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
+        with self._naming_divergence(), env.playing():
+            report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
+        self._info.read(env)
+        return report
+
+    @contextlib.contextmanager
+    def _naming_divergence(self) -> Iterator[None]:
+        """A policy that has diverged may upset its environment before any callback sees the loss."""
+        try:
+            yield
+        except EnvError as error:
+            if found := self._first_non_finite():
+                error.args = (f"{error} {found}",)
+            raise
+
+    def _first_non_finite(self) -> str:
+        self._totals()
+        return self._log.first_non_finite
 
     @jit
     def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         return self._training.run(self)
 
     def logged_values(self) -> dict[str, float | None]:
-        return self._log.means() if self.n_workers == 1 else self._pooled_values
+        return means(self._totals() if self.n_workers == 1 else self._pooled_totals)
+
+    def _totals(self) -> Totals:
+        return self._log.totals(self.msrl.actor.commander.updates) | self._info.totals
 
     def evaluate(self) -> Tensor:
         """The greedy policy's mean return, over the same episodes each time."""
@@ -175,7 +200,7 @@ class Algorithm(Trainer):
         if self.takes_turns:
             write(self.evaluation_waits, 0)
             self._waiting_since = None
-        with env.playing():
+        with self._naming_divergence(), env.playing():
             if not self.host_evaluation:
                 return self._compiled_evaluation()
             env.restart_from_python()
@@ -267,6 +292,9 @@ class Algorithm(Trainer):
         self.stop_at(self._stop)  # the saved limit was another call's
         if not self.msrl.env.compiled:
             self.drop_episodes()
+
+    def settings_changed(self, names: list[str]) -> None:
+        """Called in a fork that has the old run's state, for settings that live in that state."""
 
     def drop_episodes(self) -> None:
         """Give up the episodes under way in host environments, and begin new ones."""

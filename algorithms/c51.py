@@ -63,7 +63,7 @@ class C51Policy(QPolicy):
 
 class C51Learner(DQNLearner):
     def targets(self, batch: Fields) -> Tensor:
-        obs, policy = batch["next_obs"], self.policy
+        obs, policy = batch["next_obs"], self.acting
         action = policy.greedy(obs) if self.double_q else self.target.net.greedy(obs)
         returns = batch["reward"].reshape(-1, 1) + batch["discount"].reshape(-1, 1) * policy.atoms
         return project(
@@ -75,6 +75,10 @@ class C51Learner(DQNLearner):
             targets * ops.log_softmax(self.policy.logits(batch["obs"], batch["action"]), 1)
         ).sum(1)
         return ops.mean(cross_entropy * batch["weight"]), cross_entropy
+
+    def _value_and_target(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = ops.softmax(self.acting.logits(batch["obs"], batch["action"]), 1)
+        return (probabilities * self.policy.atoms).sum(1), (targets * self.policy.atoms).sum(1)
 
 
 class C51Trainer(OffPolicyTrainer):

@@ -6,13 +6,15 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 from pydantic import Field
 
+from msrl.algorithms.learner import grad_norm, inherits
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
 from msrl.algorithms.parts import Setup
 from msrl.blocks.losses import squared_error, td_target
+from msrl.blocks.modes import in_mode
 from msrl.blocks.optimizers import Adam, Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real, Widths
-from msrl.blocks.state import CheckpointKeys
+from msrl.blocks.state import CheckpointKeys, borrow
 
 _ROLES = ("critic", "critic2")
 
@@ -53,11 +55,14 @@ class CriticLearner(OffPolicyLearner):
     def __init__(self, policy: Any, setup: Setup) -> None:
         super().__init__()
         s = setup.settings
-        self.policy = policy
+        self.keep_policy(policy)
         self.critics = Critics(setup, self.n_critics)
+        # For the actor's loss. With a batch's own statistics, BatchNorm would hide a shift of all actions.
+        borrow(self, judges=in_mode(self.critics, training=False))
+        self._knows_values = inherits(self, "critic_loss", "update_critics")
         self.critic_target = Target(self.critics, s.tau)
-        self.critic_optimizer = Adam(self.critics.trainable_params(), s.max_grad_norm)
-        self.actor_optimizer = Adam(policy.trainable_params(), s.max_grad_norm)
+        self.critic_optimizer = Adam(self.critics.trainable_params(), s.max_grad_norm).keeping_norm()
+        self.actor_optimizer = Adam(policy.trainable_params(), s.max_grad_norm).keeping_norm()
         self.critic_gradients = ms.value_and_grad(
             self.critic_loss, None, self.critic_optimizer.weights, has_aux=True
         )
@@ -86,6 +91,17 @@ class CriticLearner(OffPolicyLearner):
         (loss, errors), gradients = self.critic_gradients(batch, targets)
         self.critic_optimizer(gradients, scheduled["learning_rate"])
         return loss, errors
+
+    def _train_critics(self, batch: Fields, next_value: Tensor, scheduled: Fields) -> Fields:
+        """`update_critics`, with what there is to log of it."""
+        loss, errors = self.update_critics(batch, next_value, scheduled)
+        values = {}
+        if self._knows_values:
+            values["q_value"] = errors + td_target(batch["reward"], batch["discount"], next_value)
+            values["td_error"] = ops.abs(errors)
+        values["critic_loss"], values["loss"], values["errors"] = loss, loss, errors
+        values["grad_norm"] = grad_norm(self.critic_optimizer)
+        return values
 
     def match_targets(self) -> None:
         self.critic_target.match()

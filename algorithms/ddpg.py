@@ -1,10 +1,13 @@
 """DDPG (Lillicrap et al., 2016): a deterministic policy that climbs a learned action value."""
 
+from typing import Literal
+
 import mindspore as ms
-from mindspore import Tensor, ops
+from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
+from msrl.algorithms.learner import grad_norm, inherits
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.commander import Schedule
@@ -12,12 +15,16 @@ from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
-from msrl.blocks.state import CheckpointKeys
+from msrl.blocks.state import CheckpointKeys, borrow, unstored, zeros
+from msrl.trainer.handler import COLLECT, MSRL
 
 
 class DDPGSettings(CriticSettings):
     action_noise: Real = Field(0.1, ge=0, description="Spread of the exploration noise; actions span ±1")
     action_noise_final: Real | None = Field(None, ge=0, description="Reached linearly at total_steps")
+    noise_type: Literal["normal", "ornstein-uhlenbeck"] = Field(
+        "normal", description="normal is new at each step; ornstein-uhlenbeck drifts, for tasks with inertia"
+    )
 
     def schedules(self) -> dict[str, Schedule]:
         noise = Schedule(self.action_noise, self.action_noise_final, self.total_steps)
@@ -47,6 +54,11 @@ class DDPGLearner(CriticLearner):
         super().__init__(policy, setup)
         self.actor_target = Target(policy, setup.settings.tau)
         self.actor_gradients = ms.grad(self.actor_loss, None, self.actor_optimizer.weights)
+        self._actor_loss_and_gradients = ms.value_and_grad(
+            self.actor_loss, None, self.actor_optimizer.weights
+        )
+        self._knows_actor = inherits(self, "update_actor")
+        borrow(self, last_actor_loss=unstored(0.0))
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return super().checkpoint_keys() | {"actor_target": self.actor_target}
@@ -55,10 +67,12 @@ class DDPGLearner(CriticLearner):
         return self.actor_target.net.greedy(obs)
 
     def actor_loss(self, obs: Tensor) -> Tensor:
-        return -ops.mean(self.critics.nets[0](obs, self.policy.greedy(obs)))
+        return -ops.mean(self.judges.nets[0](obs, self.policy.greedy(obs)))
 
     def update_actor(self, obs: Tensor, scheduled: Fields) -> None:
-        self.actor_optimizer(self.actor_gradients(obs), scheduled["learning_rate"])
+        loss, gradients = self._actor_loss_and_gradients(obs)
+        ops.assign(self.last_actor_loss, loss)
+        self.actor_optimizer(gradients, scheduled["learning_rate"])
         self.actor_target.follow()
         self.critic_target.follow()
 
@@ -67,17 +81,57 @@ class DDPGLearner(CriticLearner):
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         next_value = self.critic_target.net.lowest(batch["next_obs"], self.next_action(batch["next_obs"]))
-        loss, errors = self.update_critics(batch, next_value, scheduled)
-        if self.actor_is_due():
+        values = self._train_critics(batch, next_value, scheduled)
+        is_due = self.actor_is_due()
+        if is_due:
             self.update_actor(batch["obs"], scheduled)
-        return {"loss": loss, "errors": errors}
+        if self._knows_actor:
+            values["actor_loss"] = (self.last_actor_loss, is_due)
+            values["actor_grad_norm"] = (grad_norm(self.actor_optimizer), is_due)
+        return values
 
     def match_targets(self) -> None:
         super().match_targets()
         self.actor_target.match()
 
 
-class DDPGTrainer(CriticTrainer):
-    Settings = DDPGSettings
+class DriftingNoise(nn.Cell):
+    """An Ornstein-Uhlenbeck process for each environment, from 0 in each episode, with SB3's constants."""
+
+    def __init__(self, shape: tuple[int, ...], theta: float = 0.15, dt: float = 0.01) -> None:
+        super().__init__()
+        self.decay, self.step = 1 - theta * dt, dt**0.5
+        self.value = zeros(shape)
+
+    def construct(self, normal: Tensor, first: Tensor) -> Tensor:
+        kept = self.decay * (1.0 - first.astype(ms.float32)).reshape(-1, 1)
+        value = kept * self.value + self.step * normal
+        ops.assign(self.value, value)
+        return value
+
+
+class DeterministicTrainer(CriticTrainer):
+    """Noise that drifts has a state for each environment, so the trainer holds it, and not the policy."""
+
     policy_class = DeterministicPolicy
+
+    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
+        super().__init__(msrl, engine)
+        drifts = getattr(self.settings, "noise_type", "normal") != "normal"
+        self.drift = DriftingNoise((self.n_envs, *msrl.env.action_spec.shape)) if drifts else None
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {"drift": self.drift}
+
+    def _explore(self, obs: Tensor) -> Fields:
+        if self.drift is None:
+            return self.msrl.agent_act(COLLECT, obs)
+        actor = self.msrl.actor
+        action = actor.policy.greedy(obs)
+        noise = self.drift(actor.random.normal(action.shape), self.msrl.env.first)
+        return {"action": clip(action + actor.commander()["action_noise"] * noise, -1.0, 1.0)}
+
+
+class DDPGTrainer(DeterministicTrainer):
+    Settings = DDPGSettings
     learner_class = DDPGLearner

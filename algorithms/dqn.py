@@ -7,6 +7,7 @@ import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field
 
+from msrl.algorithms.learner import grad_norm, inherits
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
 from msrl.algorithms.parts import MAX_STEPS, Setup
 from msrl.blocks.commander import Schedule
@@ -99,12 +100,13 @@ class DQNLearner(OffPolicyLearner):
     def __init__(self, policy: QPolicy, setup: Setup) -> None:
         super().__init__()
         s = setup.settings
-        self.policy = policy
+        self.keep_policy(policy)
         self.target = Target(policy, s.tau)
         self.double_q = getattr(s, "double_q", False)
         self.target_update_interval = s.target_update_interval
         self.target_age = variable(0, np.int32)
-        self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm)
+        self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm).keeping_norm()
+        self._knows_values = inherits(self, "loss")
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -127,7 +129,7 @@ class DQNLearner(OffPolicyLearner):
 
     def next_value(self, obs: Tensor) -> Tensor:
         q = self.target.net.q_values(obs)
-        return pick(q, self.policy.greedy(obs)) if self.double_q else ops.amax(q, 1)
+        return pick(q, self.acting.greedy(obs)) if self.double_q else ops.amax(q, 1)
 
     def targets(self, batch: Fields) -> Tensor:
         return td_target(batch["reward"], batch["discount"], self.next_value(batch["next_obs"]))
@@ -136,10 +138,19 @@ class DQNLearner(OffPolicyLearner):
         q = pick(self.policy.per_action(batch["obs"]), batch["action"])
         return ops.mean(huber(q, targets) * batch["weight"]), q - targets
 
+    def _value_and_target(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Both [B], in units of return. The compiler computes once what this shares with the loss."""
+        return pick(self.acting.per_action(batch["obs"]), batch["action"]), targets
+
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        (loss, errors), gradients = self.loss_and_gradients(batch, self.targets(batch))
+        targets, values = self.targets(batch), {}
+        if self._knows_values:
+            q, target = self._value_and_target(batch, targets)
+            values["q_value"], values["td_error"] = q, ops.abs(q - target)
+        (values["loss"], values["errors"]), gradients = self.loss_and_gradients(batch, targets)
         self.optimizer(gradients, scheduled["learning_rate"])
-        return {"loss": loss, "errors": errors}
+        values["grad_norm"] = grad_norm(self.optimizer)
+        return values
 
 
 class DQNTrainer(OffPolicyTrainer):

@@ -38,6 +38,8 @@ def open_environments(
     if run and run.spaces:
         require_same(run.spaces, train.given_spaces(), s, masked)
     _check_statistics(train)
+    if s.info_keys and train.compiled:
+        raise UsageError("info_keys is set, but a compiled environment has no info. Leave it out.")
     check_actions(algorithm, train.action_spec, s)
     if s.float_images and train.observation_spec.images == ObservationSpec.of(spaces[0]).images:
         raise UsageError(f"float_images is set, but {spaces[0]} has no such image, of 8x8 or more.")

@@ -11,11 +11,11 @@ _COUNTERPARTS = {
     "n_steps": ["n_step"],
     "n_timesteps": ["total_steps"],
     "noise_std": ["action_noise"],
-    "noise_type": ["action_noise"],
     "normalize": ["normalize_observations", "normalize_rewards", "scale_observations"],
     "policy_kwargs": ["net_arch", "activation", "log_std_init"],
     "steps": ["total_steps"],
     "total_timesteps": ["total_steps"],
+    "use_rms_prop": ["optimizer"],
 }
 _ELSEWHERE = {
     "device": "Give it as --device, or device=.",
@@ -23,15 +23,7 @@ _ELSEWHERE = {
     "policy": "Remove it: the network follows from the observation space.",
     "seed": "Give it as --seed, or seed=.",
 }
-_ABSENT = {
-    "clip_range_vf",
-    "optimize_memory_usage",
-    "rms_prop_eps",
-    "sde_sample_freq",
-    "target_kl",
-    "use_rms_prop",
-    "use_sde",
-}
+_ABSENT = {"optimize_memory_usage", "sde_sample_freq", "use_sde"}
 
 
 def advice(name: str, known: Collection[str]) -> str | None:

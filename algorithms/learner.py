@@ -4,7 +4,9 @@ from typing import Any
 
 from mindspore import Tensor, nn, ops
 
+from msrl.blocks.modes import in_mode
 from msrl.blocks.policy import Fields
+from msrl.blocks.state import borrow
 from msrl.errors import UsageError
 from msrl.former_names import accept_now_in, taking_now
 
@@ -21,11 +23,17 @@ class Learner(nn.Cell):
         super().__init__(*arguments, **keywords)
         self._has_own_construct = type(self).construct is not Learner.construct
 
+    def keep_policy(self, policy: Any) -> None:
+        """Sets `policy`, for losses, and `acting`, for targets. They differ in Dropout and BatchNorm."""
+        self.policy = policy
+        borrow(self, acting=in_mode(policy, training=False))
+
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         """Make one update. `scheduled` has the schedules' present values, such as "learning_rate".
 
-        Returns the "loss", and any other values to log, by name. Prioritised replay needs "errors" too, one
-        for each row, which are not logged.
+        Returns the "loss", and any other values to log, by name and in the order of computing: of those that
+        go NaN in one update, the first is blamed. Prioritised replay needs "errors" too, one for each row,
+        which are not logged.
         """
         raise NotImplementedError("A Learner must define learn(batch, scheduled).")
 
@@ -34,6 +42,16 @@ class Learner(nn.Cell):
         """`learn`, with its result by position: the loss, or the loss and the errors."""
         values = self.learn(batch, scheduled)
         return (values["loss"], values["errors"]) if "errors" in values else values["loss"]
+
+
+def inherits(learner: Learner, *methods: str) -> bool:
+    """Whether these methods are msrl's own. Diagnostics that repeat a part of a loss hold only for that."""
+    return all(getattr(type(learner), name).__module__.startswith("msrl.") for name in methods)
+
+
+def grad_norm(optimizer: Any) -> Any:
+    """Of its last step. None for an optimiser that keeps none, which a subclass may have put in."""
+    return getattr(optimizer, "grad_norm", None)
 
 
 def update_with(learner: Any, batch: Fields, scheduled: Fields) -> Fields:

@@ -15,11 +15,11 @@ from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.integers import divide, remainder
-from msrl.blocks.normalizers import ObservationNormalizer
+from msrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import CheckpointKeys, borrow, increase, variable
+from msrl.blocks.state import CheckpointKeys, borrow, increase, unstored, variable
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 # Steps of each environment in one call. One environment ends its call sooner, with its episode.
@@ -40,6 +40,7 @@ class OffPolicySettings(AlgorithmSettings):
         0.4, ge=0, le=1, description="First power of the correction; ends at 1"
     )
     normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
+    normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
 
     @model_validator(mode="after")
     def _buffer_holds_a_step(self) -> Any:
@@ -103,31 +104,46 @@ class OffPolicyTrainer(Algorithm):
         self.rows_to_learn = min(s.learning_starts, s.buffer_size)
         self.learner_counts_steps = type(msrl.learner).stepped is not OffPolicyLearner.stepped
         self.updates_left = variable(0, np.int32)
-        borrow(self, normalizers=_normalizers_in(msrl))
+        self.reward_normalizer = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
+        borrow(self, normalizers=_normalizers_in(msrl), call_limit=unstored(self.longest_call, np.int32))
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {"statistics": self.statistics, "updates_left": self.updates_left}
+        return super().checkpoint_keys() | {
+            "statistics": self.statistics,
+            "updates_left": self.updates_left,
+            "rewards": self.reward_normalizer,
+        }
 
     def episode_statistics(self) -> EpisodeStatistics:
         return self.statistics
 
+    def _begin_call(self) -> Tensor:
+        left = self.step_limit - self.msrl.actor.commander.steps
+        ops.assign(self.call_limit, ops.minimum(left, self.longest_call))
+        return left > 0
+
     def _collecting(self) -> Tensor:
-        steps = self.msrl.actor.commander.steps
-        going = ops.logical_and(self.call_steps < self.longest_call, steps < self.step_limit)
+        going = self.call_steps < self.call_limit
         return ops.logical_and(going, ops.logical_not(self.msrl.env.first[0])) if self.by_episode else going
 
     def choose(self, obs: Tensor) -> Fields:
         if self.msrl.actor.commander.steps < self.learning_starts:
             choice = self.msrl.agent_act(INIT, obs)
         else:
-            choice = self.msrl.agent_act(COLLECT, obs)
+            choice = self._explore(obs)
         return choice
+
+    def _explore(self, obs: Tensor) -> Fields:
+        return self.msrl.agent_act(COLLECT, obs)
 
     def observe(self, transition: Fields) -> Tensor:
         transition["reward"] = self.learning_reward(transition["reward"])
         self.msrl.replay_buffer_insert(transition)
         for normalizer in self.normalizers:
             normalizer.add(transition["obs"])
+        if self.reward_normalizer is not None:
+            returns = self.reward_normalizer.track(transition["reward"], transition["first"])
+            self.reward_normalizer.moments.add(returns)
         if self.learner_counts_steps:  # MindSpore warns of a call that does nothing
             self.msrl.learner.stepped(self.n_envs)
         if self.gradient_steps == 1:
@@ -150,6 +166,8 @@ class OffPolicyTrainer(Algorithm):
 
     def _batch(self, scheduled: Fields) -> Fields:
         batch = self.msrl.replay_buffer_sample()
+        if self.reward_normalizer is not None:  # only now, so that old and new rewards have one scale
+            batch["reward"] = self.reward_normalizer.moments.scale(batch["reward"])
         if self.prioritized:
             batch["weight"] = ops.pow(batch["weight"], scheduled["beta"])
         return batch

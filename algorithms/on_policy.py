@@ -13,7 +13,7 @@ from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.cluster import worker_seed
 from msrl.blocks.envs.batch import EnvBatch, anywhere
-from msrl.blocks.losses import advantages
+from msrl.blocks.losses import advantages, explained_variance
 from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
@@ -113,6 +113,9 @@ class OnPolicyTrainer(Algorithm):
         if self.msrl.buffer.size == self.rollout_size:
             rollout = self.msrl.replay_buffer_sample()
             advantage = self.estimate_advantages(rollout)
+            self._log.note(
+                {"explained_variance": explained_variance(advantage, advantage + rollout["value"])}
+            )
             if self.n_epochs == 1 and self.batch_size == self.rollout_size:
                 self._update(rollout, advantage)
             else:
@@ -145,6 +148,10 @@ class OnPolicyTrainer(Algorithm):
             self.gae_lambda,
         ).reshape(-1)
 
+    def has_moved_too_far(self, batch: Fields) -> Tensor | bool:
+        """Whether to leave out the update on this minibatch, and the rest of the rollout's."""
+        return False
+
     def _run_epochs(self, advantage: Tensor) -> Tensor:
         clear(self.epoch)
         used = self.n_minibatches * self.batch_size  # the remainder sits out, another one each epoch
@@ -153,7 +160,12 @@ class OnPolicyTrainer(Algorithm):
             clear(self.minibatch)
             while self.minibatch < self.n_minibatches:
                 rows = ops.gather(order, self.minibatch, 0)
-                self._update(self.msrl.buffer.table.read(rows), ops.gather(advantage, rows, 0))
+                batch = self.msrl.buffer.table.read(rows)
+                if self.has_moved_too_far(batch):
+                    ops.assign(self.minibatch, Tensor(self.n_minibatches, ms.int32))
+                    ops.assign(self.epoch, Tensor(self.n_epochs, ms.int32))
+                else:
+                    self._update(batch, ops.gather(advantage, rows, 0))
                 increase(self.minibatch, 1)
             increase(self.epoch, 1)
         return self.epoch

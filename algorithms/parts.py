@@ -18,7 +18,7 @@ from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.normalizers import ObservationNormalizer
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.schema import Schema
-from msrl.blocks.settings import Count, Real, Settings, Widths
+from msrl.blocks.settings import Count, Names, Real, Settings, Widths
 from msrl.errors import UsageError, suggestion
 
 MAX_STEPS = 2_000_000_000  # the counters are int32, which every device has
@@ -33,6 +33,15 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "raw_returns": False,
     "normalize_observations": False,
     "share_features_extractor": False,
+    "info_keys": [],
+    "train_mode": False,
+    "target_kl": None,
+    "clip_range_vf": None,
+    "optimizer": "adam",
+    "rms_prop_eps": 1e-5,
+    "ortho_init": True,
+    "normalize_rewards": False,
+    "noise_type": "normal",
 }
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
@@ -61,6 +70,7 @@ class AlgorithmSettings(Settings):
     )
     float_images: bool | None = Field(None, description="Give a CNN to images that are not uint8, 0 to 255")
     raw_returns: bool = Field(True, description="Report returns as they are before reward wrappers")
+    info_keys: Names = Field((), description="Keys of `info` to log at an episode's end, as info/KEY")
     eval_episodes: Count = Field(10, ge=1, le=10_000, description="Episodes of one `evaluate()`")
     eval_max_steps: Count = Field(
         27_000, ge=1, le=MAX_STEPS, description="Steps allowed to an evaluation episode without a time limit"
@@ -74,6 +84,7 @@ class AlgorithmSettings(Settings):
     activation: Literal["relu", "tanh", "elu", "silu"] = Field(
         "relu", description="Of the hidden layers: relu, tanh, elu or silu"
     )
+    train_mode: bool = Field(True, description="Your model's Dropout and BatchNorm are at work in updates")
     scale_observations: bool = Field(
         False, description="Take a Box's bounded entries to the range from -1 to 1"
     )
@@ -124,11 +135,17 @@ class Setup:
         self._models = dict(model) if isinstance(model, Mapping) else {"policy": model}
         self._roles: set[str] = set()
         self._bytes = 0
+        self.for_learner = False  # networks that a learner makes begin in training mode
+        self.masks: RandomStream | None = None  # for the Dropout layers of models, if there are any
         if (critic := self._models.get("critic")) is not None and critic is self._models.get("critic2"):
             raise UsageError("critic and critic2 must be two Cells: the same one twice is only one opinion.")
         rng = np.random.default_rng(seed_sequence(seed, "weights"))
         self._architecture = Architecture(
-            settings.net_arch, settings.activation, rng, orthogonal, settings.scale_observations
+            settings.net_arch,
+            settings.activation,
+            rng,
+            orthogonal and getattr(settings, "ortho_init", True),
+            settings.scale_observations,
         )
 
     def normalizer(self) -> ObservationNormalizer | None:
@@ -162,7 +179,15 @@ class Setup:
             self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
         normalizer = self.normalizer() if normalize and hasattr(self.settings, "learning_starts") else None
         more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "images": images}
-        return Network(self.observations, outputs, self._architecture, model, **more)
+        masks = self._masks if self.settings.train_mode else None
+        network = Network(self.observations, outputs, self._architecture, model, masks=masks, **more)
+        network.uses_twin = self.for_learner
+        return network
+
+    def _masks(self) -> RandomStream:
+        if self.masks is None:
+            self.masks = self.random("dropout")
+        return self.masks
 
     def _require_room(self, widths: tuple[int, ...]) -> None:
         """A weight comes with a gradient and two moments, and a unit with a value and a gradient a row."""

@@ -3,12 +3,18 @@
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.actor_critic import ActorCriticLearner, ActorCriticSettings
+from msrl.algorithms.actor_critic import ActorCriticLearner, ActorCriticPolicy, ActorCriticSettings
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
+from msrl.algorithms.parts import Setup
+from msrl.blocks.bounds import clip
+from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule
-from msrl.blocks.losses import same_shape
+from msrl.blocks.losses import same_shape, squared_error
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
+from msrl.blocks.state import set_hyperparameters
+from msrl.errors import UsageError
+from msrl.trainer.handler import MSRL
 
 
 class ClipSettings(ActorCriticSettings):
@@ -26,6 +32,10 @@ class PPOSettings(ClipSettings, OnPolicySettings):
     n_epochs: Count = Field(10, ge=1, le=1 << 20, description="Passes over a rollout")
     batch_size: Count = Field(64, ge=1, description="Steps in a minibatch; at most the whole rollout")
     gae_lambda: Real = Field(0.95, ge=0, le=1, description="From one-step (0) to Monte Carlo (1) advantages")
+    clip_range_vf: Real | None = Field(None, gt=0, description="How far a value may move from the rollout's")
+    target_kl: Real | None = Field(
+        None, gt=0, description="A rollout's updates end at 1.5 times this approx_kl"
+    )
 
 
 def clipped_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
@@ -39,12 +49,57 @@ def clipped_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip
     return -advantage * (stopped * bound + (1.0 - stopped) * ratio)
 
 
+def approx_kl(log_ratio: Tensor) -> Tensor:
+    """For each row, Schulman's estimate of the divergence from the old policy. It is never negative."""
+    return ops.exp(ops.minimum(log_ratio, 20.0)) - 1.0 - log_ratio
+
+
 class PPOLearner(ActorCriticLearner):
+    def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
+        super().__init__(policy, setup)
+        set_hyperparameters(self, clip_range_vf=getattr(setup.settings, "clip_range_vf", None))
+
     def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, scheduled: Fields) -> Tensor:
         return clipped_loss(log_prob, batch["log_prob"], advantage, scheduled["clip_range"])
+
+    def value_loss(self, value: Tensor, batch: Fields) -> Tensor:
+        if self.clip_range_vf is not None:
+            value = batch["value"] + clip(value - batch["value"], -self.clip_range_vf, self.clip_range_vf)
+        return squared_error(value, batch["return"])
+
+    def log_ratio(self, batch: Fields) -> Tensor:
+        """Of each action's probability now, to that when it was taken."""
+        head = (
+            self.acting.head_and_value(batch["obs"])[0]
+            if self.shares_images
+            else self.acting.head(batch["obs"])
+        )
+        return self.acting.distribution.log_prob(head, batch["action"]) - batch["log_prob"]
+
+    def _diagnostics(self, batch: Fields, scheduled: Fields) -> Fields:
+        values, log_ratio = ActorCriticLearner._diagnostics(self, batch, scheduled), self.log_ratio(batch)
+        values["approx_kl"] = approx_kl(log_ratio)
+        values["clip_fraction"] = (
+            ops.abs(ops.exp(ops.minimum(log_ratio, 20.0)) - 1.0) > scheduled["clip_range"]
+        )
+        return values
 
 
 class PPOTrainer(OnPolicyTrainer):
     Settings = PPOSettings
     learner_class = PPOLearner
     action_kinds = ("discrete", "multi-discrete", "continuous")
+
+    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
+        super().__init__(msrl, engine)
+        target_kl = getattr(self.settings, "target_kl", None)
+        if target_kl is not None and not hasattr(msrl.learner, "log_ratio"):
+            raise UsageError("target_kl needs a learner that has log_ratio(batch), as PPOLearner does.")
+        set_hyperparameters(self, kl_limit=target_kl and 1.5 * target_kl)
+        self.average = Average()
+
+    def has_moved_too_far(self, batch: Fields) -> Tensor | bool:
+        if self.kl_limit is None:
+            return False
+        # Workers must agree on it.
+        return self.average((approx_kl(self.msrl.learner.log_ratio(batch)).mean(),))[0] > self.kl_limit

@@ -9,7 +9,7 @@ from pydantic import Field
 from msrl.algorithms.actor_critic import ActorCriticPolicy
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
 from msrl.algorithms.ppo import ClipSettings, PPOLearner
-from msrl.blocks.losses import td_target
+from msrl.blocks.losses import explained_variance, td_target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count
 
@@ -23,9 +23,12 @@ class PPOOffPolicySettings(ClipSettings, OffPolicySettings):
 
 class PPOOffPolicyLearner(PPOLearner, OffPolicyLearner):
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        batch["return"] = td_target(batch["reward"], batch["discount"], self.policy.value(batch["next_obs"]))
-        batch["advantage"] = batch["return"] - self.policy.value(batch["obs"])
-        return {"loss": self.update(batch, scheduled), "errors": batch["advantage"]}
+        batch["return"] = td_target(batch["reward"], batch["discount"], self.acting.value(batch["next_obs"]))
+        batch["advantage"] = batch["return"] - self.acting.value(batch["obs"])
+        values = self._diagnosed_update(batch, scheduled)
+        values["explained_variance"] = explained_variance(batch["advantage"], batch["return"])
+        values["errors"] = batch["advantage"]
+        return values
 
 
 class PPOOffPolicyTrainer(OffPolicyTrainer):

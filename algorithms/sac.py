@@ -8,6 +8,7 @@ from mindspore import Parameter, Tensor, ops
 from pydantic import Field, field_validator
 
 from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
+from msrl.algorithms.learner import grad_norm
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.distributions import normal_log_density
@@ -15,7 +16,7 @@ from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
-from msrl.blocks.state import CheckpointKeys, set_hyperparameters
+from msrl.blocks.state import CheckpointKeys, set_hyperparameters, write
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _LOG_2 = math.log(2)
@@ -29,7 +30,7 @@ class SACSettings(CriticSettings):
     @field_validator("target_entropy", mode="before")
     @classmethod
     def _auto_is_the_default(cls, value: object) -> object:
-        return None if value == "auto" else value
+        return None if str(value).lower() == "auto" else value
 
     @field_validator("ent_coef")
     @classmethod
@@ -88,29 +89,37 @@ class SACLearner(CriticLearner):
         }
 
     def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
-        action, log_prob = self.policy.sample(obs, noise)
+        action, log_prob = self.acting.sample(obs, noise)
         return self.critic_target.net.lowest(obs, action) - temperature * log_prob
 
     def actor_loss(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
         action, log_prob = self.policy.sample(obs, noise)
-        return ops.mean(temperature * log_prob - self.critics.lowest(obs, action)), log_prob
+        return ops.mean(temperature * log_prob - self.judges.lowest(obs, action)), log_prob
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         temperature = ops.exp(self.log_temperature)
         noise = self.random.normal((2,) + batch["action"].shape)
         next_value = self.next_value(batch["next_obs"], noise[0], temperature)
-        loss, errors = self.update_critics(batch, next_value, scheduled)
-        loss_and_log_prob, gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
+        values = self._train_critics(batch, next_value, scheduled)
+        (loss, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
         self.actor_optimizer(gradients, scheduled["learning_rate"])
+        values["ent_coef"], values["entropy"], values["actor_loss"] = temperature, -ops.mean(log_prob), loss
+        values["actor_grad_norm"] = grad_norm(self.actor_optimizer)
         if self.learns_temperature:
-            # The temperature's gradient:
-            excess_entropy = -ops.mean(loss_and_log_prob[1]) - self.target_entropy
+            excess_entropy = values["entropy"] - self.target_entropy  # the gradient of the temperature's loss
+            values["ent_coef_loss"] = self.log_temperature * excess_entropy
             self.temperature_optimizer((excess_entropy.reshape(1),), scheduled["learning_rate"])
         self.critic_target.follow()
-        return {"loss": loss, "errors": errors}
+        return values
 
 
 class SACTrainer(CriticTrainer):
     Settings = SACSettings
     policy_class = SquashedPolicy
     learner_class = SACLearner
+
+    def settings_changed(self, names: list[str]) -> None:
+        s = self.settings
+        key = "ent_coef_init" if s.ent_coef == "auto" else "ent_coef"
+        if key in names:
+            write(self.msrl.learner.log_temperature, math.log(getattr(s, key)))

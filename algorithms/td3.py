@@ -4,8 +4,7 @@ import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.critics import CriticTrainer
-from msrl.algorithms.ddpg import DDPGLearner, DDPGSettings, DeterministicPolicy
+from msrl.algorithms.ddpg import DDPGLearner, DDPGSettings, DeterministicPolicy, DeterministicTrainer
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.settings import Count, Real
@@ -41,7 +40,6 @@ class TD3Learner(DDPGLearner):
         return self.actor_age == 0
 
 
-class TD3Trainer(CriticTrainer):
+class TD3Trainer(DeterministicTrainer):
     Settings = TD3Settings
-    policy_class = DeterministicPolicy
     learner_class = TD3Learner

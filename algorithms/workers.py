@@ -11,6 +11,7 @@ from msrl.blocks.normalizers import RunningMoments
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import named_state
 from msrl.errors import UsageError
+from msrl.trainer.update_log import Totals
 
 
 def _identities(cells: list[nn.Cell]) -> set[int]:
@@ -43,12 +44,10 @@ def check_alike(trainer: Any) -> None:
         )
 
 
-def pooled_values(values: dict[str, float | None]) -> dict[str, float | None]:
-    """The mean of each logged value over the workers. They all make the same updates."""
-    if not values:
-        return values
-    means = cluster.gather([value or 0.0 for value in values.values()]).mean(0).tolist()
-    return {name: None if values[name] is None else mean for name, mean in zip(values, means, strict=True)}
+def pooled_totals(totals: Totals) -> Totals:
+    """The sums behind each logged value, over all workers."""
+    sums = cluster.gather(list(totals.values())).sum(0).tolist()
+    return {name: (total, weight) for name, (total, weight) in zip(totals, sums, strict=True)}
 
 
 def pooled(report: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """What a callback is, and what it is told."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
@@ -16,8 +16,11 @@ def _no_evaluate() -> float:
 
 
 @dataclass
-class CallbackParam:
-    """The state of a run. One object serves all callbacks, which may add attributes of their own."""
+class CallbackParam(MutableMapping[str, Any]):
+    """The state of a run. One object serves all callbacks, which may add attributes of their own.
+
+    As in mindspore-rl, `params["loss"]` is `params.loss`, and an episode's results have `asnumpy()`.
+    """
 
     episodes_num: int = 0  # the run ends when this many episodes are done, restored ones included
     cur_episode: int = 0  # from 0; in `begin` the first to run, in `end` the last that ran
@@ -36,6 +39,22 @@ class CallbackParam:
     # False while `evaluate` would cut a training episode short, since the two share one environment.
     ready_to_evaluate: Callable[[], bool] = field(default=lambda: True, kw_only=True)
     _own_folders: set[Path] = field(default_factory=set, repr=False)  # those with this run's checkpoints
+    _cause: Callable[[], str] = field(default=str, repr=False, kw_only=True)  # names the first NaN
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in vars(self) if not str(name).startswith("_"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
     def is_due(self, rate: int) -> bool:
         """Whether this episode completes a multiple of `rate` episodes. Never, for a rate of 0."""

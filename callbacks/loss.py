@@ -10,18 +10,17 @@ class DivergedError(MsrlError, ValueError):
     """The loss or a weight is NaN or infinite."""
 
 
-def diverged(what: str, episode: int) -> DivergedError:
+def diverged(what: str, episode: int, cause: str = "") -> DivergedError:
     return DivergedError(
-        f"Training stopped in episode {episode}: {what}. Earlier checkpoints are kept. "
-        "Check the size of the rewards and observations, or start a new run with a lower learning rate."
+        f"Training stopped in episode {episode}: {what}. {cause and cause + ' '}Earlier checkpoints are "
+        "kept. Check the size of the rewards and observations, or fork the run with a lower learning rate."
     )
 
 
 def check_loss(params: CallbackParam) -> None:
     if not math.isfinite(params.loss):
-        raise diverged(
-            f"the loss is {'NaN' if math.isnan(params.loss) else 'infinite'}", params.cur_episode + 1
-        )
+        what = f"the loss is {'NaN' if math.isnan(params.loss) else 'infinite'}"
+        raise diverged(what, params.cur_episode + 1, params._cause())
 
 
 class LossCallback(Callback):

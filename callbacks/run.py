@@ -69,7 +69,8 @@ class MetricsCallback(_RunCallback):
     def _take_names(self, names: list[str]) -> None:
         log = self.record.metrics
         log.add_columns(names)
-        if left_out := [name for name in names if name not in log.logged and name not in self._known]:
+        left_out = [name for name in names if name not in log.logged and name not in self._known]
+        if left_out and log.logged:  # a run from before there were such columns misses none
             warn(f"This run's metrics began without a column for {', '.join(left_out)}, and go on so.")
         self._known.update(names)
 
@@ -140,4 +141,4 @@ class SaveCallback(_RunCallback):
 
     def _check_weights(self, params: CallbackParam) -> None:
         if bad := find_non_finite(params.vars):
-            raise diverged(f"{bad} is NaN or infinite", self.record.episode)
+            raise diverged(f"{bad} is NaN or infinite", self.record.episode, params._cause())

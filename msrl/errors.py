@@ -35,3 +35,10 @@ def first_line(error: BaseException) -> str:
     """The gist of another library's error: MindSpore's go on for pages, under ruled headings."""
     lines = (line.strip() for line in str(error).splitlines())
     return next((line for line in lines if line and not line.startswith(("---", "- "))), type(error).__name__)
+
+
+def flag(name: str, value: object) -> bool:
+    """`value` as True or False. Text is refused, since "false" would count as true."""
+    if isinstance(value, str) or value not in (True, False):
+        raise UsageError(f"{name} must be True or False, not {value!r:.60}.")
+    return bool(value)

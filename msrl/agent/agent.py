@@ -5,9 +5,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
+
+import mindspore as ms
 
 from msrl import algorithms
+from msrl.agent import forking, models, zoo
 from msrl.agent.device import select_device
 from msrl.agent.env_group import EnvGroup
 from msrl.agent.player import PathLike, Player
@@ -33,6 +36,7 @@ from msrl.agent.runs.stored_environment import (
 from msrl.agent.settings_warnings import settings_warnings
 from msrl.blocks import cluster
 from msrl.blocks.envs.space_record import building_for
+from msrl.blocks.state import borrow
 from msrl.blocks.storage.network_file import LoadReport, load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.callback import Callback
@@ -41,6 +45,7 @@ from msrl.callbacks.run import SaveCallback
 from msrl.engine.jit import forget_compiled, resolve_engine
 from msrl.errors import UsageError, whole_number
 
+_A = TypeVar("_A", bound="Agent")
 _EVALUATIONS = 20  # in a run of total_steps
 
 
@@ -65,9 +70,9 @@ class Agent(Player):
 
     Settings are the algorithm's defaults, then the environment's recipe unless `recipe` is False, then
     `cfg`: a dict, a YAML file's path or a list of those. `exp_name` is the run's folder, by default a new one
-    in ./runs. One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, or a dict
-    of Cells by role. Without `save_buffer`, checkpoints are small, and a resumed run fills its buffer again.
-    Evaluations play in `eval_env`, if there is one.
+    in ./runs. One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, a dict of
+    Cells by role, or "file.py:factory". Without `save_buffer`, checkpoints are small, and a resumed run fills
+    its buffer again. Evaluations play in `eval_env`, if there is one.
     """
 
     algorithm: ClassVar[str]
@@ -99,15 +104,15 @@ class Agent(Player):
         path = None if exp_name is None else as_path(exp_name, "exp_name")
         if path is None and resume:
             path = default_folder(self.algorithm, environment.title, seed, resume=True).absolute()
-        roles = sorted(model) if isinstance(model, Mapping) else ["policy"] * (model is not None)
         identity: dict[str, Any] = {
             "algorithm": self.algorithm,
             "environment": environment.name,
             "seed": seed,
-            "extras": {"environment_title": environment.title, "models": roles},
         }
+        layers, run = zoo.read_layers(cfg, self._trainer_class().Settings, environment), None
+        section = zoo.section_in(layers)
         base: Any = recipe_file(self.algorithm, environment.title) if recipe else None
-        layers, run = cfg if isinstance(cfg, list) else [cfg], None
+        base = section.defaults if section else base
         environment = environment.evaluated_in(eval_env)
         if path and resume and (path / "run.json").exists():
             stored = RunFolder.open(path)
@@ -119,10 +124,13 @@ class Agent(Player):
                 refuse_newer_settings(stored, self._trainer_class(), [base, *layers])
             if all(identity[key] == stored.info[key] for key in ("algorithm", "environment")):
                 run, environment = stored_spaces(stored), with_stored_eval_env(stored, environment)
+                model = stored.info["extras"].get("model") if model is None else model
         with building_for(run):
             trainer = self._build(environment, [base, *layers], seed, model, engine, device, device_id)
         try:
-            identity["extras"] |= environment_record(trainer, environment)
+            if section:
+                section.warn_of_other_network(bool(trainer.msrl.env.observation_spec.images))
+            identity["extras"] = environment_record(trainer, environment) | trainer.given_model.record()
             if path is None:  # worker 0 chooses for all
                 new = cluster.rank() or default_folder(self.algorithm, environment.title, seed, resume=False)
                 path = Path(cluster.share(str(new))).absolute()
@@ -155,9 +163,12 @@ class Agent(Player):
         select_device(device, device_id)
         given = environment.for_evaluation
         more = {} if given is None else {"eval_env": given.source}  # a subclass's `build` may not take it
-        return trainer_class.build(
-            environment.source, settings, seed=seed, model=model, engine=engine, **more
+        cells = models.made(model, seed)
+        trainer = trainer_class.build(
+            environment.source, settings, seed=seed, model=cells, engine=engine, **more
         )
+        borrow(trainer, given_model=models.Given(cells, models.model_name(model)))
+        return trainer
 
     def _attach(
         self, trainer: Any, environment: Environment, path: Path, identity: dict[str, Any], save_buffer: bool
@@ -223,7 +234,9 @@ class Agent(Player):
                     self._manager.train([*evaluation, *listed, goal, *saving, shown])
                 elif progress:
                     print(
-                        f"Nothing to train: the run in {self.path} is at step {record.steps:,}.", flush=True
+                        f"Nothing to train: the run in {self.path} is at step {record.steps:,}. "
+                        "To go on, ask for more steps.",
+                        flush=True,
                     )
         result = TrainResult(
             self.path,
@@ -261,6 +274,38 @@ class Agent(Player):
             self._best = Player(self.trainer, policy, self._environment, self.path, found.extras["steps"])
             self._best._venue = self._venue
         return self._best
+
+    def fork(
+        self: _A,
+        path: PathLike,
+        cfg: Any = None,
+        env: Any = None,
+        *,
+        seed: int | None = None,
+        eval_env: Any = None,
+        overwrite: bool = False,
+    ) -> _A:
+        """A new run in `path`, which goes on from all of this one's state. This run stays as it is.
+
+        `cfg` changes settings, and `env` the environment. Steps go on counting, and schedules follow them.
+        """
+        if self.settings.exclusive and not self._closed and env in (None, self._environment.source):
+            raise UsageError(
+                "With exclusive, two agents cannot have the environment. Close this one, then fork it."
+            )
+        origin, given = self._manager.origin(buffer_was_freed=self._closed), self.trainer.given_model
+        changes = forking.Changes(cfg, env, eval_env, seed, given.name or copy.deepcopy(given.cells))
+        placement = self.trainer.engine, ms.get_context("device_target"), None
+        return forking.start(
+            type(self),
+            origin,
+            self._environment,
+            path,
+            changes,
+            placement,
+            overwrite,
+            self._manager.save_buffer,
+        )
 
     def load_weights(
         self,

@@ -1,16 +1,18 @@
 """Opening a run's folder again."""
 
 import contextlib
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from msrl.agent import catalogue
+from msrl.agent import catalogue, forking
 from msrl.agent.agent import Agent
 from msrl.agent.player import PathLike, Player
 from msrl.agent.runs.naming import Environment
-from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, stored_settings
+from msrl.agent.runs.origin import Origin
+from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, same_source, stored_settings
 from msrl.agent.runs.stored_environment import stored_spaces, with_stored_eval_env
 from msrl.blocks.envs.space_record import StoredRun, building_for
 from msrl.blocks.storage.network_file import load_model
@@ -37,7 +39,7 @@ def load(
     A run holds no code, so an `env`, an `eval_env` or a `model` that has no name must be given again.
     """
     run = RunFolder.open(as_path(path, "A run's folder"))
-    agent_class, environment = _what_it_needs(run, env, model)
+    agent_class, environment, model = _what_it_needs(run, env, model)
     seed, stored = run.info["seed"], stored_settings(run, agent_class._trainer_class())
     environment = with_stored_eval_env(run, environment.evaluated_in(eval_env))
     with building_for(stored_spaces(run)):
@@ -76,7 +78,7 @@ def load_policy(
     run's evaluation environment, unless `eval_env`, `env` or `env_kwargs` says where.
     """
     run, found = find_checkpoint(as_path(path, "A run's folder"), best)
-    agent_class, environment = _what_it_needs(run, env, model)
+    agent_class, environment, model = _what_it_needs(run, env, model)
     for key in (key for key in cfg or {} if key not in _PLAYING):
         raise UsageError(
             f"A trained policy keeps its settings. Only {' and '.join(_PLAYING)} can change, not {key}."
@@ -108,7 +110,27 @@ def load_policy(
     return player
 
 
-def _what_it_needs(run: RunFolder, env: Any, model: Any) -> tuple[type[Agent], Environment]:
+def fork_run(
+    source: PathLike,
+    path: PathLike | None,
+    changes: forking.Changes,
+    placement: tuple[str | None, str, int | None],
+    overwrite: bool,
+    save_buffer: bool,
+) -> Agent:
+    """Like `Agent.fork`, from a run's folder, its `best/` or one checkpoint. The old run is never built."""
+    run, found = find_checkpoint(as_path(source, "--from"))
+    agent_class, environment, model = _what_it_needs(run, changes.env, changes.model)
+    name = run.info["environment"]
+    old = Environment(name, name, environment_title(run))
+    if changes.eval_env is None and same_source(environment.name, name):
+        old = with_stored_eval_env(run, old)
+    origin, changes = Origin.of_checkpoint(run, found), dataclasses.replace(changes, model=model)
+    agent: Agent = forking.start(agent_class, origin, old, path, changes, placement, overwrite, save_buffer)
+    return agent
+
+
+def _what_it_needs(run: RunFolder, env: Any, model: Any) -> tuple[type[Agent], Environment, Any]:
     info = run.info
     if ":" not in info["algorithm"] and info["algorithm"] not in catalogue.supported_algo:
         raise UsageError(
@@ -120,10 +142,11 @@ def _what_it_needs(run: RunFolder, env: Any, model: Any) -> tuple[type[Agent], E
             f"{run.path} cannot name its environment ({environment_title(run)}). "
             "Give it again: msrl.load(path, env=...), or --env file.py:Class on the command line."
         )
+    model = info["extras"].get("model") if model is None else model
     if model is None and (roles := info["extras"].get("models")):
         raise UsageError(
             f"{run.path} was trained with your own model ({', '.join(roles)}). "
-            "Give a new one of the same shape: msrl.load(path, model=...)."
+            "Give a new one of the same shape: msrl.load(path, model=...), or --model file.py:factory."
         )
     environment = Environment.of(info["environment"] if env is None else env, None)
-    return catalogue.agent_class(info["algorithm"]), environment
+    return catalogue.agent_class(info["algorithm"]), environment, model

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from msrl.agent.acting.episodes import play, seeded_globals
 from msrl.agent.acting.evaluator import EvalResult, Evaluator
 from msrl.agent.acting.predictor import Predictor
-from msrl.errors import UsageError, whole_number
+from msrl.errors import UsageError, flag, whole_number
 
 PathLike = str | os.PathLike[str]
 _P = TypeVar("_P", bound="Player")
 
 
 class Player(Predictor):
-    """A greedy policy with its environment. An Agent is one, as are `agent.best` and `load_policy(...)`.
+    """A policy with its environment. An Agent is one, as are `agent.best` and `load_policy(...)`.
 
     `policy` is the Cell, `settings` the run's settings, and `path` its folder.
     """
@@ -33,15 +33,21 @@ class Player(Predictor):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def batch_evaluate(self, env_num: int = 4, n_evaluator_episode: int = 10, *, seed: int = 0) -> EvalResult:
+    def batch_evaluate(
+        self, env_num: int = 4, n_evaluator_episode: int = 10, *, seed: int = 0, deterministic: bool = True
+    ) -> EvalResult:
         """Score `n_evaluator_episode` episodes in all, on `env_num` of Gymnasium's own environments."""
-        return Evaluator(episodes=n_evaluator_episode, n_envs=env_num, seed=seed).run(self)
+        return Evaluator(
+            episodes=n_evaluator_episode, n_envs=env_num, seed=seed, deterministic=deterministic
+        ).run(self)
 
     def deploy(
         self,
         enable_save_replay: bool = False,
         replay_save_path: PathLike | None = None,
         seed: int | Iterable[int] = 0,
+        *,
+        deterministic: bool = True,
     ) -> EvalResult:
         """Play an episode from `reset(seed=...)` for each seed.
 
@@ -49,16 +55,17 @@ class Player(Predictor):
         """
         several = isinstance(seed, Iterable) and not isinstance(seed, str)
         seeds = [whole_number("seed", each) for each in (seed if several else [seed])]  # type: ignore[union-attr]
+        deterministic = flag("deterministic", deterministic)
         if not seeds:
             raise UsageError("deploy needs at least one seed.")
         if not enable_save_replay and replay_save_path is None:
             with seeded_globals(seeds[0]), self.make_eval_env() as env:
-                return Evaluator("deploy").summarize(play(self, [env], seeds))
+                return Evaluator("deploy").summarize(play(self, [env], seeds, deterministic=deterministic))
 
         from msrl.agent.acting.video import film
 
         folder = self.path / "videos" if replay_save_path is None else Path(replay_save_path).expanduser()
-        return Evaluator("deploy").summarize(*film(self, seeds, folder))
+        return Evaluator("deploy").summarize(*film(self, seeds, folder, deterministic))
 
     def collect_data(
         self,

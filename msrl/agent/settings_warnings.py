@@ -25,6 +25,20 @@ def settings_warnings(settings: Any, step: int) -> dict[str, str]:
     if step > total and end is not None and end < _SPENT * settings.learning_rate:
         found["total_steps"] = (
             f"The learning rate falls to {end:g} at total_steps={total:,}, so little is learnt from there to "
-            f"step {step:,}. To learn for longer, start a new run with a larger total_steps."
+            f"step {step:,}. To learn for longer, fork it with a larger total_steps (--from, agent.fork)."
         )
     return found
+
+
+def schedules_under_way(before: dict[str, Any], now: dict[str, Any], steps: int) -> list[str]:
+    """For a fork at `steps` that changes where a schedule starts, and not where it ends."""
+    texts = []
+    for name in _SCHEDULED:
+        start, end = now.get(name), now.get(f"{name}_final")
+        if steps and end is not None and start != before[name] and end == before[f"{name}_final"]:
+            value = end + (start - end) * max(1 - steps / now["total_steps"], 0)
+            texts.append(
+                f"{name}={start:g} is the value at step 0 of a schedule, which is at {value:.3g} by this "
+                f"fork's step {steps:,}. Set {name}_final=null to keep it constant."
+            )
+    return texts

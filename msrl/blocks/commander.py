@@ -68,7 +68,10 @@ class Commander(nn.Cell):
         increase(self.updates, 1)
 
     def construct(self) -> dict[str, Tensor]:
+        return self.at(self.steps, self.updates)
+
+    def at(self, steps: Tensor, updates: Tensor) -> dict[str, Tensor]:
         settings = {}
         for i in range(len(self.names)):
-            settings[self.names[i]] = self.schedules[i](self.steps, self.updates)
+            settings[self.names[i]] = self.schedules[i](steps, updates)
         return settings

@@ -42,6 +42,13 @@ def standardize(x: Tensor) -> Tensor:
     return centred / (ops.sqrt((centred * centred).sum() / (x.shape[0] - 1.0)) + 1e-8)
 
 
+def explained_variance(error: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """1 - var(error) / var(target), and whether that is defined: the targets may all be equal."""
+    missed, whole = ops.square(error - error.mean()).mean(), ops.square(target - target.mean()).mean()
+    varies = (whole > 1e-12 * ops.square(target).mean()).astype(ms.float32)  # by more than rounding
+    return 1.0 - missed / (whole + (1.0 - varies)), varies
+
+
 def advantages(
     reward: Tensor,
     value: Tensor,

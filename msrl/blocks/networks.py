@@ -1,7 +1,7 @@
 """Networks from observations to outputs, with initial weights that follow from a seed."""
 
 import math
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mindspore as ms
@@ -11,7 +11,9 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.bounds import has_bounds
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.blocks.state import CheckpointKeys
+from msrl.blocks.modes import training_twin
+from msrl.blocks.random import RandomStream
+from msrl.blocks.state import CheckpointKeys, borrow
 from msrl.errors import UsageError, first_line
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
@@ -156,21 +158,12 @@ def _width_of(model: nn.Cell, *shapes: tuple[int, ...]) -> int:
     return int(output.shape[1])
 
 
-def _warn_of_idle_layers(model: nn.Cell) -> None:
-    kinds = {type(cell).__name__ for _, cell in model.cells_and_names() if not cell.training}
-    if idle := sorted(kind for kind in kinds if kind.startswith(("Dropout", "BatchNorm"))):
-        warnings.warn(
-            f"The model's {' and '.join(idle)} will stay in evaluation mode, since one network both acts and "
-            "learns: nothing is dropped, and no statistics are updated. LayerNorm needs no mode.",
-            stacklevel=1,
-        )
-
-
 class Network(nn.Cell):
     """Observations [B, ...], and actions [B, action_size] if it takes them, to outputs [B, outputs].
 
     A user's `model` replaces the built-in layers, and gets a linear head unless it has the right width
-    and weights of its own. `images` are the CNNs of another network, to share.
+    and weights of its own. `images` are the CNNs of another network, to share. With `masks`, which gives the
+    stream for Dropout, the model has a training mode too: see `modes.in_mode`.
     """
 
     def __init__(
@@ -184,8 +177,10 @@ class Network(nn.Cell):
         gain: float = 1.0,
         normalizer: nn.Cell | None = None,
         images: ImageFeatures | None = None,
+        masks: Callable[[], RandomStream] | None = None,
     ) -> None:
         super().__init__()
+        borrow(self, training_twin=None, uses_twin=False)
         self.normalizer = normalizer
         self.inputs = Inputs(spec, architecture.scale_observations)
         self.model = model
@@ -195,8 +190,12 @@ class Network(nn.Cell):
             width = self.inputs.shape[0] if self.images is None else self.images.width
             self.layers = architecture.mlp(width + action_size, outputs, gain)
         else:
-            width = _width_of(model, self.inputs.shape, *([(action_size,)] if action_size else []))
-            _warn_of_idle_layers(model)
+            shapes = [self.inputs.shape, *([(action_size,)] if action_size else [])]
+            if masks is not None and isinstance(model, nn.Cell):
+                model.set_train(False)
+            width = _width_of(model, *shapes)
+            if masks is not None:
+                borrow(self, training_twin=training_twin(model, shapes, masks))
             complete = width == outputs and model.trainable_params()
             self.layers = None if complete else architecture.dense(width, outputs, gain)
 
@@ -215,7 +214,9 @@ class Network(nn.Cell):
     def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
         x = self.inputs(obs if self.normalizer is None else self.normalizer(obs))
         if self.model is not None:
-            x = self.model(x, *action)
+            x = (self.training_twin if self.uses_twin and self.training_twin is not None else self.model)(
+                x, *action
+            )
             return x if self.layers is None else self.layers(x)
         if self.images is not None:
             x = self.images(x)

@@ -112,6 +112,12 @@ class RandomStream(nn.Cell):
         ):
             write(parameter, value)
 
+    def restart(self, key: Tensor) -> None:
+        """Like `reseed`, in a graph, from two int32 words."""
+        ops.assign(self.offset, key[0])
+        ops.assign(self.salt, key[1])
+        self.rewind()
+
     def rewind(self) -> None:
         """Go back to the first draw."""
         ops.assign(self.counter, _word(0))

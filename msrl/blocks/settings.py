@@ -7,7 +7,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
 
@@ -61,8 +61,17 @@ def _widths(value: Any) -> tuple[int, ...]:
     return widths
 
 
+def _names(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [name.strip() for name in value.split(",") if name.strip()]
+    if not isinstance(value, (list, tuple)) or not all(isinstance(name, str) and name for name in value):
+        raise ValueError("should be a list of names, such as [fuel, distance]")
+    return tuple(dict.fromkeys(value))
+
+
 Count = Annotated[int, pydantic.BeforeValidator(_count)]
 Real = Annotated[float, pydantic.BeforeValidator(_real)]
+Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
 Widths = Annotated[tuple[int, ...], pydantic.BeforeValidator(_widths)]
 
 
@@ -70,6 +79,18 @@ class Settings(pydantic.BaseModel):
     """Base of an algorithm's settings: `batch_size: Count = Field(64, ge=1, description=...)`."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", validate_default=True, defer_build=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _choices_in_any_case(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        spelled = dict(values)
+        for key, field in cls.model_fields.items():
+            value, choices = values.get(key), _choices(field.annotation)
+            if isinstance(value, str) and value not in choices:
+                spelled[key] = next((each for each in choices if each.lower() == value.lower()), value)
+        return spelled
 
     @classmethod
     def resolve(cls: type[_S], *layers: "Mapping[str, Any] | Settings | str | os.PathLike[str] | None") -> _S:
@@ -112,6 +133,13 @@ class Settings(pydantic.BaseModel):
     def to_yaml(self) -> str:
         """Every setting as YAML, which `resolve` reads back to equal Settings."""
         return to_yaml(self.model_dump())
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The words that a setting of this type takes."""
+    if get_origin(annotation) is Literal:
+        return [each for each in get_args(annotation) if isinstance(each, str)]
+    return [word for member in get_args(annotation) for word in _choices(member)]
 
 
 def _as_mapping(layer: Any) -> Mapping[str, Any]:

@@ -32,9 +32,9 @@ def numpy_dtype(tensor: Tensor) -> np.dtype:
     return np.dtype(str(tensor.dtype).lower())
 
 
-def unstored(value: ArrayLike) -> Parameter:
-    """A float32 Parameter that no checkpoint holds. Give it to a Cell with `borrow`."""
-    parameter = variable(value)
+def unstored(value: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
+    """A Parameter that no checkpoint holds. Give it to a Cell with `borrow`."""
+    parameter = variable(value, dtype)
     parameter.name, parameter.is_unstored = f"unstored{next(_serial_numbers)}", True
     return parameter
 
@@ -124,3 +124,12 @@ def write(parameter: Parameter, value: ArrayLike) -> None:
         make_contiguous(parameter).asnumpy()[...] = array
     else:
         ops.assign(parameter, Tensor(array))  # `copy_` is documented for Ascend alone
+
+
+def write_rows(parameter: Parameter, source: np.ndarray, rows: np.ndarray) -> None:
+    """Begin a Parameter full of zeros with these rows of `source`. On the CPU, the rest takes no memory."""
+    in_place = ms.get_context("device_target") == "CPU"
+    array = make_contiguous(parameter).asnumpy() if in_place else np.zeros(parameter.shape, source.dtype)
+    source.take(rows, 0, out=array[: len(rows)], mode="clip")  # the default mode would go through a copy
+    if not in_place:
+        write(parameter, array)

@@ -35,6 +35,10 @@ def command(
     device: options.Device = "CPU",
     device_id: options.DeviceId = None,
     json: options.Json = False,
+    model: options.Model = None,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic/--stochastic", help="Take the greedy action, or sample one.")
+    ] = True,
 ) -> None:
     """Score runs in Gymnasium's own environment. Several play the same episodes, and seeds are summed up."""
     from msrl.agent.runs.stored import environment_title, same_source
@@ -55,14 +59,20 @@ def command(
     reports: list[dict[str, Any]] = []
     with only_json(json):
         for path, (run, checkpoint) in zip(paths, found, strict=True):
-            evaluator = Evaluator(episodes=episodes, seed=seed, stats=stats or "rewards")
+            evaluator = Evaluator(
+                episodes=episodes, seed=seed, stats=stats or "rewards", deterministic=deterministic
+            )
             player = load_policy(
-                checkpoint.path, env, cfg=cfg, engine=engine, device=device, device_id=device_id
+                checkpoint.path, env, model, cfg=cfg, engine=engine, device=device, device_id=device_id
             )
             with player:
                 # The film comes first, so that an environment that cannot render says so at once.
                 videos = (
-                    player.deploy(True, seed=episode_seeds(seed, evaluator.name, 1)).videos if video else []
+                    player.deploy(
+                        True, seed=episode_seeds(seed, evaluator.name, 1), deterministic=deterministic
+                    ).videos
+                    if video
+                    else []
                 )
                 result = evaluator.run(player)
             scored_in = player._environment.for_evaluation
@@ -76,6 +86,7 @@ def command(
                     "steps": player.steps,
                     "episodes": episodes,
                     "seed": seed,
+                    "deterministic": deterministic,
                     "mean_return": result.eval_value,
                     **result.stats,
                     "returns": result.returns,

@@ -23,6 +23,7 @@ def command(
     best: options.Best = False,
     env: options.Env = None,
     json: options.Json = False,
+    model: options.Model = None,
 ) -> None:
     """Write a run's policy as ONNX or MindIR.
 
@@ -44,7 +45,7 @@ def command(
     from msrl.agent.loading import load_policy
 
     with only_json(json):
-        player = load_policy(checkpoint.path, env)
+        player = load_policy(checkpoint.path, env, model)
         file = player.export(out)
     specs: dict[str, Any] = {"observation": player.observation_spec, "action": player.action_spec}
     ports = {

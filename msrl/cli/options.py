@@ -32,3 +32,6 @@ Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint, no
 Env = Annotated[
     str | None, typer.Option(metavar="ID", help="An id or file.py:Class, in place of the run's environment.")
 ]
+Model = Annotated[
+    str | None, typer.Option(metavar="FILE.py:FACTORY", help="A function or class that makes your own model.")
+]

@@ -3,30 +3,38 @@
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from msrl.cli import options
 from msrl.cli.options import count
 from msrl.cli.output import only_json, print_json, shell_path
+from msrl.errors import UsageError
 
 if TYPE_CHECKING:
-    from msrl.agent.agent import TrainResult
+    from msrl.agent.agent import Agent, TrainResult
 
 
 def command(
-    algo: Annotated[str, typer.Argument(metavar="ALGO", help="A name from `msrl list`, or file.py:Class.")],
-    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")],
+    algo: Annotated[
+        str | None, typer.Argument(metavar="ALGO", help="A name from `msrl list`, or file.py:Class.")
+    ] = None,
+    env: Annotated[
+        str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")
+    ] = None,
     steps: Annotated[
         int | None, count(help="Stop at this many environment steps in all. [default: total_steps]")
     ] = None,
-    seed: Annotated[int, count(help="Seed of the weights, the exploration and the episodes.")] = 0,
+    seed: Annotated[
+        int | None, count(help="Seed of the weights, the exploration and the episodes. [default: 0]")
+    ] = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="The run's folder. [default: a new one in ./runs]")
     ] = None,
     config: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="YAML settings, on top of the recipe.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="YAML settings, on top of the recipe; or a Zoo file."),
     ] = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting, on top of --config.")
@@ -57,6 +65,13 @@ def command(
     eval_env: Annotated[
         str | None, typer.Option(metavar="ENV", help="Evaluate in this environment: a test set, say.")
     ] = None,
+    model: options.Model = None,
+    source: Annotated[
+        Path | None,
+        typer.Option(
+            "--from", metavar="RUN", help="Fork this run: begin with its state, settings, ALGO and ENV."
+        ),
+    ] = None,
 ) -> None:
     """Train an algorithm on an environment.
 
@@ -69,22 +84,38 @@ def command(
     from msrl.blocks.yaml_file import parse_assignments, read_yaml
 
     # What can be refused without MindSpore is refused at once.
-    algo = algo if ":" in algo else catalogue.algorithm_name(algo)
-    env, device = canonical_id(env), device_name(device)
-    eval_env = None if eval_env is None else canonical_id(eval_env)
+    if source is None and (algo is None or env is None):
+        raise typer.BadParameter(
+            f"Missing argument {'ENV' if algo else 'ALGO'}: msrl train ALGO ENV, or --from RUN."
+        )
+    algo = algo and (algo if ":" in algo else catalogue.algorithm_name(algo))
+    env, eval_env, device = (
+        env and canonical_id(env),
+        eval_env and canonical_id(eval_env),
+        device_name(device),
+    )
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
+    if source is not None:
+        _check_fork(source, algo, out, resume, overwrite)
+        if resume and (begun := _begun(out)):  # the fork was made, and is a run like any other
+            algo, env, source = begun["algorithm"], env or begun["environment"], None
+            seed = begun["seed"] if seed is None else seed
 
+    from msrl.agent import forking, loading, zoo
     from msrl.agent.first_update import FirstUpdateCheck
     from msrl.agent.runs.pacing import check_plan
     from msrl.blocks.cluster import failing_together
 
-    check_plan(steps, target_return, eval_every, save_every)  # before --overwrite deletes anything
-    with (
-        only_json(json),
-        failing_together(),
-        catalogue.agent_class(algo)(
+    def make_agent() -> "Agent":
+        if source is not None:
+            changes = forking.Changes(layers, env, eval_env, seed, model)
+            return loading.fork_run(
+                source, out, changes, (engine, device, device_id), overwrite or resume, save_buffer
+            )
+        more = {key: value for key, value in (("eval_env", eval_env), ("model", model)) if value is not None}
+        return catalogue.agent_class(str(algo))(
             env,
-            seed=seed,
+            seed=seed or 0,
             exp_name=out,
             cfg=layers,
             engine=engine,
@@ -94,10 +125,17 @@ def command(
             overwrite=overwrite,
             save_buffer=save_buffer,
             recipe=recipe,
-            **({} if eval_env is None else {"eval_env": eval_env}),
-        ) as agent,
-    ):
-        if not agent.steps and recipe and catalogue.is_supported(env, algo):
+            **more,
+        )
+
+    check_plan(steps, target_return, eval_every, save_every)  # before --overwrite deletes anything
+    with only_json(json), failing_together(), make_agent() as agent:
+        algo, env = algo or agent.algorithm, env or agent._environment.name
+        if source is not None:
+            print(f"Starting from {shell_path(source)}, at step {agent.steps:,}.")
+        elif not agent.steps and any(map(zoo.is_zoo, layers)):
+            print("Starting from the Zoo's settings, with Stable-Baselines3's defaults and no recipe.")
+        elif not agent.steps and recipe and catalogue.is_supported(env, algo):
             print(f"Starting from {algo}'s recipe for {env}; --no-recipe starts from its default settings.")
         elif not agent.steps and recipe:
             print(f"{algo} has no recipe for {env}: starting from its default settings.")
@@ -118,9 +156,30 @@ def command(
             )
             raise
     if json:
-        print_json({"algorithm": algo, "env": env, "seed": seed, **dataclasses.asdict(result)})
+        print_json({"algorithm": algo, "env": env, "seed": agent.seed, **dataclasses.asdict(result)})
     else:
         _summarize(result)
+
+
+def _check_fork(source: Path, algo: str | None, out: str | None, resume: bool, overwrite: bool) -> None:
+    from msrl.agent.runs.stored import find_checkpoint, same_source
+    from msrl.blocks.envs.ids import canonical_id
+
+    run, _ = find_checkpoint(source.expanduser().absolute())
+    if algo and not same_source(canonical_id(algo) if ":" in algo else algo, run.info["algorithm"]):
+        raise UsageError(
+            f"{run.path} was trained with {run.info['algorithm']}, and a fork keeps that, not {algo}."
+        )
+    if resume and (overwrite or out is None):
+        raise UsageError("With --from, --resume needs --out, and goes without --overwrite.")
+
+
+def _begun(out: str | None) -> dict[str, Any] | None:
+    """The run.json of a run in `out` that has a checkpoint."""
+    from msrl.blocks.storage.run_folder import RunFolder
+
+    run = RunFolder(str(out))
+    return RunFolder.open(run.path).info if run.checkpoints.names() or not run.is_untrained() else None
 
 
 def _summarize(result: "TrainResult") -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from mindspore import Tensor, nn
 
 from msrl.blocks.buffers.statistics import EpisodeStatistics
+from msrl.blocks.policy import Fields
 from msrl.blocks.schema import Schema, check_fields, expecting
 from msrl.blocks.state import clear, increase, snapshot
 from msrl.engine.jit import jit
@@ -70,7 +71,7 @@ class TrainingCollector(Collector):
     def begin(self, trainer: Any) -> Tensor:
         clear(trainer.call_steps)
         trainer._log.begin()
-        return trainer.msrl.actor.commander.steps < trainer.step_limit
+        return trainer._begin_call()
 
     @jit
     def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
@@ -99,9 +100,14 @@ class TrainingCollector(Collector):
     @jit
     def end(self, trainer: Any) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         loss = trainer.finish()
+        trainer._log.note(_logged_schedules(trainer.msrl.actor.commander()))
         episodes, mean_return, mean_length = trainer.episode_statistics().report()
         updates = snapshot(trainer.msrl.actor.commander.updates)
         return loss, mean_return, snapshot(trainer.call_steps), (episodes, mean_length, updates)
+
+
+def _logged_schedules(scheduled: Fields) -> Fields:
+    return {name: scheduled[name] for name in ("learning_rate", "epsilon") if name in scheduled}
 
 
 class BacklogCollector(TrainingCollector):

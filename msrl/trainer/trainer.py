@@ -1,6 +1,5 @@
 """The base class of every algorithm: the loop over episodes, and loading checkpoints."""
 
-import numbers
 import os
 import re
 import signal
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, nn
 
 from msrl.blocks import cluster
 from msrl.blocks.schema import explain_missing_field
@@ -23,9 +22,10 @@ from msrl.callbacks.interrupts import Interrupts
 from msrl.callbacks.manager import CallbackManager
 from msrl.engine.jit import resolve_engine  # importing it also makes `+=` right in every graph
 from msrl.errors import MsrlError, UsageError, whole_number
+from msrl.trainer import results
 
 _RETURNS = {
-    "train_one_episode": "(loss, rewards, steps) or (loss, rewards, steps, others)",
+    "train_one_episode": results.EXPECTED,
     "evaluate": "the mean return",
     "trainable_variables": 'the networks by name, such as {"policy_net": cell}',
 }
@@ -69,6 +69,10 @@ class Trainer(nn.Cell):
         """More numbers about the last episode, by name, for callbacks and the metrics. None is no value."""
         return {}
 
+    def _first_non_finite(self) -> str:
+        """A sentence on where a NaN began, if that is known."""
+        return ""
+
     def ready_to_evaluate(self) -> bool:
         """False asks a callback that wants to evaluate to try again after the next episode."""
         return True
@@ -94,7 +98,7 @@ class Trainer(nn.Cell):
         manager = CallbackManager(callbacks)
         if cluster.rank():
             manager = CallbackManager([each for each in manager.callbacks if not each.first_worker_only])
-        params = CallbackParam(_own_folders=self._own_folders)
+        params = CallbackParam(_own_folders=self._own_folders, _cause=self._first_non_finite)
         defers = manager.defers_interrupts or cluster.size() > 1  # workers stop together
         with (
             Interrupts(partial(_interrupt, params) if defers else None) as interrupts,
@@ -124,7 +128,7 @@ class Trainer(nn.Cell):
             raise CheckpointError("load_and_eval needs ckpt_path: a folder of checkpoints, or a .ckpt file.")
         with Interrupts() as interrupts:
             loaded = self.__load(ckpt_path, scoring=True)
-            result = self.__score(interrupts)
+            result = float(self.__score(interrupts))
         files = ", ".join(map(str, loaded.files.values()))
         print(f"Evaluate result is {result:.3f}, checkpoint file in {files}", flush=True)
         return result
@@ -138,7 +142,7 @@ class Trainer(nn.Cell):
             while done < params.episodes_num and not (params.stop_requested if alone else _any_stop(params)):
                 params.cur_episode, params.eval_result = done, None
                 manager.episode_begin(params)
-                _record(run_episode(), params)
+                results.record(run_episode(), params)
                 params.metrics = logged_values()
                 interrupts.reclaim()
                 done += 1
@@ -150,7 +154,7 @@ class Trainer(nn.Cell):
             self.episodes_done = done  # only now: setting a Cell's attribute is slow
 
     def __score(self, interrupts: Interrupts) -> float:
-        result = _mean(self.evaluate(), "evaluate", "its result")
+        result = results.mean(self.evaluate(), "evaluate", "its result")
         interrupts.reclaim()
         return result
 
@@ -210,46 +214,3 @@ def _any_stop(params: CallbackParam) -> bool:
     if stop:
         params.request_stop()
     return bool(stop)
-
-
-def _record(result: Any, params: CallbackParam) -> None:
-    if not isinstance(result, (tuple, list)) or len(result) not in (3, 4):
-        got = f"{len(result)} values" if isinstance(result, (tuple, list)) else f"one {type(result).__name__}"
-        raise UsageError(
-            f"train_one_episode must return 3 or 4 values, {_RETURNS['train_one_episode']}, "
-            f"but it returned {got}."
-        )
-    params.loss = _mean(result[0], "train_one_episode", "the loss")
-    params.total_rewards = _mean(result[1], "train_one_episode", "the rewards")
-    steps = _plain(result[2])
-    try:
-        params.steps = steps if type(steps) is int else int(np.sum(steps))
-    except (TypeError, ValueError, OverflowError):
-        raise UsageError(f"train_one_episode must return a number as the steps, not {steps!r}.") from None
-    params.others = _plain(result[3]) if len(result) == 4 else None
-
-
-def _plain(value: Any) -> Any:
-    """Tensors as Python numbers, or as copies in NumPy: a result may share a Parameter's memory."""
-    if type(value) in (float, int):
-        return value
-    if type(value) in (tuple, list):
-        return type(value)([_plain(item) for item in value])
-    if isinstance(value, Tensor):
-        if not value.shape:
-            return value.item()  # ten times as fast as going through NumPy
-        array = value.asnumpy()
-        return array.item() if array.size == 1 else array.copy()
-    if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
-    return value
-
-
-def _mean(value: Any, method: str, what: str) -> float:
-    value = _plain(value)
-    if isinstance(value, (float, numbers.Real)):
-        return float(value)
-    try:
-        return float(np.mean(value))
-    except (TypeError, ValueError):
-        raise UsageError(f"{method} must return a number as {what}, not {value!r}.") from None

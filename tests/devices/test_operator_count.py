@@ -7,8 +7,8 @@ from msrl import algorithms
 from tests.devices.operator_count import counting
 
 # Off-policy, a step has one update. On-policy, it is a step of all the environments.
-MOST = {"DQN": 200, "C51": 240, "SQL": 225, "DDPG": 415, "TD3": 410, "SAC": 620}
-MOST |= {"PG": 120, "A2C": 135, "PPO": 335, "PPOOffPolicy": 365}
+MOST = {"DQN": 200, "C51": 250, "SQL": 225, "DDPG": 445, "TD3": 445, "SAC": 660}
+MOST |= {"PG": 120, "A2C": 135, "PPO": 355, "PPOOffPolicy": 390}
 
 
 def test_every_algorithm_has_a_bound():

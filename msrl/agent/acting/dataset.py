@@ -8,8 +8,8 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Dict, Space, Tuple
 
+from msrl.agent.acting.dataset_file import DatasetWriter
 from msrl.agent.acting.episodes import play, seeded_globals, step_limit
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.runs.stored import as_path
@@ -20,15 +20,6 @@ from msrl.blocks.storage.disk import partial_path, writing
 from msrl.errors import UsageError, whole_number
 
 _STEPS_IN_MEMORY = 1000
-
-
-def _stack(space: Space, values: list[Any]) -> Any:
-    """Members of `space` as Minari keeps them: the space's nesting outside, and time inside."""
-    if isinstance(space, Dict):
-        return {key: _stack(child, [value[key] for value in values]) for key, child in space.items()}
-    if isinstance(space, Tuple):
-        return tuple(_stack(child, [value[i] for value in values]) for i, child in enumerate(space))
-    return np.array(values, space.dtype).reshape((len(values), *(space.shape or ())))
 
 
 class _Recorder(gymnasium.Wrapper):
@@ -66,8 +57,8 @@ class _Recorder(gymnasium.Wrapper):
         truncations[-1] = truncations[-1] or not terminations[-1]  # a step limit of ours cut it short
         return EpisodeBuffer(
             seed=seed,
-            observations=_stack(self.observation_space, self.observations),
-            actions=_stack(self.action_space, actions),
+            observations=self.observations,
+            actions=actions,
             rewards=rewards,
             terminations=terminations,
             truncations=truncations,
@@ -114,7 +105,7 @@ def collect(
     draft = partial_path(folder)
     try:
         with seeded_globals(seed), player.make_env() as env:
-            storage = _new_storage(draft, env)
+            storage = DatasetWriter(draft, env)
             recorder, limit = _Recorder(env, player), step_limit(player, env)
             waiting: list[Any] = []
             done_steps = done_episodes = stored_steps = 0
@@ -125,30 +116,15 @@ def collect(
                 done_steps, done_episodes = done_steps + episode.length, done_episodes + 1
                 if done_steps - stored_steps >= _STEPS_IN_MEMORY:
                     with writing(folder):
-                        storage.update_episodes(waiting)
+                        storage.add(waiting)
                     waiting, stored_steps = [], done_steps
         with writing(folder):
-            storage.update_episodes(waiting)
+            storage.add(waiting)
             description = f"The greedy policy of an msrl run, after {player.steps} steps of training."
-            storage.update_metadata(
+            storage.describe(
                 {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
             )
             draft.replace(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return minari.MinariDataset(folder / "data")
-
-
-def _new_storage(draft: Path, env: gymnasium.Env) -> Any:
-    from minari.dataset.minari_storage import MinariStorage
-
-    spec = env.spec
-    if spec and any(wrapper.kwargs is None for wrapper in spec.additional_wrappers):
-        spec = None  # it would not make this environment again
-    try:
-        spec and spec.to_json()
-    except (TypeError, ValueError):
-        spec = None
-    with writing(draft):
-        draft.mkdir(parents=True)
-        return MinariStorage.new(draft / "data", env.observation_space, env.action_space, spec, "hdf5")

@@ -15,6 +15,7 @@ from msrl.blocks.envs import protocol
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.generators import GlobalGenerators, InnerGenerators, seed_globals
 from msrl.blocks.envs.returns import RAW_REWARD
+from msrl.blocks.random import seed_sequence
 
 
 @contextlib.contextmanager
@@ -45,6 +46,7 @@ class _Runner:
     def _begin(self) -> None:
         self.episode = next(self.waiting, None)
         if self.episode:
+            self.rng = np.random.default_rng(seed_sequence(self.episode.seed, "sampled actions"))
             with self.generators:
                 seed_globals(self.episode.seed)
                 self._see(*protocol.reset(self.env, seed=self.episode.seed))
@@ -94,6 +96,7 @@ def play(
     seeds: Sequence[int],
     outputs: Sequence[str] = (),
     limit: int | None = None,
+    deterministic: bool = True,
 ) -> list[Episode]:
     """An episode for each seed, keeping the policy's `outputs`.
 
@@ -103,10 +106,12 @@ def play(
     with GlobalGenerators():
         runners = [_Runner(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
         while any(runner.episode for runner in runners):
-            # A runner that is done keeps its row, since another batch size would compile again.
-            results = player.outputs_for(np.stack([runner.observation for runner in runners]))
+            if deterministic:  # a runner that is done keeps its row, since another size would compile again
+                results = player.outputs_for(np.stack([runner.observation for runner in runners]))
             for row, runner in enumerate(runners):
                 if episode := runner.episode:
+                    if not deterministic:  # alone, so that its draws follow from the episode's seed
+                        results, row = player.outputs_for(runner.observation[None], runner.rng), 0
                     for name, values in episode.outputs.items():
                         value = results[name][row]
                         values.append(player.action_spec.decode(value) if name == "action" else value)

@@ -17,7 +17,7 @@ from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.layers import innermost, layers
 from msrl.blocks.envs.sources import another
 from msrl.blocks.random import seed_sequence
-from msrl.errors import UsageError, suggestion, whole_number
+from msrl.errors import UsageError, flag, suggestion, whole_number
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Evaluator:
     """Plays the same `episodes` with each policy that it is given. They follow from `name` and `seed`.
 
     `env` replaces the policy's evaluation environment. `stats` is "rewards", "winrate", a list of them or
-    None. `outputs` names what to keep of each step, out of the policy's `output_names`.
+    None. `outputs` names what to keep of each step, out of the policy's `output_names`. Unless
+    `deterministic`, actions are sampled, with draws that follow from the episode's seed.
     """
 
     def __init__(
@@ -63,12 +64,13 @@ class Evaluator:
         seed: int = 0,
         stats: str | Iterable[str] | None = "rewards",
         outputs: str | Iterable[str] | None = None,
+        deterministic: bool = True,
     ) -> None:
         self.name, self.env = str(name), env
         self.episodes = whole_number("The number of episodes", episodes, least=1)
         self.n_envs = min(whole_number("The number of environments", n_envs, least=1), self.episodes)
         self.seed = whole_number("seed", seed)
-        self.outputs = _names(outputs)
+        self.outputs, self.deterministic = _names(outputs), flag("deterministic", deterministic)
         chosen = [each.lower() for each in _names(stats) if each.lower() != "none"]
         for unknown in (each for each in chosen if each not in STATISTICS):
             raise UsageError(
@@ -96,7 +98,7 @@ class Evaluator:
                     if innermost(env) is innermost(envs[0]):  # there is only that one
                         break
                     envs.append(env)
-            return self.summarize(play(player, envs, seeds, self.outputs))
+            return self.summarize(play(player, envs, seeds, self.outputs, deterministic=self.deterministic))
 
     def summarize(self, episodes: list[Episode], videos: Iterable[Path] = ()) -> EvalResult:
         returns, lengths = [each.total for each in episodes], [each.length for each in episodes]

@@ -9,25 +9,41 @@ import gymnasium
 import numpy as np
 from mindspore import Tensor, nn
 
+from msrl.agent.acting import batches
 from msrl.agent.acting.venue import Venue
 from msrl.agent.runs.naming import Environment
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.masks import MASK_KEY
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.random import RandomStream, seed_sequence
+from msrl.blocks.state import borrow
 from msrl.callbacks.interrupts import Interrupts
 from msrl.engine.jit import compiled_methods, jit
-from msrl.errors import UsageError
+from msrl.errors import UsageError, flag
 
 
 class _Outputs(nn.Cell):
-    def __init__(self, policy: nn.Cell, engine: str) -> None:
+    def __init__(self, policy: nn.Cell, trainer: Any) -> None:
         super().__init__(auto_prefix=False)
         self.policy = policy
-        self.engine = engine
+        self.engine = trainer.engine
+        self.action_place = tuple(policy.output_names).index("action")
+        self.random = RandomStream(0, "sampling")  # not the trainer's, whose draws decide what is learnt
+        self.random.update_parameters_name("sampling.")
+        borrow(self, commander=trainer.msrl.actor.commander)
 
     @jit
     def run(self, obs: Tensor) -> tuple[Tensor, ...]:
         return self.policy.outputs(obs)
+
+    @jit
+    def sample(self, obs: Tensor, key: Tensor, steps: Tensor) -> tuple[Tensor, ...]:
+        """With the action that the policy would collect with after `steps`. `key` decides its draws."""
+        self.random.restart(key)
+        scheduled = self.commander.at(steps, self.commander.updates)
+        action = self.policy.to_env(self.policy.explore(obs, self.random, scheduled)["action"])
+        outputs = self.policy.outputs(obs)
+        return outputs[: self.action_place] + (action,) + outputs[self.action_place + 1 :]
 
 
 class Predictor:
@@ -42,7 +58,8 @@ class Predictor:
         self.action_spec: ActionSpec = trainer.msrl.env.action_spec
         self.output_names: tuple[str, ...] = tuple(policy.output_names)
         self._environment, self._venue, self._steps = environment, Venue(trainer, environment), steps
-        self._outputs, self._native = _Outputs(policy, trainer.engine), False
+        self._outputs, self._native = _Outputs(policy, trainer), set[bool]()
+        self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
 
     @property
     def steps(self) -> int:
@@ -52,15 +69,29 @@ class Predictor:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self._environment.title}, {self.steps:,} steps, in {self.path}>"
 
-    def predict(self, observation: Any, action_mask: Any = None) -> Any:
-        """The greedy action for one observation, as the environment takes it.
+    def predict(self, observation: Any, action_mask: Any = None, *, deterministic: bool = True) -> Any:
+        """The action for one observation, as the environment takes it: the greedy one, or else a sample.
 
         `action_mask` is the environment's present mask, unless the observation holds that. Without one, a
         policy that was trained with masks warns, and allows every action.
         """
+        rng = None if flag("deterministic", deterministic) else self._rng
         return self.action_spec.decode(
-            self.outputs_for(self.encode(observation, action_mask)[None])["action"][0]
+            self.outputs_for(self.encode(observation, action_mask)[None], rng)["action"][0]
         )
+
+    def predict_batch(
+        self, observations: Any, action_masks: Any = None, *, deterministic: bool = True
+    ) -> Any:
+        """`predict` for a list of observations, or a batch as Gymnasium's vector environments give it.
+
+        The actions come as those environments take them: an array with a row for each, or a dict of arrays.
+        """
+        rng = None if flag("deterministic", deterministic) else self._rng
+        encoded, spec = batches.encode(self, observations, action_masks), self.action_spec
+        actions = [self.outputs_for(piece, rng)["action"] for piece in batches.padded_pieces(encoded)]
+        joined = np.concatenate([np.empty((0, *spec.shape), spec.dtype), *actions])
+        return batches.decode(spec, joined[: len(encoded)])
 
     def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """One observation as the array that the policy, and an exported model, takes a batch of."""
@@ -73,6 +104,7 @@ class Predictor:
             encoded = spec.encode(observation, action_mask)
         except EnvError as error:
             hint = " Pass the observation alone, without the info of reset()." * _is_reset_result(observation)
+            hint = hint or " This is a batch: give it to predict_batch." * batches.is_batch(spec, observation)
             raise UsageError(f"{error}{hint}") from None
         if spec.mask_size:
             starts = np.cumsum((0, *self.action_spec.choices[:-1]))
@@ -93,14 +125,23 @@ class Predictor:
         )
         return None
 
-    def outputs_for(self, batch: np.ndarray) -> dict[str, np.ndarray]:
-        """Each of `output_names` for a batch of encoded observations. A new batch size compiles."""
-        if self._native:
-            results = self._outputs.run(Tensor.from_numpy(np.ascontiguousarray(batch)))
+    def outputs_for(self, batch: np.ndarray, rng: np.random.Generator | None = None) -> dict[str, np.ndarray]:
+        """Each of `output_names` for a batch of encoded observations. A new batch size compiles.
+
+        With `rng`, the action is sampled.
+        """
+        run: Any = self._outputs.run
+        arrays = [np.ascontiguousarray(batch)]
+        if samples := rng is not None:
+            key = rng.integers(2**31, size=2, dtype=np.int32)
+            run, arrays = self._outputs.sample, [*arrays, key, np.array(self.steps, np.int32)]
+        if samples in self._native:
+            results = run(*map(Tensor.from_numpy, arrays))
         else:
             with Interrupts():  # a call on the graph engine takes Ctrl-C away
-                results = self._outputs.run(Tensor(batch))
-            self._native = all(each.engine == "native" for each in compiled_methods(self._outputs))
+                results = run(*map(Tensor, arrays))
+            if all(each.engine == "native" for each in compiled_methods(self._outputs)):
+                self._native.add(samples)
         return {name: result.asnumpy() for name, result in zip(self.output_names, results, strict=True)}
 
     def make_env(self, env: Any = None, *, render_mode: str | None = None) -> gymnasium.Env:

@@ -85,20 +85,23 @@ class _Camera(gymnasium.Wrapper):
         return encoder
 
 
-def film(player: Predictor, seeds: Sequence[int], folder: Path) -> tuple[list[Episode], list[Path]]:
+def film(
+    player: Predictor, seeds: Sequence[int], folder: Path, deterministic: bool = True
+) -> tuple[list[Episode], list[Path]]:
     """An episode and an MP4 file for each seed. A file's name holds the policy's steps and the seed."""
     extras.require("imageio_ffmpeg", "video", "A video")
     # Frames need no screen or speaker, and SDL complains on a server that has none.
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    episodes, files = [], [folder.absolute() / f"step{player.steps}-seed{seed}.mp4" for seed in seeds]
+    ending = ".mp4" if deterministic else "-sampled.mp4"
+    episodes, files = [], [folder.absolute() / f"step{player.steps}-seed{seed}{ending}" for seed in seeds]
     with seeded_globals(seeds[0]), player.make_eval_env(render_mode="rgb_array") as env:
         for seed, file in zip(seeds, files, strict=True):
             camera = _Camera(env, partial_path(file))
             try:
                 try:
-                    episodes += play(player, [camera], [seed])
+                    episodes += play(player, [camera], [seed], deterministic=deterministic)
                 finally:
                     camera.cut()
                 with writing(file):

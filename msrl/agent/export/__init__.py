@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from msrl.agent.acting.predictor import Predictor
+from msrl.agent.export.description import metadata
 from msrl.blocks import extras
 from msrl.blocks.state import freeze_hyperparameters
 from msrl.blocks.storage.disk import partial_path, writing
@@ -59,7 +60,7 @@ def _onnx(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     extras.require("onnxruntime", "onnx", "An ONNX file")
     from msrl.agent.export.onnx_model import run_onnx, to_onnx
 
-    content = to_onnx(policy, player.observation_spec, player.action_spec, scratch)
+    content = to_onnx(policy, player.observation_spec, player.action_spec, scratch, metadata(player))
     observations = _probes(player)
     expected = np.concatenate([player.outputs_for(row[None])["action"] for row in observations])
     try:

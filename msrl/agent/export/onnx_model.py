@@ -9,6 +9,7 @@ import onnxruntime
 from mindspore import Tensor, nn, ops
 from onnx import helper, numpy_helper
 
+from msrl.agent.export.description import README
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 
 _INPUT, _OUTPUT = "observation", "action"
@@ -23,7 +24,13 @@ class _SpelledOutElu(nn.ELU):
         return ops.relu(x) + (ops.exp(ops.minimum(x, 0.0)) - 1.0)  # MindSpore's alpha is always 1
 
 
-def to_onnx(policy: nn.Cell, observations: ObservationSpec, actions: ActionSpec, scratch: Path) -> bytes:
+def to_onnx(
+    policy: nn.Cell,
+    observations: ObservationSpec,
+    actions: ActionSpec,
+    scratch: Path,
+    metadata: dict[str, str],
+) -> bytes:
     """`policy` is a copy, which this changes."""
     for _, cell in policy.cells_and_names():
         if type(cell) is nn.ELU:
@@ -37,6 +44,8 @@ def to_onnx(policy: nn.Cell, observations: ObservationSpec, actions: ActionSpec,
     element = helper.np_dtype_to_tensor_dtype(actions.dtype)
     graph.node.append(helper.make_node("Cast", [graph.output[0].name], [_OUTPUT], to=element))
     graph.output[0].CopyFrom(helper.make_tensor_value_info(_OUTPUT, element, ["batch", *actions.shape]))
+    model.doc_string = README
+    helper.set_model_props(model, metadata)
     return bytes(model.SerializeToString())
 
 

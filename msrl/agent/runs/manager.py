@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from msrl.agent.runs.origin import Origin
+from msrl.agent.runs.stored import find_checkpoint
 from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.disk import CheckpointError
@@ -56,6 +58,18 @@ class RunManager:
             load_state(self.trainer, newest, buffer=False)
             self._held = newest.episode
 
+    def origin(self, buffer_was_freed: bool) -> Origin:
+        """Where a fork would begin: where training would go on."""
+        run = RunFolder.open(self.run.path)
+        if self._held is None and not self.run.locked:  # an error left the trainer in the middle of a call
+            return Origin.of_checkpoint(*find_checkpoint(run.path))
+        holds_buffer = self.run.locked or (self._record is not None and not buffer_was_freed)
+        return Origin.of_trainer(run, self.trainer, holds_buffer)
+
+    def save_first_checkpoint(self) -> None:
+        with self.training():
+            pass
+
     def weights_loaded(self) -> None:
         """The policy has weights from elsewhere, which the next training keeps, whatever else it restores."""
         self._weights_are_new = True
@@ -95,7 +109,11 @@ class RunManager:
                 "Start a run in another folder, where load_weights can take this one's best/, "
                 "or replace it (--overwrite, overwrite=True)."
             )
-        steps = self.trainer.steps
+        steps, source = self.trainer.steps, self.run.info["extras"].get("forked_from")
+        if source and steps < source["steps"] and not self.run.checkpoints.names():
+            raise CheckpointError(
+                f"{self.run.path} was cut off while being forked from {source['run']}. Fork it again."
+            )
         weights = [(p, p.asnumpy().copy()) for p in named_state(self.trainer.policy).values()]
         record = self.record_class(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
         if record.restored is None:

@@ -37,16 +37,16 @@ def predated_settings(run: RunFolder, trainer_class: Any) -> dict[str, Any]:
 
     fields, known = trainer_class.Settings.model_fields, run.info.get("settings", {})
     newer = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in fields and key not in known}
-    if "n_steps" in fields:  # on-policy algorithms always had this one
-        newer.pop("normalize_observations", None)
+    if "n_steps" in fields:  # on-policy algorithms always had these
+        newer = {key: value for key, value in newer.items() if not key.startswith("normalize_")}
     return newer
 
 
 def refuse_newer_settings(run: RunFolder, trainer_class: Any, layers: list[Any]) -> None:
     """A run's folder compares only the settings that it has, and these too would make it another run."""
-    given = trainer_class.Settings.resolve(*layers)
+    given, stored = trainer_class.Settings.resolve(*layers), trainer_class.Settings.resolve(layers[0])
     for key, value in predated_settings(run, trainer_class).items():
-        if key != "exclusive" and getattr(given, key) != layers[0][key]:
+        if key != "exclusive" and getattr(given, key) != getattr(stored, key):
             raise UsageError(
                 f"{run.path} holds another run: {key} is {value!r} there and {getattr(given, key)!r} here. "
                 "Use its values, or choose another folder."

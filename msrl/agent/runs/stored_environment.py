@@ -15,7 +15,8 @@ from msrl.blocks.storage.run_folder import RunFolder
 def environment_record(trainer: Any, environment: Environment) -> dict[str, Any]:
     """For run.json's `extras`."""
     observations, actions = map(to_json, trainer.msrl.env.policy_spaces())
-    record: dict[str, Any] = {"spaces": {"observation": observations, "action": actions}}
+    record: dict[str, Any] = {"environment_title": environment.title}
+    record["spaces"] = {"observation": observations, "action": actions}
     if given := environment.for_evaluation:
         record |= {"eval_env": given.name, "eval_env_title": given.title}
     return record

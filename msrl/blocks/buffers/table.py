@@ -56,8 +56,15 @@ def row_bytes(columns: dict[str, Column]) -> int:
     return sum(column.pixels + 4 * column.floats for column in columns.values())
 
 
-def _flat(fields: Fields, name: str) -> Tensor:
-    return ops.cast(ops.reshape(fields[name], (fields[name].shape[0], -1)), ms.float32)
+def _as_float(fields: Fields, shape: tuple[int, ...], name: str) -> Tensor:
+    return ops.cast(ops.reshape(fields[name], fields[name].shape[:1] + shape), ms.float32)
+
+
+def _side_by_side(fields: Fields, names: tuple[str, ...]) -> Tensor:
+    """One field of any shape, or several scalar ones, as float32 [N, width]."""
+    if len(names) == 1:
+        return _as_float(fields, (-1,), names[0])
+    return ops.stack(tuple(map(ops.partial(_as_float, fields, ()), names)), 1)
 
 
 def _piece(rows: Tensor, start: int, width: int, shape: tuple[int, ...]) -> Tensor:
@@ -77,6 +84,9 @@ class Table(nn.Cell):
         super().__init__()
         plain = {name: column for name, column in columns.items() if not (column.pixels or column.exact)}
         self.names = tuple(plain)
+        # Scalars that are neighbours are written together, which saves an operator for each.
+        runs = itertools.groupby(plain, lambda name: plain[name].shape and name)
+        self.groups = tuple(tuple(names) for _, names in runs)
         self.widths = tuple(column.floats for column in plain.values())
         self.starts = tuple(itertools.accumulate(self.widths[:-1], initial=0))
         self.shapes = tuple((-1, *column.shape) for column in plain.values())
@@ -92,7 +102,7 @@ class Table(nn.Cell):
 
     def write(self, rows: Tensor, fields: Fields) -> None:
         """Put `fields` [N, ...] into the int32 `rows` [N]. Fields without a column are left out."""
-        pieces = tuple(map(ops.partial(_flat, fields), self.names))
+        pieces = tuple(map(ops.partial(_side_by_side, fields), self.groups))
         ops.scatter_update(self.floats, rows, ops.concat(pieces, 1))
         for i in range(len(self.image_names)):
             self.images[i].write(rows, fields[self.image_names[i]])

@@ -18,6 +18,7 @@ class EnvOptions:
     fire_on_reset: bool = False
     #: An observation and an action space. Dicts with the same keys as these are read in their order.
     key_order: tuple[Space, Space] | None = None
+    info_keys: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: Any, key_order: tuple[Space, Space] | None = None) -> "EnvOptions":
@@ -29,6 +30,7 @@ class EnvOptions:
             settings.terminal_on_life_loss,
             settings.fire_on_reset,
             key_order,
+            settings.info_keys,
         )
 
 

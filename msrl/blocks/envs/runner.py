@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from msrl.blocks.envs import attributes, protocol, returns
+from msrl.blocks.envs.episode_info import InfoSums
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import seed_globals
 from msrl.blocks.envs.layers import layers
@@ -53,9 +54,10 @@ class Runner:
         self.reports = any(isinstance(layer, returns.Reporting) for env in envs for layer in layers(env))
         for env in envs[1:]:
             check_same_spaces(self, env.observation_space, env.action_space)
-        self._allocate(len(envs))
+        self._allocate(len(envs), options.info_keys)
 
-    def _allocate(self, n: int) -> None:
+    def _allocate(self, n: int, info_keys: tuple[str, ...] = ()) -> None:
+        self.info_keys, self.info_sums = info_keys, InfoSums()
         spec = self.observation_spec
         self.decode = _decoder(self.action_spec)
         self.discrete = bool(self.action_spec.choices)
@@ -120,6 +122,8 @@ class Runner:
                 next_obs[index] = self._encode(obs, info, ended, actions[index])
             if ended:
                 any_ended = True
+                if not reports or self.games_over[index]:
+                    self.info_sums.add(info, self.info_keys, self.name)
         if self.floats.dot(self.zeros) or index < 0:
             self._explain_floats(actions)
         return self._reset_ended() if any_ended else results
@@ -137,6 +141,11 @@ class Runner:
         return [
             each for env in self.envs for each in attributes.apply(env, operation, name, arguments, keywords)
         ]
+
+    def take_info(self, _: Any = None) -> InfoSums:
+        """Of the episodes that have ended since the last call of this."""
+        sums, self.info_sums = self.info_sums, InfoSums()
+        return sums
 
     def needs_restart(self) -> bool:
         """Whether the episodes under way are lost."""

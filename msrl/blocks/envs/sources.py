@@ -35,14 +35,24 @@ def resolve(env: Any) -> Any:
     where, _, name = ids.canonical_id(env).rpartition(":")
     if not where:
         return _portable_spec(name)
-    module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
-    if hasattr(module, name):
+    if not hasattr(_module(where), name):
+        try:
+            return _portable_spec(ids.registered_id(name))
+        except UsageError as error:
+            if not name.isidentifier():
+                raise UsageError(f"Importing {where} did not register {name}. {error}") from None
+    return attribute(f"{where}:{name}")
+
+
+def _module(where: str) -> ModuleType:
+    return _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+
+
+def attribute(text: str) -> Any:
+    """What file.py:name or module:name stands for."""
+    where, _, name = text.rpartition(":")
+    if hasattr(module := _module(where), name):
         return getattr(module, name)
-    try:
-        return _portable_spec(ids.registered_id(name))
-    except UsageError as error:
-        if not name.isidentifier():
-            raise UsageError(f"Importing {where} did not register {name}. {error}") from None
     defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
     raise UsageError(f"{where} has no {name!r}. {suggestion(name, defined) if defined else ''}".strip())
 

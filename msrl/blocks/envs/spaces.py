@@ -18,12 +18,12 @@ NO_BOUND = 1e30  # environments write the largest float for infinity
 _LEAST_SIDE = 8  # of an image that is not uint8; anything narrower is a table
 
 
-def _leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf]]:
+def leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf]]:
     """The spaces at the ends of nested Dicts and Tuples, each with the keys that lead to it."""
     if isinstance(space, Dict | Tuple):
         children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         for key, child in children:
-            yield from _leaves(child, role, (*keys, key))
+            yield from leaves(child, role, (*keys, key))
     elif isinstance(space, Leaf):
         yield keys, space
     else:
@@ -197,7 +197,7 @@ class ObservationSpec:
         With `float_images`, a Box of any dtype and bounds is an image if it has the shape of one.
         """
         stacked = frame_stack > 1 and isinstance(space, Box) and space.shape[:1] == (frame_stack,)
-        parts = [_Part(keys, leaf, stacked, float_images) for keys, leaf in _leaves(space, "observation")]
+        parts = [_Part(keys, leaf, stacked, float_images) for keys, leaf in leaves(space, "observation")]
         parts.sort(key=lambda part: (not part.bytes, part.axes is None))
         images = tuple(part.image_shape() for part in parts if part.axes)
         if isinstance(space, Box) and parts[0].bytes and not mask_size:
@@ -275,11 +275,11 @@ class ActionSpec:
 
     @classmethod
     def of(cls, space: Space) -> "ActionSpec":
-        leaves = [leaf for _, leaf in _leaves(space, "action")]
-        boxes = [leaf for leaf in leaves if isinstance(leaf, Box)]
-        if not any(math.prod(leaf.shape or ()) for leaf in leaves):
+        ends = [leaf for _, leaf in leaves(space, "action")]
+        boxes = [leaf for leaf in ends if isinstance(leaf, Box)]
+        if not any(math.prod(leaf.shape or ()) for leaf in ends):
             raise UsageError(f"The action space {space} is empty.")
-        if len(boxes) == len(leaves):
+        if len(boxes) == len(ends):
             with np.errstate(over="ignore"):
                 low = np.concatenate([box.low.ravel() for box in boxes]).astype(np.float32)
                 high = np.concatenate([box.high.ravel() for box in boxes]).astype(np.float32)
@@ -289,7 +289,7 @@ class ActionSpec:
                 f"The action space {space} mixes discrete and continuous parts, which no algorithm here "
                 "serves. Make it all one or the other with a gymnasium.ActionWrapper."
             )
-        choices = tuple(count for leaf in leaves for count in _choices(leaf))
+        choices = tuple(count for leaf in ends for count in _choices(leaf))
         low, high = np.zeros(len(choices), np.float32), np.array(choices, np.float32) - 1
         if isinstance(space, Discrete):
             return cls(space, "discrete", (), np.dtype(np.int32), choices, low, high)

@@ -72,6 +72,22 @@ def _info_row(info: Any, key: str, index: int) -> Any:
     return info[key][index]
 
 
+def _own_info(info: Any, index: int) -> Any:
+    """One environment's info, as a lone environment gives it."""
+    if not isinstance(info, Mapping):
+        return info[index]
+    own = {}
+    for key, rows in info.items():
+        if f"_{key}" in info and not info[f"_{key}"][index]:
+            continue
+        if isinstance(rows, Mapping):
+            own[key] = _own_info(rows, index)
+        else:  # some vectors give one value for all
+            count = len(rows) if isinstance(rows, list | tuple) else (*getattr(rows, "shape", ()), 0)[0]
+            own[key] = rows[index] if index < count else rows
+    return own
+
+
 class _Reader:
     """Resets and steps a vector, and gives each environment's part of the results."""
 
@@ -220,7 +236,7 @@ class VectorRunner(Runner):
         # Gymnasium's own two can reset a part of their environments, but a wrapper may lose count then.
         self.resets_late = reader.mode == AutoresetMode.NEXT_STEP and type(env) not in _OF_LONE_ENVS
         self.resetting = np.zeros(env.num_envs, np.bool_)
-        self._allocate(env.num_envs)
+        self._allocate(env.num_envs, options.info_keys)
         self.release.enter_context(using(env, self.use))
 
     def _actions(self, actions: np.ndarray) -> Any:
@@ -263,6 +279,9 @@ class VectorRunner(Runner):
         if not np.isfinite(rewards).all():
             self._explain_floats(actions)
         self.raw_rewards[:], self.games_over[:] = np.ravel(raw), ended
+        for index in np.flatnonzero(ended).tolist():
+            own = _own_info(info, index)
+            self.info_sums.add(own.get("final_info", own), self.info_keys, self.name)
         if self.resets_late:
             if (ended & self.resetting).any():
                 raise reader.wrong_mode("an episode ended at the step that should have begun it")

@@ -15,6 +15,7 @@ import cloudpickle
 import numpy as np
 
 from msrl.blocks.envs import sources
+from msrl.blocks.envs.episode_info import InfoSums
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.runner import Arrays, check_same_spaces
@@ -164,6 +165,12 @@ class WorkerPool:
 
     def step(self, actions: np.ndarray) -> Arrays:
         return tuple(np.concatenate(parts) for parts in zip(*self._ask_all("step", actions), strict=True))
+
+    def take_info(self) -> InfoSums:
+        sums = InfoSums()
+        for each in self._ask_all("take_info", []) if self.workers else ():
+            sums.merge(each)
+        return sums
 
     def close(self) -> None:
         workers, self.workers = self.workers, []

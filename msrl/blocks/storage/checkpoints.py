@@ -128,6 +128,16 @@ class Checkpoint:
                         read_array(files[part], entry, array)
                         write(parameters[key], array)
 
+    def arrays(self, part: str) -> dict[str, np.ndarray]:
+        """One part's state by key, whatever trainer it would fit."""
+        self.verify(skip_parts=set(self.parts) - {part})
+        index = self._manifest["parts"][part]
+        arrays = {key: np.zeros(entry["shape"], entry["dtype"]) for key, entry in index.items()}
+        with (self.path / f"{part}.bin").open("rb") as file:
+            for key, entry in index.items():
+                read_array(file, entry, arrays[key])
+        return arrays
+
     def _check_fit(
         self, part: str, layout: dict[str, tuple[np.dtype, tuple[int, ...]]], skipped: tuple[str, ...]
     ) -> None:

@@ -15,7 +15,7 @@ from msrl.blocks.storage.metrics import MetricsLog
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
 
-_BUFFER_PREFIX = "msrl.buffer."
+BUFFER_PREFIX = "msrl.buffer."
 _CHECKPOINTS_KEPT = 2
 COLUMNS = ("episode", "steps", "seconds", "loss", "return", "eval_return")
 
@@ -23,13 +23,13 @@ COLUMNS = ("episode", "steps", "seconds", "loss", "return", "eval_return")
 def state_parts(trainer: nn.Cell, buffer: bool) -> Parts:
     """All of a trainer's state, by the file of a checkpoint that holds it."""
     state = named_state(trainer)
-    parts = {"state": {key: value for key, value in state.items() if not key.startswith(_BUFFER_PREFIX)}}
+    parts = {"state": {key: value for key, value in state.items() if not key.startswith(BUFFER_PREFIX)}}
     if buffer and len(parts["state"]) < len(state):
         parts["buffer"] = {key: value for key, value in state.items() if key not in parts["state"]}
     return parts
 
 
-def _added_fields(trainer: nn.Cell) -> list[str]:
+def added_fields(trainer: nn.Cell) -> list[str]:
     schema = getattr(getattr(trainer, "msrl", None), "schema", None)
     return list(map(str, schema.added)) if isinstance(schema, Schema) else []
 
@@ -37,7 +37,7 @@ def _added_fields(trainer: nn.Cell) -> list[str]:
 def load_state(trainer: nn.Cell, checkpoint: Checkpoint, *, buffer: bool = True) -> None:
     """Put a trainer where a checkpoint was saved. It needs no lock; an evaluation passes `buffer=False`."""
     buffer = buffer and "buffer" in checkpoint.parts
-    there, here = checkpoint.extras.get("fields"), _added_fields(trainer)
+    there, here = checkpoint.extras.get("fields"), added_fields(trainer)
     if buffer and there not in (None, here):  # two fields of one size would change places unnoticed
         raise CheckpointError(
             f"The steps in {checkpoint.path} have the fields ({'; '.join(there or ())}), and this trainer's "
@@ -120,7 +120,7 @@ class RunRecord:
             "best": self._best,
             "best_score": self.best_score,
             "metrics": self.metrics.sync(),
-            "fields": _added_fields(self.trainer),
+            "fields": added_fields(self.trainer),
             "extras": self.extras,
         }
         checkpoints, parts = self.run.checkpoints, state_parts(self.trainer, self.save_buffer)

@@ -9,7 +9,8 @@ from typing import Any
 import pydantic
 
 from msrl import algorithms
-from msrl.agent import catalogue
+from msrl.agent import catalogue, zoo
+from msrl.agent.runs.naming import Environment
 from msrl.blocks.yaml_file import Layer
 from msrl.cli.sweep.halving import EVALUATIONS, MOST_ROUNDS, SCORES, Plan
 from msrl.cli.sweep.space import Dimension, Space, layer_of, points
@@ -101,7 +102,14 @@ class Request:
         table = trainer.Settings
         fixed, dimensions = self.space.split(table)
         recipe = catalogue.recipe_file(self.algorithm, catalogue.title_of(self.environment))
-        base = [recipe if self.recipe else None, *self.files, *fixed, self.assigned]
+        files = zoo.read_layers(self.files, table, Environment.of(self.environment, None))
+        section = zoo.section_in(files)
+        base = [
+            section.defaults if section else recipe if self.recipe else None,
+            *files,
+            *fixed,
+            self.assigned,
+        ]
         for dimension in dimensions:
             self._check(dimension, table)
 
