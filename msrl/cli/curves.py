@@ -1,33 +1,26 @@
-"""Learning curves from runs' folders. It imports no MindSpore."""
+"""Curves from runs' folders: one for each group of runs that differ only in their seed. No MindSpore here."""
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from msrl.agent.acting.statistics import half_width
-from msrl.blocks import extras
-from msrl.blocks.storage.disk import warn, writing
+from msrl.agent.acting.statistics import half_width, interquartile_mean
+from msrl.blocks.storage.disk import warn
 from msrl.blocks.storage.metrics import read_metrics
 from msrl.blocks.storage.run_folder import RunFolder
+from msrl.cli import figure
 from msrl.cli.studies import find_runs, groups_of
 from msrl.errors import UsageError, suggestion
 
+STATISTICS = ("iqm", "mean")
 _POINTS = 100
-_X_TITLES = {"steps": "Environment steps", "seconds": "Seconds", "episode": "Episodes (compiled calls)"}
-_Y_TITLES = {
-    "return": "Return in training",
-    "eval_return": "Return in evaluation",
-    "length": "Episode length",
-}
-_BANDS = {3: "its 95% interval", 2: "the range of two runs"}
-_FORMATS = (".png", ".svg", ".pdf")
+_COUNTERS = ("episode", "steps", "seconds", "episodes_ended", "updates")
 
 Series = tuple[np.ndarray, np.ndarray]
 Table = dict[str, list[float]]
+Metrics = str | Sequence[str] | None  # None for every column that has a value
 
 
 @dataclass(frozen=True)
@@ -36,32 +29,42 @@ class Curve:
     label: str
     runs: list[Path]
     x: np.ndarray
-    mean: np.ndarray
-    band: np.ndarray | None  # half the mean's 95% interval, or half the range of two runs; None for one
+    mean: np.ndarray  # of all the runs, or of their middle half
+    band: np.ndarray | None  # half the width of `interval`
     extent: tuple[float, float]  # the lowest and the highest point of any of the runs
+    metric: str = "return"
+    interval: np.ndarray | None = None  # [2, points]: the ends at 95%, or two runs themselves; None for one
 
 
 @dataclass(frozen=True, eq=False)
 class _Run:
     folder: RunFolder
-    series: Series
-    returns: np.ndarray
+    table: Table
+
+    @property
+    def returns(self) -> list[float]:
+        return self.table.get("return", [])
 
     def repeats(self, longer: "_Run") -> bool:
         same_seed = self.folder.info["seed"] == longer.folder.info["seed"]
         return same_seed and np.array_equal(self.returns, longer.returns[: len(self.returns)], equal_nan=True)
 
 
-def _series(run: RunFolder, table: Table, metric: str, x: str) -> Series | None:
+def _weights(table: Table, metric: str) -> np.ndarray | float:
+    """How much each row says. One where no episode ended repeats the last; with no update, loss is 0."""
+    if metric in ("return", "length", "success_rate") or metric.startswith("info/"):
+        return np.array(table.get("episodes_ended", 1.0))
+    if metric == "loss" and "updates" in table:
+        return np.diff(table["updates"], prepend=0) > 0
+    return 1.0
+
+
+def _series(table: Table, metric: str, x: str) -> Series | None:
     """The metric, with its rows averaged into at most _POINTS stretches."""
-    if not table:
+    if metric not in table or x not in table:
         return None
-    for unknown in (name for name in (metric, x) if name not in table):
-        raise UsageError(f"{run.metrics_path} has no column {unknown!r}. {suggestion(unknown, table)}")
     xs, ys = np.array(table[x]), np.array(table[metric])
-    weights = np.ones_like(xs)
-    if metric in ("return", "length") and "episodes_ended" in table:
-        weights = np.array(table["episodes_ended"])  # a row in which none ended only repeats the last
+    weights = np.ones_like(xs) * _weights(table, metric)
     kept = np.isfinite(xs) & np.isfinite(ys) & (weights > 0)
     xs, ys, weights = xs[kept], ys[kept], weights[kept]
     if len(xs) <= _POINTS:
@@ -71,41 +74,69 @@ def _series(run: RunFolder, table: Table, metric: str, x: str) -> Series | None:
     return totals[1][filled] / totals[0][filled], totals[2][filled] / totals[0][filled]
 
 
-def combine(series: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """The mean of several runs and its band, as far as the shortest goes: no run is extrapolated."""
+def _summary(series: Sequence[Series], statistic: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The centre of several runs and its interval, as far as the shortest goes: no run is extrapolated."""
     if len(series) == 1:
         return *series[0], None
     start, stop = max(xs[0] for xs, _ in series), min(xs[-1] for xs, _ in series)
     grid = np.linspace(min(start, stop), stop, _POINTS if start < stop else 1)
     values = np.array([np.interp(grid, xs, ys) for xs, ys in series])
-    # Student's interval of two runs is 13 times as wide as their range, and would fill the panel.
-    return grid, values.mean(axis=0), half_width(values) if len(series) > 2 else np.ptp(values, axis=0) / 2
+    mean = values.mean(axis=0)
+    if len(series) == 2:  # Student's interval would be 13 times as wide as their range
+        return grid, mean, np.sort(values, axis=0)
+    if statistic == "iqm":
+        return grid, *interquartile_mean(values)
+    return grid, mean, mean + np.outer([-1, 1], half_width(values))
 
 
-def curves_of(runs: Sequence[RunFolder], metric: str = "return", x: str = "steps") -> list[Curve]:
-    """One for each environment, algorithm and table of settings. A label says which settings differ."""
-    drawn, empty = [], []
-    for run in runs:
-        table = read_metrics(run.metrics_path) if run.metrics_path.exists() else {}
-        if (series := _series(run, table, metric, x)) is None:
-            empty.append(str(run.path))
-        else:
-            drawn.append(_Run(run, series, np.array(table.get("return", ()))))
-    if not drawn:
-        raise UsageError(f"There is no {metric} to draw yet in {', '.join(empty)}.")
-    if empty:
-        warn(f"Left out, with no {metric} yet: {', '.join(empty)}.")
-    curves = []
-    for group in groups_of([each.folder for each in drawn]):
+def _half(interval: np.ndarray | None) -> np.ndarray | None:
+    return None if interval is None else np.ptp(interval, axis=0) / 2
+
+
+def combine(series: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The mean of several runs, and half the width of its interval."""
+    grid, mean, interval = _summary(series, "mean")
+    return grid, mean, _half(interval)
+
+
+def curves_of(
+    runs: Sequence[RunFolder], metric: Metrics = "return", x: str = "steps", statistic: str = "mean"
+) -> list[Curve]:
+    """One for each metric, environment, algorithm and table of settings. A label says what differs."""
+    metrics = [metric] if isinstance(metric, str) else metric
+    if statistic not in STATISTICS:
+        raise UsageError(f"There is no statistic {statistic!r}. {suggestion(statistic, STATISTICS)}")
+    read = [_Run(run, read_metrics(run.metrics_path) if run.metrics_path.exists() else {}) for run in runs]
+    columns = list(dict.fromkeys(name for run in read for name in run.table))
+    for unknown in (name for name in (*(metrics or ()), x) if columns and name not in columns):
+        where = f"{runs[0].metrics_path} has no" if len(runs) == 1 else "None of these runs has a"
+        raise UsageError(f"{where} column {unknown!r}. {suggestion(unknown, columns)}")
+    names = metrics or [name for name in columns if name not in _COUNTERS]
+    series = {run: {name: s for name in names if (s := _series(run.table, name, x))} for run in read}
+    for name in metrics or [""]:
+        empty = [str(run.folder.path) for run in read if not (name in series[run] if name else series[run])]
+        if len(empty) == len(read):
+            raise UsageError(f"There is no {name or 'value'} to draw yet in {', '.join(empty)}.")
+        if empty:
+            warn(f"Left out, with no {name or 'value'} yet: {', '.join(empty)}.")
+    drawn, curves = [run for run in read if series[run]], []
+    for group in groups_of([run.folder for run in drawn]):
         members = _without_repeats([drawn[place] for place in group.members])
-        paths, all_series = [each.folder.path for each in members], [each.series for each in members]
-        label = group.label + (f" ({len(paths)} runs)" if len(paths) > 1 else "")
-        ends = [xs[-1] for xs, _ in all_series]
-        if min(ends) < 0.8 * max(ends):
-            warn(f"{label} is drawn as far as its shortest run goes: {paths[int(np.argmin(ends))]}.")
-        points = np.concatenate([ys for _, ys in all_series])
-        curves.append(Curve(group.env, label, paths, *combine(all_series), (points.min(), points.max())))
+        _warn_of_a_short_run(group.label, members, x)
+        for name in names:
+            if found := {run.folder.path: series[run][name] for run in members if name in series[run]}:
+                label = group.label + (f" ({len(found)} runs)" if len(found) > 1 else "")
+                points = np.concatenate([ys for _, ys in found.values()])
+                grid, mean, interval = _summary(list(found.values()), statistic)
+                line = grid, mean, _half(interval), (points.min(), points.max())
+                curves.append(Curve(group.env, label, list(found), *line, name, interval))
     return curves
+
+
+def _warn_of_a_short_run(label: str, runs: list[_Run], x: str) -> None:
+    ends = [np.nanmax(run.table[x]) for run in runs]
+    if min(ends) < 0.8 * max(ends):
+        warn(f"{label} is drawn as far as its shortest run goes: {runs[int(np.argmin(ends))].folder.path}.")
 
 
 def _without_repeats(runs: list[_Run]) -> list[_Run]:
@@ -120,56 +151,9 @@ def _without_repeats(runs: list[_Run]) -> list[_Run]:
 
 
 def plot(
-    paths: Sequence[Path], file: Path, metric: str = "return", x: str = "steps"
+    paths: Sequence[Path], file: Path, metric: Metrics = "return", x: str = "steps", statistic: str = "mean"
 ) -> tuple[Path, list[Curve]]:
-    """Draw a panel for each environment into `file`."""
-    if file.suffix.lower() not in _FORMATS:
-        raise UsageError(f"A plot's file ends in {', '.join(_FORMATS)}, unlike {file}.")
-    curves = curves_of(find_runs(paths), metric, x)
-    extras.require("matplotlib", "plot", "A plot")
-    from matplotlib.figure import Figure
-
-    envs = list(dict.fromkeys(curve.env for curve in curves))
-    columns = min(len(envs), 3)
-    rows = -(-len(envs) // columns)
-    figure = Figure(figsize=(6.4 * columns, 4.4 * rows), dpi=150, layout="constrained")
-    for index, env in enumerate(envs, start=1):
-        axes = figure.add_subplot(rows, columns, index)
-        _draw(axes, [curve for curve in curves if curve.env == env])
-        axes.set(title=_literal(env), xlabel=_X_TITLES.get(x, x), ylabel=_Y_TITLES.get(metric, metric))
-    file = file.expanduser().absolute()
-    with writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(file)
-    return file, curves
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", r"\$")  # Matplotlib reads mathematics between dollar signs
-
-
-def _draw(axes: Any, curves: list[Curve]) -> None:
-    from matplotlib.ticker import EngFormatter
-
-    for index, curve in enumerate(curves):
-        (line,) = axes.plot(
-            curve.x,
-            curve.mean,
-            label=textwrap.fill(_literal(curve.label), 70),
-            linestyle=("-", "--", ":")[index // 10 % 3],  # there are ten colours
-            marker="o" if len(curve.x) < 5 else None,
-        )
-        if curve.band is not None:
-            low, high = curve.mean - curve.band, curve.mean + curve.band
-            axes.fill_between(curve.x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)
-    counts = sorted({min(len(curve.runs), 3) for curve in curves} & _BANDS.keys(), reverse=True)
-    title = ", or ".join(_BANDS[count] for count in counts)
-    axes.legend(fontsize="small", title=title and f"mean and {title}", title_fontsize="small")
-    axes.set_xlim(left=0)
-    low, high = min(curve.extent[0] for curve in curves), max(curve.extent[1] for curve in curves)
-    if low < high:  # the band of a few runs can be many times as wide, and would flatten the curves
-        axes.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
-    if axes.get_xlim()[1] >= 1000:
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    """Draw a panel for each environment and metric into `file`."""
+    figure.check_name(file)
+    curves = curves_of(find_runs(paths), metric, x, statistic)
+    return figure.draw(curves, file, x, statistic, overview=metric is None), curves

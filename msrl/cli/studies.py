@@ -79,7 +79,7 @@ def groups_of(runs: Sequence[RunFolder]) -> list[Group]:
             {key for t in distinct for key in t if any(t[key] != u.get(key) for u in distinct)}
         )
         for table in distinct:
-            label = " ".join([algorithm, *(f"{key}={table.get(key)}" for key in differing)])
+            label = " ".join([algorithm, *(f"{key}={table[key]}" for key in differing if key in table)])
             groups.append(Group(env, label, [place for place in places if tables[place] == table]))
     return groups
 
@@ -88,6 +88,8 @@ def _tables(runs: list[RunFolder]) -> Iterator[dict[str, Any]]:
     """Each run's settings, and its sources under the first of their names: two files may share a title."""
     for run in runs:
         table = dict(run.settings())
+        if source := run.info["extras"].get("forked_from"):
+            table["forked_at"] = source["steps"]
         for key in ("algorithm", "environment"):
             table[key] = next(
                 other.info[key] for other in runs if same_source(other.info[key], run.info[key])

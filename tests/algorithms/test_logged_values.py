@@ -68,13 +68,14 @@ def test_the_means_of_each_call_reach_every_reader(host_loop, tmp_path, own_cata
         agent.train(768, listener, eval_every=0, progress=False)
         assert agent.trainer.host_loop == host_loop and agent.trainer.engine_used == "native"
     # A call is 128 rounds. The first has no update, the second numbers 1 to 106, the third 107 to 234.
-    assert listener.seen == [
+    own = ("update/number", "reward", "half")
+    assert [{name: metrics[name] for name in own} for metrics in listener.seen] == [
         {"update/number": None, "reward": None, "half": None},
         {"update/number": 53.5, "reward": 1.0, "half": 0.5},
         {"update/number": 170.5, "reward": 1.0, "half": 0.5},
     ]
     rows = rows_of(tmp_path)
-    assert list(rows[0])[-4:] == ["updates", "update/number", "reward", "half"]
+    assert list(rows[0])[8:15] == ["updates", "q_value", "td_error", "grad_norm", *own]
     assert [row["update/number"] for row in rows] == ["", "53.5", "170.5"]
     assert {"loss", "update/number", "reward", "half"} <= tags_of(tmp_path)
 

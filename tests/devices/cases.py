@@ -34,16 +34,25 @@ CASES = {
         {"exploration_schedule": "exponential", "action_masks": "info", "raw_returns": False},
     ),
     "SQL": ("MountainCar-v0", {"activation": "elu", "tau": 0.5, "scale_observations": True}),
-    "DDPG": ("MountainCarContinuous-v0", {"activation": "silu", "action_noise_final": 0.0, "n_envs": 2}),
+    "DDPG": (
+        "MountainCarContinuous-v0",
+        {"activation": "silu", "action_noise_final": 0.0, "n_envs": 2, "noise_type": "ornstein-uhlenbeck"},
+    ),
     "TD3": (
         lambda: gymnasium.wrappers.ClipReward(host(VECTOR, VECTOR)(), -1, 1),
-        {"n_envs": 2, "train_freq": 3, "gradient_steps": 2, "normalize_observations": True},
+        {"n_envs": 2, "train_freq": 3, "gradient_steps": 2, **NORMALIZED},
     ),
     "SAC": ("Pendulum-v1", {"target_entropy": -2, "max_grad_norm": 1, "action_limit": None}),
     "PG": ("Acrobot-v1", {"normalize_rewards": False, "max_grad_norm": None}),
     "A2C": (
         host(MIXED, spaces.MultiDiscrete([2, 3]), mask=5),
-        {"ent_coef": 0.01, "share_features_extractor": True, **NORMALIZED},
+        {
+            "ent_coef": 0.01,
+            "share_features_extractor": True,
+            "optimizer": "rmsprop",
+            "ortho_init": False,
+            **NORMALIZED,
+        },
     ),
     "PPO": (
         host(spaces.Dict(depth=spaces.Box(0, 5, (8, 8, 2)), vector=VECTOR), spaces.Box(-99, 99, (3,))),
@@ -51,6 +60,9 @@ CASES = {
             "ent_coef": 0.01,
             "learning_rate_final": 0.0,
             "clip_range_final": 0.1,
+            "clip_range_vf": 0.2,
+            "target_kl": 0.01,
+            "train_mode": False,
             "exclusive": True,
             "float_images": True,
             **NORMALIZED,

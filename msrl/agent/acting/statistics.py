@@ -16,6 +16,22 @@ def half_width(values: Any) -> Any:
     return stdtrit(count - 1, 0.975) * np.std(values, axis=0, ddof=1) / np.sqrt(count)
 
 
+def interquartile_mean(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of the middle half over the first axis, and the two ends of its 95% bootstrap interval.
+
+    As in Agarwal et al. (2021): a quarter, rounded down, is cut from each end, and the ends are percentiles.
+    """
+    from scipy import stats
+
+    def middle(sample: np.ndarray, axis: int) -> np.ndarray:
+        return np.asarray(stats.trim_mean(sample, 0.25, axis))
+
+    found = stats.bootstrap(
+        (values,), middle, n_resamples=2000, batch=200, method="percentile", random_state=0
+    )
+    return middle(values, 0), np.array(found.confidence_interval)
+
+
 class _Rewards:
     def __call__(self, returns: Sequence[float], lengths: Sequence[int]) -> dict[str, Any]:
         mean = float(np.mean(returns))

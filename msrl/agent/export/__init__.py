@@ -58,20 +58,29 @@ def _mindir(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
 def _onnx(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     extras.require("onnx", "onnx", "An ONNX file")
     extras.require("onnxruntime", "onnx", "An ONNX file")
-    from msrl.agent.export.onnx_model import run_onnx, to_onnx
+    from msrl.agent.export.onnx_model import to_onnx
 
-    content = to_onnx(policy, player.observation_spec, player.action_spec, scratch, metadata(player))
-    observations = _probes(player)
+    observations, specs = _probes(player), (player.observation_spec, player.action_spec)
     expected = np.concatenate([player.outputs_for(row[None])["action"] for row in observations])
+    for row_by_row in (False, True):
+        content = to_onnx(copy.deepcopy(policy), *specs, scratch, metadata(player), row_by_row)
+        if not (fault := _fault(content, observations, expected)):
+            return content
+    raise ExportError(fault)
+
+
+def _fault(content: bytes, observations: np.ndarray, expected: np.ndarray) -> str | None:
+    from msrl.agent.export.onnx_model import run_onnx
+
     try:
         found = run_onnx(content, observations)
     except Exception as error:  # onnxruntime's errors have no base class of their own
-        raise ExportError(f"onnxruntime refuses what MindSpore wrote; use .mindir. {error}") from error
-    tolerance = 1e-3 * (player.action_spec.kind == "continuous")
+        return f"onnxruntime refuses what MindSpore wrote; use .mindir. {error}"
+    tolerance = 1e-3 * (expected.dtype.kind == "f")
     # Rounding may settle a near tie the other way, but not many.
     if found.shape != expected.shape or np.isclose(found, expected, tolerance, tolerance).mean() < 0.9:
-        raise ExportError("What MindSpore wrote as ONNX acts unlike the policy. Use .mindir.")
-    return content
+        return "What MindSpore wrote as ONNX acts unlike the policy. Use .mindir."
+    return None
 
 
 def _probes(player: Predictor, count: int = 32) -> np.ndarray:

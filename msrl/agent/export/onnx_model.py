@@ -6,10 +6,11 @@ import mindspore as ms
 import numpy as np
 import onnx
 import onnxruntime
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 from onnx import helper, numpy_helper
 
 from msrl.agent.export.description import README
+from msrl.agent.export.plain_layers import spell_out
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 
 _INPUT, _OUTPUT = "observation", "action"
@@ -17,41 +18,76 @@ _INPUT, _OUTPUT = "observation", "action"
 _TRACED_BATCH = 251
 
 
-class _SpelledOutElu(nn.ELU):
-    """The exporter has no Elu."""
-
-    def construct(self, x: Tensor) -> Tensor:
-        return ops.relu(x) + (ops.exp(ops.minimum(x, 0.0)) - 1.0)  # MindSpore's alpha is always 1
-
-
 def to_onnx(
     policy: nn.Cell,
     observations: ObservationSpec,
     actions: ActionSpec,
     scratch: Path,
-    metadata: dict[str, str],
+    metadata: dict[str, str] | None = None,
+    row_by_row: bool = False,
 ) -> bytes:
-    """`policy` is a copy, which this changes."""
-    for _, cell in policy.cells_and_names():
-        if type(cell) is nn.ELU:
-            cell.__class__ = _SpelledOutElu
-    example = Tensor(np.zeros((_TRACED_BATCH, *observations.shape), observations.dtype))
+    """`policy` is a copy, which this changes.
+
+    `row_by_row` is for a model that mixes the batch axis with others, as attention does: its graph is that
+    of one observation, in a loop.
+    """
+    spell_out(policy)
+    example = Tensor(np.zeros((1 if row_by_row else _TRACED_BATCH, *observations.shape), observations.dtype))
     ms.onnx.export(policy, example, file_name=str(scratch), input_names=[_INPUT])
     model = onnx.load(scratch)
     graph = model.graph
-    _free_batch(graph)
+    _mend_last_index(graph)
+    (_loop_over_rows if row_by_row else _free_batch)(graph)
+    graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     # Given `output_names`, the exporter renames the graph's output and at times not the node that makes it.
     element = helper.np_dtype_to_tensor_dtype(actions.dtype)
     graph.node.append(helper.make_node("Cast", [graph.output[0].name], [_OUTPUT], to=element))
     graph.output[0].CopyFrom(helper.make_tensor_value_info(_OUTPUT, element, ["batch", *actions.shape]))
     model.doc_string = README
-    helper.set_model_props(model, metadata)
+    helper.set_model_props(model, metadata or {})
     return bytes(model.SerializeToString())
 
 
-def _free_batch(graph: onnx.GraphProto) -> None:
+def _constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    return constants | {
+        node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"
+    }
+
+
+def _mend_last_index(graph: onnx.GraphProto) -> None:
+    """The exporter writes x[-1] as x[-1:0], which is empty."""
+    constants = _constants(graph)
+    for node in graph.node:
+        if node.op_type == "Slice" and set(node.input[1:]) <= constants.keys():
+            starts, ends, *more = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
+            wrong = (starts == -1) & (ends == 0) & (more[1] > 0 if len(more) > 1 else True)
+            mended = np.where(wrong, np.iinfo(np.int32).max, ends).astype(ends.dtype)
+            constants[node.input[2]].CopyFrom(numpy_helper.from_array(mended, constants[node.input[2]].name))
+
+
+def _loop_over_rows(graph: onnx.GraphProto) -> None:
+    """Make the graph of a batch of one into the body of a Scan, which takes the batch's rows in turn."""
+    for node in graph.node:
+        node.input[:] = ["one_row" if name == _INPUT else name for name in node.input]
+    row, result = onnx.ValueInfoProto(), helper.make_empty_tensor_value_info(graph.output[0].name)
+    row.CopyFrom(graph.input[0])
+    row.name = "one_row"
+    body = helper.make_graph(graph.node, "one_observation", [row], [result], graph.initializer)
+    for field in ("node", "initializer", "value_info"):
+        graph.ClearField(field)
+    graph.node.extend(
+        [
+            helper.make_node("Unsqueeze", [_INPUT], ["rows"], axes=[1]),
+            helper.make_node("Scan", ["rows"], ["results"], body=body, num_scan_inputs=1),
+            helper.make_node("Squeeze", ["results"], ["joined"], axes=[1]),
+        ]
+    )
+    graph.output[0].name = "joined"
+
+
+def _free_batch(graph: onnx.GraphProto) -> None:
+    constants = _constants(graph)
     for index, node in enumerate(graph.node):
         position = {"Slice": 2, "Reshape": 1}.get(node.op_type)  # of the ends, or of the shape
         if position is None or node.input[position] not in constants:
@@ -72,9 +108,10 @@ def _free_batch(graph: onnx.GraphProto) -> None:
     for unused in [node for node in graph.node if node.op_type == "Constant" and node.output[0] not in used]:
         graph.node.remove(unused)
     del graph.value_info[:]
-    graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
 
 
 def run_onnx(content: bytes, observations: np.ndarray) -> np.ndarray:
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # a failure is raised too
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return np.asarray(session.run([_OUTPUT], {_INPUT: observations})[0])

@@ -33,7 +33,7 @@ _MEANING = (
 _FIRST_WEIGHTS = ("log_std_init", "ortho_init")
 _ENVIRONMENTS = ("n_envs", "env_backend", "env_kwargs", "exclusive", "terminal_on_life_loss", "raw_returns")
 # Keys of the state of episodes under way, and of state that a setting adds and that can start afresh.
-_EPISODES = ("msrl.env.", "statistics.", f"{BUFFER_PREFIX}statistics.", "rewards.discounted", "drift.")
+_EPISODES = ("msrl.env.", "statistics.", "msrl.statistics.", "rewards.discounted", "drift.")
 _OPTIONAL = ("rewards.", "drift.", "msrl.learner.dropout_masks.")
 _ROWS = (f"{BUFFER_PREFIX}table.", f"{BUFFER_PREFIX}frames.")
 

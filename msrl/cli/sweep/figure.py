@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from msrl.agent.acting.statistics import half_width
 from msrl.agent.catalogue import title_of
 from msrl.blocks.storage.disk import writing
-from msrl.cli.curves import Curve, _draw, _literal
 from msrl.cli.sweep.halving import Standing, SuccessiveHalving
 
 _CURVES, _ROWS = 4, 20
@@ -37,12 +37,10 @@ def draw(halving: SuccessiveHalving, standings: list[Standing], labels: list[str
 
 def _draw_curves(axes: Any, halving: SuccessiveHalving, standings: list[Standing]) -> None:
     every = [np.array(halving.curves(index, length)) for index, length, _ in standings]
-    extent = min(map(np.min, every)), max(map(np.max, every))
-    curves = []
     for rank, ((index, length, status), returns) in enumerate(zip(standings, every, strict=True)):
         steps, mean = np.array(halving.plan.marks[:length]), returns.mean(axis=0)
         if rank < _CURVES:
-            curves.append(Curve(halving.plan.environment, f"#{index}", [], steps, mean, None, extent))
+            axes.plot(steps, mean, color=_colour(rank), label=f"#{index}", marker="o" if length < 5 else None)
             # The intervals are in the other panel: with few seeds, they would cover this one.
             low, high = returns.min(axis=0), returns.max(axis=0)
             axes.fill_between(steps, low, high, color=_colour(rank), alpha=0.15, linewidth=0)
@@ -50,7 +48,11 @@ def _draw_curves(axes: Any, halving: SuccessiveHalving, standings: list[Standing
             axes.plot(steps, mean, color="0.7", linewidth=0.8, zorder=1)
         if status == "stopped":
             axes.plot(steps[-1], mean[-1], "x", color=_colour(rank), markersize=9)
-    _draw(axes, curves)
+    axes.legend(fontsize="small")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
     axes.set(xlabel="Environment steps (x: stopped there)", ylabel="Evaluation: mean and range of the seeds")
 
 
@@ -79,3 +81,7 @@ def _draw_scores(axes: Any, halving: SuccessiveHalving, shown: list[tuple[Standi
 
 def _colour(rank: int) -> str:
     return f"C{rank}" if rank < _CURVES else "0.5"
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")  # Matplotlib reads mathematics between dollar signs

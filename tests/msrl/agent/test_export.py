@@ -1,3 +1,5 @@
+import json
+
 import gymnasium
 import mindspore as ms
 import numpy as np
@@ -93,3 +95,57 @@ def test_a_policy_with_hyperparameters_of_its_own_is_exported(own_catalogue):
     agent.export("policy.mindir")
     actions = run_onnx(agent.export("policy.onnx").read_bytes(), np.zeros((3, 4), np.float32))
     assert actions.tolist() == [1, 1, 1]
+
+
+class Recurrent(ms.nn.Cell):
+    def __init__(self, kind, **options):
+        super().__init__()
+        self.layer = kind(2, 4, batch_first=True, **options)
+
+    def construct(self, x):
+        return self.layer(x.reshape(-1, 2, 2))[0][:, -1]
+
+
+class Transformer(ms.nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.embed = ms.nn.Dense(1, 8)
+        self.layer = ms.nn.TransformerEncoderLayer(8, 2, 8, 0.0, "gelu", batch_first=True)
+
+    def construct(self, x):
+        return self.layer(self.embed(x.reshape(-1, 4, 1))).mean(1)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: Recurrent(ms.nn.GRU, bidirectional=True),
+        lambda: Recurrent(ms.nn.LSTM, num_layers=2),
+        Transformer,
+    ],
+    ids=["GRU", "LSTM", "attention"],
+)
+def test_sequence_models_export_for_any_batch(model):
+    agent = msrl.TD3Agent(env=Spaces(VECTOR, LOPSIDED), model=model())
+    batch = np.random.default_rng(0).uniform(-3, 3, (8, 4)).astype(np.float32)
+    content, expected = agent.export().read_bytes(), agent.predict_batch(batch)
+    assert expected.std(0).max() > 1e-3
+    for rows in (1, 8):
+        assert run_onnx(content, batch[:rows]) == pytest.approx(expected[:rows], abs=1e-5)
+
+
+def test_a_model_describes_its_input_and_output():
+    observations = Dict(a=Discrete(3, start=5), b=IMAGE, c=VECTOR)
+    agent = msrl.PPOAgent(env=Spaces(observations, Dict(x=Discrete(2, start=-1), y=Discrete(3)), mask=5))
+    said = onnxruntime.InferenceSession(agent.export()).get_modelmeta().custom_metadata_map
+    takes, gives = json.loads(said["observation"]), json.loads(said["action"])
+    assert takes["parts"] == [
+        {"keys": ["b"], "shape": [10, 12, 3], "start": 0, "size": 360, "transpose": [2, 0, 1]},
+        {"keys": ["a"], "shape": [], "start": 360, "size": 3, "one_hot": [{"first": 5, "choices": 3}]},
+        {"keys": ["c"], "shape": [4], "start": 363, "size": 4},
+    ]
+    assert takes["mask"] == {"start": 367, "size": 5, "choices": [2, 3], "source": "info"}
+    assert [(part["keys"], part["start"], part["first"]) for part in gives["parts"]] == [
+        (["x"], 0, [-1]),
+        (["y"], 1, [0]),
+    ]

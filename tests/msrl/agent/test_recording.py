@@ -1,3 +1,4 @@
+import gymnasium
 import sys
 from pathlib import Path
 
@@ -84,3 +85,27 @@ def test_nested_observations_and_default_folders():
     first, second = agent.collect_data(n_sample=9), agent.collect_data(n_episode=2)
     assert (first.id, second.id) == ("greedy-v0", "greedy-v1")
     assert [len(part) for part in first[0].observations] == [len(first[0]) + 1] * 3
+
+
+def test_a_dataset_reads_back_the_very_bytes():
+    shapes = [(128,), (7, 7, 3), (40, 40), (40, 40, 3), (40, 40, 1), (4, 40, 40), (32, 32, 5), (2, 40, 40, 3)]
+    space = gymnasium.spaces.Tuple([gymnasium.spaces.Box(0, 255, shape, np.uint8) for shape in shapes])
+    given = [space.sample() for _ in range(3)]
+
+    class Noise(gymnasium.Env):
+        observation_space, action_space = space, gymnasium.spaces.Box(0, 255, (2, 2), np.uint8)
+
+        def reset(self, *, seed=None, options=None):
+            self.time = 0
+            return given[0], {}
+
+        def step(self, action):
+            self.time += 1
+            return given[self.time], 1.0, self.time == 2, False, {}
+
+    agent = msrl.PGAgent(env=Noise, cfg={"net_arch": [], "action_limit": None})
+    dataset = agent.collect_data(n_episode=2)
+    for place, found in enumerate(dataset[1].observations):
+        assert found.dtype == np.uint8 and np.array_equal(found, [each[place] for each in given])
+    assert np.array_equal(dataset[1].actions[0], agent.predict(given[0]))
+    assert dataset.observation_space[3] == space[3]

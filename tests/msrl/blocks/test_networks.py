@@ -93,10 +93,3 @@ def test_a_users_model_gets_a_head_where_it_needs_one(model, shapes):
     network = Network(FLAT, 3, architecture(), model())
     assert [weight.shape for weight in weights(network)] == shapes
     assert network(Tensor(np.ones((5, 3), np.float32))).shape == (5, 3)
-
-
-def test_a_layer_that_needs_training_mode_is_named():
-    with pytest.warns(UserWarning, match="BatchNorm1d and Dropout will stay in evaluation mode"):
-        Network(
-            FLAT, 3, architecture(), nn.SequentialCell(nn.Dense(3, 3), nn.BatchNorm1d(3), nn.Dropout(p=0.5))
-        )

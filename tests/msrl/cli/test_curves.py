@@ -20,6 +20,34 @@ def make_run(path, rows, env="Maze-v0", seed=0, **settings):
     (path / "metrics.csv").write_text("\n".join(lines) + "\n")
 
 
+def test_one_lucky_seed_does_not_move_the_interquartile_mean(tmp_path):
+    levels = [1, 2, 3, 4, 5, 6, 7, 1000]
+    for seed, level in enumerate(levels):
+        make_run(tmp_path / str(seed), [(1, level, 1), (9, level, 1)], seed=seed)
+    file, (curve,) = plot([tmp_path], tmp_path / "curves.svg", statistic="iqm")
+    assert (curve.mean == 4.5).all() and "interquartile mean" in file.read_text()
+    resampled = np.sort(np.random.default_rng(1).choice(levels, (100_000, 8)), 1)[:, 2:6].mean(1)
+    assert curve.interval[:, -1] == pytest.approx(np.percentile(resampled, [2.5, 97.5]), rel=0.12)
+
+
+def test_an_overview_has_every_column_with_a_value(tmp_path):
+    for name, column in (("a", "q_value"), ("b", "info/$fuel$")):
+        make_run(tmp_path / name, [], gamma=ord(name))
+        rows = [f"steps,loss,return,eval_return,updates,{column}", "1,0,5,,0,", "2,8,6,,4,3"]
+        (tmp_path / name / "metrics.csv").write_text("\n".join(rows) + "\n")
+    file, curves = plot([tmp_path], tmp_path / "page.svg", metric=None)
+    assert [curve.metric for curve in curves] == [
+        "loss",
+        "return",
+        "q_value",
+        "loss",
+        "return",
+        "info/$fuel$",
+    ]
+    assert curves[0].mean.tolist() == [8]  # a row with no update has no loss
+    assert "info/$fuel$" in file.read_text()
+
+
 def test_seeds_make_one_curve_with_students_band(tmp_path):
     for seed, (offset, stops) in enumerate([(0, (10, 100)), (1, (10, 40, 100)), (2, (5, 110))]):
         make_run(tmp_path / f"study/{seed}", [(x, 2 * x + offset, 1) for x in stops], seed=seed)
