@@ -84,6 +84,7 @@ def _functions() -> Iterator[Trial]:
     yield Trial("pow", ops.pow, np.power, _pairs(_POSITIVE, np.array([0, 0.4, 1], np.float32)), ROUNDED)
     for name, function in {"div": operator.truediv, "real_div": ops.RealDiv()}.items():
         yield Trial(name, function, np.divide, _pairs(_REALS, _POSITIVE), ROUNDED)
+    yield Trial("isfinite", ops.isfinite, np.isfinite, (np.array([*_REALS, np.nan, np.inf], np.float32),))
     yield Trial("div by a number", operator.truediv, np.divide, (_REALS, 3.0), ROUNDED)
     three = _noise(4), _noise(1, 4)[0], _noise(2, 4)[1]
     yield Trial("addcmul", ops.Addcmul(), lambda a, b, c, k: a + k * b * c, (*three, _noise(1)), ROUNDED)
@@ -143,6 +144,7 @@ def _copies() -> Iterator[Trial]:
     yield Trial("fill", _fill, lambda y: np.full((2, 3), y), (np.array(1e12, np.float32),))
     yield Trial("masked_fill", ops.masked_fill, lambda y, m, v: np.where(m, v, y), (x, _TABLES["bool"], -1e8))
     yield Trial("one_hot", ops.one_hot, lambda k, n, *_: np.eye(n)[k], (_ROWS, 4, 1.0, 0.0))
+    yield Trial("scatter_add", _add_rows, lambda y, k, v: _put(y, k, y[k] + v), (x[0], _ROWS, x[1, :3]))
     yield Trial("gather_nd", ops.gather_nd, lambda y, k: y[tuple(k.T)], (x, _CELLS))
     yield Trial(
         "scatter_nd_update", _put_cells, lambda y, k, v: _put(y, tuple(k.T), v), (x, _CELLS, x[1, :3])
@@ -224,6 +226,11 @@ def _increase(x: Tensor, amount: Tensor) -> Tensor:
 
 def _put_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     ops.scatter_update(x, rows, values)
+    return x
+
+
+def _add_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    ops.scatter_add(x, rows, values)
     return x
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import mindspore as ms
 import numpy as np
@@ -64,4 +65,5 @@ def test_the_built_in_callbacks_take_those_arguments(capsys, tmp_path, monkeypat
     Fixed(Tensor(0.5)).train(
         1, [TimeCallback(print_rate=1, fixed_steps_in_episode=200), CheckpointCallback(1, None)]
     )
-    assert "200 steps" in capsys.readouterr().out and list(tmp_path.rglob("policy_net_*.ckpt"))
+    episode, step = map(float, re.findall(r"([\d.]+) ms", capsys.readouterr().out))
+    assert step == pytest.approx(episode / 200, abs=1e-3) and list(tmp_path.rglob("policy_net_*.ckpt"))

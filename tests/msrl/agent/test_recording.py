@@ -1,7 +1,7 @@
-import gymnasium
 import sys
 from pathlib import Path
 
+import gymnasium
 import imageio_ffmpeg
 import minari
 import numpy as np
