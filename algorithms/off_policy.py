@@ -1,5 +1,6 @@
 """The off-policy loop: store each step, and learn from replayed batches now and then."""
 
+import warnings
 from typing import Any
 
 import mindspore as ms
@@ -180,6 +181,13 @@ class OffPolicyTrainer(Algorithm):
             require_errors(values["errors"].shape if "errors" in values else None, batch["row"].shape[0])
             self.msrl.buffer.update_priorities(batch["row"], values["errors"])
         self.count_update(values)
+
+    def settings_changed(self, names: list[str]) -> None:
+        size = int(self.msrl.buffer.size.asnumpy()) if "clip_reward" in names else 0
+        if size and self.clip_reward:
+            self.msrl.buffer.table.change("reward", np.sign)
+        elif size:
+            warnings.warn("The buffer's rewards stay clipped, until new steps replace them.", stacklevel=5)
 
     def networks_loaded(self) -> None:
         self.msrl.learner.match_targets()

@@ -50,7 +50,7 @@ def clipped_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip
 
 
 def approx_kl(log_ratio: Tensor) -> Tensor:
-    """For each row, Schulman's estimate of the divergence from the old policy. It is never negative."""
+    """For each row, Schulman's estimate of the divergence from the old policy. Each is 0 or more."""
     return ops.exp(ops.minimum(log_ratio, 20.0)) - 1.0 - log_ratio
 
 
@@ -101,5 +101,7 @@ class PPOTrainer(OnPolicyTrainer):
     def has_moved_too_far(self, batch: Fields) -> Tensor | bool:
         if self.kl_limit is None:
             return False
-        # Workers must agree on it.
-        return self.average((approx_kl(self.msrl.learner.log_ratio(batch)).mean(),))[0] > self.kl_limit
+        kl = self.average((approx_kl(self.msrl.learner.log_ratio(batch)).mean(),))[0]  # workers must agree
+        stops = kl > self.kl_limit
+        self._log.note({"stopping_kl": (kl, stops)})
+        return stops

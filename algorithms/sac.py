@@ -119,6 +119,7 @@ class SACTrainer(CriticTrainer):
     learner_class = SACLearner
 
     def settings_changed(self, names: list[str]) -> None:
+        super().settings_changed(names)
         s = self.settings
         key = "ent_coef_init" if s.ent_coef == "auto" else "ent_coef"
         if key in names:

@@ -63,7 +63,13 @@ def start(
         now = trainer.settings.model_dump()
         for text in schedules_under_way(before, now, origin.steps):
             warnings.warn(text, stacklevel=3)
-        source = {"run": str(origin.run.path), "steps": origin.steps}
+        source: dict[str, Any] = {
+            "run": str(origin.run.path),
+            "steps": origin.steps,
+            "seconds": origin.seconds,
+        }
+        source |= {} if same_env else {"environment": old.title}
+        source |= {key: x for key, x in origin.run.info["extras"].items() if key == "forked_from"}
         source["changed"] = {key: [before[key], value] for key, value in now.items() if value != before[key]}
         extras = (
             environment_record(trainer, environment) | trainer.given_model.record() | {"forked_from": source}

@@ -75,6 +75,7 @@ class Player(Predictor):
         *,
         dataset_id: str | None = None,
         seed: int = 0,
+        deterministic: bool = True,
     ) -> Any:
         """Record exactly `n_sample` steps, or `n_episode` episodes, and return them as a MinariDataset.
 
@@ -83,7 +84,9 @@ class Player(Predictor):
         """
         from msrl.agent.acting.dataset import collect
 
-        return collect(self, n_sample, n_episode, save_data_path, dataset_id, seed)
+        return collect(
+            self, n_sample, n_episode, save_data_path, dataset_id, seed, flag("deterministic", deterministic)
+        )
 
     def export(self, path: PathLike | None = None) -> Path:
         """Write the policy as `.onnx` or `.mindir`, by default to the run's `policy.onnx`."""

@@ -74,6 +74,7 @@ _IDLE = {
 _ACTIVATIONS = {"ReLU": "relu", "Tanh": "tanh", "ELU": "elu", "SiLU": "silu"}
 _OPTIMIZERS = {"Adam": "adam", "RMSprop": "rmsprop", "RMSpropTFLike": "rmsprop_tf"}
 _ATARI = {"terminal_on_life_loss": True, "fire_on_reset": True, "clip_reward": True}
+_FLAGS = {"true": True, "1": True, "false": False, "0": False, "none": False, "": False}
 _CNN_FEATURES = 512  # the layer that ends Stable-Baselines3's CNN
 _LONGEST_EXPRESSION = 2000
 
@@ -112,7 +113,7 @@ def is_zoo(layer: Any) -> bool:
     if not isinstance(layer, Mapping):
         return False
     inner = [value for key, value in layer.items() if isinstance(value, Mapping) and key != "env_kwargs"]
-    return _is_section(layer) or any("n_timesteps" in each for each in inner)
+    return _is_section(layer) or any({"n_timesteps", "policy"} & each.keys() for each in inner)
 
 
 def _translated(layer: Any, table: Any, environment: Environment) -> Any:
@@ -124,12 +125,12 @@ def _translated(layer: Any, table: Any, environment: Environment) -> Any:
         return _Translation(layer, origins.get("policy", "cfg"), table).section()
     sections = [key for key, value in layer.items() if isinstance(value, Mapping) and key != "env_kwargs"]
     source = origins.get(sections[0], "cfg").rpartition(", line")[0] or "cfg"
-    for key in (key for key in layer if key not in sections):
+    for key in (key for key in layer if key not in sections and layer[key] is not None):
         raise UsageError(
             f"{origins.get(key, source)}: {key} stands outside the sections of this Zoo file. Indent it."
         )
     env_id, is_atari = environment.title, atari.is_game(sources.resolve(environment.source))
-    name = next((each for each in (env_id, *["atari"] * is_atari, "default") if each in layer), None)
+    name = next((each for each in (env_id, *["atari"] * is_atari, "default") if each in sections), None)
     stem = env_id.rpartition("-v")[0].lower() or env_id.lower()
     alike = [key for key in sections if stem in (str(key).rpartition("-v")[0].lower(), str(key).lower())]
     near = f" It has {' and '.join(alike)}: rename that to use it." if alike else ""
@@ -264,8 +265,9 @@ class _Translation:
     def normalize(self) -> None:
         if "normalize" not in self.left:
             return
-        is_flag = isinstance(self.left["normalize"], bool)
-        on, given = (self.left.pop("normalize"), {}) if is_flag else (True, self.arguments("normalize"))
+        flag = _FLAGS.get(str(self.left["normalize"]).lower())
+        on, given = (True, self.arguments("normalize")) if flag is None else (flag, {})
+        self.left.pop("normalize", None)
         self.put("normalize_observations", given.pop("norm_obs", on))
         self.put("normalize_rewards", given.pop("norm_reward", on))
         usual = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "gamma": self.left.get("gamma", 0.99)}
@@ -274,7 +276,7 @@ class _Translation:
 
     def schedules(self) -> None:
         for key, value in list(self.left.items()):
-            if isinstance(value, str) and value.startswith("lin_"):
+            if key in self.known and isinstance(value, str) and value.startswith("lin_"):
                 if f"{key}_final" not in self.known:
                     raise self.lacking(key, value, "It has no schedule: give a number.")
                 self.left[key] = value.removeprefix("lin_")

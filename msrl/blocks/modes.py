@@ -54,6 +54,16 @@ def _has_mode(cell: nn.Cell) -> bool:
     return isinstance(cell, tuple(_DROPOUTS)) or hasattr(cell, "use_batch_statistics")
 
 
+def _keep_frozen_statistics(model: nn.Cell) -> None:
+    """BatchNorm stays as it is in a part whose weights are all frozen, such as a pretrained encoder."""
+    for _, part in model.cells_and_names():
+        norms = [cell for _, cell in part.cells_and_names() if hasattr(cell, "use_batch_statistics")]
+        # A BatchNorm without a scale and a shift has nothing to train either, and is not frozen for that.
+        has_weights = len(named_state(part)) > sum(len(named_state(norm)) for norm in norms)
+        for norm in norms if has_weights and not part.trainable_params() else ():
+            norm.set_train(False)
+
+
 def training_twin(
     model: nn.Cell, shapes: Iterable[tuple[int, ...]], random: Callable[[], RandomStream]
 ) -> nn.Cell | None:
@@ -67,6 +77,7 @@ def training_twin(
     }
     twin = _sharing(model, (), dropouts)
     twin.set_train(True)
+    _keep_frozen_statistics(twin)
     state = [*named_state(model).values(), *(named_state(random()).values() if dropouts else ())]
     inputs = [Tensor(np.random.default_rng(0).random((8, *shape)), ms.float32) for shape in shapes]
     if not _alike(_outcome(twin, inputs, state), _outcome(twin, inputs, state)):
@@ -81,6 +92,7 @@ def training_twin(
         for _, cell in twin.cells_and_names():
             if _has_mode(cell):
                 cell.set_train(True)
+        _keep_frozen_statistics(twin)
     if not dropouts and _alike(_outcome(twin, inputs, state), _outcome(model, inputs, state)):
         return None
     twin.__deepcopy__ = lambda memo: None  # a copy of a network, such as a target, never learns

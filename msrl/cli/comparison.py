@@ -26,14 +26,14 @@ _COLUMNS = {
 }
 
 
-def _mean_and_interval(values: list[float]) -> tuple[float, list[float] | None]:
+def mean_and_interval(values: list[float]) -> tuple[float, list[float] | None]:
     stats = STATISTICS["rewards"]()(values, [0])
     return stats["mean_return"], stats["ci95"]
 
 
 def difference(returns: list[float], first: list[float]) -> Report:
     """From the first run, episode by episode: pairs give a narrower interval than two means do."""
-    mean, interval = _mean_and_interval([a - b for a, b in zip(returns, first, strict=True)])
+    mean, interval = mean_and_interval([a - b for a, b in zip(returns, first, strict=True)])
     return {"mean": mean, "ci95": interval}
 
 
@@ -44,7 +44,7 @@ def over_seeds(runs: Sequence[RunFolder], reports: Sequence[Report]) -> list[Rep
         by_seed = {runs[place].info["seed"]: reports[place] for place in reversed(group.members)}
         seeds = sorted(by_seed)
         scores = [by_seed[seed]["mean_return"] for seed in seeds]
-        mean, interval = _mean_and_interval(scores)
+        mean, interval = mean_and_interval(scores)
         summaries.append(
             {
                 "label": group.label,

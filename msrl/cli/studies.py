@@ -84,12 +84,25 @@ def groups_of(runs: Sequence[RunFolder]) -> list[Group]:
     return groups
 
 
+def _history(source: dict[str, Any] | None, prefix: str = "earlier_") -> dict[str, Any]:
+    """What a fork has been through that its settings do not say."""
+    if source is None:
+        return {}
+    earlier = {key: before for key, (before, _) in source["changed"].items()} | {"steps": source["steps"]}
+    earlier |= {"environment": source["environment"]} if "environment" in source else {}
+    own = {prefix + key: value for key, value in earlier.items()}
+    return own | _history(source.get("forked_from"), prefix + "earlier_")
+
+
 def _tables(runs: list[RunFolder]) -> Iterator[dict[str, Any]]:
     """Each run's settings, and its sources under the first of their names: two files may share a title."""
     for run in runs:
-        table = dict(run.settings())
-        if source := run.info["extras"].get("forked_from"):
-            table["forked_at"] = source["steps"]
+        extras = run.info["extras"]
+        table = dict(run.settings()) | _history(extras.get("forked_from"))
+        if title := extras.get("eval_env_title"):
+            table["eval_env"] = title
+        if extras.get("models"):
+            table["model"] = Path(extras.get("model", "own")).name
         for key in ("algorithm", "environment"):
             table[key] = next(
                 other.info[key] for other in runs if same_source(other.info[key], run.info[key])

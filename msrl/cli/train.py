@@ -1,19 +1,19 @@
 """`msrl train`."""
 
-import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from msrl.cli import options
+from msrl.cli.job import Job, Plan
 from msrl.cli.options import count
 from msrl.cli.output import only_json, print_json, shell_path
 from msrl.errors import UsageError
 
 if TYPE_CHECKING:
-    from msrl.agent.agent import Agent, TrainResult
+    from msrl.agent.agent import TrainResult
 
 
 def command(
@@ -72,6 +72,13 @@ def command(
             "--from", metavar="RUN", help="Fork this run: begin with its state, settings, ALGO and ENV."
         ),
     ] = None,
+    seeds: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST", help="Train a run for each, such as 0-15 or 1,3,5, in DIR/seed0 and so on."
+        ),
+    ] = None,
+    jobs: Annotated[int | None, count(help="How many of --seeds train at once. [default: the cores]")] = None,
 ) -> None:
     """Train an algorithm on an environment.
 
@@ -97,56 +104,33 @@ def command(
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
     if source is not None:
         _check_fork(source, algo, out, resume, overwrite)
-        if resume and (begun := _begun(out)):  # the fork was made, and is a run like any other
-            algo, env, source = begun["algorithm"], env or begun["environment"], None
-            seed = begun["seed"] if seed is None else seed
+    plan = Plan(steps, target_return, eval_every, save_every)
+    job = Job(
+        *(algo, env, seed, out, layers, plan, (engine, device, device_id)),
+        recipe=recipe,
+        resume=resume,
+        overwrite=overwrite,
+        save_buffer=save_buffer,
+        check=check,
+        eval_env=eval_env,
+        model=model,
+        source=source,
+    )
+    if seeds is not None:
+        from msrl.cli.seeds import train_seeds
 
-    from msrl.agent import forking, loading, zoo
-    from msrl.agent.first_update import FirstUpdateCheck
-    from msrl.agent.runs.pacing import check_plan
+        return train_seeds(job, seeds, jobs, json)
+    if jobs is not None:
+        raise UsageError("--jobs says how many of --seeds train at once, so it needs those.")
+    job = job.continued()
+
     from msrl.blocks.cluster import failing_together
 
-    def make_agent() -> "Agent":
-        if source is not None:
-            changes = forking.Changes(layers, env, eval_env, seed, model)
-            return loading.fork_run(
-                source, out, changes, (engine, device, device_id), overwrite or resume, save_buffer
-            )
-        more = {key: value for key, value in (("eval_env", eval_env), ("model", model)) if value is not None}
-        return catalogue.agent_class(str(algo))(
-            env,
-            seed=seed or 0,
-            exp_name=out,
-            cfg=layers,
-            engine=engine,
-            device=device,
-            device_id=device_id,
-            resume=resume,
-            overwrite=overwrite,
-            save_buffer=save_buffer,
-            recipe=recipe,
-            **more,
-        )
-
-    check_plan(steps, target_return, eval_every, save_every)  # before --overwrite deletes anything
-    with only_json(json), failing_together(), make_agent() as agent:
-        algo, env = algo or agent.algorithm, env or agent._environment.name
-        if source is not None:
-            print(f"Starting from {shell_path(source)}, at step {agent.steps:,}.")
-        elif not agent.steps and any(map(zoo.is_zoo, layers)):
-            print("Starting from the Zoo's settings, with Stable-Baselines3's defaults and no recipe.")
-        elif not agent.steps and recipe and catalogue.is_supported(env, algo):
-            print(f"Starting from {algo}'s recipe for {env}; --no-recipe starts from its default settings.")
-        elif not agent.steps and recipe:
-            print(f"{algo} has no recipe for {env}: starting from its default settings.")
+    with only_json(json), failing_together(), job.agent() as agent:
+        if beginning := job.beginning(agent):
+            print(beginning)
         try:
-            result = agent.train(
-                steps,
-                [FirstUpdateCheck(agent.trainer)] if check else None,
-                target_return=target_return,
-                eval_every=eval_every,
-                save_every=save_every,
-            )
+            result = job.train(agent)
         except (KeyboardInterrupt, SystemExit):
             saved = RunFolder(agent.path).checkpoints.newest(skip_parts=["buffer"])
             print(
@@ -156,7 +140,7 @@ def command(
             )
             raise
     if json:
-        print_json({"algorithm": algo, "env": env, "seed": agent.seed, **dataclasses.asdict(result)})
+        print_json(job.report(agent, result))
     else:
         _summarize(result)
 
@@ -172,14 +156,6 @@ def _check_fork(source: Path, algo: str | None, out: str | None, resume: bool, o
         )
     if resume and (overwrite or out is None):
         raise UsageError("With --from, --resume needs --out, and goes without --overwrite.")
-
-
-def _begun(out: str | None) -> dict[str, Any] | None:
-    """The run.json of a run in `out` that has a checkpoint."""
-    from msrl.blocks.storage.run_folder import RunFolder
-
-    run = RunFolder(str(out))
-    return RunFolder.open(run.path).info if run.checkpoints.names() or not run.is_untrained() else None
 
 
 def _summarize(result: "TrainResult") -> None:

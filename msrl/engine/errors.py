@@ -29,6 +29,10 @@ def blaming(node: Any) -> Iterator[None]:
         raise
 
 
+class Unaccountable(Exception):
+    """A graph may depend on something that no key of the cache can stand for. It is compiled each time."""
+
+
 class IndexOutOfRange(MsrlError, IndexError):
     """A graph used an index outside its tensor."""
 

@@ -191,7 +191,7 @@ class Compiled:
         try:
             if device != "CPU":
                 raise NativeUnavailable(f"it runs on a CPU, and the device is {device}")
-            return native.compile_cell(self.entry, tensors)
+            return native.compile_cell(self.entry, tensors, self.name)
         except NativeUnavailable as reason:
             message = f"The native engine cannot run {self.name}: {reason}."
             if choice == "native":

@@ -3,31 +3,31 @@
 import contextlib
 import ctypes
 import gc
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Parameter, Tensor, nn
 
-from msrl.engine import ir, locations, mindir, private, verify
+from msrl.engine import cache, ir, locations, mindir, private, verify
 from msrl.engine.c.build import build
 from msrl.engine.c.layout import Layout
-from msrl.engine.c.render import HOST_FAILED, header, render
-from msrl.engine.errors import AmbiguousParameter, IndexOutOfRange, NativeUnavailable
+from msrl.engine.c.render import HOST_FAILED, Rendered, header, render
+from msrl.engine.errors import AmbiguousParameter, BrokenProgram, IndexOutOfRange, NativeUnavailable
 from msrl.engine.ir import Buffer, HostCall, Port, Program, Role
 from msrl.engine.lower import lower
 from msrl.engine.memory import NativeBinding
 from msrl.engine.passes import optimize
 from msrl.engine.passes.arena import ALIGNMENT
+from msrl.engine.threads import thread_count as thread_count
 from msrl.errors import UsageError
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
 _ENTER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
-_MOST_THREADS, _MOST_DEFAULT_THREADS = 64, 4
 DICT = "<dict>"  # a result (DICT, keys, *values) is given back as a dict
 
 
@@ -42,17 +42,6 @@ class _Context(ctypes.Structure):
         ("bad_index", ctypes.c_int64),
         ("float_mode", ctypes.c_uint64),
     )
-
-
-def thread_count(sharers: int = 1) -> int:
-    """`$MSRL_THREADS`, or a power of two that fits this process's part of the cores that it may use."""
-    text = os.environ.get("MSRL_THREADS", "").strip()
-    if not text:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(1 << (max(cores // sharers, 1).bit_length() - 1), _MOST_DEFAULT_THREADS)
-    if not text.isdecimal() or not 1 <= int(text) <= _MOST_THREADS:
-        raise UsageError(f"MSRL_THREADS should be a whole number from 1 to {_MOST_THREADS}, not {text!r}.")
-    return int(text)
 
 
 def runtime_source() -> str:
@@ -80,17 +69,67 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def compile_cell(cell: nn.Cell, arguments: Sequence[Tensor]) -> "Executable":
+@dataclass
+class Plan:
+    """All that running a graph takes: its C, and what the program has of Python's. The cache holds these."""
+
+    rendered: Rendered
+    arguments: list[Port]
+    result: Any
+    parameters: list[Parameter]
+    written: list[Parameter]
+    operators: set[str]
+    parsed: private.Parsed  # without its functions
+
+
+def compile_cell(cell: nn.Cell, arguments: Sequence[Tensor], name: str = "") -> "Executable":
     """`cell.construct` as native code, for arguments of these shapes and dtypes."""
-    threads = thread_count()
+    threads, mode = thread_count(), cache.mode()
     with _without_garbage_collection(), ThreadPoolExecutor(1) as background:
         runtime = background.submit(build, runtime_source())
-        with private.export(cell, tuple(arguments)) as exported:
-            program = _lowered(exported, arguments)
-        if verify.is_requested():
-            verify.verify(program, "lowering")
-        optimize(program, threads)
-        return Executable(program, runtime.result(), exported)
+        entry = None if mode == "off" else cache.Entry(cell, name, arguments, threads)
+        with entry.claim() if entry else contextlib.nullcontext() as plan:
+            if plan and mode == "on":
+                for function, given in plan.parsed.effects:
+                    function(*given)
+            else:
+                kept, (plan, parsed) = plan, _planned(cell, arguments, threads)
+                if kept and _outline(kept) != _outline(plan):
+                    raise BrokenProgram(f"The cache has another program for {name} than compiling gives.")
+                if entry:
+                    entry.keep(plan, parsed)
+        return Executable(plan, runtime.result())
+
+
+def _planned(cell: nn.Cell, arguments: Sequence[Tensor], threads: int) -> tuple[Plan, private.Parsed]:
+    with private.export(cell, tuple(arguments)) as exported:
+        program = _lowered(exported, arguments)
+    if verify.is_requested():
+        verify.verify(program, "lowering")
+    optimize(program, threads)
+    written = {buffer for statement in ir.walk(program.body) for buffer in ir.effects(statement).written}
+    plan = Plan(
+        render(program),
+        program.arguments,
+        program.result,
+        [exported.parameters[name] for name in mindir.parameters(exported.proto).values()],
+        [buffer.source for buffer in written if buffer.role is Role.STATE],
+        mindir.operators(exported.proto),
+        replace(exported.parsed, functions={}),
+    )
+    return plan, exported.parsed
+
+
+def _outline(plan: Plan) -> Any:
+    """What two plans for one graph have in common."""
+    rendered = plan.rendered
+    sources = [b.source.tobytes() if b.role is Role.CONSTANT else id(b.source) for b in rendered.external]
+    constants = [x for x in _leaves(plan.result) if not isinstance(x, Port)]
+    return rendered.source, sources, [call.function for call in rendered.host_calls], repr(constants)
+
+
+def _leaves(result: Any) -> list[Any]:
+    return [leaf for item in result for leaf in _leaves(item)] if isinstance(result, tuple) else [result]
 
 
 def _lowered(exported: private.Export, arguments: Sequence[Tensor]) -> Program:
@@ -116,9 +155,8 @@ def _load(library: Path) -> ctypes.CDLL:
 class Executable:
     """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
 
-    def __init__(self, program: Program, runtime: Path, exported: private.Export) -> None:
-        self.parsed, self.operators = exported.parsed, mindir.operators(exported.proto)
-        rendered = render(program)
+    def __init__(self, plan: Plan, runtime: Path) -> None:
+        self.parsed, self.operators, rendered = plan.parsed, plan.operators, plan.rendered
         library = build(rendered.source)
         self.source_path = library.with_suffix(".c")
         self._main = ctypes.cast(_load(library).msrl_run, ctypes.c_void_p)
@@ -128,19 +166,18 @@ class Executable:
         self._arena = np.zeros(rendered.arena_bytes + ALIGNMENT, np.uint8)
         self._memory: dict[Buffer, np.ndarray] = {}
         self._pointers = (ctypes.c_void_p * len(rendered.external))()
-        written = {buffer for statement in ir.walk(program.body) for buffer in ir.effects(statement).written}
         self.binding = NativeBinding(
-            (exported.parameters[name] for name in mindir.parameters(exported.proto).values()),
+            plan.parameters,
             self._pointers,
             {id(b.source): k for k, b in enumerate(rendered.external) if b.role is Role.STATE},
-            {id(buffer.source) for buffer in written if buffer.role is Role.STATE},
+            set(map(id, plan.written)),
         )
         for k, buffer in enumerate(rendered.external):
             if buffer.role is not Role.STATE:
                 data = np.zeros(buffer.size, buffer.dtype) if buffer.source is None else buffer.source.copy()
                 self._memory[buffer], self._pointers[k] = data, data.ctypes.data
-        self._arguments = [self._array(port) for port in program.arguments]
-        self._result = self._reader(program.result)
+        self._arguments = [self._array(port) for port in plan.arguments]
+        self._result = self._reader(plan.result)
         self._failures: list[BaseException] = []
         self._context = _Context(
             ctypes.addressof(table),

@@ -110,10 +110,12 @@ def test_target_kl_ends_a_rollouts_updates():
         "learning_rate": 0.01,
     }
     updates = []
-    for target_kl in (1e-9, 0.01, 1e3):
+    for target_kl in (1e-6, 0.01, 1e3):
         trainer = algorithms.trainer_class("PPO").build("CartPole-v1", cfg | {"target_kl": target_kl})
         updates.append(int(trainer.train_one_episode()[3][2]))
-        assert trainer.logged_values()["approx_kl"] <= 1.5 * target_kl + 1e-7
+        assert trainer.logged_values()["approx_kl"] <= 1.5 * target_kl
+        stopping = trainer.logged_values()["stopping_kl"]
+        assert stopping is None if updates[-1] == 50 else stopping > 1.5 * target_kl
     assert updates[0] <= 1 < updates[1] < updates[2] == 50
 
 

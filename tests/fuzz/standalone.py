@@ -1,6 +1,7 @@
 """A compiled call as a C executable of its own, for other compilers, other CPUs and the sanitizers."""
 
 import contextlib
+import os
 import subprocess
 from unittest import mock
 
@@ -66,10 +67,11 @@ class Standalone:
 @contextlib.contextmanager
 def _capturing():
     calls, start, call = [], native.Executable.__init__, native.Executable.__call__
+    rendering = mock.Mock(wraps=native.render)
 
-    def started(executable, program, *others):
-        start(executable, program, *others)
-        executable.program = program
+    def started(executable, *arguments):
+        start(executable, *arguments)
+        (executable.program,) = rendering.call_args.args
 
     def called(executable, *arguments):
         def contents():
@@ -85,5 +87,9 @@ def _capturing():
         calls.append((executable.program, before, contents()))
         return result
 
-    with mock.patch.multiple(native.Executable, __init__=started, __call__=called):
+    with (
+        mock.patch.dict(os.environ, MSRL_PROGRAM_CACHE="off"),
+        mock.patch.object(native, "render", rendering),
+        mock.patch.multiple(native.Executable, __init__=started, __call__=called),
+    ):
         yield calls

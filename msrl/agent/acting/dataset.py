@@ -66,7 +66,7 @@ class _Recorder(gymnasium.Wrapper):
         )
 
 
-def _destination(player: Predictor, path: Any, dataset_id: str | None) -> tuple[Path, str]:
+def _destination(player: Predictor, path: Any, dataset_id: str | None, kind: str) -> tuple[Path, str]:
     from minari.dataset.minari_dataset import parse_dataset_id
     from minari.storage import get_dataset_path
 
@@ -82,16 +82,22 @@ def _destination(player: Predictor, path: Any, dataset_id: str | None) -> tuple[
     elif dataset_id is not None:
         folder = Path(get_dataset_path(dataset_id))
     else:
-        folders = (player.path / "datasets" / f"greedy-v{n}" for n in itertools.count())
+        folders = (player.path / "datasets" / f"{kind}-v{n}" for n in itertools.count())
         folder = next(each for each in folders if not each.exists())
         dataset_id = folder.name
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists, and a dataset replaces nothing. Choose a new or empty folder.")
-    return folder, dataset_id or "greedy-v0"
+    return folder, dataset_id or f"{kind}-v0"
 
 
 def collect(
-    player: Predictor, n_sample: Any, n_episode: Any, path: Any, dataset_id: str | None, seed: Any
+    player: Predictor,
+    n_sample: Any,
+    n_episode: Any,
+    path: Any,
+    dataset_id: str | None,
+    seed: Any,
+    deterministic: bool = True,
 ) -> Any:
     """See `Player.collect_data`. The dataset gets its name only when it is whole."""
     if (n_sample is None) == (n_episode is None):
@@ -101,7 +107,8 @@ def collect(
     rng = np.random.default_rng(seed_sequence(whole_number("seed", seed), "dataset"))
     minari = extras.require("minari", "data", "collect_data")
     extras.require("h5py", "data", "collect_data")
-    folder, dataset_id = _destination(player, path, dataset_id)
+    kind = "greedy" if deterministic else "sampled"
+    folder, dataset_id = _destination(player, path, dataset_id, kind)
     draft = partial_path(folder)
     try:
         with seeded_globals(seed), player.make_env() as env:
@@ -111,7 +118,9 @@ def collect(
             done_steps = done_episodes = stored_steps = 0
             while done_steps != steps and done_episodes != episodes:
                 left = limit if steps is None else min(limit, steps - done_steps)
-                (episode,) = play(player, [recorder], [int(rng.integers(2**31))], limit=left)
+                (episode,) = play(
+                    player, [recorder], [int(rng.integers(2**31))], limit=left, deterministic=deterministic
+                )
                 waiting.append(recorder.episode(episode.seed))
                 done_steps, done_episodes = done_steps + episode.length, done_episodes + 1
                 if done_steps - stored_steps >= _STEPS_IN_MEMORY:
@@ -120,7 +129,7 @@ def collect(
                     waiting, stored_steps = [], done_steps
         with writing(folder):
             storage.add(waiting)
-            description = f"The greedy policy of an msrl run, after {player.steps} steps of training."
+            description = f"The {kind} policy of an msrl run, after {player.steps} steps of training."
             storage.describe(
                 {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
             )

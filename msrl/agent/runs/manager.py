@@ -118,7 +118,7 @@ class RunManager:
         record = self.record_class(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
         if record.restored is None:
             # A first checkpoint gives an error something to go back to, and keeps a warm start's weights.
-            record.steps = steps
+            record.steps, record.seconds = steps, source["seconds"] if source else record.seconds
             record.save()
             return record
         in_step = record.episode == self._held and record.steps == steps

@@ -48,12 +48,14 @@ class Origin:
     episode: int
     steps: int
     fields: list[str] | None
+    seconds: float
 
     @classmethod
     def of_checkpoint(cls, run: RunFolder, checkpoint: Checkpoint) -> "Origin":
         buffer = checkpoint.arrays("buffer") if "buffer" in checkpoint.parts else {}
         state, extras = checkpoint.arrays("state"), checkpoint.extras
-        return cls(run, state, buffer, checkpoint.episode, extras["steps"], extras.get("fields"))
+        fields, seconds = extras.get("fields"), extras.get("seconds", 0.0)
+        return cls(run, state, buffer, checkpoint.episode, extras["steps"], fields, seconds)
 
     @classmethod
     def of_trainer(cls, run: RunFolder, trainer: Any, holds_buffer: bool) -> "Origin":
@@ -62,14 +64,15 @@ class Origin:
         state, buffer = (
             {k: p.asnumpy() for k, p in parts.get(name, {}).items()} for name in ("state", "buffer")
         )
-        saved = None if holds_buffer else run.checkpoints.newest(skip_parts=["buffer"])
-        if saved and "buffer" in saved.parts:
+        saved = run.checkpoints.newest(skip_parts=["buffer"])
+        if saved and not holds_buffer and "buffer" in saved.parts:
             if saved.episode != trainer.episodes_done:
                 raise UsageError(
                     f"{run.path} has trained on since this agent was made. Open it again with msrl.load."
                 )
             buffer = saved.arrays("buffer")
-        return cls(run, state, buffer, trainer.episodes_done, trainer.steps, added_fields(trainer))
+        seconds = saved.extras.get("seconds", 0.0) if saved else 0.0
+        return cls(run, state, buffer, trainer.episodes_done, trainer.steps, added_fields(trainer), seconds)
 
     def give_to(self, trainer: Any, before: Mapping[str, Any], same_env: bool) -> None:
         """Put a new trainer at this moment. `before` are the old run's settings."""

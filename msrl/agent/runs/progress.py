@@ -6,6 +6,7 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
+from msrl.agent.runs.bar import live_bar
 from msrl.blocks.storage.run_record import RunRecord
 from msrl.callbacks.callback import Callback, CallbackParam
 
@@ -43,7 +44,7 @@ class Progress(Callback):
         origin = f" from step {self.record.steps:,}" if self.record.steps else ""
         print(f"Training {self.title}{origin} to step {self.goal:,}, in {self.record.run.path}", flush=True)
         if sys.stdout.isatty():
-            self._bar = _live_bar()
+            self._bar = live_bar()
         if self._bar:
             self._task = self._bar.add_task("compiling", total=self.goal, completed=self.record.steps)
             self._bar.start()
@@ -101,15 +102,3 @@ class Progress(Callback):
             left = timedelta(seconds=round(max(self.goal - steps, 0) / speed))
             parts += [f"{speed:,.0f} steps/s", f"{left} left"]
         return "  ".join(parts)
-
-
-def _live_bar() -> Any:
-    """None where the cursor cannot move. It has no thread of its own: `Progress` redraws it."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(file=sys.stdout, highlight=False, soft_wrap=True)
-    if console.is_dumb_terminal or console.is_jupyter:
-        return None
-    columns = (progress.BarColumn(20), progress.TaskProgressColumn(), "{task.description}")
-    return progress.Progress(*columns, console=console, auto_refresh=False)

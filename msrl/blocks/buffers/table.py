@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import DTypeLike
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.policy import Fields
 from msrl.blocks.schema import StepField
-from msrl.blocks.state import CheckpointKeys, zeros
+from msrl.blocks.state import CheckpointKeys, write, zeros
 
 
 class _MakeDict(ops.Primitive):
@@ -120,6 +121,14 @@ class Table(nn.Cell):
         for i in range(len(self.integer_names)):
             fields[self.integer_names[i]] = ops.gather(self.integers[i].values, rows, 0)
         return fields
+
+    def change(self, name: str, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        """From Python: apply `function`, which keeps 0 as it is, to a scalar field of every row."""
+        rows, place = np.require(self.floats.asnumpy(), requirements="W"), self.starts[self.names.index(name)]
+        used = np.flatnonzero(rows[:, place])  # a row that was never written takes no memory
+        rows[used, place] = function(rows[used, place])
+        if ms.get_context("device_target") != "CPU":  # `rows` is a copy there
+            write(self.floats, rows)
 
 
 class _IntegerColumn(nn.Cell):

@@ -1,7 +1,8 @@
 """One subprocess that steps environments, and its parent's end of the pipe. MindSpore is not imported here.
 
 A worker is a fresh interpreter that gets its factory by cloudpickle. A fork would inherit MindSpore's
-threads in mid-flight, and multiprocessing's spawn would run the user's script again.
+threads in mid-flight, and multiprocessing's spawn would run the user's script again. Steps go through shared
+memory, and all other requests, and errors, through the pipe.
 """
 
 import contextlib
@@ -19,16 +20,21 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from msrl.blocks.envs import sources
 from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.exchange import Bell, Layout, arrays_in
 from msrl.blocks.envs.generators import reseed_copies, seed_globals
 from msrl.blocks.envs.prepare import open_runner
 from msrl.blocks.envs.runner import Runner
 
-_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve(*sys.argv[1:3])"
+_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import serve; serve(*sys.argv[1:4])"
 _FACTS = ("observation_spec", "action_spec", "max_episode_steps", "spaces", "reports", "running_statistics")
 _WATCH_SECONDS = 0.2
+_SPIN_SECONDS = 300e-6  # the next step often comes sooner than a sleeping process would wake
+_ASKED, _DONE, _FAILED, _MESSAGES = range(4)  # a worker's counters: three of steps, and one of the rest
+COUNTERS = 8  # room for those, in a cache line of their own
 GRACE_SECONDS = 3.0  # for an environment to close, before its worker is killed
 
 
@@ -39,29 +45,75 @@ class WorkerTraceback(Exception):
 class Worker:
     """The parent's end of one subprocess, which steps the environments `rows` of the batch."""
 
-    def __init__(self, rows: slice) -> None:
+    def __init__(self, rows: slice, memory: int = -1) -> None:
+        """`memory` is the descriptor of the pool's shared file."""
         self.rows = rows
+        self.counters: Any = None  # and the bells, once it shares memory
+        self.stepping = False
         self.unanswered = 0
         self.reaped = False
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)],
+                [sys.executable, "-c", _START, *map(str, (theirs.fileno(), os.getpid(), memory, *sys.path))],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[each for each in (theirs.fileno(), memory) if each >= 0],
                 start_new_session=True,  # The terminal's Ctrl-C is for the parent, which saves first.
             )
         self.readable = select.poll()
         self.readable.register(self.connection, select.POLLIN)
 
-    def ask(self, method: str, argument: Any) -> None:
-        while self.unanswered:  # An error or an interrupt kept the last answer from being read.
-            self._receive()
+    def share(self, layout: Layout, counters: np.ndarray, place: int) -> None:
+        """From now on it steps through the arrays of `layout`. Its counters are row `place` of the first."""
+        bells, counters[place] = (Bell(), Bell()), 0
         try:
-            self.connection.send((method, argument))
+            self.ask("share", (layout, place, self.rows, [bell.name for bell in bells]))
+            self.answer()
+        finally:
+            for bell in bells:
+                bell.forget_name()
+        self.request, self.reply = bells
+        self.counters = counters[place].data
+
+    def settle(self) -> None:
+        """Wait for the answers that an error or an interrupt kept from being read."""
+        if self.stepping:
+            self._wait_for_step()
+        while self.unanswered:
+            self._receive()
+
+    def ask(self, method: str, argument: Any) -> None:
+        self.settle()
+        try:
+            self.send(method, argument)
         except OSError:
             raise self.died() from None
         self.unanswered += 1
+
+    def send(self, method: str, argument: Any) -> None:
+        if self.counters is not None:
+            self.counters[_MESSAGES] += 1
+            self.request.ring()
+        self.connection.send((method, argument))
+
+    def begin_step(self) -> None:
+        self.stepping = True
+        self.counters[_ASKED] += 1
+        self.request.ring()
+
+    def end_step(self) -> None:
+        self._wait_for_step()
+        if self.unanswered:
+            self.answer()
+
+    def _wait_for_step(self) -> None:
+        counters = self.counters
+        while not (has_rung := self.reply.wait(True, _WATCH_SECONDS)) or counters[_DONE] != counters[_ASKED]:
+            if not has_rung and counters[_DONE] == counters[_ASKED]:
+                break
+            if self.process.poll() is not None:
+                raise self.died()
+        self.unanswered, self.stepping, counters[_FAILED] = counters[_FAILED], False, 0
 
     def answer(self) -> Any:
         result, failure = self._receive()
@@ -131,15 +183,60 @@ def _open(pickled: bytes, frame_stack: int, options: bytes, seeds: list[int]) ->
     return open_runner(sources.seeded(factory, seeds, True), frame_stack, None, pickle.loads(options))
 
 
-def serve(descriptor: str, parent: str) -> None:
+class _Stepper:
+    """A worker's side of the shared memory."""
+
+    def __init__(
+        self, runner: Runner, memory: int, layout: Layout, place: int, rows: slice, bells: list[str]
+    ) -> None:
+        counters, *arrays = arrays_in(memory, layout)
+        self.runner, self.counters, self.messages = runner, counters[place].data, 0
+        self.actions, *self.results = (array[rows] for array in arrays)
+        self.request, self.reply = map(Bell, bells)
+
+    def step_until_a_message(self, connection: Connection) -> None:
+        counters = self.counters
+        while True:
+            if not self._wait() and self.messages == counters[_MESSAGES] and connection.poll():
+                return  # the parent is gone
+            if counters[_DONE] != counters[_ASKED]:
+                self._step(connection)
+            elif self.messages < counters[_MESSAGES]:
+                self.messages += 1
+                return
+
+    def _wait(self) -> bool:
+        until = time.perf_counter() + _SPIN_SECONDS
+        while time.perf_counter() < until:
+            if self.request.wait(False):
+                return True
+            os.sched_yield()
+        return bool(self.request.wait(True, _WATCH_SECONDS))
+
+    def _step(self, connection: Connection) -> None:
+        failure = None
+        try:
+            for shared, result in zip(self.results, self.runner.step(self.actions.copy()), strict=True):
+                shared[...] = result
+        except Exception as error:
+            failure = _failure(error)
+        self.counters[_FAILED] = failure is not None
+        self.counters[_DONE] += 1
+        self.reply.ring()
+        if failure:
+            connection.send((None, failure))
+
+
+def serve(descriptor: str, parent: str, memory: str = "-1") -> None:
     """A worker's life: answer requests until the parent closes the pool or is gone."""
     # A scheduler signals every process of a job, and the parent needs its workers until it has saved.
     # SIG_IGN would be inherited by the programs that an environment starts; a handler is not.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_die_with, args=(int(parent),), daemon=True).start()
-    os.set_inheritable(int(descriptor), False)
-    connection = Connection(int(descriptor))
+    for each in {int(descriptor), int(memory)} - {-1}:
+        os.set_inheritable(each, False)
+    connection, stepper = Connection(int(descriptor)), None
     with contextlib.ExitStack() as release, contextlib.suppress(EOFError, ConnectionError):
         while (request := connection.recv())[0] != "close":
             method, argument = request
@@ -148,6 +245,8 @@ def serve(descriptor: str, parent: str) -> None:
                     runner = _open(*argument)
                     release.callback(runner.close)
                     answer: Any = (cloudpickle.dumps([getattr(runner, key) for key in _FACTS]), None)
+                elif method == "share":
+                    stepper, answer = _Stepper(runner, int(memory), *argument), (None, None)
                 elif method == "apply":
                     answer = (cloudpickle.dumps(runner.apply(*pickle.loads(argument))), None)
                 else:
@@ -155,3 +254,5 @@ def serve(descriptor: str, parent: str) -> None:
             except Exception as error:
                 answer = (None, _failure(error))
             connection.send(answer)
+            if stepper:
+                stepper.step_until_a_message(connection)

@@ -14,14 +14,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from msrl.blocks.envs import sources
+from msrl.blocks.envs import exchange, sources
 from msrl.blocks.envs.episode_info import InfoSums
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.runner import Arrays, check_same_spaces
 from msrl.blocks.envs.sharing import Use
 from msrl.blocks.envs.sources import Factory
-from msrl.blocks.envs.worker import GRACE_SECONDS, Worker, WorkerTraceback, serve
+from msrl.blocks.envs.worker import COUNTERS, GRACE_SECONDS, Worker, WorkerTraceback, serve
 from msrl.errors import MsrlError, UsageError
 
 __all__ = ["WorkerPool", "WorkerTraceback", "serve"]
@@ -69,9 +69,10 @@ class WorkerPool:
         self._called: set[str] = set()
         self.use = Use()
         self.workers: list[Worker] = []
+        self._memory = exchange.shared_file()
         try:
             for rows in np.array_split(range(n_envs), min(n_workers, n_envs)):
-                self.workers.append(Worker(slice(rows[0], rows[-1] + 1)))
+                self.workers.append(Worker(slice(rows[0], rows[-1] + 1), self._memory.fileno()))
             self._open(self.workers)
         except BaseException:
             self.close()
@@ -93,8 +94,29 @@ class WorkerPool:
         if not hasattr(self, "observation_spec"):
             self.observation_spec, self.action_spec, self.max_episode_steps = answers[0][:3]
             self.spaces, self.reports, self.running_statistics = answers[0][3:]
+            self._allocate(len(self._seeds))
         for observation_spec, action_spec, *_ in answers:
             check_same_spaces(self, observation_spec.space, action_spec.space)
+        for worker in workers:
+            worker.share(self._layout, self._counters, self.workers.index(worker))
+
+    def _allocate(self, n: int) -> None:
+        """The workers' counters, the actions, and the results of `Runner.step`."""
+        actions, obs = (
+            ((n, *spec.shape), spec.dtype.name) for spec in (self.action_spec, self.observation_spec)
+        )
+        numbers, flags = ((n,), "float32"), ((n,), "bool")
+        results = [obs, numbers, flags, flags, obs, *[numbers] * 2 * self.reports]
+        self._layout: exchange.Layout = [((len(self.workers), COUNTERS), "int64"), actions, *results]
+        try:
+            exchange.allocate(self._memory, self._layout)
+        except OSError as error:
+            raise UsageError(
+                f"There is no room in shared memory for {n} observations ({error.strerror}). Give it more, "
+                "as with Docker's --shm-size, or set env_workers=0."
+            ) from error
+        self._counters, self._actions, *arrays = exchange.arrays_in(self._memory.fileno(), self._layout)
+        self._results = tuple(arrays)
 
     def needs_restart(self) -> bool:
         return self.use.disturbed or any(worker.reaped for worker in self.workers)
@@ -111,7 +133,7 @@ class WorkerPool:
             if not dead.reaped:
                 continue
             dead.connection.close()
-            worker = self.workers[place] = Worker(dead.rows)
+            worker = self.workers[place] = Worker(dead.rows, self._memory.fileno())
             try:
                 self._open([worker])
                 for name, value in self._values.items():
@@ -164,7 +186,16 @@ class WorkerPool:
         return first_obs
 
     def step(self, actions: np.ndarray) -> Arrays:
-        return tuple(np.concatenate(parts) for parts in zip(*self._ask_all("step", actions), strict=True))
+        """As with a Runner, the next call overwrites the results."""
+        self._check_open()
+        for worker in self.workers:
+            worker.settle()
+        self._actions[...] = actions
+        for worker in self.workers:
+            worker.begin_step()
+        for worker in self.workers:
+            worker.end_step()
+        return self._results
 
     def take_info(self) -> InfoSums:
         sums = InfoSums()
@@ -176,8 +207,9 @@ class WorkerPool:
         workers, self.workers = self.workers, []
         for worker in workers:
             with contextlib.suppress(OSError):
-                worker.connection.send(("close", None))
+                worker.send("close", None)
             worker.connection.close()
         deadline = time.monotonic() + GRACE_SECONDS
         for worker in workers:
             worker.reap(deadline)
+        self._memory.close()

@@ -63,6 +63,10 @@ def cache_folder() -> Path:
     return folder
 
 
+def unusable_cache(error: OSError) -> NativeUnavailable:
+    return NativeUnavailable(f"the build cache cannot be used ({error}): set MSRL_CACHE_DIR")
+
+
 def build(source: str) -> Path:
     """The library for `source`. The C lies beside it, under the same name with `.c`."""
     command = compiler()
@@ -80,7 +84,7 @@ def build(source: str) -> Path:
                 if not _is_whole(library):
                     _compile(command, source, library)
     except OSError as error:
-        raise NativeUnavailable(f"the build cache cannot be used ({error}): set MSRL_CACHE_DIR") from error
+        raise unusable_cache(error) from error
     return library
 
 
@@ -108,3 +112,9 @@ def _compile(command: list[str], source: str, library: Path) -> None:
             raise NativeUnavailable(f"{command[0]} failed on {library.with_suffix('.c')}: {reason}")
         library.with_suffix(".sha256").write_bytes(_digest(output))
         output.replace(library)
+
+
+def write_atomically(file: Path, content: bytes) -> None:
+    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        Path(scratch, "new").write_bytes(content)
+        Path(scratch, "new").replace(file)

@@ -1,6 +1,8 @@
 """The one package that touches MindSpore's private interfaces. Its tests say when they move."""
 
 import contextlib
+import functools
+import os
 import re
 import threading
 import time
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import mindspore
-from mindspore import JitConfig, Tensor, nn
+from mindspore import JitConfig, Tensor, nn, ops
 from mindspore._c_expression import GraphExecutor_, TensorPy, dump_func_graph, set_cluster_exit_with_exception
 from mindspore.graph._parse import compile_config
 from mindspore.graph.api import (
@@ -25,7 +27,8 @@ from mindspore.ops.operations._pyfunc_registry import get_pyfunc
 from mindspore.train.mind_ir_pb2 import ModelProto
 
 from msrl.engine.errors import NativeUnavailable
-from msrl.engine.private.corrections import Parsed, corrected
+from msrl.engine.private.corrections import Parsed as Parsed
+from msrl.engine.private.corrections import corrected, note_effect
 
 # By default `total += r` in a graph overwrites the constant that `total` started from, so each call
 # begins where the last one ended.
@@ -35,6 +38,19 @@ compile_config.DUMP_IR_CONFIG = compile_config.DUMP_IR_CONFIG or "LINE_LEVEL2"
 
 # Methods of Tensor without their Python wrappers, which every compiled call would pass a hundred times.
 address_of, strides_of, from_numpy = TensorPy._data_ptr, TensorPy.stride, TensorPy.from_numpy
+
+# Attributes that say how MindSpore has used an object so far, and nothing of what a graph makes of it.
+CELL_BOOKKEEPING = {
+    "_create_time", "_compile_cache", "_phase_cache", "_compile_phase", "arguments_key", "_id", "_exist_objs",
+    "_exist_names", "_param_prefix", "_scope", "_lazy_construct_sig", "_compiled", "_is_check_and_refresh",
+    "_init_flag", "is_top_cell", "_phase", "_primitives", "_has_mutable_args_list",
+    "_msrl_compiled", "_msrl_engines",
+}  # fmt: skip
+TENSOR_BOOKKEEPING = {"param_info", "init_mode", "_inited_param", "init_param", "_init"}
+PRIMITIVE_BOOKKEEPING = ("attrs", "init_attrs", "instance_name", "fn_id")
+GRAD_BOOKKEEPING = {"weights_id"}
+# And those that the compiler reads though no code names them.
+TENSOR_MARKS, CLASS_MARKS = ("const_arg", "__ms_mutable__"), ("__ms_class__",)
 
 _PACKAGES = (str(Path(mindspore.__file__).parent), str(Path(__file__).parents[1]))  # no user's code is here
 _turn = threading.RLock()
@@ -156,6 +172,31 @@ def reset_eager_mode() -> None:
 def members(cell: nn.Cell) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which a Cell keeps its own Parameters and its children."""
     return cell._params, cell._cells
+
+
+@functools.cache
+def cell_attributes() -> set[str]:
+    """Those that MindSpore gives every Cell: its children, flags and hooks."""
+    return {*vars(nn.Cell()), "_func_graph_flags", "cell_init_args", "cell_init_key"}
+
+
+def compiler_options() -> list[Any]:
+    """The settings of this process that MindSpore's front end reads."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(("MS_DEV", "MS_JIT")))
+    options = [item for item in vars(compile_config).items() if item[0].isupper()]
+    return [variables, options, mindspore.get_context("mode")]
+
+
+def with_effects(function: Callable[..., Any]) -> Any:
+    """`ops.constexpr` for a function that changes something. A graph from the cache makes its calls again."""
+
+    def call(*arguments: Any) -> Any:
+        note_effect(function, arguments)
+        return function(*arguments)
+
+    operator = ops.constexpr(call, name=function.__name__, reuse_result=False)
+    operator.fn = function
+    return operator
 
 
 def host_function(function_id: int) -> Callable[..., Any]:

@@ -4,10 +4,11 @@ MindSpore compiles indexing and a tensor's methods by calling Python functions o
 graphs compiles, it finds corrected ones in their place, and our parser in the place of its own.
 """
 
+import ast
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
 from mindspore import Tensor, nn, ops
@@ -28,6 +29,8 @@ class Parsed:
 
     cells: list[nn.Cell] = field(default_factory=list)  # whose methods are part of it
     asks_for_mode: bool = False  # whether any code reads a Cell's `training`
+    functions: dict[FunctionType, ast.AST] = field(default_factory=dict)
+    effects: list[tuple[Callable[..., Any], tuple[Any, ...]]] = field(default_factory=list)  # calls, in order
 
 
 class _Parser(parser.Parser):
@@ -45,6 +48,7 @@ class _Parser(parser.Parser):
         if code not in _SOURCES:  # MindSpore would read and tokenise a function anew for each call of it
             _SOURCES[code] = super().parse(), (self.lines, self.line_offset, self.col_offset)
         (tokens, tree), (self.lines, self.line_offset, self.col_offset) = _SOURCES[code]
+        self.parsed.functions[self.fn] = tree
         if isinstance(self.owner, nn.Cell):
             self.parsed.cells.append(self.owner)
         self.parsed.asks_for_mode |= any("training" in line for line in self.lines)
@@ -53,6 +57,12 @@ class _Parser(parser.Parser):
         except AmbiguousParameter as refusal:
             rewrites.refusals.append(refusal)
             return tokens, tree
+
+
+def note_effect(function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """Record a call that the compiler makes, if the graph is one of ours."""
+    if hasattr(_Parser, "parsed"):
+        _Parser.parsed.effects.append((function, arguments))
 
 
 def _transposing(original: Callable[..., Any]) -> Callable[..., Any]:

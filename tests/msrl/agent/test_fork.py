@@ -6,6 +6,7 @@ import math
 import gymnasium
 import numpy as np
 import pytest
+from mindspore import Tensor
 from typer.testing import CliRunner
 
 import msrl
@@ -45,6 +46,7 @@ def test_with_no_change_it_has_the_bits_of_the_unbroken_run(unbroken, small, tmp
     new.train(**QUIET)
     assert learnt(new) == learnt(unbroken) and files(old.path) == before
     source = json.loads((new.path / "run.json").read_text())["extras"]["forked_from"]
+    assert 0 < source.pop("seconds") < read_metrics(new.path / "metrics.csv")["seconds"][0]
     assert source == {"run": str(tmp_path / "old"), "steps": 3333, "changed": {}}
     assert read_metrics(new.path / "metrics.csv")["steps"][0] > 3333
 
@@ -148,6 +150,20 @@ def test_the_command_forks_and_resumes(sac):
     assert learnt(msrl.load("new").fork("newer")) == learnt(sac)
     with pytest.raises(UsageError, match="a fork keeps that, not TD3"):
         train("TD3", "Pendulum-v1", "--from", str(sac.path))
+    with pytest.raises(UsageError, match=r"new holds a fork of .* and not one of .*newer"):
+        train("--from", "newer", "--out", "new", "--resume")
+
+
+def test_clipping_reaches_the_rewards_in_the_buffer(sac):
+    def rewards(agent):
+        return agent.trainer.msrl.buffer.table.read(Tensor(np.arange(500, dtype=np.int32)))[
+            "reward"
+        ].asnumpy()
+
+    clipped = sac.fork("new", {"clip_reward": True})
+    assert rewards(sac).min() < -2 and np.array_equal(rewards(clipped), np.sign(rewards(sac)))
+    with pytest.warns(UserWarning, match="stay clipped"):
+        clipped.fork("newer", {"clip_reward": False})
 
 
 def test_a_fork_of_the_best_checkpoint_says_that_it_has_no_buffer(unbroken):

@@ -101,3 +101,14 @@ def test_a_bad_name_is_refused(name, cause, tmp_path):
     (tmp_path / "net.py").write_text(SOURCE)
     with pytest.raises(UsageError, match=cause):
         msrl.DQNAgent("CartPole-v1", model=name)
+
+
+def test_a_frozen_encoder_keeps_its_statistics():
+    encoder = nn.SequentialCell(nn.Dense(4, 8), nn.BatchNorm1d(8))
+    for weight in encoder.trainable_params():
+        weight.requires_grad = False
+    model = nn.SequentialCell(encoder, nn.Dense(8, 8), nn.BatchNorm1d(8, affine=False))
+    agent, before = msrl.DQNAgent("CartPole-v1", model=model), values(model)
+    agent.trainer.msrl.learner.policy.q_values(Tensor(np.random.default_rng(0).random((9, 4), np.float32)))
+    changed = [key for key, value in values(model).items() if not np.array_equal(value, before[key])]
+    assert changed == ["2.moving_mean", "2.moving_variance"]

@@ -63,6 +63,8 @@ def test_a_file_gives_its_section_over_the_defaults_of_stable_baselines3(tmp_pat
         ),
         ("DQN", {"train_freq": [16, "step"], "n_envs": 2, "gradient_steps": -1}, {"gradient_steps": 32}),
         ("DQN", {"n_steps": 3, "dueling": True}, {"n_step": 3, "dueling": True, "buffer_size": 10**6}),
+        *(("PPO", {"normalize": off}, {"normalize_rewards": False}) for off in (None, 0, "False")),
+        ("PPO", {"normalize": "True"}, {"normalize_observations": True}),
         ("TD3", {}, {"action_noise": 0, "net_arch": (400, 300), "learning_starts": 100}),
         ("DDPG", {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.5}, {"action_noise": 0.5}),
         (

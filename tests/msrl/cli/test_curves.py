@@ -6,7 +6,7 @@ from msrl.cli.curves import curves_of, plot
 from msrl.cli.studies import find_runs
 
 
-def make_run(path, rows, env="Maze-v0", seed=0, **settings):
+def make_run(path, rows, env="Maze-v0", seed=0, extras=(), **settings):
     """`rows` are (steps, return, episodes ended)."""
     RunFolder.create(
         path,
@@ -14,7 +14,7 @@ def make_run(path, rows, env="Maze-v0", seed=0, **settings):
         environment=env,
         seed=seed,
         settings={"gamma": 0.9, **settings},
-        extras={"environment_title": env.rpartition(":")[2]},
+        extras={"environment_title": env.rpartition(":")[2], **dict(extras)},
     ).close()
     lines = ["steps,return,episodes_ended", *(",".join(map(str, row)) for row in rows)]
     (path / "metrics.csv").write_text("\n".join(lines) + "\n")
@@ -105,3 +105,16 @@ def test_the_band_of_two_runs_is_their_range(tmp_path):
     (curve,) = plot([tmp_path], tmp_path / "curves.svg")[1]
     assert (curve.mean == 12).all() and (curve.band == 2).all()
     assert "mean and the range of two runs" in (tmp_path / "curves.svg").read_text()
+
+
+def test_models_and_the_parents_of_forks_set_runs_apart(tmp_path):
+    def fork(rate, **more):
+        return {"forked_from": {"run": "any", "steps": 5, "changed": {"rate": [rate, 1]}, **more}}
+
+    kinds = [{"models": ["policy"], "model": f"/nets.py:{name}"} for name in "ab"]
+    kinds += [{}, {"eval_env_title": "Test"}, fork(2), fork(3), fork(3, **fork(4))]
+    for k, extras in enumerate(kinds * 2):
+        make_run(tmp_path / str(k), [(1, k, 1), (9, k, 1)], seed=k, extras=extras)
+    curves = curves_of(find_runs([tmp_path]))
+    assert [len(curve.runs) for curve in curves] == [2] * len(kinds)
+    assert "DQN model=nets.py:a (2 runs)" in [curve.label for curve in curves]

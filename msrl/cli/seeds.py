@@ -1,0 +1,264 @@
+"""`msrl train --seeds`: a run for each seed, as many at once as there are cores. No MindSpore here.
+
+Each run is a process, so none can affect another. They fork from one that has done the imports and nothing
+else, and the first to need a program compiles it for all.
+"""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from msrl.agent.runs.bar import live_bar
+from msrl.cli.comparison import mean_and_interval
+from msrl.cli.job import Job
+from msrl.cli.output import only_json, print_json, shell_path
+from msrl.engine.threads import available_cores, thread_count
+from msrl.errors import MsrlError, UsageError
+
+_MOST_SEEDS, _LINE_SECONDS = 10_000, 10.0
+_PRELOADED = ["msrl.cli.seed_process", "msrl.agent.loading", "msrl.agent.first_update", "tensorboardX"]
+
+
+def parse_seeds(text: str) -> list[int]:
+    """Numbers and ranges, with commas between them. A range includes its end."""
+    seeds: list[int] = []
+    for part in text.split(","):
+        if not (found := re.fullmatch(r"\s*([0-9]{1,18})\s*(?:[-–]\s*([0-9]{1,18})\s*)?", part)):
+            raise UsageError(f"--seeds takes numbers and ranges, such as 0-15 or 1,3,5-7, unlike {text!r}.")
+        first, last = int(found[1]), int(found[2] or found[1])
+        if not 0 <= last - first < _MOST_SEEDS - len(seeds):
+            raise UsageError(
+                f"--seeds {part.strip()} must count up, to at most {_MOST_SEEDS:,} seeds in all."
+            )
+        seeds += range(first, last + 1)
+    if text.strip().isdecimal():
+        raise UsageError(
+            f"--seeds {seeds[0]} could be a count or a seed. Write --seeds 0-{max(seeds[0] - 1, 0)}, "
+            f"or --seed {seeds[0]}."
+        )
+    return list(dict.fromkeys(seeds))
+
+
+class _Display:
+    """One line for all runs: a live bar in a terminal, and a line now and then anywhere else."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.ended = count, 0
+        self.steps: dict[int, int] = {}
+        self.goal: int | None = None
+        self._restored = 0
+        self._start: tuple[float, int] | None = None
+        self._said: set[str] = set()
+        self._due = time.monotonic() + _LINE_SECONDS
+        self.bar = live_bar() if sys.stdout.isatty() else None
+        self._task = self.bar.add_task("starting", total=None) if self.bar else None
+
+    def say(self, line: str) -> None:
+        if self.bar:
+            self.bar.console.print(line, markup=False)
+        else:
+            print(line, flush=True)
+
+    def is_new(self, text: str) -> bool:
+        is_new = text not in self._said
+        self._said.add(text)
+        return is_new
+
+    def begun(self, seed: int, beginning: str | None, steps: int, goal: int) -> None:
+        self.steps[seed], self.goal, self._restored = steps, goal, self._restored + steps
+        if beginning and self.is_new(beginning):
+            self.say(beginning)
+
+    def refresh(self) -> None:
+        if self.goal is None:
+            return
+        done, total, now = (
+            sum(min(n, self.goal) for n in self.steps.values()),
+            self.goal * self.count,
+            time.monotonic(),
+        )
+        new, status = done - self._restored, f"{self.ended} of {self.count} seeds"
+        if self._start is None:
+            self._start = (now, new) if new > 0 else None  # the time before was for compiling
+        elif new > self._start[1]:
+            speed = (new - self._start[1]) / (now - self._start[0])
+            status += f"  {speed:,.0f} steps/s  {timedelta(seconds=round((total - done) / speed))} left"
+        if self.bar:
+            self.bar.update(self._task, total=total, completed=done, description=status, refresh=True)
+        elif now >= self._due:
+            self._due = now + _LINE_SECONDS
+            print(f"{done / max(total, 1):4.0%}  {status}", flush=True)
+
+
+class _Runs:
+    """`reports` and `failures` are by seed. After an error that another seed would meet too, none starts."""
+
+    def __init__(self, jobs: list[Job], at_once: int, threads: int, json: bool) -> None:
+        self.waiting, self.at_once, self.options = deque(jobs), at_once, (threads, json)
+        self.running: dict[Any, tuple[int, Any]] = {}  # by the end of its pipe: a seed and its process
+        self.reports: dict[int, dict[str, Any]] = {}
+        self.failures: dict[int, str] = {}
+        self.display = _Display(len(jobs))
+        self.context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+        self.context.set_forkserver_preload(_PRELOADED)
+
+    def run(self) -> None:
+        try:
+            with self.display.bar or contextlib.nullcontext():
+                while self.waiting or self.running:
+                    while self.waiting and len(self.running) < self.at_once:
+                        self._start(self.waiting.popleft())
+                    self._listen()
+        finally:
+            for _, process in self.running.values():
+                process.terminate()  # it saves first
+            self.waiting.clear()
+            while self.running:
+                self._listen(is_stopping=True)
+
+    def _start(self, job: Job) -> None:
+        ours, theirs = self.context.Pipe(duplex=False)
+        with theirs:
+            process = self.context.Process(target=_run, args=(job, theirs, *self.options))
+            process.start()
+        self.running[ours] = int(job.seed or 0), process
+
+    def _listen(self, is_stopping: bool = False) -> None:
+        ready = wait([*self.running, *(process.sentinel for _, process in self.running.values())], 1)
+        for pipe, (seed, process) in list(self.running.items()):
+            with contextlib.suppress(EOFError):
+                while pipe.poll():
+                    self._hear(seed, *pipe.recv())
+            if process.sentinel in ready:
+                process.join()
+                self.running.pop(pipe), pipe.close()
+                if not (is_stopping or seed in self.reports or seed in self.failures):
+                    self._hear(seed, "error", f"Its process ended with status {process.exitcode}.")
+        if not is_stopping:
+            self.display.refresh()
+
+    def _hear(self, seed: int, kind: str, content: Any) -> None:
+        display = self.display
+        if kind == "begun":
+            display.begun(seed, *content)
+        elif kind == "steps":
+            display.steps[seed] = content
+        elif kind == "warning" and display.is_new(content):
+            warnings.warn(content, stacklevel=1)
+        elif kind == "done":
+            self.reports[seed], display.steps[seed], display.ended = (
+                content,
+                display.goal or 0,
+                display.ended + 1,
+            )
+            display.say(
+                f"seed {seed}: return {content['final_return']:,.2f} after {content['steps']:,} steps"
+            )
+        elif kind in ("diverged", "error"):
+            self.failures[seed], display.steps[seed], display.ended = (
+                content,
+                display.goal or 0,
+                display.ended + 1,
+            )
+            if kind == "error":
+                self.waiting.clear()
+
+
+def _run(*arguments: Any) -> None:
+    from msrl.cli.seed_process import run
+
+    run(*arguments)
+
+
+@contextlib.contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _jobs_for(job: Job, seeds: list[int]) -> list[Job]:
+    if job.seed is not None:
+        raise UsageError("Give either --seed or --seeds.")
+    if "MS_WORKER_NUM" in os.environ:
+        raise UsageError("--seeds starts its own processes, so it cannot run under msrun.")
+    if job.out is not None and Path(job.out, "run.json").expanduser().exists():
+        raise UsageError(f"{job.out} is a run. With --seeds, --out is the folder that holds the runs.")
+    jobs = [
+        dataclasses.replace(job, seed=n, out=job.out and str(Path(job.out, f"seed{n}").expanduser()))
+        for n in seeds
+    ]
+    for each in jobs if job.out and not (job.resume or job.overwrite) else ():
+        if each.begun():
+            raise UsageError(f"{each.out} holds a run. Go on with --resume, or replace it with --overwrite.")
+    return jobs
+
+
+def train_seeds(job: Job, seeds: str, at_once: int | None, json: bool) -> None:
+    jobs = _jobs_for(job, parse_seeds(seeds))
+    if at_once == 0:
+        raise UsageError("--jobs must be at least 1.")
+    threads = thread_count(sharers=available_cores())  # 1, unless MSRL_THREADS says otherwise
+    # Runs would share the one card, or the one simulator.
+    take_turns = job.placement[1] != "CPU" or any(layer.get("exclusive") for layer in job.layers)
+    at_once = min(at_once or (1 if take_turns else max(available_cores() // threads, 1)), len(jobs))
+    started, where = time.monotonic(), shell_path(Path(job.out or "runs").expanduser().absolute())
+    with only_json(json), _sigterm_as_exit():
+        print(
+            f"Training {len(jobs)} seed{'s' * (len(jobs) > 1)}, {at_once} at a time, in {where}", flush=True
+        )
+        runs = _Runs(jobs, at_once, threads, json)
+        try:
+            runs.run()
+        except (KeyboardInterrupt, SystemExit):
+            print("Stopped, and saved. Go on with the same command and --resume.", file=sys.stderr)
+            raise
+    summary = _summary(runs, time.monotonic() - started)
+    if json:
+        print_json(summary)
+    elif runs.reports:
+        _show(summary, where if job.out else "RUN...")
+    if runs.failures:
+        seed = min(runs.failures)
+        others = ", ".join(str(each) for each in sorted(runs.failures) if each != seed)
+        raise MsrlError(f"Seed {seed} failed{f', as did {others}' if others else ''}: {runs.failures[seed]}")
+
+
+def _summary(runs: _Runs, seconds: float) -> dict[str, Any]:
+    reports = [runs.reports[seed] for seed in sorted(runs.reports)]
+    scores = [report["final_return"] for report in reports]
+    mean, interval = mean_and_interval(scores) if scores else (None, None)
+    return {
+        "runs": reports,
+        "failed": [{"seed": seed, "error": runs.failures[seed]} for seed in sorted(runs.failures)],
+        "mean_return": mean,
+        "ci95": interval,
+        "median_return": median(scores) if scores else None,
+        "seconds": seconds,
+    }
+
+
+def _show(summary: dict[str, Any], where: str) -> None:
+    count, interval = len(summary["runs"]), summary["ci95"]
+    spread = f" (95% interval {interval[0]:,.2f} to {interval[1]:,.2f})" if interval else ""
+    without = f", without the {len(summary['failed'])} that failed" if summary["failed"] else ""
+    print(
+        f"Done in {summary['seconds']:,.1f} s. Over {count} seed{'s' * (count > 1)}{without}, the mean return "
+        f"is {summary['mean_return']:,.2f}{spread}, and the median {summary['median_return']:,.2f}."
+    )
+    print(f"Draw them with: msrl plot {where}")
