@@ -26,7 +26,9 @@ class ActorCriticSettings(AlgorithmSettings):
     ent_coef: Real = Field(0.0, ge=0, description="Weight of the entropy bonus")
     vf_coef: Real = Field(0.5, ge=0, description="Weight of the value loss")
     normalize_advantage: bool = Field(True, description="Standardise the advantages of each batch")
-    share_features_extractor: bool = Field(False, description="The actor and the critic share their CNN")
+    share_features_extractor: bool = Field(
+        False, description="The actor and the critic share a CNN and the next layer"
+    )
     ortho_init: bool = Field(True, description="Orthogonal first weights, with small ones for the actions")
     log_std_init: Real = Field(0.0, description="First log spread of continuous actions, whose bounds are ±1")
 
@@ -41,9 +43,11 @@ class ActorCriticPolicy(Policy):
         self.stretch = Stretch(setup.actions.low, setup.actions.high) if stretched else None
         self.distribution = distribution_for(setup.actions, setup.settings.log_std_init)
         self.actor = setup.network("policy", self.distribution.size, gain=0.01, normalize=False)
-        shared = self.actor.images if getattr(setup.settings, "share_features_extractor", False) else None
-        self.critic = setup.network("critic", 1, normalize=False, images=shared)
-        self.shares_images = shared is not None
+        wanted = getattr(setup.settings, "share_features_extractor", False)
+        self.shares_images = wanted and self.actor.images is not None
+        self.critic = setup.network(
+            "critic", 1, normalize=False, shared=self.actor if self.shares_images else None
+        )
         self.output_names = ("action", "value") if self.continuous else ("action", "value", "probabilities")
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -75,8 +79,8 @@ class ActorCriticPolicy(Policy):
         if not self.shares_images:
             return self.head(obs), self.value(obs)
         features = self.actor.features(self._normalized(obs))
-        head = apply_mask(self.actor.layers(features), obs, self.mask_size)
-        return head, self.critic.layers(features).reshape(-1)
+        head = apply_mask(self.actor.from_features(features), obs, self.mask_size)
+        return head, self.critic.from_features(features).reshape(-1)
 
     def greedy(self, obs: Tensor) -> Tensor:
         return self.distribution.mode(self.head(obs))

@@ -87,7 +87,7 @@ class Algorithm(Trainer):
         self.settings: Any = msrl.settings
         self.seed = msrl.seed
         self.n_envs, self.n_workers = msrl.env.n_envs, cluster.size()
-        self.clip_reward = self.settings.clip_reward
+        self.clip_reward, self.matmul_precision = self.settings.clip_reward, self.settings.precision
         self._stop, self.step_limit = MAX_STEPS, variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
         self._log, self._info = UpdateLog(), InfoLog(self.settings.info_keys)

@@ -42,6 +42,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "ortho_init": True,
     "normalize_rewards": False,
     "noise_type": "normal",
+    "precision": "float32",
 }
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
@@ -83,6 +84,9 @@ class AlgorithmSettings(Settings):
     net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
     activation: Literal["relu", "tanh", "elu", "silu"] = Field(
         "relu", description="Of the hidden layers: relu, tanh, elu or silu"
+    )
+    precision: Literal["float32", "bfloat16"] = Field(
+        "float32", description="bfloat16 rounds the sides of large matrix products; sums stay float32"
     )
     train_mode: bool = Field(True, description="Your model's Dropout and BatchNorm are at work in updates")
     scale_observations: bool = Field(
@@ -165,7 +169,7 @@ class Setup:
         action_size: int = 0,
         gain: float = 1.0,
         normalize: bool = True,
-        images: Any = None,
+        shared: Any = None,
     ) -> nn.Cell:
         """A network for `role`: the user's model for it, or else built-in layers.
 
@@ -173,12 +177,12 @@ class Setup:
         """
         self._roles.add(role)
         model = self._models.get(role)
-        if images is not None and model is not None:
+        if shared is not None and model is not None:
             raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
         if model is None:
             self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
         normalizer = self.normalizer() if normalize and hasattr(self.settings, "learning_starts") else None
-        more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "images": images}
+        more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "shared": shared}
         masks = self._masks if self.settings.train_mode else None
         network = Network(self.observations, outputs, self._architecture, model, masks=masks, **more)
         network.uses_twin = self.for_learner

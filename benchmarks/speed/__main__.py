@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import pages
 from benchmarks.speed import measure, results, tables
+from benchmarks.speed.arithmetic import operations
 from benchmarks.speed.libraries import LIBRARIES, BenchmarkError
 from benchmarks.speed.measure import Plan
 from benchmarks.speed.results import Record
@@ -34,7 +35,7 @@ def parse() -> argparse.Namespace:
         nargs="*",
         choices=[*NAMES, *GROUPS],
         metavar="NAME",
-        help=f"steady ({', '.join(WORKLOADS)}), solve, studies of msrl alone ({', '.join(STUDIES)}) or all. "
+        help=f"steady ({', '.join(WORKLOADS)}), solve, studies ({', '.join(STUDIES)}) or all. "
         "Default: steady solve. With no name, the tables and the chart are only written again.",
     )
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
@@ -62,7 +63,7 @@ def parse() -> argparse.Namespace:
 
 
 def libraries_for(name: str, plan: Plan) -> list[str]:
-    offered = COMPARISONS[name].options if name in COMPARISONS else ["msrl"]
+    offered = COMPARISONS[name].options if name in COMPARISONS else ["msrl", *STUDIES[name].peers]
     return [library for library in offered if library in plan.libraries]
 
 
@@ -77,6 +78,7 @@ def record_of(name: str, plan: Plan) -> Record:
             record |= {"kind": "solve", "solved": SOLVED, "sides": measure.time_to_solve(plan)}
         else:
             record |= {"kind": "steady", "sides": measure.steady_state(workload, plan)}
+            record["operations"] = operations(workload)
         record["speed_ups"] = results.speed_ups(record)
     return record | results.circumstances(libraries_for(name, plan))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.speed.libraries import LIBRARIES
+from benchmarks.speed.libraries import TITLES
 from benchmarks.speed.results import Record, describe, figure, typical_times
 
 OURS, THEIRS, INK, FAINT = "#0b6bcb", "#b9c0c9", "#1f2328", "#59636e"
@@ -19,13 +19,13 @@ def panel(axes: Axes, record: Record, slots: int) -> None:
     longest = max(filter(math.isfinite, times.values()), default=1.0)
     unit, ours = "s" if record["kind"] == "solve" else "µs", times.get("msrl", math.inf)
     for place, (library, time) in enumerate(times.items()):
-        is_ours, length = library == "msrl", time / longest if math.isfinite(time) else 0
+        is_ours, length = library.startswith("msrl"), time / longest if math.isfinite(time) else 0
         label = f"{figure(time)} {unit}" if length else "not solved"
         if length and not is_ours and math.isfinite(ours):
             label += f"  ({time / ours:.1f}×)"
         style = {"va": "center", "size": 9.5, "weight": "bold" if is_ours else "normal"}
         axes.barh(place, length, height=0.68, color=OURS if is_ours else THEIRS)
-        axes.text(-0.03, place, LIBRARIES[library].title, style, ha="right", color=INK)
+        axes.text(-0.03, place, TITLES[library], style, ha="right", color=INK)
         axes.text(length + 0.03, place, label, style, color=OURS if is_ours else FAINT)
     axes.text(-0.62, -1.0, record["title"], va="center", size=10.5, weight="bold", color=INK)
     axes.set(xlim=(-0.62, 1.66), ylim=(slots - 0.5, -0.5))

@@ -98,7 +98,11 @@ LIBRARIES = {
                 "pygame-ce==2.5.8",
                 "mujoco==4.2.0",
                 "imageio==2.39.0",
+                "ale-py==0.12.1",
+                "opencv-python-headless==4.11.0.86",
             ),
         ),
     )
 }
+WARM = "msrl-warm"  # a side of its own where starting counts
+TITLES = {name: library.title for name, library in LIBRARIES.items()} | {WARM: "msrl, warm cache"}

@@ -1,12 +1,13 @@
 """Timing sides against each other. A machine's speed drifts, so they take turns within one run."""
 
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.speed.libraries import LIBRARIES
+from benchmarks.speed.libraries import LIBRARIES, WARM
 from benchmarks.speed.process import Side
 from benchmarks.speed.workloads import SOLVE, SOLVED, Workload
 
@@ -64,18 +65,21 @@ def runners(entries: list[tuple[str, Workload]], plan: Plan) -> Iterator[list[Ru
         yield [Runner(stack.enter_context(Side(library, workload)), plan) for library, workload in entries]
 
 
-def take_turns(entries: dict[str, tuple[str, Workload]], plan: Plan) -> Result:
+def take_turns(entries: dict[str, tuple[str, Workload]], plan: Plan, with_limit: bool = False) -> Result:
     with runners(list(entries.values()), plan) as ready:
         samples: dict[Runner, list[float]] = {runner: [] for runner in ready}
         for repeat in range(plan.repeats):
             for runner in reversed(ready) if repeat % 2 else ready:
                 samples[runner].append(runner.run())
+        ours = [runner for runner in ready if with_limit and runner.side.library == "msrl"]
+        limits = {runner: runner.side.call("product_limit")["result"] for runner in ours}
     return {
         label: {
             "step_us": samples[runner],
             "steps": runner.steps,
             "compile_seconds": runner.compile_seconds if LIBRARIES[runner.side.library].compiles else None,
             "peak_mib": runner.peak_mib,
+            "limit_gflops": limits.get(runner),
         }
         for label, runner in zip(entries, ready, strict=True)
     }
@@ -86,15 +90,23 @@ def chosen(workload: Workload, plan: Plan) -> list[str]:
 
 
 def steady_state(workload: Workload, plan: Plan) -> Result:
-    return take_turns({library: (library, workload) for library in chosen(workload, plan)}, plan)
+    return take_turns({library: (library, workload) for library in chosen(workload, plan)}, plan, True)
 
 
 def time_to_solve(plan: Plan) -> Result:
     """From before the interpreter starts until the library says that it is done."""
     runs: dict[str, list[Result]] = {library: [] for library in chosen(SOLVE, plan)}
-    for seed in range(plan.seeds):
-        for library in runs:
-            with Side(library, SOLVE, seed) as side:
-                outcome = side.call("solve", SOLVED["target"], SOLVED["every"], SOLVED["limit"])["result"]
-                runs[library].append({"seed": seed, "seconds": time.perf_counter() - side.started, **outcome})
+    with tempfile.TemporaryDirectory(prefix="msrl-speed-") as cache:
+        if "msrl" in runs:
+            runs[WARM] = []
+            _solve("msrl", plan.seeds, cache)  # a seed that is not timed
+        for seed in range(plan.seeds):
+            for name, found in runs.items():
+                found.append(_solve("msrl", seed, cache) if name == WARM else _solve(name, seed, None))
     return runs
+
+
+def _solve(library: str, seed: int, cache: str | None) -> Result:
+    with Side(library, SOLVE, seed, cache) as side:
+        outcome = side.call("solve", SOLVED["target"], SOLVED["every"], SOLVED["limit"])["result"]
+        return {"seed": seed, "seconds": time.perf_counter() - side.started, **outcome}

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.speed.libraries import LIBRARIES, BenchmarkError
+from benchmarks.speed.libraries import LIBRARIES, WARM, BenchmarkError
 
 Record = dict[str, Any]
 
@@ -33,10 +33,14 @@ def save(path: Path, records: dict[str, Record]) -> None:
     partial.replace(path)
 
 
-def circumstances(libraries: list[str]) -> Record:
+def cpu_facts() -> dict[str, str]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def circumstances(libraries: list[str]) -> Record:
+    cpu = cpu_facts()
     flags = cpu.get("flags", "").split()
     compiler = subprocess.run(
         f"{os.environ.get('CC', 'cc')} --version", shell=True, capture_output=True, text=True
@@ -70,11 +74,11 @@ def typical_times(record: Record) -> dict[str, float]:
 def speed_ups(record: Record) -> dict[str, float]:
     """How many times faster msrl is than the "fastest" peer and than "sb3", where those were measured."""
     times = {library: time for library, time in typical_times(record).items() if math.isfinite(time)}
-    rivals = {"fastest": ("rejax", "rltools"), "sb3": ("sb3",)}
+    pairs = {"fastest": ("msrl", "rejax", "rltools"), "sb3": ("msrl", "sb3"), "sb3-warm": (WARM, "sb3")}
     return {
-        name: min(measured) / times["msrl"]
-        for name, libraries in rivals.items()
-        if "msrl" in times and (measured := [times[library] for library in libraries if library in times])
+        name: min(measured) / times[ours]
+        for name, (ours, *rivals) in pairs.items()
+        if ours in times and (measured := [times[library] for library in rivals if library in times])
     }
 
 

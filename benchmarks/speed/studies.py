@@ -1,17 +1,23 @@
-"""Measurements of msrl alone. Each gives the rows of its table, as {row: {column: number}}."""
+"""Measurements other than the time for a step. Each gives the rows of its table, as {row: {column: number}}."""
 
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import median
 
-from benchmarks.speed.measure import Plan, runners, start_up, take_turns
-from benchmarks.speed.process import Side
+from benchmarks.speed.libraries import LIBRARIES, BenchmarkError
+from benchmarks.speed.measure import Plan, runners, take_turns
+from benchmarks.speed.process import ROOT, Side
+from benchmarks.speed.results import cpu_facts
 from benchmarks.speed.workloads import WORKLOADS, Workload
 
 Rows = dict[str, dict[str, float]]
 A = WORKLOADS["A"]
+SEEDS, SEEDS_STEPS = 16, 50_000
 
 
 def on_engine(workload: Workload, engine: str) -> Workload:
@@ -85,20 +91,73 @@ def warm_start(plan: Plan) -> Rows:
     starts: dict[str, list[dict[str, float]]] = {"cold cache": [], "warm cache": []}
     for _ in range(plan.repeats):
         with tempfile.TemporaryDirectory(prefix="msrl-speed-") as cache:
-            for samples in starts.values():
-                with Side("msrl", A, cache=cache) as side:
-                    spent = start_up(side)
+            for seed, samples in enumerate(starts.values()):
+                with Side("msrl", A.but(learning_rate=1e-3 / (1 + seed)), seed, cache) as side:
+                    parts = side.built, side.call("begin", 2 * A.unit)
                     samples.append(
                         {
                             "From process start, s": time.perf_counter() - side.started,
-                            "After imports, s": spent["seconds"],
-                            "Child processes, CPU s": spent["child_cpu_seconds"],
+                            "From making the agent, s": sum(part["seconds"] for part in parts),
+                            "Child processes, CPU s": sum(part["child_cpu_seconds"] for part in parts),
                         }
                     )
-    return {
+    rows = {
         label: {column: median(sample[column] for sample in samples) for column in samples[0]}
         for label, samples in starts.items()
     }
+    key = "From making the agent, s"
+    return {label: row | {"Ratio": row[key] / rows["cold cache"][key]} for label, row in rows.items()}
+
+
+def many_seeds(plan: Plan) -> Rows:
+    """msrl also logs, saves and evaluates each run. rejax's `vmap` is faster on two threads than on one."""
+    steps = max(A.unit, round(SEEDS_STEPS * plan.length))
+    vmapped = replace(A, options={"rejax": A.options["rejax"] | {"threads": 2, "seeds": SEEDS}})
+    seconds: dict[str, list[float]] = {
+        library: [] for library in ("msrl", "rejax") if library in plan.libraries
+    }
+    for _ in range(plan.repeats):
+        for library, samples in seconds.items():
+            start = time.perf_counter()
+            if library == "msrl":
+                _train_seeds(steps)
+            else:
+                with Side(library, vmapped) as side:
+                    side.call("run", steps)
+            samples.append(time.perf_counter() - start)
+    ours = median(next(iter(seconds.values())))
+    return {
+        LIBRARIES[library].title: {
+            "Median, s": median(s),
+            "Fastest": min(s),
+            "Slowest": max(s),
+            "Ratio": median(s) / ours,
+        }
+        for library, s in seconds.items()
+    }
+
+
+def _train_seeds(steps: int) -> None:
+    with tempfile.TemporaryDirectory(prefix="msrl-speed-") as folder:
+        settings = [f"--set={key}={value}" for key, value in (A.settings | {"total_steps": steps}).items()]
+        command = [sys.executable, "-m", "msrl", "train", A.algorithm, A.env, "--no-recipe", *settings]
+        command += [f"--seeds=0-{SEEDS - 1}", "--eval-every=0", "--out", f"{folder}/runs"]
+        variables = os.environ | {"MSRL_CACHE_DIR": f"{folder}/cache", "PYTHONDONTWRITEBYTECODE": ""}
+        done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        raise BenchmarkError(f"msrl train --seeds failed:\n{done.stderr[-3000:]}")
+
+
+def bfloat16(plan: Plan) -> Rows:
+    """No rows on a CPU without the instructions."""
+    rows: Rows = {}
+    for name in ("C", "half-cheetah") if "avx512_bf16" in cpu_facts().get("flags", "") else ():
+        workload = WORKLOADS[name]
+        sides = {"bfloat16": ("msrl", workload.but(precision="bfloat16")), "float32": ("msrl", workload)}
+        sides |= {"Stable-Baselines3": ("sb3", workload)} if "sb3" in plan.libraries else {}
+        times = {label: median(side["step_us"]) for label, side in take_turns(sides, plan).items()}
+        rows |= {f"{name}, {k}": {"µs a step": t, "Ratio": t / times["bfloat16"]} for k, t in times.items()}
+    return rows
 
 
 @dataclass(frozen=True)
@@ -106,6 +165,7 @@ class Study:
     title: str
     target: str
     measure: Callable[[Plan], Rows]
+    peers: tuple[str, ...] = ()
 
 
 STUDIES = {
@@ -118,6 +178,20 @@ STUDIES = {
     "memory": Study("Peak memory on A at ten times the steps", "the same on both engines", memory),
     "two-at-once": Study("Two runs at once", "on two cores, a ratio of about 2 at most", two_at_once),
     "warm-start": Study(
-        "Starting A, to the end of its first steps", "a warm cache runs no C compiler", warm_start
+        "Starting A, to its first updates and an evaluation",
+        "0.2 or less, with another seed and learning rate on the warm cache",
+        warm_start,
+    ),
+    "seeds": Study(
+        f"{SEEDS} seeds of A, {SEEDS_STEPS:,} steps each, from process start with empty caches",
+        "rejax's `vmap` takes 3 times as long as `msrl train --seeds`",
+        many_seeds,
+        ("rejax",),
+    ),
+    "bfloat16": Study(
+        "bfloat16 beside float32",
+        "1.6 times float32's speed on C, and 4 times Stable-Baselines3's on HalfCheetah",
+        bfloat16,
+        ("sb3",),
     ),
 }

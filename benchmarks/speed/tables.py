@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from statistics import median
 
-from benchmarks.speed.libraries import LIBRARIES
+from benchmarks.speed.libraries import LIBRARIES, TITLES, WARM
 from benchmarks.speed.results import Record, describe, figure, speed_ups, typical_times
 
 
@@ -15,8 +15,15 @@ def table(head: list[str], rows: Iterable[list[str]]) -> str:
 def verdict(record: Record, rival: str) -> str:
     ratio, target = speed_ups(record).get(rival), record["targets"].get(rival)
     if ratio is None or target is None:
-        return ""
+        return "" if ratio is None else f"{figure(ratio)}x"
     return f"**{figure(ratio)}x** (target {target:g}x{'' if ratio >= target else ', missed'})"
+
+
+def share_of_limit(record: Record) -> str:
+    side = record["sides"].get("msrl", {})
+    if not (limit := side.get("limit_gflops")):
+        return ""
+    return f"{record['operations'] / median(side['step_us']) / 1e3 / limit:.0%} of {limit:.0f} GFLOP/s"
 
 
 def steady_state(records: list[Record]) -> list[str]:
@@ -38,10 +45,12 @@ def steady_state(records: list[Record]) -> list[str]:
         "## Time for a step",
         "Microseconds for one environment step with its learning: the median (fastest-slowest) of the runs. "
         "Each peer has its best settings. rejax slows down with its replay buffer's size, so it gets a tiny "
-        "one. Stable-Baselines3 steps Gymnasium's environments, and the other peers compiled ones.",
+        "one. Stable-Baselines3 steps Gymnasium's environments, and the other peers compiled ones. The "
+        "last column is the rate of msrl's matrix products over a whole step, as a share of the rate at "
+        "256x256x256 on all threads in the same run.",
         table(
-            [*head, "Over the fastest peer", "Over Stable-Baselines3"],
-            ([*row(record, step), verdict(record, "fastest"), verdict(record, "sb3")] for record in records),
+            [*head, "Over the fastest peer", "Over Stable-Baselines3", "Of the product limit"],
+            ([*row(r, step), verdict(r, "fastest"), verdict(r, "sb3"), share_of_limit(r)] for r in records),
         ),
         "## Compile time",
         "Seconds from the end of the imports to the end of the first steps, with empty caches. Each peer has "
@@ -59,10 +68,10 @@ def solve(record: Record) -> list[str]:
 
     rows = [
         [
-            LIBRARIES[library].title,
+            TITLES[library],
             figure(seconds) if math.isfinite(seconds) else "not solved",
             ", ".join(seed(run) for run in record["sides"][library]),
-            verdict(record, "sb3") if library == "msrl" else "",
+            verdict(record, {"msrl": "sb3", WARM: "sb3-warm"}.get(library, "")),
         ]
         for library, seconds in typical_times(record).items()
     ]
@@ -70,14 +79,18 @@ def solve(record: Record) -> list[str]:
     return [
         f"## {record['title']}",
         f"Solved is a mean of {solved['target']} over {record['settings']['eval_episodes']} greedy episodes, "
-        f"tried every {solved['every']:,} steps up to {solved['limit']:,}. Caches are empty. "
+        f"tried every {solved['every']:,} steps up to {solved['limit']:,}. Caches are empty, or warm from another seed. "
         "msrl uses its recipe, and Stable-Baselines3 the RL Zoo's settings.",
         table(["Library", "Median, s", "Each seed, s (steps)", "Over Stable-Baselines3"], rows),
     ]
 
 
 def study(record: Record) -> list[str]:
-    rows = record["rows"]
+    if not (rows := record["rows"]):
+        return [
+            f"## {record['title']}",
+            f"Not measured: this machine cannot run it. Target: {record['target']}.",
+        ]
     columns = list(next(iter(rows.values())))
     return [
         f"## {record['title']}",

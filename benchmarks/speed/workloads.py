@@ -65,6 +65,18 @@ PPO = {
     "normalize_rewards": False,
 }
 
+# The Nature CNN with its layer of 512, on four stacked 84x84 frames.
+PONG = {"net_arch": [512], "activation": "relu", "gamma": 0.99}
+PONG_PPO = {
+    **PPO,
+    **PONG,
+    "n_envs": 8,
+    "learning_rate": 2.5e-4,
+    "clip_range": 0.1,
+    "share_features_extractor": True,
+}
+PONG_DQN = {**DQN, **PONG, "batch_size": 32, "train_freq": 4, "buffer_size": 10_000, "learning_rate": 1e-4}
+
 # Each peer's best settings, found on two AMD EPYC cores.
 # - A second thread pays at 256x256: rejax on C goes from 8000 us to 4900, RLtools from 9000 to 5200.
 #   With smaller networks it costs rejax 10 to 20%, though it would compile in a third less time.
@@ -74,6 +86,7 @@ PPO = {
 # - RLtools is as fast with OpenBLAS as with MKL on B, and faster on C.
 NATIVE = {"engine": "native"}
 ONE_THREAD, TWO_THREADS = {"threads": 1}, {"threads": 2}
+TWO_WORKERS = {"env_workers": 2}
 TINY_BUFFER = {"buffer_size": 512}
 
 WORKLOADS = {
@@ -84,7 +97,7 @@ WORKLOADS = {
         DQN,
         unit=200,
         options={"msrl": NATIVE, "rejax": ONE_THREAD | TINY_BUFFER, "sb3": ONE_THREAD},
-        targets={"fastest": 4, "sb3": 40},
+        targets={"fastest": 3.3},
     ),
     "B": Workload(
         "B. SAC, Pendulum, 64x64",
@@ -139,8 +152,8 @@ WORKLOADS = {
         "LunarLander-v3",
         {**PPO, "batch_size": 64, "gamma": 0.999, "gae_lambda": 0.98},
         unit=16 * 128,
-        options={"msrl": NATIVE, "sb3": ONE_THREAD},
-        targets={"sb3": 5},
+        options={"msrl": NATIVE | TWO_WORKERS, "sb3": ONE_THREAD},
+        targets={"sb3": 4.5},
     ),
     "half-cheetah": Workload(
         "SAC, HalfCheetah (MuJoCo), 256x256",
@@ -149,7 +162,25 @@ WORKLOADS = {
         {**SAC, "net_arch": [256, 256]},
         unit=25,
         options={"msrl": NATIVE, "sb3": TWO_THREADS},
-        targets={"sb3": 3},
+        targets={"sb3": 2.6},
+    ),
+    "pong-ppo": Workload(
+        "PPO, Pong (Atari)",
+        "PPO",
+        "PongNoFrameskip-v4",
+        PONG_PPO,
+        unit=8 * 128,
+        options={"msrl": NATIVE | TWO_WORKERS, "sb3": TWO_THREADS},
+        targets={"sb3": 2},
+    ),
+    "pong-dqn": Workload(
+        "DQN, Pong (Atari)",
+        "DQN",
+        "PongNoFrameskip-v4",
+        PONG_DQN,
+        unit=40,
+        options={"msrl": NATIVE, "sb3": TWO_THREADS},
+        targets={"sb3": 2},
     ),
 }
 
@@ -176,7 +207,7 @@ SOLVE = Workload(
     },
     unit=1,
     options={"msrl": NATIVE | {"recipe": True}, "sb3": ONE_THREAD},
-    targets={"sb3": 4},
+    targets={"sb3": 4.5, "sb3-warm": 7},
 )
 # Solved is a mean return of `target` in a greedy evaluation. One is made `every` so many steps, to `limit`.
 SOLVED = {"target": 475, "every": 2560, "limit": 50_000}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -52,11 +53,12 @@ class Architecture:
         """A linear layer. `gain` scales orthogonal weights."""
         return nn.Dense(inputs, outputs, **self._weights((outputs, inputs), gain))
 
-    def mlp(self, inputs: int, outputs: int, gain: float = 1.0) -> nn.Cell:
-        """The hidden layers, then a linear one with `gain`."""
-        layers = []
+    def mlp(self, inputs: int, outputs: int, gain: float = 1.0, first: nn.Cell | None = None) -> nn.Cell:
+        """The hidden layers, then a linear one with `gain`. `first` is a first hidden layer to share."""
+        layers: list[nn.Cell] = []
         for width in self.widths:
-            layers += [self.dense(inputs, width), ACTIVATIONS[self.activation]()]
+            dense = self.dense(inputs, width) if layers or first is None else first
+            layers += [dense, ACTIVATIONS[self.activation]()]
             inputs = width
         return nn.SequentialCell([*layers, self.dense(inputs, outputs, gain)])
 
@@ -162,8 +164,8 @@ class Network(nn.Cell):
     """Observations [B, ...], and actions [B, action_size] if it takes them, to outputs [B, outputs].
 
     A user's `model` replaces the built-in layers, and gets a linear head unless it has the right width
-    and weights of its own. `images` are the CNNs of another network, to share. With `masks`, which gives the
-    stream for Dropout, the model has a training mode too: see `modes.in_mode`.
+    and weights of its own. It has the CNNs and the first hidden layer of `shared`. With `masks`, which
+    gives the stream for Dropout, the model has a training mode too: see `modes.in_mode`.
     """
 
     def __init__(
@@ -176,7 +178,7 @@ class Network(nn.Cell):
         action_size: int = 0,
         gain: float = 1.0,
         normalizer: nn.Cell | None = None,
-        images: ImageFeatures | None = None,
+        shared: "Network | None" = None,
         masks: Callable[[], RandomStream] | None = None,
     ) -> None:
         super().__init__()
@@ -184,11 +186,16 @@ class Network(nn.Cell):
         self.normalizer = normalizer
         self.inputs = Inputs(spec, architecture.scale_observations)
         self.model = model
-        needs_own = spec.images and model is None and images is None
-        self.images = ImageFeatures(spec, architecture) if needs_own else images
+        self.images: ImageFeatures | None = None if shared is None else shared.images
+        if spec.images and model is None and shared is None:
+            self.images = ImageFeatures(spec, architecture)
+        self.shareable = (
+            2 if architecture.widths else 0
+        )  # of `layers`: the first hidden one and its activation
         if model is None:
             width = self.inputs.shape[0] if self.images is None else self.images.width
-            self.layers = architecture.mlp(width + action_size, outputs, gain)
+            first = None if shared is None else shared.layers[0]
+            self.layers: Any = architecture.mlp(width + action_size, outputs, gain, first)
         else:
             shapes = [self.inputs.shape, *([(action_size,)] if action_size else [])]
             if masks is not None and isinstance(model, nn.Cell):
@@ -208,8 +215,16 @@ class Network(nn.Cell):
         }
 
     def features(self, obs: Tensor) -> Tensor:
-        """What `layers` take, in a network that has CNNs and no normaliser."""
-        return self.images(self.inputs(obs))  # type: ignore[misc]
+        """What the part that can be shared gives, in a network that has CNNs and no normaliser."""
+        x = self.images(self.inputs(obs))  # type: ignore[misc]
+        for i in range(self.shareable):
+            x = self.layers[i](x)
+        return x
+
+    def from_features(self, x: Tensor) -> Tensor:
+        for i in range(self.shareable, len(self.layers)):
+            x = self.layers[i](x)
+        return x
 
     def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
         x = self.inputs(obs if self.normalizer is None else self.normalizer(obs))

@@ -258,7 +258,7 @@ def _show(summary: dict[str, Any], where: str) -> None:
     spread = f" (95% interval {interval[0]:,.2f} to {interval[1]:,.2f})" if interval else ""
     without = f", without the {len(summary['failed'])} that failed" if summary["failed"] else ""
     print(
-        f"Done in {summary['seconds']:,.1f} s. Over {count} seed{'s' * (count > 1)}{without}, the mean return "
-        f"is {summary['mean_return']:,.2f}{spread}, and the median {summary['median_return']:,.2f}."
+        f"Done in {summary['seconds']:,.1f} s. Over {count} seed{'s' * (count > 1)}{without}, the mean "
+        f"return is {summary['mean_return']:,.2f}{spread}, and the median {summary['median_return']:,.2f}."
     )
     print(f"Draw them with: msrl plot {where}")

@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -151,15 +152,22 @@ def _device() -> str:
     return str(ms.get_context("device_target"))
 
 
+def _precision_of(owner: nn.Cell | None) -> str:
+    return str(vars(owner).get("matmul_precision", "float32")) if owner is not None else "float32"
+
+
 class Compiled:
     """One function, compiled for one choice of engine, one kind of arguments and one state of its Cells."""
 
     def __init__(self, entry: _Entry, name: str, choice: str, tensors: list[Tensor]) -> None:
         self.entry, self.name = entry, name
+        self._wants_bfloat16 = _precision_of(entry.owner) == "bfloat16"
         self.source_path: Path | None = None
         executable = self._on_native_engine(choice, tensors)
         self.run: Callable[..., Any]
         if executable is None:
+            if self._wants_bfloat16:
+                warnings.warn("bfloat16 needs the native engine, so products are in float32.", stacklevel=1)
             entry.is_exported = False
             graph = private.GraphExecutable(entry, tensors)
             self.engine, self.run, parsed = "graph", graph, graph.parsed
@@ -191,7 +199,13 @@ class Compiled:
         try:
             if device != "CPU":
                 raise NativeUnavailable(f"it runs on a CPU, and the device is {device}")
-            return native.compile_cell(self.entry, tensors, self.name)
+            bfloat16 = self._wants_bfloat16 and native.has_bfloat16()
+            if self._wants_bfloat16 and not bfloat16:
+                warnings.warn(
+                    "bfloat16 needs a CPU with AVX-512 BF16, and gcc 10 or clang 9. Products are in float32.",
+                    stacklevel=1,
+                )
+            return native.compile_cell(self.entry, tensors, self.entry.function, bfloat16)
         except NativeUnavailable as reason:
             message = f"The native engine cannot run {self.name}: {reason}."
             if choice == "native":
@@ -274,7 +288,7 @@ def jit(function: _F) -> _F:
         rest = arguments[owner is not None :]
         given = _Arguments(rest) if rest else _NO_ARGUMENTS
         choice = resolve_engine(getattr(owner, "engine", None))
-        key = function, choice, given.key() if rest else None
+        key = function, choice, _precision_of(owner), given.key() if rest else None
         if (compiled := cache.find(key)) is None:
             with private.taking_turns():
                 if (compiled := cache.find(key)) is None:  # or another thread has just compiled it

@@ -45,7 +45,13 @@ class _Context(ctypes.Structure):
 
 
 def runtime_source() -> str:
-    return "\n".join(map(header, ["interface.h", "matrices.h", "threads.h", "pacing.h", "runtime.h"]))
+    names = ("interface", "matrices", "windows", "bfloat16", "threads", "pacing", "runtime")
+    return "\n".join(header(f"{name}.h") for name in names)
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies bfloat16, and the C compiler knows how."""
+    return bool(ctypes.c_int.in_dll(_load(build(runtime_source())), "msrl_has_bfloat16").value)
 
 
 def _type_of(tensor: Tensor) -> mindir.Type:
@@ -82,28 +88,32 @@ class Plan:
     parsed: private.Parsed  # without its functions
 
 
-def compile_cell(cell: nn.Cell, arguments: Sequence[Tensor], name: str = "") -> "Executable":
-    """`cell.construct` as native code, for arguments of these shapes and dtypes."""
+def compile_cell(
+    cell: nn.Cell, arguments: Sequence[Tensor], function: Any, bfloat16: bool = False
+) -> "Executable":
+    """`cell.construct` as native code, for arguments of these shapes and dtypes. It calls `function`."""
     threads, mode = thread_count(), cache.mode()
     with _without_garbage_collection(), ThreadPoolExecutor(1) as background:
         runtime = background.submit(build, runtime_source())
-        entry = None if mode == "off" else cache.Entry(cell, name, arguments, threads)
+        entry = None if mode == "off" else cache.Entry(cell, function, arguments, (threads, bfloat16))
         with entry.claim() if entry else contextlib.nullcontext() as plan:
             if plan and mode == "on":
-                for function, given in plan.parsed.effects:
-                    function(*given)
+                for effect, given in plan.parsed.effects:
+                    effect(*given)
             else:
-                kept, (plan, parsed) = plan, _planned(cell, arguments, threads)
+                kept, (plan, parsed) = plan, _planned(cell, arguments, threads, Layout(bfloat16))
                 if kept and _outline(kept) != _outline(plan):
-                    raise BrokenProgram(f"The cache has another program for {name} than compiling gives.")
+                    raise BrokenProgram(f"The cache has a stale program for {function.__qualname__}.")
                 if entry:
                     entry.keep(plan, parsed)
         return Executable(plan, runtime.result())
 
 
-def _planned(cell: nn.Cell, arguments: Sequence[Tensor], threads: int) -> tuple[Plan, private.Parsed]:
+def _planned(
+    cell: nn.Cell, arguments: Sequence[Tensor], threads: int, layout: Layout
+) -> tuple[Plan, private.Parsed]:
     with private.export(cell, tuple(arguments)) as exported:
-        program = _lowered(exported, arguments)
+        program = _lowered(exported, arguments, layout)
     if verify.is_requested():
         verify.verify(program, "lowering")
     optimize(program, threads)
@@ -132,12 +142,12 @@ def _leaves(result: Any) -> list[Any]:
     return [leaf for item in result for leaf in _leaves(item)] if isinstance(result, tuple) else [result]
 
 
-def _lowered(exported: private.Export, arguments: Sequence[Tensor]) -> Program:
+def _lowered(exported: private.Export, arguments: Sequence[Tensor], layout: Layout) -> Program:
     try:
         model = mindir.read(exported.proto)
         parameters = {name: exported.parameters[name] for name in model.parameters.values()}
         state = {name: (_type_of(parameter), parameter) for name, parameter in parameters.items()}
-        return lower(model, state, [_type_of(argument) for argument in arguments], Layout())
+        return lower(model, state, [_type_of(argument) for argument in arguments], layout)
     except (NativeUnavailable, AmbiguousParameter) as refusal:
         if refusal.node is not None:
             problem, stop, advice = str(refusal).partition(". ")

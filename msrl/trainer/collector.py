@@ -32,6 +32,7 @@ class Collector(nn.Cell):
 
     def run_from_python(self, trainer: Any) -> Any:
         self.engine = trainer.engine  # for the compiled methods
+        self.matmul_precision = getattr(trainer, "matmul_precision", "float32")
         return self.run(trainer)
 
     def environments(self, trainer: Any) -> Any:

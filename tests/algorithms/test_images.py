@@ -71,6 +71,9 @@ def test_an_actor_and_a_critic_that_share_a_cnn_learn(make_rig):
     assert min(scores(rig, 3000)) >= 0.9
     policy, obs = rig.trainer.policy, rig.trainer.msrl.env.obs
     assert sum(weight.ndim == 4 for weight in policy.trainable_params()) == 2, "one CNN of two layers"
+    assert sum(weight.ndim == 2 for weight in policy.trainable_params()) == 3, (
+        "one hidden layer, and two heads"
+    )
     for found, expected in zip(
         policy.head_and_value(obs), (policy.head(obs), policy.value(obs)), strict=True
     ):

@@ -1,15 +1,32 @@
 """msrl, through Agent.train with its usual callbacks and logs."""
 
+import time
 from pathlib import Path
 from typing import Any
 
-import mindspore  # noqa: F401  # imported before the clock starts, as every side's framework is
+import numpy as np
+from mindspore import Parameter, Tensor, nn, ops  # before the clock starts, as every side's framework
 
 import msrl
 from benchmarks.speed.protocol import Job, serve
 from msrl.algorithms import trainer_class
 
 LONGER_THAN_ANY_RUN = 10**8
+
+
+class Products(nn.Cell):
+    COUNT = 40
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.x, self.weight = (Parameter(np.eye(256, dtype=np.float32), name=name) for name in "xw")
+
+    @msrl.jit
+    def run(self) -> Tensor:
+        x = self.x
+        for _ in range(self.COUNT):
+            x = ops.matmul(x, self.weight)
+        return ops.assign(self.x, x)
 
 
 class Learner:
@@ -20,6 +37,7 @@ class Learner:
             # Every setting is given, so that the environment's recipe cannot change the work.
             defaults = trainer_class(job.algorithm).Settings().model_dump()
             cfg = {**defaults, "total_steps": LONGER_THAN_ANY_RUN, **job.settings}
+            cfg["env_workers"] = job.options.get("env_workers", 0)
         self.steps = 0
         self.agent = getattr(msrl, f"{job.algorithm}Agent")(
             env_id=job.env,
@@ -32,6 +50,19 @@ class Learner:
     def run(self, steps: int) -> None:
         self.steps += steps
         self.agent.train(step=self.steps)
+
+    def begin(self, steps: int) -> None:
+        """Up to the first updates, and an evaluation."""
+        self.agent.train(step=steps, eval_every=steps)
+
+    def product_limit(self) -> float:
+        """GFLOP/s of 256x256x256 products that stay in cache, on all the threads of a program."""
+        products, seconds = Products(), []
+        for _ in range(30):
+            start = time.perf_counter()
+            products.run()
+            seconds.append(time.perf_counter() - start)
+        return 2e-9 * 256**3 * Products.COUNT / min(seconds)
 
     def solve(self, target: float, every: int, limit: int) -> dict[str, Any]:
         self.agent.train(step=limit, target_return=target, eval_every=every)

@@ -82,9 +82,15 @@ class Learner:
         )
         algorithm = algorithm.replace(eval_callback=lambda *_: None)  # else 128 episodes in every call
         self.unit = job.unit
-        self.state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(job.seed))
-        train = jax.jit(lambda state: algorithm.train(train_state=state)[0])
-        self.train = train.lower(self.state).compile()
+        start, key = algorithm.init_state, jax.random.PRNGKey(job.seed)
+
+        def train(state: Any) -> Any:
+            return algorithm.train(train_state=state)[0]
+
+        if seeds := job.options.get("seeds"):
+            start, train, key = jax.vmap(start), jax.vmap(train), jax.random.split(key, seeds)
+        self.state = jax.jit(start)(key)
+        self.train = jax.jit(train).lower(self.state).compile()
 
     def run(self, steps: int) -> None:
         for _ in range(steps // self.unit):

@@ -5,7 +5,8 @@ from typing import Any
 import stable_baselines3
 import torch
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
 from benchmarks.speed.protocol import Job, serve
 
@@ -13,6 +14,7 @@ ACTIVATIONS = {"relu": torch.nn.ReLU, "tanh": torch.nn.Tanh}
 NEVER_DONE = ("double_q", "normalize_observations", "normalize_rewards")
 # By default `make_vec_env` prepares to render, and LunarLander then simulates every particle of exhaust.
 UNRENDERED = {"render_mode": None}
+PLAIN_GAME = {"terminal_on_life_loss": False, "clip_reward": False}
 
 
 class Learner:
@@ -33,11 +35,32 @@ class Learner:
             "activation_fn": ACTIVATIONS[settings.pop("activation")],
             "optimizer_kwargs": {"fused": True},
         }
-        envs = make_vec_env(job.env, settings.pop("n_envs"), seed=job.seed, env_kwargs=UNRENDERED)
+        if is_game := "NoFrameskip" in job.env:
+            import ale_py  # noqa: F401  # it registers the games
+
+            if policy["net_arch"] != [512] or not settings.pop(
+                "share_features_extractor", job.algorithm == "DQN"
+            ):
+                raise ValueError(
+                    "This side's CNN ends in a layer of 512, and an actor and a critic share it."
+                )
+            policy["net_arch"] = []
+            kind = SubprocVecEnv if job.options.get("subprocesses") else None
+            games = make_atari_env(
+                job.env, settings.pop("n_envs"), job.seed, wrapper_kwargs=PLAIN_GAME, vec_env_cls=kind
+            )
+            envs = VecFrameStack(games, 4)
+        else:
+            envs = make_vec_env(job.env, settings.pop("n_envs"), seed=job.seed, env_kwargs=UNRENDERED)
         algorithm = getattr(stable_baselines3, job.algorithm)
         self.job = job
         self.model = algorithm(
-            "MlpPolicy", envs, policy_kwargs=policy, seed=job.seed, device="cpu", **settings
+            "CnnPolicy" if is_game else "MlpPolicy",
+            envs,
+            policy_kwargs=policy,
+            seed=job.seed,
+            device="cpu",
+            **settings,
         )
 
     def run(self, steps: int) -> None:

@@ -11,14 +11,25 @@ typedef struct {
   int64_t last_visit, measure_from, intervals[PACE_SAMPLES], usual;
 } Pace;
 
+/* Some axes of a product, with their strides in its left side and in its result; see windows.h. */
+#define MOST_AXES 4
+typedef struct {
+  int count;
+  long extent[MOST_AXES], a[MOST_AXES], out[MOST_AXES];
+} Axes;
+
+typedef void Matmul(long m, long n, long k, const float *a, long a_row, long a_step, const float *b, long b_step,
+                    float *out, long out_row);
+
 /* Strides count floats. */
 typedef struct {
   int (*enter)(int (*program)(Context *), Context *c);
   int (*call_host)(Context *c, int index);
   void (*pace)(Pace *pace);
   void (*parallel)(void (*band)(Context *, long), Context *c, long parts, int alone);
-  void (*matmul)(long m, long n, long k, const float *a, long a_row, long a_step, const float *b, long b_step,
-                 float *out, long out_row);
+  Matmul *matmul, *matmul_bfloat16;
+  void (*windows)(const Axes *rows, const Axes *steps, long n, const float *a, const float *b, long b_step,
+                  float *out, int add);
   void (*dots)(long m, long n, long k, const float *a, long a_row, const float *b, long b_column, float *out,
                long out_row, long out_column);
   void (*transpose)(long rows, long columns, const float *in, long in_row, float *out, long out_row);

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from msrl.engine.array import Array
-from msrl.engine.c import products
+from msrl.engine.c import convolutions, products
 from msrl.engine.forms import transposed
 from msrl.engine.ir import Shape
 from msrl.engine.windows import Windows
@@ -45,19 +45,26 @@ def _patches_of(x: Array, windows: Windows) -> Array:
     )
 
 
+def _lone_group(x: Array, axis: int) -> Array:
+    return x.reshape(x.shape[:axis] + x.shape[axis + 1 :])
+
+
 def _undone(axes: Sequence[int]) -> list[int]:
     return [axes.index(axis) for axis in range(len(axes))]
 
 
 class Layout:
-    """The `Target` for C."""
+    """The `Target` for C. A convolution goes through a matrix of patches where it suits no better way."""
+
+    def __init__(self, bfloat16: bool = False) -> None:
+        self.bfloat16 = bfloat16
 
     def order(self, shape: Shape) -> Sequence[int]:
         """A tall, narrow matrix lies by columns, so that its long axis can fill vectors."""
         return (1, 0) if len(shape) == 2 and shape[1] < products.LANES <= shape[0] else range(len(shape))
 
     def matmul(self, a: Array, b: Array) -> Array:
-        return products.matmul(a, b)
+        return products.matmul(a, b, self.bfloat16)
 
     def _by_group(self, a: Array, b: Array) -> Array:
         """One group needs no axis, and is then cut for threads along its rows."""
@@ -66,17 +73,25 @@ class Layout:
         return self.matmul(a.reshape(a.shape[1:]), b.reshape(b.shape[1:])).with_axis(0)
 
     def convolve(self, windows: Windows, x: Array, weight: Array) -> Array:
+        if convolutions.suits(windows, x, *weight.shape[:2]):
+            return convolutions.convolve(windows, _lone_group(x, 1), _lone_group(weight, 0)).with_axis(1)
         rows = x.builder.once(_patches_of, x, windows)
         y = self._by_group(rows, transposed(_Patches(windows, x.shape[2]).of_weight(weight)))
         y = y.reshape((x.shape[1], x.shape[0], *windows.count, weight.shape[1]))
         return y.move_axis(0, 1).move_axis(-1, 2)
 
     def convolve_for_weight(self, windows: Windows, x: Array, dy: Array) -> Array:
+        if convolutions.suits(windows, x, *dy.shape[1:3]):
+            return convolutions.for_weight(windows, _lone_group(x, 1), _lone_group(dy, 1)).with_axis(0)
         patches = _Patches(windows, x.shape[2])
         dw = self._by_group(transposed(patches.of_output(dy)), x.builder.once(_patches_of, x, windows))
         return dw.reshape(dy.shape[1:3] + patches.shape).permute(_undone(patches.from_weight))
 
     def convolve_for_input(self, windows: Windows, dy: Array, weight: Array) -> Array:
+        if convolutions.suits(windows, dy, *weight.shape[:2]) and convolutions.suits_input(
+            windows, weight.shape[2]
+        ):
+            return convolutions.for_input(windows, _lone_group(dy, 1), _lone_group(weight, 0)).with_axis(1)
         patches = _Patches(windows, weight.shape[2])
         rows = self._by_group(patches.of_output(dy), patches.of_weight(weight))
         values = rows.reshape((dy.shape[1], dy.shape[0], *windows.count, *patches.shape))

@@ -1,8 +1,9 @@
 """Chooses, by shape and layout, how the C runtime computes a matrix product.
 
-Both of its routines give `out = Σ_k a * b` over (m, n, k):
+Its routines give `out = Σ_k a * b` over (m, n, k):
 
 - "matmul" needs b and the result dense along n, and n a multiple of LANES
+- "matmul_bfloat16" is the same, with both sides rounded to bfloat16
 - "dots" needs a and b dense along k
 """
 
@@ -10,21 +11,28 @@ import numpy as np
 
 from msrl.engine.array import FLOAT32, Array
 from msrl.engine.forms import reduce, transposed
-from msrl.engine.ir import Apply, Kernel, Literal, Store, View
+from msrl.engine.ir import Apply, Expr, Kernel, Literal, Store, View
 
 LANES = 16  # floats in the widest vector that we plan for
+_BEYOND_CACHE, _FEW_ROWS = 1 << 18, 64
+_LEAST_FOR_BFLOAT16 = 32  # along each axis; below it, rounding and packing would cost more than they save
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array, bfloat16: bool = False) -> Array:
     """[..., m, k] times [..., k, n], with the leading axes broadcast."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     if a.dtype == b.dtype == FLOAT32 and a.size * b.size > 0:
         a, b = a.stored(), b.stored()
+        tiles = "matmul_bfloat16" if bfloat16 and min(m, n, k) >= _LEAST_FOR_BFLOAT16 else "matmul"
         few_rows = m < 4 and not _dense_rows(b)  # too few to pay for transposing b
+        if k * n >= _BEYOND_CACHE and m <= min(_FEW_ROWS, n // 8) and k >= LANES and (few_rows or m >= 4):
+            # Reading b is the cost. With the sides changed, each thread reads a part of it as it lies.
+            sides = transposed(b), transposed(a)
+            return transposed(_by_dots(*sides) if few_rows else _by_tiles(*sides, tiles)).contiguous()
         if n > LANES // 2 and not few_rows:
-            return _by_tiles(a, b)
+            return _by_tiles(a, b, tiles)
         if m >= LANES and _dense_rows(transposed(a)):
-            return transposed(_by_tiles(transposed(b), transposed(a)))
+            return transposed(_by_tiles(transposed(b), transposed(a), tiles))
         if k >= LANES:
             return _by_dots(a, b)
     product = reduce("add", a.with_axis(-2) * transposed(b).with_axis(-3), [-1])
@@ -35,14 +43,17 @@ def _dense_rows(x: Array) -> bool:
     return x.view.strides[-1] == 1
 
 
-def _by_tiles(a: Array, b: Array) -> Array:
-    """Vectors run along the rows of b, padded to whole vectors so that no tile has a ragged edge."""
-    n = b.shape[-1]
-    width = -(-n // LANES) * LANES
-    if width != n or not _dense_rows(b):
-        b = a.builder.once(_padded, b, width)
-    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], width)
-    return _product("matmul", a.builder.empty(shape, FLOAT32, range(len(shape))), a, b).slice(-1, 0, n)
+def in_whole_vectors(b: Array) -> Array:
+    """With dense rows, padded with zeros so that no tile has a ragged edge."""
+    width = -(-b.shape[-1] // LANES) * LANES
+    return b if width == b.shape[-1] and _dense_rows(b) else b.builder.once(_padded, b, width)
+
+
+def _by_tiles(a: Array, b: Array, routine: str) -> Array:
+    """Vectors run along the rows of b."""
+    n, b = b.shape[-1], in_whole_vectors(b)
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    return _product(routine, a.builder.empty(shape, FLOAT32, range(len(shape))), a, b).slice(-1, 0, n)
 
 
 def _padded(b: Array, width: int) -> Array:
@@ -66,7 +77,10 @@ def _product(routine: str, result: Array, a: Array, b: Array) -> Array:
     def spread(x: Array, missing_axis: int) -> View:
         return x.with_axis(missing_axis).broadcast_to(shape).view
 
-    term = Apply("mul", (spread(a, -2), spread(transposed(b), -3)), FLOAT32)
+    sides: tuple[Expr, ...] = spread(a, -2), spread(transposed(b), -3)
+    if routine == "matmul_bfloat16":
+        sides = tuple(Apply("round_to_bfloat16", (side,), FLOAT32) for side in sides)
+    term = Apply("mul", sides, FLOAT32)
     total = Store(spread(result, -1), term, "add", Literal(0.0, FLOAT32))
     result.builder.block.append(Kernel(shape, [total], routine))
     return result

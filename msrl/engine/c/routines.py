@@ -15,27 +15,56 @@ class Routine:
 
     name: str
     outer: Shape
-    arguments: list[View | int]
+    arguments: list[View | int | str]
 
 
 def routine_for(kernel: Kernel, fixed: int) -> Routine | None:
     """The routine that computes `kernel`, if any. The first `fixed` axes stay outside it."""
     store = kernel.stores[0]
     out = store.target
-    arguments: list[View | int]
-    if kernel.routine in ("matmul", "dots"):
+    arguments: list[View | int | str]
+    if kernel.routine in ("matmul", "matmul_bfloat16", "dots"):
         a, b = ir.views(store.value)
         sizes, (row, column) = list(kernel.shape[-3:]), out.strides[-3:-1]
-        if kernel.routine == "matmul":
+        if kernel.routine != "dots":
             arguments = [a, a.strides[-3], a.strides[-1], b, b.strides[-1], out, row]
         else:
             arguments = [a, a.strides[-3], b, b.strides[-2], out, row, column]
         return Routine(kernel.routine, kernel.shape[:-3], [*sizes, *arguments])
+    if kernel.routine == "windows":
+        return _windows(kernel, fixed)
     if kernel.routine == "sort":
         (keys,) = ir.views(store.value)
         return Routine("sort", kernel.shape[:-1], [kernel.shape[-1], keys, out, kernel.stores[1].target])
     is_copy = len(kernel.stores) == 1 and isinstance(store.value, View) and not store.combine
     return _transposition(coalesced(kernel, fixed), fixed) if is_copy and not kernel.routine else None
+
+
+def _windows(kernel: Kernel, fixed: int) -> Routine:
+    """An axis that the result lacks is summed over. One that b lacks counts rows, and any other is a loop."""
+    store = kernel.stores[0]
+    out, (a, b), last = store.target, ir.views(store.value), len(kernel.shape) - 1
+    outer = max([fixed, *(axis + 1 for axis in range(last) if b.strides[axis] and out.strides[axis])])
+    rows = [axis for axis in range(outer, last) if out.strides[axis]]
+    steps = [axis for axis in range(outer, last) if not out.strides[axis]]
+
+    def described(axes: list[int]) -> str:
+        lists = (
+            ", ".join(str(x[axis]) for axis in axes) or "0" for x in (kernel.shape, a.strides, out.strides)
+        )
+        return f"&(const Axes){{{len(axes)}, {', '.join('{' + each + '}' for each in lists)}}}"
+
+    b_step = b.strides[steps[-1]] if steps else 0
+    arguments: list[View | int | str] = [
+        described(rows),
+        described(steps),
+        kernel.shape[-1],
+        a,
+        b,
+        b_step,
+        out,
+    ]
+    return Routine("windows", kernel.shape[:outer], [*arguments, int(store.initial is None)])
 
 
 def _transposition(kernel: Kernel, fixed: int) -> Routine | None:
@@ -47,6 +76,11 @@ def _transposition(kernel: Kernel, fixed: int) -> Routine | None:
     for rows, columns in ((-2, -1), (-1, -2)):
         if source.strides[columns] == target.strides[rows] == 1:
             sizes = [kernel.shape[rows], kernel.shape[columns]]
-            arguments: list[View | int] = [source, source.strides[rows], target, target.strides[columns]]
+            arguments: list[View | int | str] = [
+                source,
+                source.strides[rows],
+                target,
+                target.strides[columns],
+            ]
             return Routine("transpose", kernel.shape[:-2], [*sizes, *arguments])
     return None

@@ -1,4 +1,4 @@
-/* The table of routines that generated code calls. It follows interface.h, matrices.h, threads.h and pacing.h. */
+/* The table of routines that generated code calls. It follows the runtime's other files. */
 
 /* Denormals are flushed while a program runs: Adam's moments decay into them, and they are slow. */
 static int enter(int (*program)(Context *), Context *c) {
@@ -31,4 +31,4 @@ static void sort(long n, const int32_t *keys, int32_t *order, int32_t *scratch) 
   }
 }
 
-const Runtime msrl_runtime = {enter, call_host, pace, parallel, matmul, dots, transpose, sort};
+const Runtime msrl_runtime = {enter, call_host, pace, parallel, matmul, matmul_bfloat16, windows, dots, transpose, sort};

@@ -70,13 +70,14 @@ def mode() -> str:
 class Entry:
     """The place in the cache of `cell.construct` for some arguments. `options` are what else shapes it."""
 
-    def __init__(self, cell: nn.Cell, name: str, arguments: Sequence[Tensor], options: Any) -> None:
-        self._cell, self._name = cell, name
+    def __init__(self, cell: nn.Cell, function: Any, arguments: Sequence[Tensor], options: Any) -> None:
+        self._cell, self._name = cell, function.__qualname__
         self._before: Snapshot = {}
         tree = [each for _, each in cell.cells_and_names()]
         outline = (
             (_PACKAGE, sys.version, mindspore.__version__, np.__version__, private.compiler_options()),
-            (name, options, verify.is_requested(), [(x.shape, str(x.dtype)) for x in arguments]),
+            (function.__module__, digest(function.__code__)),
+            (options, verify.is_requested(), [(x.shape, str(x.dtype)) for x in arguments]),
             [type(each).__qualname__ for each in tree],
             [parameter.shape for parameter in cell.get_parameters()],
         )

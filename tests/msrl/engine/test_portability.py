@@ -21,7 +21,9 @@ class Fit(nn.Cell):
     def __init__(self):
         super().__init__()
         self.net = nn.SequentialCell(
-            nn.Conv2d(1, 3, 3),
+            nn.Conv2d(1, 16, 2),
+            nn.Conv2d(16, 9, 2),
+            nn.Conv2d(9, 3, 3),
             nn.Flatten(),
             nn.Dense(48, 64),
             nn.Tanh(),
@@ -56,7 +58,7 @@ def program(tmp_path_factory):
         standalone = Standalone(tmp_path_factory.mktemp("program"), Fit().run)
     assert all(
         f"runtime->{name}(" in standalone.source
-        for name in ("matmul", "dots", "transpose", "sort", "parallel")
+        for name in ("matmul", "windows", "dots", "transpose", "sort", "parallel")
     )
     return standalone
 

@@ -1,6 +1,7 @@
 total_steps: 10_000_000
 net_arch: [512]
 activation: relu
+share_features_extractor: true
 learning_rate: 2.5e-4
 learning_rate_final: 1e-5
 train_freq: 8
