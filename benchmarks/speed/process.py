@@ -37,7 +37,7 @@ class Side:
             )
             variables = {
                 **os.environ,
-                "PYTHONDONTWRITEBYTECODE": "",  # an installed library has its bytecode, and so should a checkout
+                "PYTHONDONTWRITEBYTECODE": "",  # as an installed library, a checkout gets bytecode
                 "TMPDIR": folder,  # RLtools keeps its builds there
                 "MSRL_CACHE_DIR": self.cache or str(Path(folder, "cache")),
                 **{name: str(options["threads"]) for name in THREAD_VARIABLES if "threads" in options},

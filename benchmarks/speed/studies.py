@@ -1,4 +1,4 @@
-"""Measurements other than the time for a step. Each gives the rows of its table, as {row: {column: number}}."""
+"""Measurements other than the time for a step. Each gives its table as {row: {column: number}}."""
 
 import os
 import subprocess

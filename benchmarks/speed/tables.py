@@ -79,7 +79,8 @@ def solve(record: Record) -> list[str]:
     return [
         f"## {record['title']}",
         f"Solved is a mean of {solved['target']} over {record['settings']['eval_episodes']} greedy episodes, "
-        f"tried every {solved['every']:,} steps up to {solved['limit']:,}. Caches are empty, or warm from another seed. "
+        f"tried every {solved['every']:,} steps up to {solved['limit']:,}. "
+        "Caches are empty, or warm from another seed. "
         "msrl uses its recipe, and Stable-Baselines3 the RL Zoo's settings.",
         table(["Library", "Median, s", "Each seed, s (steps)", "Over Stable-Baselines3"], rows),
     ]
