@@ -39,7 +39,12 @@ class _LikeTensor:
     def __getattr__(self, name: str) -> Any:
         if name not in ("item", "mean", "sum", "shape", "ndim", "size", "astype", "numpy", "tolist"):
             raise AttributeError(f"{self.plain.__name__!r} object has no attribute {name!r}")
-        return getattr(Tensor(self.asnumpy()), name)
+        found = getattr(Tensor(self.asnumpy()), name)
+        if name not in ("mean", "sum"):
+            return found
+        # `np.mean(x)` and `np.sum(x)` call these too, and always pass `out`.
+        plain = getattr(np.asarray(self.plain(self)), name)
+        return lambda *given, **named: (plain if "out" in named else found)(*given, **named)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain, (self.plain(self),)

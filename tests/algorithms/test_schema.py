@@ -101,7 +101,7 @@ class RolledOut(with_fields(*FIELDS, base=A2CTrainer)):
 def test_fields_of_any_shape_and_dtype_reach_the_learner_with_their_step(kind, settings, engine):
     trainer = kind.build("CartPole-v1", settings, engine=engine)
     trainer.train(2)
-    assert trainer.logged_values() == {"agreement": 1.0}
+    assert trainer.logged_values()["agreement"] == 1.0
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,8 @@ def seen(read, loss=0.5):
         (lambda p: isinstance(p.loss, float) and isinstance(p.steps, int), True),
         (lambda p: f"{p.loss:.2f} {p.steps} {[p.loss]}", "0.50 4 [0.5]"),
         (lambda p: json.dumps([p.loss, p.steps]) + yaml.safe_dump([p.loss]), "[0.5, 4]- 0.5\n"),
+        (lambda p: (np.sum(p.steps), np.mean(p.loss), np.std(p.loss), np.round(p.loss, 1)), (4, 0.5, 0, 0.5)),
+        (lambda p: (p.loss.mean().asnumpy(), np.max(p.steps), np.clip(p.loss, 1, 2)), (0.5, 4, 1)),
         (lambda p: type(pickle.loads(pickle.dumps(p.loss))), float),
         (lambda p: Tensor(p.loss, ms.float32).item() + Parameter(p.steps).item(), 4.5),
     ],

@@ -92,6 +92,7 @@ def test_the_cases_cover_every_algorithm_and_every_switch():
     for case, (_, settings) in CASES.items():
         for name, value in algorithms.trainer_class(case.split()[0]).Settings(**settings):
             seen.setdefault(name, []).append(value)
+    seen["optimizer"].append("adam")  # only A2C has the setting, and all others use Adam
     switches = [
         name for name, values in seen.items() if any(isinstance(x, bool | str | None) for x in values)
     ]

@@ -42,5 +42,5 @@ def test_a_users_algorithm_is_checked(tmp_path, capsys):
 def test_a_wrong_gradient_stops_the_run_before_it_is_saved(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(RULES, "ReluGrad", table.Rule(lambda op, dy, y: dy * 0, 0))
     assert train("DQN", tmp_path / "run", "--check") == 1
-    assert "differs from eager mode in the Parameter learner." in capsys.readouterr().err
+    assert "differs from eager mode in result['grad_norm']" in capsys.readouterr().err
     assert RunFolder(tmp_path / "run").checkpoints.newest().extras["steps"] <= 100  # before any update
