@@ -9,6 +9,17 @@ os.environ.setdefault("MSRL_VERIFY", "1")  # every program of every test, after 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# These watch the compiler at work, or put faults into it. All other tests share their programs.
+COMPILING_ANEW = ("msrl/engine/", "test_operator_count", "test_check_flag", "test_quiet")
+CHOSEN_CACHE_MODE = os.environ.get("MSRL_PROGRAM_CACHE", "on")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    compiles_anew = any(name in item.nodeid for name in COMPILING_ANEW)
+    os.environ["MSRL_PROGRAM_CACHE"] = "off" if compiles_anew else CHOSEN_CACHE_MODE
+
+
 @pytest.fixture(autouse=True)
 def _default_signals():
     """Whatever an earlier test, or MindSpore's runtime, has left."""
