@@ -171,3 +171,14 @@ def test_a_fork_of_the_best_checkpoint_says_that_it_has_no_buffer(unbroken):
     with pytest.warns(UserWarning, match="kept no buffer"):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert msrl.load("new").steps == unbroken.best.steps
+
+
+def test_fine_tuning_does_not_undo_a_good_policy():
+    """With `load_weights`, the critics would start from nothing, and the return fall below -1,000."""
+    old = msrl.SACAgent("Pendulum-v1", cfg={"net_arch": [64, 64]})
+    old.train(8000, **QUIET)
+    before = old.batch_evaluate().eval_value
+    new = old.fork("new", {"learning_rate": 3e-4, "learning_rate_final": None})
+    for steps in (8200, 9000, 9500, 11_000):
+        new.train(steps, **QUIET)
+        assert new.batch_evaluate().eval_value > before - 150 > -450
