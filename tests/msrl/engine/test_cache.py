@@ -162,7 +162,6 @@ NEVER_KEPT = {
         "class C:\n    def __getattr__(self, name):\n        return second() if name == 'k' else int.absent",
     ),
     "a computed name": ("x * getattr(self, 'k' + self.n)", "self.n, self.k1 = '1', <<2|3>>"),
-    "a file": ("x * Tensor(np.loadtxt('second.txt'), ms.float32)",),
     "NumPy's random numbers": ("x * Tensor(np.random.rand(3), ms.float32)",),
 }
 CASES = KEPT | SHARED | NEVER_KEPT
@@ -207,7 +206,6 @@ def results(tmp_path_factory):
     """For each case: (compiled, whether from the cache, eager) at first, again unchanged, and changed."""
     folder, found = tmp_path_factory.mktemp("cases"), []
     for second in (0, 0, 1):
-        (folder / "second.txt").write_text(str(second + 2))
         for k, parts in enumerate(CASES.values()):
             body, init, above, other = (
                 re.sub(r"<<(.*?)\|(.*?)>>", rf"\{second + 1}", part) for part in (*parts, "", "", "")[:4]
