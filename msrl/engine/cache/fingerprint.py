@@ -149,7 +149,11 @@ class Fingerprint:
     def _cell(self, cell: nn.Cell) -> Any:
         members = self._contents(cell, vars(cell))
         members = {name: value for name, value in members.items() if name not in private.CELL_BOOKKEEPING}
-        always = members if libraries.is_library(type(cell)) else private.cell_attributes() | _OF_ANY_CELL
+        # One of MindSpore's layers or optimisers may read any of its attributes in code that is never parsed.
+        bases = type(cell).__mro__[: type(cell).__mro__.index(nn.Cell)]
+        always = (
+            members if any(map(libraries.is_library, bases)) else private.cell_attributes() | _OF_ANY_CELL
+        )
         # MindSpore makes some of a Cell's dicts when they are first asked for.
         idle = {name for name in private.cell_attributes() if name in members and _is_idle(members[name])}
         members = {name: value for name, value in members.items() if name not in idle}
@@ -217,6 +221,7 @@ class Fingerprint:
         if value is _ABSENT:
             return None
         if isinstance(value, type) and rest and not libraries.is_library(value):
+            _refuse_computed_members(value)
             return self._class(value, whole=False)  # a class as a place for constants
         return [self._refer(value, not rest, ".".join(chain))]
 
@@ -227,8 +232,9 @@ class Fingerprint:
         self._classes[kind, whole] = len(self._classes)
         is_cell = issubclass(kind, nn.Cell)
         described: list[Any] = []
+        choices = dict(kind.__members__) if issubclass(kind, enum.Enum) else {}
         for base in kind.__mro__:
-            members = vars(base)
+            members = {name: x for name, x in vars(base).items() if name not in choices}
             if libraries.is_library(base):
                 is_layer = is_cell and base is not nn.Cell
                 names = sorted(members.keys() & self._mentions.names | members.keys() & _OF_ANY_CELL)
@@ -241,7 +247,7 @@ class Fingerprint:
             entries = [(name, self._member(base, name, is_cell)) for name in names]
             marks = [name for name in private.CLASS_MARKS if name in members]
             described.append((_title(base), entries, marks))
-        return described
+        return described, self._named(choices, choices)
 
     def _member(self, base: type, name: str, of_cell: bool) -> Any:
         member = vars(base)[name]
@@ -266,6 +272,7 @@ class Fingerprint:
             return None
         if issubclass(kind, BaseException):
             return None
+        _refuse_computed_members(kind)
         makers = [
             function
             for base in kind.__mro__
@@ -280,34 +287,28 @@ class Fingerprint:
     def _instance(self, thing: Any, whole: bool) -> Any:
         kind = type(thing)
         if isinstance(thing, enum.Enum):
-            return "enum", _title(kind), thing.name, self._refer(thing.value), self._named(vars(thing))
-        if isinstance(thing, tuple) and hasattr(kind, "_fields"):
-            return "named tuple", self._class(kind, whole=False), thing._fields, self._refer(tuple(thing))  # type: ignore[attr-defined]
+            return "enum", self._class(kind, whole=False), thing.name, self._named(vars(thing), {"_value_"})
+        if kind is ms.ParameterTuple or (isinstance(thing, tuple) and hasattr(kind, "_fields")):
+            return self._class(kind, whole=False), getattr(kind, "_fields", None), self._refer(tuple(thing))
         if isinstance(thing, types.BuiltinFunctionType | np.ufunc) or kind is type(np.sum):
             owner = getattr(thing, "__self__", None)
             is_free = owner is None or isinstance(owner, types.ModuleType)
             if not (is_free and libraries.is_library(thing) and libraries.is_pure(thing)):
                 raise Unaccountable(f"it may call {_title(thing)}")
             return "built in", _title(thing)
-        if libraries.package_of(kind) == "mindspore" and libraries.is_pure(kind):
-            members = {
-                k: v for k, v in getattr(thing, "__dict__", {}).items() if k not in private.GRAD_BOOKKEEPING
-            }
+        members = dict(getattr(thing, "__dict__", {}))
+        if private.is_transform(thing) and libraries.is_library(kind):
+            members.pop("weights_id", None)
             for _, function in members.pop("entries", ()):  # the compiler keeps what it has made of those
                 self._runs(function)
-            return "operation", _title(kind), self._named(members, members)
+            return "transform", _title(kind), self._named(members, members)
         if kind is not types.SimpleNamespace and not _is_plain(kind):
             raise Unaccountable(f"it can reach a {_title(kind)}")
-        members = dict(getattr(thing, "__dict__", {}))
-        for name in (name for base in kind.__mro__ for name in _slots(base)):
-            members[name] = getattr(thing, name, None)
-        fields = [name for name in members if not name.startswith("__")]
-        is_compared = kind.__eq__ is not object.__eq__ or kind.__repr__ is not object.__repr__
-        return (
-            "object",
-            self._class(kind, whole),
-            self._named(members, fields if whole and is_compared else ()),
-        )
+        members |= {name: getattr(thing, name, None) for base in kind.__mro__ for name in _slots(base)}
+        # Such an object shows all its fields to whoever compares or prints it.
+        shows_all = whole and (kind.__eq__ is not object.__eq__ or kind.__repr__ is not object.__repr__)
+        always = [name for name in members if shows_all and not name.startswith("__")]
+        return "object", self._class(kind, whole), self._named(members, always)
 
 
 def _title(thing: Any) -> str:
@@ -320,6 +321,11 @@ def _array(array: np.ndarray) -> Any:
             "it can reach an array of objects, or one that is too large to read at each start"
         )
     return "array", str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def _refuse_computed_members(kind: type) -> None:
+    if not libraries.is_library(type(kind)):
+        raise Unaccountable(f"the metaclass of {_title(kind)} may compute its attributes")
 
 
 def _is_idle(value: Any) -> bool:

@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 
 import mindspore
 from mindspore import JitConfig, Tensor, nn, ops
-from mindspore._c_expression import GraphExecutor_, TensorPy, dump_func_graph, set_cluster_exit_with_exception
+from mindspore._c_expression import (
+    GraphExecutor_,
+    MetaFuncGraph_,
+    TensorPy,
+    dump_func_graph,
+    set_cluster_exit_with_exception,
+)
 from mindspore.graph._parse import compile_config
 from mindspore.graph.api import (
     _cell_graph_executor,
@@ -48,7 +54,6 @@ CELL_BOOKKEEPING = {
 }  # fmt: skip
 TENSOR_BOOKKEEPING = {"param_info", "init_mode", "_inited_param", "init_param", "_init"}
 PRIMITIVE_BOOKKEEPING = ("attrs", "init_attrs", "instance_name", "fn_id")
-GRAD_BOOKKEEPING = {"weights_id"}
 # And those that the compiler reads though no code names them.
 TENSOR_MARKS, CLASS_MARKS = ("const_arg", "__ms_mutable__"), ("__ms_class__",)
 
@@ -178,6 +183,11 @@ def members(cell: nn.Cell) -> tuple[dict[str, Any], dict[str, Any]]:
 def cell_attributes() -> set[str]:
     """Those that MindSpore gives every Cell: its children, flags and hooks."""
     return {*vars(nn.Cell()), "_func_graph_flags", "cell_init_args", "cell_init_key"}
+
+
+def is_transform(thing: Any) -> bool:
+    """Whether the compiler makes a graph out of it, as of a gradient or a map over tensors."""
+    return isinstance(thing, MetaFuncGraph_)
 
 
 def compiler_options() -> list[Any]:

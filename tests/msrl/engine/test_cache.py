@@ -18,7 +18,7 @@ from msrl.errors import UsageError
 
 ROOT = Path(__file__).parents[3]
 MODULE = """
-import dataclasses, os, types, typing
+import dataclasses, enum, os, types, typing
 import numpy as np
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
@@ -97,6 +97,16 @@ KEPT = {
         "self.c.f(x)",
         "self.c = C()",
         "class C:\n    k = <<2|3>>\n    def f(self, x):\n        return x * self.k",
+    ),
+    "an enum's value": ("x * Size.BIG.value", "", "class Size(enum.Enum):\n    BIG = <<2|3>>"),
+    "a tuple of Parameters": (
+        "self.ps[0] + x",
+        "self.q = Parameter(-self.p, 'q'); self.ps = ms.ParameterTuple((self.p, self.q)[::<<1|-1>>])",
+    ),
+    "a gradient's weights": (
+        "self.grad(x[None])[0]",
+        f"self.net = {DENSE}); ps = self.net.trainable_params()\n        "
+        "self.grad = ms.grad(self.net, None, ms.ParameterTuple(ps[::<<1|-1>>]))",
     ),
     "a constant tensor": ("x * self.t", "self.t = Tensor(np.float32([1, 1, <<2|3>>]))"),
     "an array": ("x * Tensor(A)", "", "A = np.float32([1, 1, <<2|3>>])"),
