@@ -174,6 +174,7 @@ def _layers() -> Iterator[Trial]:
         yield trial._replace(differentiated=0)
         yield trial._replace(name=f"{trial.name}'s gradient")
     yield Trial("slice's gradient", _inner, _inner, (x,), ROUNDED, 1)
+    yield Trial("select's gradient", _larger, np.maximum, (x, x[::-1].copy()), ROUNDED, 2)
     yield Trial("concat's gradient", _concat, _side_by_side, (x, _noise(4, 2)), ROUNDED, 2)
     yield Trial("gather's gradient", ops.gather, np.take, (x, _ROWS // 2, 0), ROUNDED, 1)
     gradient = _REALS.reshape(4, 5)
@@ -193,6 +194,10 @@ def _sum(x: Tensor, axis: int) -> Tensor:
 
 def _inner(x: Any) -> Any:
     return x[1:3, 1:]
+
+
+def _larger(a: Tensor, b: Tensor) -> Tensor:
+    return ops.select(a > b, a, b)
 
 
 def _concat(a: Tensor, b: Tensor) -> Tensor:

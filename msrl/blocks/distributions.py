@@ -45,7 +45,8 @@ def apply_mask(scores: Tensor, obs: Tensor, mask_size: int) -> Tensor:
         return scores
     allowed = obs[:, obs.shape[1] - mask_size :]
     allowed = allowed + (1.0 - ops.amax(allowed, 1, True))
-    return scores * allowed + FORBIDDEN * (1.0 - allowed)
+    # Not by arithmetic: a diverged policy's NaN would reach the forbidden scores, and could win there.
+    return ops.select(allowed > 0.0, scores, FORBIDDEN * (1.0 - allowed))
 
 
 def normal_log_density(noise: Tensor, log_std: Tensor) -> Tensor:

@@ -226,7 +226,7 @@ def train_seeds(job: Job, seeds: str, at_once: int | None, json: bool) -> None:
         try:
             runs.run()
         except (KeyboardInterrupt, SystemExit):
-            print("Stopped, and saved. Go on with the same command and --resume.", file=sys.stderr)
+            print("Stopped. Go on with the same command and --resume.", file=sys.stderr)
             raise
     summary = _summary(runs, time.monotonic() - started)
     if json:
@@ -236,7 +236,10 @@ def train_seeds(job: Job, seeds: str, at_once: int | None, json: bool) -> None:
     if runs.failures:
         seed = min(runs.failures)
         others = ", ".join(str(each) for each in sorted(runs.failures) if each != seed)
-        raise MsrlError(f"Seed {seed} failed{f', as did {others}' if others else ''}: {runs.failures[seed]}")
+        also = f", as did {others}" * bool(others)
+        unbegun = len(jobs) - len(runs.reports) - len(runs.failures)
+        also += f", and the last {unbegun} did not start" * bool(unbegun)
+        raise MsrlError(f"Seed {seed} failed{also}: {runs.failures[seed]}")
 
 
 def _summary(runs: _Runs, seconds: float) -> dict[str, Any]:

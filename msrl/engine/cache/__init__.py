@@ -118,6 +118,12 @@ class Entry:
         """Parameters, Cells and functions in `built` are stored as their places in the fingerprint."""
         try:
             mentions, fingerprint = self._account_for(parsed)
+            # MindSpore makes some of its own layers while it compiles, and nobody can change those later.
+            built.parsed.cells = [
+                cell
+                for cell in parsed.cells
+                if id(cell) in fingerprint.places or not libraries.is_library(type(cell))
+            ]
             program, listed = _pickled(built, fingerprint.places), _pickled(mentions, {})
             stem = _digest_of(repr([sorted(part) for part in vars(mentions).values()]).encode())
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ object whose names the code has anywhere. The rest, such as a seed, cannot have 
 counts with its type alone. Whatever might have another meaning in another process is Unaccountable.
 """
 
+import argparse
 import builtins
 import enum
 import functools
@@ -21,7 +22,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.engine import private
 from msrl.engine.cache import libraries
-from msrl.engine.cache.mentions import Chain, Mentions, digest, source_lines
+from msrl.engine.cache.mentions import Chain, Mentions, among, digest, source_lines
 from msrl.engine.errors import Unaccountable
 
 Snapshot = dict[int, tuple[Any, Any]]  # by id: an object, and a copy of its contents
@@ -34,7 +35,8 @@ _LOOKUPS = {"__getattr__", "__getattribute__"}
 _OF_ANY_CELL = _LOOKUPS | {"construct", "bprop", "__call__", "__len__", "__getitem__", "__iter__", "__bool__"}
 # These have done their work by the time that an object is used.
 _NOT_IN_USE = {"__init__", "__new__", "__init_subclass__", "__post_init__", "__setattr__", "__del__"}
-_WRAPPERS = (property, functools.cached_property, staticmethod, classmethod)
+_PROPERTIES = (property, functools.cached_property)
+_WRAPPERS = (*_PROPERTIES, staticmethod, classmethod)
 # These stand for a field of the instance. The last is a named tuple's.
 _FIELD_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType, type(namedtuple("T", "x").x))  # type: ignore[attr-defined]
 _ABSENT = object()
@@ -140,11 +142,9 @@ class Fingerprint:
 
     def _named(self, members: Mapping[str, Any], always: Iterable[str] = ()) -> list[Any]:
         """The members whose names the code has."""
-        mentions, always = self._mentions, members.keys() & always
-        return [
-            (name, self._refer(members[name], name in mentions.whole or name in always, name))
-            for name in sorted((members.keys() & mentions.names) | always)
-        ]
+        whole = among(members, self._mentions.whole) | members.keys() & always
+        names = sorted(among(members, self._mentions.names) | whole)
+        return [(name, self._refer(members[name], name in whole, name)) for name in names]
 
     def _cell(self, cell: nn.Cell) -> Any:
         members = self._contents(cell, vars(cell))
@@ -243,7 +243,7 @@ class Fingerprint:
                 continue
             special = {name for name in members if name.startswith("__")}
             implicit = _OF_ANY_CELL if is_cell else special if whole else _LOOKUPS
-            names = sorted((members.keys() & self._mentions.names | members.keys() & implicit) - _NOT_IN_USE)
+            names = sorted((among(members, self._mentions.names) | members.keys() & implicit) - _NOT_IN_USE)
             entries = [(name, self._member(base, name, is_cell)) for name in names]
             marks = [name for name in private.CLASS_MARKS if name in members]
             described.append((_title(base), entries, marks))
@@ -254,16 +254,15 @@ class Fingerprint:
         if functions := _functions_of(member):
             if name.startswith("__") and _is_generated(functions[0]):
                 return "generated"
-            if name.startswith("__") or (
-                isinstance(member, property | functools.cached_property) and not of_cell
-            ):
+            is_parsed = of_cell and isinstance(member, property)
+            if name.startswith("__") or (isinstance(member, _PROPERTIES) and not is_parsed):
                 self._runs(functions[0])
             return type(member).__name__, list(map(self._refer, functions))
         if name.startswith("__") or isinstance(member, _FIELD_DESCRIPTORS):
             return None
         if hasattr(type(member), "__get__"):
             raise Unaccountable(f"{_title(base)}.{name} is a descriptor")
-        return [self._refer(member, name in self._mentions.whole, name)]
+        return [self._refer(member, bool(among([name], self._mentions.whole)), name)]
 
     def _called(self, kind: type) -> Any:
         if libraries.is_library(kind):
@@ -302,9 +301,11 @@ class Fingerprint:
             for _, function in members.pop("entries", ()):  # the compiler keeps what it has made of those
                 self._runs(function)
             return "transform", _title(kind), self._named(members, members)
-        if kind is not types.SimpleNamespace and not _is_plain(kind):
+        if kind not in (types.SimpleNamespace, argparse.Namespace) and not _is_plain(kind):
             raise Unaccountable(f"it can reach a {_title(kind)}")
         members |= {name: getattr(thing, name, None) for base in kind.__mro__ for name in _slots(base)}
+        for more in ("__pydantic_extra__", "__pydantic_private__"):  # its `__getattr__` looks there
+            members |= members.get(more) or {}
         # Such an object shows all its fields to whoever compares or prints it.
         shows_all = whole and (kind.__eq__ is not object.__eq__ or kind.__repr__ is not object.__repr__)
         always = [name for name in members if shows_all and not name.startswith("__")]

@@ -4,7 +4,7 @@ import ast
 import hashlib
 import linecache
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 
@@ -53,6 +53,12 @@ class Mentions:
         }
 
 
+def among(members: Collection[str], names: set[str]) -> set[str]:
+    """The members that `names` has. Python stores a private one, `__k`, as `_Class__k`."""
+    found = names.intersection(members)
+    return found | {x for x in members if "__" in x[1:] and x[0] == "_" and x[x.index("__", 1) :] in names}
+
+
 def _body(tree: ast.AST) -> list[ast.stmt]:
     """Without decorators and annotations. For a lambda, it is the statement around it."""
     statements = getattr(tree, "body", [])
@@ -82,6 +88,8 @@ def _refuse_computed_names(code: CodeType, nodes: list[ast.AST], names: set[str]
     )
     if uses > literal or names & _ALL_AT_ONCE:
         raise Unaccountable(f"{code.co_name} reads an attribute by a name that it computes")
+    if any(isinstance(node, ast.Name) and node.id.startswith("__") and node.id[-1] != "_" for node in nodes):
+        raise Unaccountable(f"{code.co_name} has a name that begins with two underscores")
     if any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes):
         raise Unaccountable(f"{code.co_name} has an import inside it")
 

@@ -6,12 +6,14 @@ graphs compiles, it finds corrected ones in their place, and our parser in the p
 
 import ast
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any, ClassVar
 
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
+from mindspore.graph import _parse
 from mindspore.graph._parse import parser
 from mindspore.ops import tensor_method
 from mindspore.ops.composite.multitype_ops import _compile_utils
@@ -42,6 +44,7 @@ class _Parser(parser.Parser):
     def __init__(self, function: Any, *others: Any) -> None:
         super().__init__(function, *others)
         self.owner = getattr(function, "__self__", None)
+        _warn_of_dropped_decorators(getattr(function, "__func__", function))
 
     def parse(self) -> Any:
         code = self.filename, self.fn.__code__  # equal code may come from two files
@@ -57,6 +60,36 @@ class _Parser(parser.Parser):
         except AmbiguousParameter as refusal:
             rewrites.refusals.append(refusal)
             return tokens, tree
+
+
+def _warn_of_dropped_decorators(function: Any) -> None:
+    """MindSpore compiles what `functools.wraps` points to. To refuse would also stop a harmless timer."""
+    while inner := getattr(function, "__wrapped__", None):
+        home = getattr(function, "__globals__", {}).get("__name__", "functools")
+        if home.partition(".")[0] not in ("mindspore", "msrl", "functools"):
+            code = function.__code__
+            warnings.warn(
+                f"A graph runs {function.__qualname__} without its decorator, at {code.co_filename}:"
+                f"{code.co_firstlineno}, since that uses functools.wraps. "
+                "If it changes the result, remove `wraps`.",
+                stacklevel=1,
+            )
+        function = inner
+
+
+def _evaluating(original: Callable[..., Any]) -> Callable[..., Any]:
+    """What Python gives the compiler becomes a constant, a Parameter too."""
+
+    def eval_script(*arguments: Any) -> Any:
+        result = original(*arguments)
+        items = list(result.values()) if isinstance(result, dict) else result
+        for item in items if isinstance(items, list | tuple) else [items]:
+            if isinstance(item, Parameter):
+                problem = f"The graph would take the Parameter {item.name} for a constant, in a plain object."
+                rewrites.refusals.append(AmbiguousParameter(f"{problem} Make it an attribute of a Cell."))
+        return result
+
+    return eval_script
 
 
 def note_effect(function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -76,6 +109,7 @@ def _transposing(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield parser, "Parser", _Parser
+    yield _parse, "eval_script", _evaluating(_parse.eval_script)
     yield (
         tensor_method,
         "deprecated_tensor_transpose",
@@ -108,6 +142,9 @@ def corrected() -> Iterator[Parsed]:
             yield parsed
     finally:
         del _Parser.parsed
+        while rewrites.lent_globals:
+            namespace, name = rewrites.lent_globals.pop()
+            del namespace[name]
         for original in originals:
             setattr(*original)
         if rewrites.refusals:  # which also explains any error that MindSpore went on to

@@ -2,9 +2,10 @@
 
 import ast
 import copy
+from types import ModuleType
 from typing import Any
 
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.engine import aliases
 from msrl.engine.errors import AmbiguousParameter
@@ -12,6 +13,7 @@ from msrl.engine.private.indexing import is_parameter, present
 from msrl.engine.scope import Scope, is_users
 
 refusals: list[AmbiguousParameter] = []  # of the graph that is being compiled
+lent_globals: list[tuple[dict[str, Any], str]] = []  # and the names that it has added to modules
 
 
 @ops.constexpr(reuse_result=False)
@@ -138,6 +140,33 @@ class _Writes(ast.NodeTransformer):
         return [_code(f"__msrl_refuse_a_{kind}__({name}, {message!r})", statement), statement]
 
 
+class _HeldParameters(ast.NodeTransformer):
+    """MindSpore takes a Parameter in a plain object, as in `self.box.weight`, for a constant.
+
+    It does not so with a global, so the Parameter is one while the graph compiles.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def is_held(self, node: ast.AST) -> bool:
+        if not (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)):
+            return False
+        holder = self.scope.object(node.value)
+        is_plain = holder is not self.scope.owner and not isinstance(
+            holder, nn.Cell | type | ModuleType | None
+        )
+        return is_plain and isinstance(self.scope.object(node), Parameter)
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        if not self.is_held(node):
+            return self.generic_visit(node)
+        name, namespace = f"__msrl_held{len(lent_globals)}__", self.scope.function.__globals__
+        namespace[name] = self.scope.object(node)
+        lent_globals.append((namespace, name))
+        return _code(name, node).value
+
+
 def rewritten(function: Any, owner: Any, tree: ast.AST) -> ast.AST:
     """`tree` is the source of `function`, which is a method of `owner` unless that is None."""
     if not is_users(function) or function.__module__.startswith(__package__):
@@ -146,10 +175,13 @@ def rewritten(function: Any, owner: Any, tree: ast.AST) -> ast.AST:
     joins = aliases.examine(scope, tree)
     stores = (node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store))
     augments = any(isinstance(node, ast.AugAssign) for node in ast.walk(tree))
-    if not (joins or augments or any(isinstance(node, ast.Subscript) for node in stores)):
+    held = _HeldParameters(scope)
+    holds = any(map(held.is_held, ast.walk(tree)))
+    if not (joins or augments or holds or any(isinstance(node, ast.Subscript) for node in stores)):
         return tree
     tree, joins = copy.deepcopy((tree, joins))  # MindSpore keeps the tree for other graphs
     for join in joins:
         _read_in_the_branch(*join)
     function.__globals__.update(_HELPERS)
-    return _Writes(scope, tree).visit(tree)
+    tree = _Writes(scope, tree).visit(tree)
+    return held.visit(tree) if holds else tree

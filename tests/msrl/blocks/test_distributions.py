@@ -48,3 +48,8 @@ def test_the_gaussian():
 def test_a_mask_that_allows_nothing_leaves_the_values_alone():
     obs, scores = Tensor(np.float32([[7, 0, 1], [7, 0, 0]])), Tensor(np.float32([[1, 2], [3, 4]]))
     close(apply_mask(scores, obs, 2), [[FORBIDDEN, 2], [3, 4]])
+
+
+def test_a_diverged_policy_still_keeps_to_the_mask():
+    masked = apply_mask(Tensor(np.full((1, 3), np.nan, np.float32)), Tensor([[0.0, 1.0, 0.0]]), 3)
+    assert np.argmax(masked.asnumpy()) == 1

@@ -85,7 +85,7 @@ def test_runs_go_on_after_a_signal_and_end_as_lone_ones(number, options, tmp_pat
 def test_an_error_is_shown_once_and_starts_no_more_runs(options, tmp_path):
     (tmp_path / "env.py").write_text(FAILING)
     done = subprocess.run([*TRAIN, "PPO", "env.py:Env", "--seeds=0-99", "--jobs=1"], cwd=tmp_path, **options)
-    assert done.returncode == 1 and "error: Seed 0 failed: Traceback" in done.stderr
+    assert done.returncode == 1 and "Seed 0 failed, and the last 99 did not start: Traceback" in done.stderr
     assert done.stderr.count("KeyError: 'no licence'") == 1
 
 

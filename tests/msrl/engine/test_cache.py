@@ -18,7 +18,7 @@ from msrl.errors import UsageError
 
 ROOT = Path(__file__).parents[3]
 MODULE = """
-import dataclasses, enum, os, types, typing
+import argparse, dataclasses, enum, functools, os, pydantic, types, typing
 import numpy as np
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
@@ -108,6 +108,14 @@ KEPT = {
         f"self.net = {DENSE}); ps = self.net.trainable_params()\n        "
         "self.grad = ms.grad(self.net, None, ms.ParameterTuple(ps[::<<1|-1>>]))",
     ),
+    "a private attribute": ("x * self.__k", "self.__k = <<2|3>>"),
+    "an argument of the script": ("x * self.c.k", "self.c = argparse.Namespace(k=<<2|3>>)"),
+    "an extra field": (
+        "x * self.c.k",
+        "self.c = C(k=<<2|3>>)",
+        "class C(pydantic.BaseModel, extra='allow'): ...",
+    ),
+    "a layer that MindSpore makes": ("ops.clip_by_global_norm((x,), <<1.0|2.0>>)[0]",),
     "a constant tensor": ("x * self.t", "self.t = Tensor(np.float32([1, 1, <<2|3>>]))"),
     "an array": ("x * Tensor(A)", "", "A = np.float32([1, 1, <<2|3>>])"),
     "an operator": ("self.f(x * self.p)", "self.f = <<ops.relu|ops.abs>>"),
@@ -148,6 +156,10 @@ KEPT = {
 # The program is the same, and takes the second process's objects.
 SHARED = {
     "a Parameter's value": ("x * self.q", "self.q = Parameter(np.float32([<<2|3>>]))"),
+    "a Parameter in a plain object": (
+        "x * self.c.q",
+        "self.c = types.SimpleNamespace(q=Parameter(np.float32([<<2|3>>])))",
+    ),
     "a PyFunc's function": (
         "self.f(x)[0]",
         "self.f = ops.PyFunc(f, [ms.float32], [(3,)], [ms.float32], [(3,)])",
@@ -171,6 +183,12 @@ NEVER_KEPT = {
         "self.c = C()",
         "class C:\n    def __getattr__(self, name):\n        return second() if name == 'k' else int.absent",
     ),
+    "a cached property": (
+        "self.layer(x)",
+        "self.layer = Layer()",
+        LAYER.format("@functools.cached_property\n    def k(self):\n        return second()", "x * self.k"),
+    ),
+    "a metaclass": ("x * C.K", "", "class Meta(type):\n    K = <<2|3>>\nclass C(metaclass=Meta): ..."),
     "a computed name": ("x * getattr(self, 'k' + self.n)", "self.n, self.k1 = '1', <<2|3>>"),
     "NumPy's random numbers": ("x * Tensor(np.random.rand(3), ms.float32)",),
 }

@@ -316,3 +316,53 @@ def test_a_parameter_of_booleans_is_sliced_masks_and_is_written(engine):
     assert cell.done.asnumpy().tolist() == [[0, 0, 0], [0, 1, 1], [1, 0, 1]]
     assert (before, after) == ([[False, True], [False, False]], [[False, True, True]])
     assert masked == (1 - np.eye(3)).tolist()
+
+
+HELD = """
+    import functools, types
+
+    def tripled(function):
+        @functools.wraps(function)
+        def wrapper(x):
+            return 3 * function(x)
+        return wrapper
+
+    @tripled
+    def decorated(x):
+        return x + 1
+
+    class Holder(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.box = types.SimpleNamespace(count=Parameter(np.float32([2]), name="count"))
+
+        @jit
+        def add(self):
+            ops.assign(self.box.count, self.box.count + 1)
+            return self.box.count * 2
+
+        @jit
+        def by_another_name(self):
+            box = self.box
+            return box.count * 2
+
+        @jit
+        def through_a_decorator(self):
+            return decorated(self.box.count)
+"""
+
+
+@pytest.mark.parametrize("engine", ["native", "graph"])
+def test_a_parameter_in_a_plain_object_is_no_constant(engine, module_from):
+    module = module_from(HELD)
+    cell = module.Holder()
+    cell.engine = engine
+    assert [cell.add().item() for _ in range(2)] == [6, 8] and cell.box.count.item() == 4
+    assert not [name for name in vars(module) if "held" in name]
+    with pytest.raises(MsrlError, match="count for a constant"):
+        cell.by_another_name()
+
+
+def test_a_decorator_that_mindspore_drops_is_pointed_out(module_from):
+    with pytest.warns(UserWarning, match="runs decorated without its decorator"):
+        module_from(HELD).Holder().through_a_decorator()
