@@ -110,7 +110,7 @@ def warm_start(plan: Plan) -> Rows:
 
 
 def many_seeds(plan: Plan) -> Rows:
-    """msrl also logs, saves and evaluates each run. rejax's `vmap` is faster on two threads than on one."""
+    """msrl also logs, saves and evaluates each run."""
     steps = max(A.unit, round(SEEDS_STEPS * plan.length))
     vmapped = replace(A, options={"rejax": A.options["rejax"] | {"threads": 2, "seeds": SEEDS}})
     seconds: dict[str, list[float]] = {

@@ -36,8 +36,6 @@ class Learner:
             "optimizer_kwargs": {"fused": True},
         }
         if is_game := "NoFrameskip" in job.env:
-            import ale_py  # noqa: F401  # it registers the games
-
             if policy["net_arch"] != [512] or not settings.pop(
                 "share_features_extractor", job.algorithm == "DQN"
             ):
@@ -47,7 +45,11 @@ class Learner:
             policy["net_arch"] = []
             kind = SubprocVecEnv if job.options.get("subprocesses") else None
             games = make_atari_env(
-                job.env, settings.pop("n_envs"), job.seed, wrapper_kwargs=PLAIN_GAME, vec_env_cls=kind
+                f"ale_py:{job.env}",
+                settings.pop("n_envs"),
+                job.seed,
+                wrapper_kwargs=PLAIN_GAME,
+                vec_env_cls=kind,
             )
             envs = VecFrameStack(games, 4)
         else:

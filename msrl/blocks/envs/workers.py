@@ -3,6 +3,7 @@
 import contextlib
 import io
 import marshal
+import os
 import pickle
 import sys
 import time
@@ -99,6 +100,11 @@ class WorkerPool:
             check_same_spaces(self, observation_spec.space, action_spec.space)
         for worker in workers:
             worker.share(self._layout, self._counters, self.workers.index(worker))
+        # With a worker for each core, Linux now and then wakes two on one core, and leaves the other idle.
+        cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+        for worker in workers if len(cores) == len(self.workers) else ():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(worker.process.pid, {cores[self.workers.index(worker)]})
 
     def _allocate(self, n: int) -> None:
         """The workers' counters, the actions, and the results of `Runner.step`."""

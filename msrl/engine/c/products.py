@@ -25,8 +25,8 @@ def matmul(a: Array, b: Array, bfloat16: bool = False) -> Array:
         a, b = a.stored(), b.stored()
         tiles = "matmul_bfloat16" if bfloat16 and min(m, n, k) >= _LEAST_FOR_BFLOAT16 else "matmul"
         few_rows = m < 4 and not _dense_rows(b)  # too few to pay for transposing b
-        if k * n >= _BEYOND_CACHE and m <= min(_FEW_ROWS, n // 8) and k >= LANES and (few_rows or m >= 4):
-            # Reading b is the cost. With the sides changed, each thread reads a part of it as it lies.
+        if k * n >= _BEYOND_CACHE and m <= min(_FEW_ROWS, n // 8) and k >= LANES and not _dense_rows(b):
+            # Transposing b would be the cost. With the sides changed, each thread reads a part as it lies.
             sides = transposed(b), transposed(a)
             return transposed(_by_dots(*sides) if few_rows else _by_tiles(*sides, tiles)).contiguous()
         if n > LANES // 2 and not few_rows:
