@@ -19,10 +19,12 @@ def verdict(record: Record, rival: str) -> str:
     return f"**{figure(ratio)}x** (target {target:g}x{'' if ratio >= target else ', missed'})"
 
 
-def share_of_limit(record: Record) -> str:
-    side = record["sides"].get("msrl", {})
-    if not (limit := side.get("limit_gflops")):
+def share_of_limit(record: Record, records: list[Record]) -> str:
+    """A busy host lowers what one measurement finds, so the limit is the best of the day."""
+    if not (side := record["sides"].get("msrl", {})).get("limit_gflops"):
         return ""
+    alike = [each for each in records if all(each[key] == record[key] for key in ("date", "machine"))]
+    limit = max(each["sides"].get("msrl", {}).get("limit_gflops") or 0 for each in alike)
     return f"{record['operations'] / median(side['step_us']) / 1e3 / limit:.0%} of {limit:.0f} GFLOP/s"
 
 
@@ -46,11 +48,14 @@ def steady_state(records: list[Record]) -> list[str]:
         "Microseconds for one environment step with its learning: the median (fastest-slowest) of the runs. "
         "Each peer has its best settings. rejax slows down with its replay buffer's size, so it gets a tiny "
         "one. Stable-Baselines3 steps Gymnasium's environments, and the other peers compiled ones. The "
-        "last column is the rate of msrl's matrix products over a whole step, as a share of the rate at "
+        "last column is the rate of msrl's matrix products over a whole step, as a share of the best rate at "
         "256x256x256 on all threads in the same run.",
         table(
             [*head, "Over the fastest peer", "Over Stable-Baselines3", "Of the product limit"],
-            ([*row(r, step), verdict(r, "fastest"), verdict(r, "sb3"), share_of_limit(r)] for r in records),
+            (
+                [*row(r, step), verdict(r, "fastest"), verdict(r, "sb3"), share_of_limit(r, records)]
+                for r in records
+            ),
         ),
         "## Compile time",
         "Seconds from the end of the imports to the end of the first steps, with empty caches. Each peer has "

@@ -60,12 +60,22 @@ INLINE void panel(const int tall, const int vectors, long m, const Slab *s, cons
   if (i < m) tile(1, vectors, s, a + i * s->a_row, b, out + i * s->out_row);
 }
 
+/* A panel of a wide b, with its rows far apart, would fall into a few sets of the cache. So it is copied first. */
+static __attribute__((noinline)) void copied_panel(long m, Slab s, const float *a, const float *b, float *out) {
+  _Alignas(64) float copy[DEPTH][TILE_VECTORS * WIDTH];
+  for (long p = 0; p < s.k; p++) memcpy(copy[p], b + p * s.b_step, sizeof copy[p]);
+  s.b_step = TILE_VECTORS * WIDTH;
+  panel(6, TILE_VECTORS, m, &s, a, copy[0], out);
+}
+
 static void matmul(long m, long n, long k, const float *a, long a_row, long a_step, const float *b, long b_step,
                    float *out, long out_row) {
   for (long done = 0; done < k; done += DEPTH, a += DEPTH * a_step, b += DEPTH * b_step) {
     const Slab s = {k - done < DEPTH ? k - done : DEPTH, a_row, a_step, b_step, out_row, done > 0};
     long j = 0;
-    for (; n - j >= TILE_VECTORS * WIDTH; j += TILE_VECTORS * WIDTH) panel(6, TILE_VECTORS, m, &s, a, b + j, out + j);
+    for (; n - j >= TILE_VECTORS * WIDTH; j += TILE_VECTORS * WIDTH)
+      if (m >= 96 && b_step >= 256) copied_panel(m, s, a, b + j, out + j);
+      else panel(6, TILE_VECTORS, m, &s, a, b + j, out + j);
 #if TILE_VECTORS > 2
     for (; n - j >= 2 * WIDTH; j += 2 * WIDTH) panel(8, 2, m, &s, a, b + j, out + j);
 #endif

@@ -67,7 +67,9 @@ INLINE void strip(const int rows, Strip *s, Odometer *row, const Axes *axes, con
 
 static void windows(const Axes *rows, const Axes *steps, long n, const float *a, const float *b, long b_step,
                     float *out, int add) {
-  const long m = size_of(rows), k = size_of(steps), slabs = (k + DEPTH - 1) / DEPTH, depth = (k + slabs - 1) / slabs;
+  const long m = size_of(rows), k = size_of(steps);
+  /* In a weight's gradient each step lies in another cache line, so fewer of them fit. */
+  const long deepest = k > 4 * m ? DEPTH / 4 : DEPTH, slabs = (k + deepest - 1) / deepest, depth = (k + slabs - 1) / slabs;
   /* A block of rows meets every slab of b while its own results are still in cache. */
   const long block = k > m ? m : 24 * TALLEST;
   Strip s = {.n = n, .b_step = b_step};

@@ -5,13 +5,14 @@ from functools import partial
 
 from msrl.engine import verify
 from msrl.engine.ir import Program
-from msrl.engine.passes import bands, copies, fusion
+from msrl.engine.passes import bands, copies, fusion, hoisting
 
 
 def optimize(program: Program, threads: int) -> None:
     passes: dict[str, Callable[[Program], None]] = {
         "remove_dead_stores": copies.remove_dead_stores,
         "forward_copies": copies.forward_copies,
+        "hoist_copies": hoisting.hoist_copies,
         "fuse": fusion.fuse,
         "keep_in_registers": fusion.keep_in_registers,
         "overwrite_dead_inputs": copies.overwrite_dead_inputs,

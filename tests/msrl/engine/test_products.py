@@ -8,7 +8,7 @@ from pathlib import Path
 import mindspore as ms
 import numpy as np
 import pytest
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 import msrl
 from msrl.engine import native
@@ -92,8 +92,8 @@ class Products(nn.Cell):
         return self.run(*(Tensor(np.ascontiguousarray(x)) for x in (a, a.T, b, b.T)))
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8, 32, 37])
-def test_few_rows_times_a_large_matrix(rows):
+@pytest.mark.parametrize("rows", [1, 3, 8, 32, 37, 202])
+def test_some_rows_times_a_large_matrix(rows):
     a, b = noise(rows, 530), noise(530, 500)
     for found in Products().of(a, b):
         assert_close(found, a.astype(float) @ b)
@@ -139,3 +139,29 @@ def test_the_runtime_compiles_to_the_real_instructions():
     command = ["cc", *FLAGS, "-march=cooperlake", "-S", "-xc", "-", "-o-"]
     code = subprocess.run(command, input=native.runtime_source(), text=True, capture_output=True, check=True)
     assert "vdpbf16ps" in code.stdout and "vcvtne2ps2bf16" in code.stdout
+
+
+class Stepping(nn.Cell):
+    """Two loops over one weight. The first changes it only on its way out, and the second in some rounds."""
+
+    def __init__(self):
+        super().__init__()
+        self.engine, self.weight = "native", Parameter(noise(32, 32) / 6)
+
+    @msrl.jit
+    def run(self, x):
+        turn = ops.zeros(())
+        while turn < 3:
+            x, turn = ops.dense(x, self.weight), turn + 1
+        ops.assign(self.weight, self.weight * 0.5)
+        while turn < 7:
+            x, turn = ops.dense(x, self.weight), turn + 1
+            if turn == 5:
+                ops.assign(self.weight, self.weight * 3)
+        return x
+
+
+def test_a_weight_is_transposed_before_a_loop_only_if_the_loop_leaves_it_alone():
+    cell, x, weight = Stepping(), noise(16, 32), noise(32, 32).astype(float) / 6
+    assert_close(cell.run(x), x @ np.linalg.matrix_power(weight.T, 7) * 0.5**2 * 1.5**2)
+    assert source_of(cell).partition("msrl_run")[2].partition("loop0")[0].count("->transpose(") == 1
