@@ -14,7 +14,7 @@ from msrl.engine.errors import IndexOutOfRange
 from msrl.engine.ir import Apply, Buffer, Check, If, Kernel, Loop, Repeat, Role, Shape, Store
 
 _UNROLLED_REDUCTION = 6  # up to this many terms, a reduction is an expression, which fuses like any map
-_LARGE, _PIECES = 4096, 4  # a large tensor is reduced to one number in pieces, which threads can share
+_LARGE, _PIECES = 4096, 4  # a large tensor is reduced along its first axis in pieces, which threads can share
 
 
 def transposed(x: Array) -> Array:
@@ -45,9 +45,9 @@ def reduce(function: str, x: Array, axes: Sequence[int]) -> Array:
         for axis in axes:
             terms = [term.slice(axis, k, 1) for term in terms for k in range(x.shape[axis])]
         return functools.reduce(lambda a, b: apply(function, a, b), terms)
-    if count == x.size >= _LARGE and x.shape[0] % _PIECES == 0:
+    if 0 in axes and x.size >= _LARGE and count >= _PIECES**3 and x.shape[0] % _PIECES == 0:
         pieces = x.reshape((_PIECES, x.shape[0] // _PIECES, *x.shape[1:]))
-        return reduce(function, reduce(function, pieces, range(1, pieces.ndim)), [0]).reshape(shape)
+        return reduce(function, reduce(function, pieces, [axis + 1 for axis in axes]), [0]).reshape(shape)
     result = x.builder.empty(shape, x.dtype)
     x.builder.store(result.broadcast_to(x.shape), x, function, _identity(function, x.dtype))
     return result
