@@ -15,20 +15,19 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from msrl.agent.runs.bar import live_bar
 from msrl.cli.comparison import mean_and_interval
 from msrl.cli.job import Job
 from msrl.cli.output import only_json, print_json, shell_path
+from msrl.cli.seed_display import Display
 from msrl.engine.threads import available_cores, thread_count
 from msrl.errors import MsrlError, UsageError
 
-_MOST_SEEDS, _LINE_SECONDS = 10_000, 10.0
+_MOST_SEEDS = 10_000
 _PRELOADED = ["msrl.cli.seed_process", "msrl.agent.loading", "msrl.agent.first_update", "tensorboardX"]
 
 
@@ -52,57 +51,6 @@ def parse_seeds(text: str) -> list[int]:
     return list(dict.fromkeys(seeds))
 
 
-class _Display:
-    """One line for all runs: a live bar in a terminal, and a line now and then anywhere else."""
-
-    def __init__(self, count: int) -> None:
-        self.count, self.ended = count, 0
-        self.steps: dict[int, int] = {}
-        self.goal: int | None = None
-        self._restored = 0
-        self._start: tuple[float, int] | None = None
-        self._said: set[str] = set()
-        self._due = time.monotonic() + _LINE_SECONDS
-        self.bar = live_bar() if sys.stdout.isatty() else None
-        self._task = self.bar.add_task("starting", total=None) if self.bar else None
-
-    def say(self, line: str) -> None:
-        if self.bar:
-            self.bar.console.print(line, markup=False)
-        else:
-            print(line, flush=True)
-
-    def is_new(self, text: str) -> bool:
-        is_new = text not in self._said
-        self._said.add(text)
-        return is_new
-
-    def begun(self, seed: int, beginning: str | None, steps: int, goal: int) -> None:
-        self.steps[seed], self.goal, self._restored = steps, goal, self._restored + steps
-        if beginning and self.is_new(beginning):
-            self.say(beginning)
-
-    def refresh(self) -> None:
-        if self.goal is None:
-            return
-        done, total, now = (
-            sum(min(n, self.goal) for n in self.steps.values()),
-            self.goal * self.count,
-            time.monotonic(),
-        )
-        new, status = done - self._restored, f"{self.ended} of {self.count} seeds"
-        if self._start is None:
-            self._start = (now, new) if new > 0 else None  # the time before was for compiling
-        elif new > self._start[1]:
-            speed = (new - self._start[1]) / (now - self._start[0])
-            status += f"  {speed:,.0f} steps/s  {timedelta(seconds=round((total - done) / speed))} left"
-        if self.bar:
-            self.bar.update(self._task, total=total, completed=done, description=status, refresh=True)
-        elif now >= self._due:
-            self._due = now + _LINE_SECONDS
-            print(f"{done / max(total, 1):4.0%}  {status}", flush=True)
-
-
 class _Runs:
     """`reports` and `failures` are by seed. After an error that another seed would meet too, none starts."""
 
@@ -111,7 +59,7 @@ class _Runs:
         self.running: dict[Any, tuple[int, Any]] = {}  # by the end of its pipe: a seed and its process
         self.reports: dict[int, dict[str, Any]] = {}
         self.failures: dict[int, str] = {}
-        self.display = _Display(len(jobs))
+        self.display = Display(len(jobs))
         self.context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
         self.context.set_forkserver_preload(_PRELOADED)
 
@@ -144,7 +92,8 @@ class _Runs:
                     self._hear(seed, *pipe.recv())
             if process.sentinel in ready:
                 process.join()
-                self.running.pop(pipe), pipe.close()
+                del self.running[pipe]
+                pipe.close()
                 if not (is_stopping or seed in self.reports or seed in self.failures):
                     self._hear(seed, "error", f"Its process ended with status {process.exitcode}.")
         if not is_stopping:
@@ -159,20 +108,12 @@ class _Runs:
         elif kind == "warning" and display.is_new(content):
             warnings.warn(content, stacklevel=1)
         elif kind == "done":
-            self.reports[seed], display.steps[seed], display.ended = (
-                content,
-                display.goal or 0,
-                display.ended + 1,
-            )
-            display.say(
-                f"seed {seed}: return {content['final_return']:,.2f} after {content['steps']:,} steps"
-            )
+            self.reports[seed], score = content, content["final_return"]
+            display.end(seed)
+            display.say(f"seed {seed}: return {score:,.2f} after {content['steps']:,} steps")
         elif kind in ("diverged", "error"):
-            self.failures[seed], display.steps[seed], display.ended = (
-                content,
-                display.goal or 0,
-                display.ended + 1,
-            )
+            self.failures[seed] = content
+            display.end(seed)
             if kind == "error":
                 self.waiting.clear()
 

@@ -76,7 +76,7 @@ class Entry:
         tree = [each for _, each in cell.cells_and_names()]
         outline = (
             (_PACKAGE, sys.version, mindspore.__version__, np.__version__, private.compiler_options()),
-            (function.__module__, digest(function.__code__)),
+            (function.__module__, digest(code) if (code := getattr(function, "__code__", None)) else None),
             (options, verify.is_requested(), [(x.shape, str(x.dtype)) for x in arguments]),
             [type(each).__qualname__ for each in tree],
             [parameter.shape for parameter in cell.get_parameters()],
@@ -88,7 +88,7 @@ class Entry:
         for file in _newest_first(self._folder.glob("*.mentions"))[:_MOST_TRIES]:
             if (mentions := _read(file, [])) is None:
                 continue
-            with contextlib.suppress(Unaccountable):
+            with contextlib.suppress(Exception):  # see `keep`
                 now = Fingerprint(self._cell, mentions)
                 found = _read(file.with_name(f"{file.stem}-{now.digest}.program"), now.objects)
                 if found is not None:
@@ -129,7 +129,7 @@ class Entry:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self._folder / f"{stem}-{fingerprint.digest}.program", program)
             write_atomically(self._folder / f"{stem}.mentions", listed)
-        except (Unaccountable, OSError) as reason:
+        except Exception as reason:  # a user's object can raise anything, and the graph runs all the same
             _log.info("%s is compiled at each start: %s", self._name, reason)
 
     def _account_for(self, parsed: private.Parsed) -> tuple[Mentions, Fingerprint]:
