@@ -58,7 +58,7 @@ def test_commands_parse(words):
     if "--help" in words:
         return
     given = command.make_context(name, arguments).params
-    if name == "train":
+    if name == "train" and given["env"]:  # a fork has its run's
         if ":" not in given["env"]:
             canonical_id(given["env"])
         if ":" not in given["algo"]:

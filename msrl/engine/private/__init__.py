@@ -121,6 +121,16 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT")
             executor.del_net_res(cell, cell.compile_cache)
 
 
+def once_more_after_a_race(compiling: Callable[[], Any]) -> Any:
+    """MindSpore infers branches on several threads. Rarely, it then fails on a graph that it can compile."""
+    try:
+        return compiling()
+    except RuntimeError as error:
+        if "Illegal AnfNode for evaluating" not in str(error):
+            raise
+    return compiling()
+
+
 class GraphExecutable:
     """`cell.construct` as `mindspore.jit` would run it, but compiled now."""
 
