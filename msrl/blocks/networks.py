@@ -189,9 +189,8 @@ class Network(nn.Cell):
         self.images: ImageFeatures | None = None if shared is None else shared.images
         if spec.images and model is None and shared is None:
             self.images = ImageFeatures(spec, architecture)
-        self.shareable = (
-            2 if architecture.widths else 0
-        )  # of `layers`: the first hidden one and its activation
+        # How many of `layers` can be shared: the first hidden one and its activation.
+        self.shareable = 2 if architecture.widths else 0
         if model is None:
             width = self.inputs.shape[0] if self.images is None else self.images.width
             first = None if shared is None else shared.layers[0]

@@ -108,11 +108,11 @@ class Worker:
 
     def _wait_for_step(self) -> None:
         counters = self.counters
-        while not (has_rung := self.reply.wait(True, _WATCH_SECONDS)) or counters[_DONE] != counters[_ASKED]:
-            if not has_rung and counters[_DONE] == counters[_ASKED]:
-                break
+        self.reply.wait(True, _WATCH_SECONDS)
+        while counters[_DONE] != counters[_ASKED]:
             if self.process.poll() is not None:
                 raise self.died()
+            self.reply.wait(True, _WATCH_SECONDS)
         self.unanswered, self.stepping, counters[_FAILED] = counters[_FAILED], False, 0
 
     def answer(self) -> Any:

@@ -77,15 +77,15 @@ class Fingerprint:
         self._first_named: dict[str, int] = {}
         self._classes: dict[tuple[type, bool], int] = {}
         self._through = ""  # the name by which the present object was reached, for a message
-        self.descriptions = [self._refer(root)]
+        descriptions = [self._refer(root)]
         while self._waiting:
             thing, whole, name = self._waiting.popleft()
             self._through = name
             try:
-                self.descriptions.append(self._describe(thing, whole))
+                descriptions.append(self._describe(thing, whole))
             except Unaccountable as reason:
                 raise Unaccountable(f"{reason}, through the name {name}") from None
-        self.digest = hashlib.sha256(repr(self.descriptions).encode()).hexdigest()[:32]
+        self.digest = hashlib.sha256(repr(descriptions).encode()).hexdigest()[:32]
 
     def _contents(self, thing: Any, present: Any) -> Any:
         return self._before[id(thing)][1] if id(thing) in self._before else present
