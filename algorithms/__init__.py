@@ -16,12 +16,14 @@ _MODULES = {
     "SQL": "sql",
     "TD3": "td3",
 }
-NAMES = tuple(_MODULES)
-__all__ = [f"{name}Trainer" for name in NAMES]
+NAMES = tuple(_MODULES)  # these learn from an environment
+OFFLINE = ("BC", "CQL", "IQL")  # and these from a dataset
+_MODULES |= {name: name.lower() for name in OFFLINE}
+__all__ = [f"{name}Trainer" for name in _MODULES]
 
 
 def trainer_class(name: str) -> Any:
-    """The Trainer of one of NAMES."""
+    """The Trainer of one of NAMES or OFFLINE."""
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), f"{name}Trainer")
 
 

@@ -6,10 +6,12 @@ from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticLearner
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
+from msrl.algorithms.parts import SdeSettings
+from msrl.algorithms.recurrent import RecurrentSettings
 from msrl.blocks.settings import Count, Real
 
 
-class A2CSettings(OnPolicySettings):
+class A2CSettings(RecurrentSettings, SdeSettings, OnPolicySettings):
     n_envs: Count = Field(8, ge=1, le=65_536, description="Environments stepped at once")
     n_steps: Count = Field(16, ge=1, le=1 << 20, description="Steps of each environment in a rollout")
     gae_lambda: Real = Field(0.95, ge=0, le=1, description="From one-step (0) to Monte Carlo (1) advantages")
@@ -24,4 +26,4 @@ class A2CSettings(OnPolicySettings):
 class A2CTrainer(OnPolicyTrainer):
     Settings = A2CSettings
     learner_class = ActorCriticLearner
-    action_kinds = ("discrete", "multi-discrete", "continuous")
+    action_kinds = ("discrete", "multi-discrete", "continuous", "mixed")

@@ -9,13 +9,15 @@ from pydantic import Field
 from msrl.algorithms.learner import Learner, grad_norm, inherits
 from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks.bounds import Stretch, may_be_nominal
-from msrl.blocks.distributions import Gaussian, apply_mask, distribution_for
+from msrl.blocks.distributions import VaryingGaussian, action_spread, apply_mask, distribution_for
 from msrl.blocks.losses import same_shape, squared_error, standardize
+from msrl.blocks.noise import SdeNetwork
 from msrl.blocks.optimizers import Adam, Optimizer, RMSprop
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
 from msrl.blocks.state import CheckpointKeys, set_hyperparameters
+from msrl.errors import UsageError
 
 
 class ActorCriticSettings(AlgorithmSettings):
@@ -41,14 +43,27 @@ class ActorCriticPolicy(Policy):
         self.normalizer = setup.normalizer()
         stretched = may_be_nominal(setup.actions, setup.settings.action_limit)
         self.stretch = Stretch(setup.actions.low, setup.actions.high) if stretched else None
-        self.distribution = distribution_for(setup.actions, setup.settings.log_std_init)
-        self.actor = setup.network("policy", self.distribution.size, gain=0.01, normalize=False)
-        wanted = getattr(setup.settings, "share_features_extractor", False)
-        self.shares_images = wanted and self.actor.images is not None
-        self.critic = setup.network(
-            "critic", 1, normalize=False, shared=self.actor if self.shares_images else None
+        self.distribution: Any = (
+            VaryingGaussian(self.action_size)
+            if getattr(setup.settings, "use_sde", False)
+            else distribution_for(setup.actions, setup.settings.log_std_init)
         )
+        self.actor, self.critic, self.shares_images = self._networks(setup)
         self.output_names = ("action", "value") if self.continuous else ("action", "value", "probabilities")
+
+    def _networks(self, setup: Setup) -> tuple[Any, Any, bool]:
+        """The actor, the critic, and whether one pass through a CNN serves both."""
+        s = setup.settings
+        use_sde = getattr(s, "use_sde", False)
+        size = self.action_size if use_sde else self.distribution.size
+        actor: Any = setup.network("policy", size, gain=0.01, normalize=False, always_head=use_sde)
+        shares = getattr(s, "share_features_extractor", False) and actor.images is not None
+        critic = setup.network("critic", 1, normalize=False, shared=actor if shares else None)
+        if use_sde and not self.continuous:
+            raise UsageError(f"use_sde is for continuous actions, and these are {setup.actions.space}.")
+        if use_sde:
+            return SdeNetwork(actor, s.log_std_init, trains_features=False, limit=None), critic, False
+        return actor, critic, shares
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {
@@ -91,12 +106,16 @@ class ActorCriticPolicy(Policy):
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         head, value = self.head_and_value(obs)
-        action = self.distribution.sample(head, random)
-        return {
-            "action": action,
-            "log_prob": self.distribution.log_prob(head, action),
-            "value": value,
-        }
+        return self._choice(head, value, self.distribution.sample(head, random))
+
+    def explore_with(self, obs: Tensor, draws: Tensor) -> Fields:
+        """`explore` under `use_sde`, with the draws that each environment holds."""
+        head, value = self.head_and_value(obs)
+        noise = self.actor.standard_noise(self._normalized(obs), draws)
+        return self._choice(head, value, self.distribution.at(head, noise))
+
+    def _choice(self, head: Tensor, value: Tensor, action: Tensor) -> Fields:
+        return {"action": action, "log_prob": self.distribution.log_prob(head, action), "value": value}
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         """The untrained policy is random enough, and its log-probabilities are needed."""
@@ -111,6 +130,13 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
     """The score-function loss of each row."""
     same_shape(log_prob.shape, advantage.shape)
     return -log_prob * advantage
+
+
+def _with(batch: Fields, name: str, value: Any) -> Fields:
+    more = {name: value}
+    for key, field in batch.items():
+        more[key] = field
+    return more
 
 
 def _optimizer(weights: list[Parameter], s: Any) -> Optimizer:
@@ -133,6 +159,10 @@ class ActorCriticLearner(Learner):
         set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef)
         self.optimizer = _optimizer(policy.trainable_params(), s).keeping_norm()
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights)
+        self.recurrent = getattr(policy, "state_size", 0) > 0
+        if self.recurrent:
+            weights = self.optimizer.weights
+            self._replayed_gradients = ms.value_and_grad(self._replayed_loss, None, weights, has_aux=True)
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"policy": self.policy, "optimizer": self.optimizer}
@@ -143,12 +173,16 @@ class ActorCriticLearner(Learner):
     def value_loss(self, value: Tensor, batch: Fields) -> Tensor:
         return squared_error(value, batch["return"])
 
+    def _head_and_value(self, policy: Any, batch: Fields) -> tuple[Tensor, Tensor]:
+        if self.recurrent:
+            return batch["replayed"] if "replayed" in batch else policy.replay(batch)
+        if self.shares_images:
+            return policy.head_and_value(batch["obs"])
+        return policy.head(batch["obs"]), policy.value(batch["obs"])  # a user's may lack the other method
+
     def _terms(self, policy: Any, batch: Fields, advantage: Tensor, scheduled: Fields) -> Fields:
         """The parts of the loss, for each row."""
-        if self.shares_images:
-            head, value = policy.head_and_value(batch["obs"])
-        else:  # a user's policy need not have that method
-            head, value = policy.head(batch["obs"]), policy.value(batch["obs"])
+        head, value = self._head_and_value(policy, batch)
         log_prob = policy.distribution.log_prob(head, batch["action"])
         return {
             "entropy": policy.distribution.entropy(head),
@@ -172,11 +206,26 @@ class ActorCriticLearner(Learner):
     def _diagnostics(self, batch: Fields, scheduled: Fields) -> Fields:
         """Taken before the update. The compiler computes once what they share with the loss."""
         values = self._terms(self.acting, batch, self._advantage(batch), scheduled)
-        if isinstance(self.acting.distribution, Gaussian):
-            values["action_std"] = ops.exp(self.acting.distribution.log_std)
+        spread = action_spread(self.acting.distribution, self._head_and_value(self.acting, batch)[0])
+        if spread is not None:
+            values["action_std"] = spread
+        return values
+
+    def _replayed_loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> tuple[Tensor, ...]:
+        replayed = self.policy.replay(batch)
+        return (self.loss(_with(batch, "replayed", replayed), advantage, scheduled),) + replayed
+
+    def _replayed_update(self, batch: Fields, scheduled: Fields) -> Fields:
+        """The compiler merges no loops, so the diagnostics get the heads and values that the loss had."""
+        results, gradients = self._replayed_gradients(batch, self._advantage(batch), scheduled)
+        values = self._diagnostics(_with(batch, "replayed", results[1:]), scheduled)
+        self.optimizer(gradients, scheduled["learning_rate"])
+        values["loss"], values["grad_norm"] = results[0], grad_norm(self.optimizer)
         return values
 
     def _diagnosed_update(self, batch: Fields, scheduled: Fields) -> Fields:
+        if self.recurrent and self._knows_values:
+            return self._replayed_update(batch, scheduled)
         values = self._diagnostics(batch, scheduled) if self._knows_values else {}
         values["loss"] = self.update(batch, scheduled)
         values["grad_norm"] = grad_norm(self.optimizer)

@@ -27,7 +27,7 @@ def assemble(
         setup.actions = usable_actions(setup.actions, s)
         setup.schema = Schema(train_env, algorithm.step_fields(setup))
         buffer = algorithm.make_buffer(train_env, setup)
-        policy = algorithm.policy_class(setup)
+        policy = algorithm.make_policy(setup)
         actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"))
         for shape in policy.usual_draws(train_env.n_envs):
             actor.random.draw_ahead(shape)

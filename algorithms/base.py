@@ -25,7 +25,7 @@ from msrl.blocks.state import CheckpointKeys, borrow, unstored, variable, write
 from msrl.engine.jit import engine_of, in_graph, jit, resolve_engine
 from msrl.errors import UsageError, whole_number
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
-from msrl.trainer.handler import MSRL
+from msrl.trainer.handler import EVAL, MSRL
 from msrl.trainer.trainer import Trainer
 from msrl.trainer.update_log import Totals, UpdateLog, means
 
@@ -43,6 +43,8 @@ class Algorithm(Trainer):
     remembered: ClassVar[tuple[str, ...]] = ()  # short for `step_fields` that are the policy's scalars
     needs_bounds: ClassVar[bool] = False
     orthogonal_weights: ClassVar[bool] = False
+    explores: ClassVar[bool] = True
+    may_change: ClassVar[tuple[str, ...]] = ()  # settings that a resumed run can have other values for
     evaluation_keys: ClassVar[tuple[str, ...]] = ("msrl.eval_env.", "scores.")  # in a checkpoint
 
     @classmethod
@@ -116,6 +118,14 @@ class Algorithm(Trainer):
         """What a step holds beside the environment's fields and the action. Batches then have it too."""
         return as_fields(cls.remembered)
 
+    @classmethod
+    def make_policy(cls, setup: Setup) -> Any:
+        return cls.policy_class(setup)
+
+    def choose_greedily(self, obs: Tensor) -> Tensor:
+        """The policy's action in an evaluation."""
+        return self.msrl.agent_act(EVAL, obs)["action"]
+
     # What a family of algorithms gives. A method with a loop or a branch returns a tensor: on the graph
     # engine, None from one is a call into Python.
 
@@ -132,6 +142,9 @@ class Algorithm(Trainer):
     def observe(self, transition: Fields) -> Tensor:
         """Store a step, and learn if that is due. Returns whether this call takes another."""
         raise NotImplementedError
+
+    def between_steps(self) -> None:
+        """Where Python drives the loop, it calls this after each `observe`."""
 
     def _batch(self, scheduled: Fields) -> Fields:
         """A batch for the learner, from what the buffer holds."""

@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from msrl.algorithms.learner import grad_norm, inherits
-from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
+from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
 from msrl.algorithms.parts import Setup
 from msrl.blocks.losses import squared_error, td_target
 from msrl.blocks.modes import in_mode
@@ -19,7 +19,7 @@ from msrl.blocks.state import CheckpointKeys, borrow
 _ROLES = ("critic", "critic2")
 
 
-class CriticSettings(OffPolicySettings):
+class CriticSettings(ReplaySettings):
     batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
     net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")
     tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")

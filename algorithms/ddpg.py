@@ -3,7 +3,7 @@
 from typing import Literal
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
@@ -11,11 +11,12 @@ from msrl.algorithms.learner import grad_norm, inherits
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.commander import Schedule
+from msrl.blocks.noise import DriftingNoise
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
-from msrl.blocks.state import CheckpointKeys, borrow, unstored, zeros
+from msrl.blocks.state import CheckpointKeys, borrow, unstored
 from msrl.trainer.handler import COLLECT, MSRL
 
 
@@ -93,21 +94,6 @@ class DDPGLearner(CriticLearner):
     def match_targets(self) -> None:
         super().match_targets()
         self.actor_target.match()
-
-
-class DriftingNoise(nn.Cell):
-    """An Ornstein-Uhlenbeck process for each environment, from 0 in each episode, with SB3's constants."""
-
-    def __init__(self, shape: tuple[int, ...], theta: float = 0.15, dt: float = 0.01) -> None:
-        super().__init__()
-        self.decay, self.step = 1 - theta * dt, dt**0.5
-        self.value = zeros(shape)
-
-    def construct(self, normal: Tensor, first: Tensor) -> Tensor:
-        kept = self.decay * (1.0 - first.astype(ms.float32)).reshape(-1, 1)
-        value = kept * self.value + self.step * normal
-        ops.assign(self.value, value)
-        return value
 
 
 class DeterministicTrainer(CriticTrainer):

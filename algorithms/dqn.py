@@ -8,7 +8,7 @@ from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.learner import grad_norm, inherits
-from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
+from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
 from msrl.algorithms.parts import MAX_STEPS, Setup
 from msrl.blocks.commander import Schedule
 from msrl.blocks.distributions import apply_mask, best, pick
@@ -21,7 +21,7 @@ from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import CheckpointKeys, increase, variable
 
 
-class QSettings(OffPolicySettings):
+class QSettings(ReplaySettings):
     """What DQN, C51 and SQL have in common."""
 
     max_grad_norm: Real | None = Field(10.0, gt=0, description="Limit of the gradients' joint norm")
@@ -56,7 +56,7 @@ class QPolicy(Policy):
 
     def __init__(self, setup: Setup, width: int = 1) -> None:
         super().__init__(setup.observations, setup.actions)
-        self.dueling, self.width = setup.settings.dueling, width
+        self.dueling, self.width = getattr(setup.settings, "dueling", False), width
         self.net = setup.network("policy", (self.action_size + self.dueling) * width)
 
     def checkpoint_keys(self) -> CheckpointKeys:

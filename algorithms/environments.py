@@ -82,9 +82,10 @@ def usable_actions(actions: ActionSpec, s: Any) -> ActionSpec:
     limit = s.action_limit
     if not isinstance(limit, float):
         return actions
-    if actions.kind != "continuous":
+    if actions.is_choice.all():
         raise UsageError(f"action_limit is for continuous actions, and these are {actions.space}.")
-    low, high = np.maximum(actions.low, -limit), np.minimum(actions.high, limit)
+    limits = np.where(actions.is_choice, np.inf, limit).astype(np.float32)
+    low, high = np.maximum(actions.low, -limits), np.minimum(actions.high, limits)
     if ((low >= high) & (actions.low < actions.high)).any():
         raise UsageError(f"action_limit={limit:g} leaves no room in {actions.space}. It counts from 0.")
     return dataclasses.replace(actions, low=low, high=high)
@@ -123,7 +124,7 @@ def image_cautions(observations: ObservationSpec, s: Any) -> list[str]:
 
 
 def _action_cautions(algorithm: Any, actions: ActionSpec, s: Any) -> list[str]:
-    if not may_be_nominal(actions, s.action_limit):
+    if not algorithm.explores or not may_be_nominal(actions, s.action_limit):
         return []
     name = algorithm.__name__.removesuffix("Trainer")
     stretches = hasattr(s, "log_std_init") and not algorithm.needs_bounds

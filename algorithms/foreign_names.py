@@ -13,6 +13,7 @@ _COUNTERPARTS = {
     "noise_std": ["action_noise"],
     "normalize": ["normalize_observations", "normalize_rewards", "scale_observations"],
     "policy_kwargs": ["net_arch", "activation", "log_std_init"],
+    "replay_buffer_class": ["her"],
     "steps": ["total_steps"],
     "total_timesteps": ["total_steps"],
     "use_rms_prop": ["optimizer"],
@@ -23,11 +24,21 @@ _ELSEWHERE = {
     "policy": "Remove it: the network follows from the observation space.",
     "seed": "Give it as --seed, or seed=.",
 }
-_ABSENT = {"optimize_memory_usage", "sde_sample_freq", "use_sde"}
+_ABSENT = {"optimize_memory_usage"}
+_OF_OTHERS = {
+    "dataset": "BC, CQL, IQL, DQN, C51, SQL, DDPG, TD3 and SAC",
+    "her": "DQN, C51, SQL, DDPG, TD3 and SAC",
+    "recurrent": "A2C and PPO",
+    "sequence_length": "A2C and PPO",
+    "use_sde": "A2C, PPO and SAC",
+    "sde_sample_freq": "A2C, PPO and SAC",
+}
 
 
 def advice(name: str, known: Collection[str]) -> str | None:
     """A sentence for `name`, if it is foreign, to an algorithm that has the settings `known`."""
     if counterparts := [each for each in _COUNTERPARTS.get(name, ()) if each in known]:
         return f"Here that is {' or '.join(counterparts)}."
+    if name in _OF_OTHERS:
+        return f"It is a setting of {_OF_OTHERS[name]}."
     return "Remove it: msrl has no such feature." if name in _ABSENT else _ELSEWHERE.get(name)

@@ -1,6 +1,7 @@
 """The off-policy loop: store each step, and learn from replayed batches now and then."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -9,18 +10,25 @@ from mindspore import Tensor, nn, ops
 from pydantic import Field, model_validator
 
 from msrl.algorithms.base import Algorithm
+from msrl.algorithms.datasets import DatasetSettings, fill_buffer, normalizers_in, open_dataset
 from msrl.algorithms.learner import Learner, require_errors, update_with
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
+from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import Schedule
+from msrl.blocks.dataset import Dataset
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.goals import Goals, require_goals
+from msrl.blocks.envs.space_record import stored_run
 from msrl.blocks.integers import divide, remainder
-from msrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer
-from msrl.blocks.optimizers import Target
+from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
+from msrl.blocks.schema import Schema
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import CheckpointKeys, borrow, increase, unstored, variable
+from msrl.engine.jit import jit
+from msrl.errors import UsageError
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 # Steps of each environment in one call. One environment ends its call sooner, with its episode.
@@ -56,6 +64,24 @@ class OffPolicySettings(AlgorithmSettings):
         return super().schedules() | {"beta": Schedule(self.prioritized_replay_beta, 1.0, self.total_steps)}
 
 
+class ReplaySettings(DatasetSettings, OffPolicySettings):
+    """For algorithms that can learn from steps which another policy took, or which had another goal."""
+
+    her: bool = Field(False, description="Replay steps with goals that their episode reached later")
+    n_sampled_goal: Count = Field(4, ge=1, le=1 << 20, description="Such steps in a batch for each real one")
+
+    @model_validator(mode="after")
+    def _hindsight_has_single_steps(self) -> Any:
+        for name in ("n_step", "frame_stack"):
+            if self.her and getattr(self, name) > 1:
+                raise ValueError(f"her replays single steps, so {name} should be 1")
+        return self
+
+
+def _has(settings: Any, name: str) -> bool:
+    return isinstance(settings, ReplaySettings) and bool(getattr(settings, name))
+
+
 class OffPolicyLearner(Learner):
     """Learns from replayed batches: see `ReplayBuffer.sample`."""
 
@@ -66,13 +92,23 @@ class OffPolicyLearner(Learner):
         """Make target networks equal to their sources. Called from Python, after loading weights."""
 
 
-def _normalizers_in(msrl: MSRL) -> tuple[ObservationNormalizer, ...]:
-    """Those of the networks that learn. A target's statistics follow its source's, as its weights do."""
-    if not msrl.settings.normalize_observations:
-        return ()
-    cells = [cell for _, cell in msrl.cells_and_names()]
-    copies = {id(each) for cell in cells if isinstance(cell, Target) for _, each in cell.cells_and_names()}
-    return tuple(cell for cell in cells if isinstance(cell, ObservationNormalizer) and id(cell) not in copies)
+def _goals(env: Any, s: Any) -> Goals:
+    require_goals(env.observation_spec)
+    return Goals(env.runner, np.sign if s.clip_reward else None)
+
+
+def _dataset_that_fits(env: EnvBatch, s: Any, schema: Schema | None) -> Dataset:
+    if added := [field.name for field in (schema.added if schema else ())]:
+        raise UsageError(
+            f"This algorithm stores {' and '.join(added)} with each step, and a dataset has none."
+        )
+    dataset = open_dataset(env, s)
+    if not s.n_envs <= dataset.steps <= s.buffer_size:
+        raise UsageError(
+            f"The dataset {s.dataset} has {dataset.steps:,} steps, and the buffer takes from "
+            f"n_envs={s.n_envs:,} to buffer_size={s.buffer_size:,}. Change those settings."
+        )
+    return dataset
 
 
 class OffPolicyTrainer(Algorithm):
@@ -81,7 +117,10 @@ class OffPolicyTrainer(Algorithm):
     @classmethod
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
         s = setup.settings
-        return ReplayBuffer(
+        kind: Any = ReplayBuffer
+        if _has(s, "her"):
+            kind = partial(HindsightBuffer, goals=_goals(env, s), share=1 - 1 / (s.n_sampled_goal + 1))
+        return kind(
             env,
             s.buffer_size,
             s.batch_size,
@@ -106,7 +145,16 @@ class OffPolicyTrainer(Algorithm):
         self.learner_counts_steps = type(msrl.learner).stepped is not OffPolicyLearner.stepped
         self.updates_left = variable(0, np.int32)
         self.reward_normalizer = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
-        borrow(self, normalizers=_normalizers_in(msrl), call_limit=unstored(self.longest_call, np.int32))
+        borrow(self, normalizers=normalizers_in(msrl), call_limit=unstored(self.longest_call, np.int32))
+        self.has_hindsight, self.has_dataset = _has(s, "her"), _has(s, "dataset")
+        if self.has_hindsight and not isinstance(msrl.buffer, HindsightBuffer):
+            raise UsageError(f"her needs a HindsightBuffer, and {type(self).__name__} makes another kind.")
+        # An update needs the environment's rewards, and Python drives the loop where a graph cannot ask.
+        self.learns_between_steps = self.has_hindsight and self.host_loop
+        if self.learns_between_steps:
+            msrl.buffer.asked_from_python = True
+        if self.has_dataset and stored_run.get() is None:  # a stored run may never need it again
+            _dataset_that_fits(msrl.env, s, msrl.schema)
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return super().checkpoint_keys() | {
@@ -147,7 +195,9 @@ class OffPolicyTrainer(Algorithm):
             self.reward_normalizer.moments.add(returns)
         if self.learner_counts_steps:  # MindSpore warns of a call that does nothing
             self.msrl.learner.stepped(self.n_envs)
-        if self.gradient_steps == 1:
+        if self.learns_between_steps:
+            ops.assign(self.updates_left, self._learning_is_due().astype(ms.int32) * self.gradient_steps)
+        elif self.gradient_steps == 1:
             if self._learning_is_due():
                 self._update()
         else:
@@ -156,6 +206,39 @@ class OffPolicyTrainer(Algorithm):
                 self._update()
                 increase(self.updates_left, -1)
         return self._collecting()
+
+    def between_steps(self) -> None:
+        for _ in range(int(self.updates_left.asnumpy()) if self.learns_between_steps else 0):
+            self.msrl.buffer.answer(self._pose())
+            self._update_as_posed()
+
+    @jit
+    def _pose(self) -> Tensor:
+        return self.msrl.buffer.pose()
+
+    @jit
+    def _update_as_posed(self) -> Tensor:
+        self._update()
+        return increase(self.updates_left, -1)
+
+    def _episode_from_python(self) -> Any:
+        if self.has_dataset and not self.msrl.buffer.size.asnumpy():
+            self._add_dataset()
+        return super()._episode_from_python()
+
+    def _add_dataset(self) -> None:
+        fill_buffer(
+            self, _dataset_that_fits(self.msrl.env, self.settings, self.msrl.schema), self.reward_normalizer
+        )
+        if (
+            not self.msrl.env.first.asnumpy().all()
+        ):  # or the dataset's last episode would run on into this one
+            self.drop_episodes()
+
+    def state_loaded(self) -> None:
+        super().state_loaded()
+        if self.has_hindsight:
+            self.msrl.buffer.find_episodes()
 
     def _learning_is_due(self) -> Tensor:
         steps = self.msrl.actor.commander.steps
@@ -183,6 +266,8 @@ class OffPolicyTrainer(Algorithm):
         self.count_update(values)
 
     def settings_changed(self, names: list[str]) -> None:
+        if "dataset" in names and self.has_dataset and self.msrl.buffer.size.asnumpy():
+            self._add_dataset()
         size = int(self.msrl.buffer.size.asnumpy()) if "clip_reward" in names else 0
         if size and self.clip_reward:
             self.msrl.buffer.table.change("reward", np.sign)

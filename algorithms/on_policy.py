@@ -1,5 +1,7 @@
 """The on-policy loop: collect a rollout, estimate its advantages, learn from it, and drop it."""
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -9,17 +11,21 @@ from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.learner import update_with
 from msrl.algorithms.parts import Setup
+from msrl.algorithms.recurrent import RecurrentPolicy, RecurrentSettings
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.cluster import worker_seed
 from msrl.blocks.envs.batch import EnvBatch, anywhere
 from msrl.blocks.losses import advantages, explained_variance
+from msrl.blocks.noise import held_draws
 from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
+from msrl.blocks.recurrent import Memory, state_size
 from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count
 from msrl.blocks.state import CheckpointKeys, clear, increase, set_hyperparameters, variable, write
+from msrl.errors import UsageError
 from msrl.trainer.handler import COLLECT, MSRL
 
 
@@ -29,8 +35,16 @@ class OnPolicySettings(ActorCriticSettings):
     normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
 
     def rows_in_update(self) -> int:
-        rollout = self.n_steps * self.n_envs
-        return min(getattr(self, "batch_size", rollout), rollout)
+        rollout, length = self.n_steps * self.n_envs, _sequence_length(self)
+        return min(getattr(self, "batch_size", rollout), rollout) // length * length
+
+
+def _sequence_length(settings: Any) -> int:
+    return settings.steps_in_sequence() if isinstance(settings, RecurrentSettings) else 1
+
+
+def _is_recurrent(settings: Any) -> bool:
+    return isinstance(settings, RecurrentSettings) and settings.recurrent is not None
 
 
 class OnPolicyTrainer(Algorithm):
@@ -46,8 +60,22 @@ class OnPolicyTrainer(Algorithm):
 
     @classmethod
     def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
-        own = (StepField("final_value", source="trainer"), StepField("discounted", source="trainer"))
+        own: tuple[StepField, ...] = (
+            StepField("final_value", source="trainer"),
+            StepField("discounted", source="trainer"),
+        )
+        if _is_recurrent(s := setup.settings):
+            size = 2 * state_size(s.recurrent, s.lstm_hidden_size)
+            own += (StepField("state", (size,)), StepField("begins_episode", (), bool, "trainer"))
         return super().step_fields(setup) + own
+
+    @classmethod
+    def make_policy(cls, setup: Setup) -> Any:
+        if not _is_recurrent(setup.settings) or issubclass(cls.policy_class, RecurrentPolicy):
+            return cls.policy_class(setup)
+        if cls.policy_class is not ActorCriticPolicy:
+            raise UsageError(f"With recurrent, {cls.policy_class.__name__} must derive from RecurrentPolicy.")
+        return RecurrentPolicy(setup)
 
     @classmethod
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
@@ -66,6 +94,24 @@ class OnPolicyTrainer(Algorithm):
         self.shuffle = RandomStream(worker_seed(self.seed), "shuffle")
         self.epoch = variable(0, np.int32)
         self.minibatch = variable(0, np.int32)
+        self.sequence_length, self.recurrent = _sequence_length(s), _is_recurrent(s)
+        self.memory: Any = None
+        self.held_draws = (
+            held_draws(s, self.policy, s.n_steps, self.seed) if getattr(s, "use_sde", False) else None
+        )
+        if self.recurrent:
+            self._prepare_memory()
+
+    def _prepare_memory(self) -> None:
+        if getattr(self.msrl.env, "resets_late", False):
+            raise UsageError(
+                "A recurrent policy cannot follow a vector that spends a step on each reset. Give the vector "
+                "another autoreset_mode, or pass a single environment and set n_envs."
+            )
+        self.memory = Memory(self.n_envs, self.policy.state_size)
+        self.eval_memory = Memory(self.msrl.eval_env.n_envs, self.policy.state_size, stored=False)
+        rows = np.arange(self.rollout_size).reshape(-1, self.sequence_length, self.n_envs)
+        self.sequences = Tensor(np.concatenate(rows, 1), ms.int32)  # a column of rows for each
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return super().checkpoint_keys() | {
@@ -73,6 +119,8 @@ class OnPolicyTrainer(Algorithm):
             "shuffle": self.shuffle,
             "epoch": self.epoch,
             "minibatch": self.minibatch,
+            "memory": self.memory,
+            "held_draws": self.held_draws,
         }
 
     def episode_statistics(self) -> EpisodeStatistics:
@@ -88,7 +136,26 @@ class OnPolicyTrainer(Algorithm):
         write(self.msrl.buffer.size, 0)  # an error may have left a part of a rollout, from another history
 
     def choose(self, obs: Tensor) -> Fields:
-        return self.msrl.agent_act(COLLECT, obs)
+        actor = self.msrl.actor
+        if self.held_draws is not None:
+            return actor.policy.explore_with(obs, self.held_draws())
+        if not self.recurrent:
+            return self.msrl.agent_act(COLLECT, obs)
+        choice = actor.policy.explore(obs, actor.random, actor.commander(), self.memory(self.msrl.env.first))
+        self.memory.keep(choice["next_state"])
+        return choice
+
+    def choose_greedily(self, obs: Tensor) -> Tensor:
+        if not self.recurrent:
+            return Algorithm.choose_greedily(self, obs)
+        head, _, state = self.msrl.actor.policy.step(obs, self.eval_memory(self.msrl.eval_env.first))
+        self.eval_memory.keep(state)
+        return self.msrl.actor.policy.distribution.mode(head)
+
+    def _next_value(self, obs: Tensor) -> Tensor:
+        """Of the observation that follows each environment's last step, if the episode goes on."""
+        policy = self.msrl.actor.policy
+        return policy.value(obs, self.memory.state) if self.recurrent else policy.value(obs)
 
     def observe(self, transition: Fields) -> Tensor:
         reward = self.learning_reward(transition["reward"])
@@ -98,8 +165,8 @@ class OnPolicyTrainer(Algorithm):
         # The next row has the value of the next observation, except after a time limit.
         final_value = ops.zeros_like(reward)
         if anywhere(transition["truncated"]):
-            final_value = self.msrl.actor.policy.value(transition["next_obs"])
-        transition["final_value"] = final_value
+            final_value = self._next_value(transition["next_obs"])
+        transition["final_value"], transition["begins_episode"] = final_value, transition["first"]
         self.msrl.replay_buffer_insert(transition)
         # The buffer knows, not the call: an environment's exception may have left a part of a rollout.
         going = self.msrl.buffer.size < self.rollout_size
@@ -116,7 +183,7 @@ class OnPolicyTrainer(Algorithm):
             self._log.note(
                 {"explained_variance": explained_variance(advantage, advantage + rollout["value"])}
             )
-            if self.n_epochs == 1 and self.batch_size == self.rollout_size:
+            if self.n_epochs == 1 and self.batch_size == self.rollout_size and not self.recurrent:
                 self._update(rollout, advantage)
             else:
                 self._run_epochs(advantage)
@@ -133,9 +200,7 @@ class OnPolicyTrainer(Algorithm):
             self.rewards.moments.add(rollout["discounted"])
             reward = self.rewards.moments.scale(reward)
         shape = (-1, self.n_envs)
-        following = ops.concat((rollout["value"], self.msrl.actor.policy.value(self.msrl.env.obs)))[
-            self.n_envs :
-        ]
+        following = ops.concat((rollout["value"], self._next_value(self.msrl.env.obs)))[self.n_envs :]
         next_value = ops.select(rollout["truncated"], rollout["final_value"], following)
         next_value = next_value * (1.0 - rollout["terminated"].astype(ms.float32))
         done = ops.logical_or(rollout["terminated"], rollout["truncated"]).astype(ms.float32)
@@ -154,12 +219,13 @@ class OnPolicyTrainer(Algorithm):
 
     def _run_epochs(self, advantage: Tensor) -> Tensor:
         clear(self.epoch)
-        used = self.n_minibatches * self.batch_size  # the remainder sits out, another one each epoch
+        # The remainder sits out, another one each epoch.
+        count, each = self.rollout_size // self.sequence_length, self.batch_size // self.sequence_length
         while self.epoch < self.n_epochs:
-            order = self.shuffle.permutation(self.rollout_size)[:used].reshape(-1, self.batch_size)
+            order = self.shuffle.permutation(count)[: self.n_minibatches * each].reshape(-1, each)
             clear(self.minibatch)
             while self.minibatch < self.n_minibatches:
-                rows = ops.gather(order, self.minibatch, 0)
+                rows = self._rows_of(ops.gather(order, self.minibatch, 0))
                 batch = self.msrl.buffer.table.read(rows)
                 if self.has_moved_too_far(batch):
                     ops.assign(self.minibatch, Tensor(self.n_minibatches, ms.int32))
@@ -170,8 +236,13 @@ class OnPolicyTrainer(Algorithm):
             increase(self.epoch, 1)
         return self.epoch
 
+    def _rows_of(self, sequences: Tensor) -> Tensor:
+        """The first steps of all, then the second ones, and so on. Without a memory, each is one row."""
+        return ops.gather(self.sequences, sequences, 1).reshape(-1) if self.recurrent else sequences
+
     def _batch(self, scheduled: Fields) -> Fields:
-        rollout, rows = self.msrl.replay_buffer_sample(), self.msrl.buffer.all_rows[: self.batch_size]
+        rollout = self.msrl.replay_buffer_sample()
+        rows = self._rows_of(self.msrl.buffer.all_rows[: self.batch_size // self.sequence_length])
         return _with_targets(self.msrl.buffer.table.read(rows), self.estimate_advantages(rollout)[rows])
 
     def _update(self, batch: Fields, advantage: Tensor) -> None:

@@ -1,12 +1,12 @@
 """What an algorithm is built from: its settings, the environment's spaces, a seed and the user's models."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from mindspore import nn
 from pydantic import Field, field_validator, model_validator
 
 from msrl.algorithms import foreign_names
@@ -17,6 +17,7 @@ from msrl.blocks.memory import require_memory
 from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.normalizers import ObservationNormalizer
 from msrl.blocks.random import RandomStream, seed_sequence
+from msrl.blocks.recurrent import GATES, RecurrentNetwork
 from msrl.blocks.schema import Schema
 from msrl.blocks.settings import Count, Names, Real, Settings, Widths
 from msrl.errors import UsageError, suggestion
@@ -43,6 +44,16 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "normalize_rewards": False,
     "noise_type": "normal",
     "precision": "float32",
+    "recurrent": None,
+    "lstm_hidden_size": 64,
+    "sequence_length": None,
+    "use_sde": False,
+    "sde_sample_freq": -1,
+    "use_sde_at_warmup": False,
+    "log_std_init": -3.0,  # SAC's; the others always had it
+    "her": False,
+    "n_sampled_goal": 4,
+    "dataset": None,
 }
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
@@ -123,6 +134,20 @@ class AlgorithmSettings(Settings):
         return {"learning_rate": Schedule(self.learning_rate, self.learning_rate_final, self.total_steps)}
 
 
+class SdeSettings(Settings):
+    """A mixin. Deriving from AlgorithmSettings would bring back its defaults over an algorithm's own."""
+
+    use_sde: bool = Field(
+        False, description="Explore with noise that is a smooth function of the state (gSDE)"
+    )
+    sde_sample_freq: Count = Field(
+        -1,
+        ge=-1,
+        le=MAX_STEPS,
+        description="Steps until that function is drawn anew; -1: n_steps or train_freq",
+    )
+
+
 class Setup:
     """Hands a policy and a learner their settings, schema, networks and random streams.
 
@@ -170,10 +195,13 @@ class Setup:
         gain: float = 1.0,
         normalize: bool = True,
         shared: Any = None,
-    ) -> nn.Cell:
+        always_head: bool = False,
+        hidden: bool = True,
+    ) -> Network:
         """A network for `role`: the user's model for it, or else built-in layers.
 
         Off-policy, it has a `normalizer` of its own, unless the caller passes `normalize=False` and has one.
+        Without `hidden`, it leaves out the layers of `net_arch`.
         """
         self._roles.add(role)
         model = self._models.get(role)
@@ -181,12 +209,25 @@ class Setup:
             raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
         if model is None:
             self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
-        normalizer = self.normalizer() if normalize and hasattr(self.settings, "learning_starts") else None
+        replays = hasattr(self.settings, "learning_starts") or hasattr(self.settings, "dataset")
+        normalizer = self.normalizer() if normalize and replays else None
         more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "shared": shared}
         masks = self._masks if self.settings.train_mode else None
-        network = Network(self.observations, outputs, self._architecture, model, masks=masks, **more)
+        architecture = self._architecture if hidden else dataclasses.replace(self._architecture, widths=())
+        network = Network(
+            self.observations, outputs, architecture, model, masks=masks, always_head=always_head, **more
+        )
         network.uses_twin = self.for_learner
         return network
+
+    def recurrent_network(
+        self, role: str, outputs: int, *, gain: float = 1.0, shared: Any = None
+    ) -> RecurrentNetwork:
+        """The user's model for `role` or else the CNNs, then the recurrent layer, then `net_arch`."""
+        kind, width = self.settings.recurrent, self.settings.lstm_hidden_size
+        gates = GATES[kind] * width
+        encoder = self.network(role, gates, normalize=False, shared=shared, always_head=True, hidden=False)
+        return RecurrentNetwork(kind, width, encoder, self._architecture, outputs, gain)
 
     def _masks(self) -> RandomStream:
         if self.masks is None:

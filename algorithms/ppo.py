@@ -5,7 +5,8 @@ from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticLearner, ActorCriticPolicy, ActorCriticSettings
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
-from msrl.algorithms.parts import Setup
+from msrl.algorithms.parts import SdeSettings, Setup
+from msrl.algorithms.recurrent import RecurrentSettings
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule
@@ -27,7 +28,7 @@ class ClipSettings(ActorCriticSettings):
         return super().schedules() | {"clip_range": clip_range}
 
 
-class PPOSettings(ClipSettings, OnPolicySettings):
+class PPOSettings(RecurrentSettings, SdeSettings, ClipSettings, OnPolicySettings):
     n_envs: Count = Field(8, ge=1, le=65_536, description="Environments stepped at once")
     n_epochs: Count = Field(10, ge=1, le=1 << 20, description="Passes over a rollout")
     batch_size: Count = Field(64, ge=1, description="Steps in a minibatch; at most the whole rollout")
@@ -69,11 +70,7 @@ class PPOLearner(ActorCriticLearner):
 
     def log_ratio(self, batch: Fields) -> Tensor:
         """Of each action's probability now, to that when it was taken."""
-        head = (
-            self.acting.head_and_value(batch["obs"])[0]
-            if self.shares_images
-            else self.acting.head(batch["obs"])
-        )
+        head = self._head_and_value(self.acting, batch)[0]
         return self.acting.distribution.log_prob(head, batch["action"]) - batch["log_prob"]
 
     def _diagnostics(self, batch: Fields, scheduled: Fields) -> Fields:
@@ -88,7 +85,7 @@ class PPOLearner(ActorCriticLearner):
 class PPOTrainer(OnPolicyTrainer):
     Settings = PPOSettings
     learner_class = PPOLearner
-    action_kinds = ("discrete", "multi-discrete", "continuous")
+    action_kinds = ("discrete", "multi-discrete", "continuous", "mixed")
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)

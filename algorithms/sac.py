@@ -1,7 +1,7 @@
 """SAC (Haarnoja et al., 2018): two critics, and a squashed Gaussian policy that is paid for its entropy."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
@@ -9,20 +9,23 @@ from pydantic import Field, field_validator
 
 from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
 from msrl.algorithms.learner import grad_norm
-from msrl.algorithms.parts import Setup
+from msrl.algorithms.parts import SdeSettings, Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.distributions import normal_log_density
+from msrl.blocks.noise import SdeNetwork, held_draws
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
-from msrl.blocks.settings import Real
+from msrl.blocks.settings import Real, Settings
 from msrl.blocks.state import CheckpointKeys, set_hyperparameters, write
+from msrl.trainer.handler import COLLECT, MSRL
 
 _LOG_STD_RANGE = (-20.0, 2.0)
+_SDE_LIMIT = 2.0  # of a mean, so that tanh leaves the noise some effect
 _LOG_2 = math.log(2)
 
 
-class SACSettings(CriticSettings):
+class TemperatureSettings(Settings):
     ent_coef: Literal["auto"] | Real = Field("auto", description="The temperature, or auto to learn it")
     ent_coef_init: Real = Field(1.0, gt=0, description="Where a learned temperature starts")
     target_entropy: Real | None = Field(None, description="none or auto: minus the action dimensions")
@@ -40,6 +43,11 @@ class SACSettings(CriticSettings):
         return value
 
 
+class SACSettings(SdeSettings, TemperatureSettings, CriticSettings):
+    use_sde_at_warmup: bool = Field(False, description="With use_sde, explore so before learning_starts too")
+    log_std_init: Real = Field(-3.0, description="With use_sde, the first log spread of the noise's weights")
+
+
 def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """tanh of a normal sample [B, D], and its log density [B]."""
     x = mean + ops.exp(log_std) * noise
@@ -51,15 +59,24 @@ def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
 class SquashedPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
-        self.net = setup.network("policy", 2 * self.action_size)
+        self.net: Any
+        if getattr(setup.settings, "use_sde", False):
+            means = setup.network("policy", self.action_size, always_head=True)
+            self.net = SdeNetwork(means, setup.settings.log_std_init, trains_features=True, limit=_SDE_LIMIT)
+        else:
+            self.net = setup.network("policy", 2 * self.action_size)
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"net": self.net}
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions [B, D] for standard normal `noise` [B, D], and their log-probabilities [B]."""
+        mean, log_std = self.mean_and_log_std(obs)
+        return squash(mean, log_std, noise)
+
+    def mean_and_log_std(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = ops.split(self.net(obs), self.action_size, 1)
-        return squash(mean, clip(log_std, _LOG_STD_RANGE[0], _LOG_STD_RANGE[1]), noise)
+        return mean, clip(log_std, _LOG_STD_RANGE[0], _LOG_STD_RANGE[1])
 
     def greedy(self, obs: Tensor) -> Tensor:
         return ops.tanh(self.net(obs)[:, : self.action_size])
@@ -113,14 +130,38 @@ class SACLearner(CriticLearner):
         return values
 
 
+def reset_temperature(learner: SACLearner, s: Any, changed: list[str]) -> None:
+    """For a fork that has changed the setting that the temperature starts from."""
+    key = "ent_coef_init" if s.ent_coef == "auto" else "ent_coef"
+    if key in changed:
+        write(learner.log_temperature, math.log(getattr(s, key)))
+
+
 class SACTrainer(CriticTrainer):
     Settings = SACSettings
     policy_class = SquashedPolicy
     learner_class = SACLearner
 
+    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
+        super().__init__(msrl, engine)
+        s = self.settings
+        self.held_draws = (
+            held_draws(s, self.policy, s.train_freq, self.seed) if getattr(s, "use_sde", False) else None
+        )
+        self.explores_at_once = self.held_draws is not None and s.use_sde_at_warmup
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {"held_draws": self.held_draws}
+
+    def choose(self, obs: Tensor) -> Fields:
+        return self._explore(obs) if self.explores_at_once else CriticTrainer.choose(self, obs)
+
+    def _explore(self, obs: Tensor) -> Fields:
+        if self.held_draws is None:
+            return self.msrl.agent_act(COLLECT, obs)
+        policy = self.msrl.actor.policy
+        return {"action": policy.sample(obs, policy.net.standard_noise(obs, self.held_draws()))[0]}
+
     def settings_changed(self, names: list[str]) -> None:
         super().settings_changed(names)
-        s = self.settings
-        key = "ent_coef_init" if s.ent_coef == "auto" else "ent_coef"
-        if key in names:
-            write(self.msrl.learner.log_temperature, math.log(getattr(s, key)))
+        reset_temperature(self.msrl.learner, self.settings, names)

@@ -32,9 +32,12 @@ _HOMES = {
     "msrl.agent.agent": ["Agent"],
     "msrl.agent.built_in": [
         "A2CAgent",
+        "BCAgent",
         "C51Agent",
+        "CQLAgent",
         "DDPGAgent",
         "DQNAgent",
+        "IQLAgent",
         "PGAgent",
         "PPOAgent",
         "PPOF",

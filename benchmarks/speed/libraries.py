@@ -91,6 +91,7 @@ LIBRARIES = {
             False,
             (
                 "stable-baselines3==2.9.2",
+                "sb3-contrib==2.9.2",
                 "torch==2.13.0",
                 "gymnasium==1.4.0",
                 "numpy==2.4.6",

@@ -72,7 +72,7 @@ class Agent(Player):
     `cfg`: a dict, a YAML file's path or a list of those. `exp_name` is the run's folder, by default a new one
     in ./runs. One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, a dict of
     Cells by role, or "file.py:factory". Without `save_buffer`, checkpoints are small, and a resumed run fills
-    its buffer again. Evaluations play in `eval_env`, if there is one.
+    its buffer again. Evaluations play in `eval_env`, if there is one. `dataset` is short for that setting.
     """
 
     algorithm: ClassVar[str]
@@ -95,6 +95,7 @@ class Agent(Player):
         save_buffer: bool = True,
         recipe: bool = True,
         eval_env: Any = None,
+        dataset: Any = None,
     ) -> None:
         if not hasattr(self, "algorithm"):
             raise UsageError("Agent is the base class. Use an algorithm's own, such as msrl.DQNAgent.")
@@ -110,6 +111,7 @@ class Agent(Player):
             "seed": seed,
         }
         layers, run = zoo.read_layers(cfg, self._trainer_class().Settings, environment), None
+        layers += [] if dataset is None else [{"dataset": dataset}]
         section = zoo.section_in(layers)
         base: Any = recipe_file(self.algorithm, environment.title) if recipe else None
         base = section.defaults if section else base

@@ -63,4 +63,22 @@ class TD3Agent(Agent):
     algorithm = "TD3"
 
 
+class BCAgent(Agent):
+    """Behaviour cloning from `dataset`, for any actions."""
+
+    algorithm = "BC"
+
+
+class CQLAgent(Agent):
+    """Conservative Q-learning from `dataset`, for discrete or bounded continuous actions."""
+
+    algorithm = "CQL"
+
+
+class IQLAgent(Agent):
+    """Implicit Q-learning from `dataset`, for continuous actions."""
+
+    algorithm = "IQL"
+
+
 PPOF = PPOAgent

@@ -108,7 +108,7 @@ def register_algorithm(
 ) -> type["Agent"]:
     """Add an algorithm for this process, and return its Agent. `recipes` is a folder of `<env id>.yaml`.
 
-    Registering a name again replaces it, unless it is built in.
+    Registering a name again replaces it, unless it is built in. BC, CQL and IQL give way to a user's own.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
         raise UsageError(f"An algorithm's name is a word of letters, digits, _ and -, unlike {name!r}.")
@@ -118,8 +118,9 @@ def register_algorithm(
     if folder is not None and not folder.is_dir():
         raise UsageError(f"recipes should be a folder of <environment id>.yaml files, unlike {folder}.")
     agent = _new_agent_class(name, trainer)
-    if earlier := spelling(name, _registered):
-        del _registered[earlier], folders[earlier]
+    if earlier := spelling(name, folders):
+        _registered.pop(earlier, None)
+        del folders[earlier]
     _registered[name], folders[name] = agent, folder
     return agent
 

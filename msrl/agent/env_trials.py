@@ -21,15 +21,18 @@ _SECONDS_COMPARED, _SECONDS_PLAYED = 0.5, 2.0
 def random_actions(runner: Runner, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """One allowed action for each row of `obs`."""
     spec: ActionSpec = runner.action_spec
-    if spec.kind == "continuous":
+    actions = np.zeros((len(obs), len(spec.low)))
+    if not spec.is_choice.all():
         low, high = (np.where(np.abs(bound) < 1e6, bound, np.nan) for bound in (spec.low, spec.high))
-        within = low + (high - low) * rng.random((len(obs), *spec.shape))
-        anywhere = np.clip(rng.standard_normal(within.shape), spec.low, spec.high)
-        return np.where(np.isnan(within), anywhere, within).astype(np.float32)
-    scores = rng.random((len(obs), sum(spec.choices))) + 1
-    if size := runner.observation_spec.mask_size:
-        scores *= obs[:, -size:]
-    return spec.best(scores).reshape(len(obs), *spec.shape).astype(np.int32)
+        within = low + (high - low) * rng.random(actions.shape)
+        anywhere = np.clip(rng.standard_normal(actions.shape), spec.low, spec.high)
+        actions = np.where(np.isnan(within), anywhere, within)
+    if spec.choices:
+        scores = rng.random((len(obs), sum(spec.choices))) + 1
+        if size := runner.observation_spec.mask_size:
+            scores *= obs[:, -size:]
+        actions[:, spec.is_choice] = spec.best(scores)
+    return actions.reshape(len(obs), *spec.shape).astype(spec.dtype)
 
 
 def steps_of(runner: Runner, seed: int) -> Iterator[list[np.ndarray]]:

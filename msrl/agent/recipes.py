@@ -8,7 +8,9 @@ from msrl import algorithms
 
 BUILT_IN = Path(algorithms.__file__).with_name("recipes")
 #: Where each algorithm keeps its recipes. `register_algorithm` adds to it.
-folders: dict[str, Path | None] = {name: BUILT_IN / name.lower() for name in algorithms.NAMES}
+folders: dict[str, Path | None] = {
+    name: BUILT_IN / name.lower() for name in (*algorithms.NAMES, *algorithms.OFFLINE)
+}
 
 
 def spelling(name: Any, known: Iterable[str]) -> str | None:

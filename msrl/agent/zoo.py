@@ -60,7 +60,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "SACSettings": _CRITICS | {"learning_rate": 3e-4, "net_arch": [256, 256]},
 }
 _RENAMED = {"n_timesteps": "total_steps", "noise_std": "action_noise"}
-# Keys that msrl lacks, with the value at which they ask for nothing.
+# Keys that all or some of our algorithms lack, with the value at which they ask for nothing.
 _IDLE = {
     "use_sde": False,
     "use_sde_at_warmup": False,
@@ -154,8 +154,9 @@ class _Translation:
         self.out = Section(place, dict(_DEFAULTS[kind]))
 
     def section(self) -> Section:
+        self.hindsight()
         for key, idle in _IDLE.items():
-            if (value := self.left.pop(key, idle)) != idle:
+            if key not in self.known and (value := self.left.pop(key, idle)) != idle:
                 raise self.lacking(key, value)
         self.wrappers()
         self.policy()
@@ -192,6 +193,17 @@ class _Translation:
                 f"and names of classes, unlike {value!r:.200}."
             )
         return dict(value)
+
+    def hindsight(self) -> None:
+        if "her" not in self.known or _last_name(self.left.get("replay_buffer_class")) != "HerReplayBuffer":
+            return
+        del self.left["replay_buffer_class"]
+        self.put("her", True)
+        for key, value in self.arguments("replay_buffer_kwargs").items():
+            if key == "n_sampled_goal":
+                self.put(key, value)
+            elif (key, value) not in (("goal_selection_strategy", "future"), ("copy_info_dict", False)):
+                raise self.lacking(f"replay_buffer_kwargs' {key}", value)
 
     def wrappers(self) -> None:
         wrappers = self.left.pop("env_wrapper", None) or []
@@ -301,6 +313,10 @@ class _Translation:
             raise self.lacking("target_update_interval", interval)
 
     def exploration(self) -> None:
+        period = "n_steps" if self.on_policy else "train_freq"
+        held, most = self.left.get("sde_sample_freq"), self.left.get(period, self.out.defaults[period])
+        if type(held) is type(most) is int and held > most:  # SB3 also draws anew when it begins to collect
+            self.left["sde_sample_freq"] = most
         if self.kind == "SAC" and str(start := self.left.get("ent_coef")).startswith("auto_"):
             self.left["ent_coef"] = "auto"
             self.put("ent_coef_init", str(start).removeprefix("auto_"))

@@ -25,7 +25,7 @@ def is_wide(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 def may_be_nominal(actions: ActionSpec, action_limit: object) -> bool:
     """Whether some bounds are wide, and the setting has not said what they mean."""
-    is_open = actions.kind == "continuous" and action_limit == "auto"
+    is_open = actions.dtype == np.float32 and action_limit == "auto"
     return is_open and bool(is_wide(actions.low, actions.high).any())
 
 

@@ -43,6 +43,9 @@ def apply_mask(scores: Tensor, obs: Tensor, mask_size: int) -> Tensor:
     """
     if mask_size == 0:
         return scores
+    if scores.shape[1] > mask_size:  # the means of mixed actions come first
+        means = scores.shape[1] - mask_size
+        return ops.concat((scores[:, :means], apply_mask(scores[:, means:], obs, mask_size)), 1)
     allowed = obs[:, obs.shape[1] - mask_size :]
     allowed = allowed + (1.0 - ops.amax(allowed, 1, True))
     # Not by arithmetic: a diverged policy's NaN would reach the forbidden scores, and could win there.
@@ -140,8 +143,92 @@ class Gaussian(nn.Cell):
         return ops.broadcast_to((self.log_std + (0.5 + _HALF_LOG_TAU)).sum(), mean.shape[:1])
 
 
+class VaryingGaussian(nn.Cell):
+    """A normal whose outputs [B, 2D] are its means, and then its log spreads. Actions are float32 [B, D]."""
+
+    def __init__(self, dimensions: int) -> None:
+        super().__init__()
+        self.size, self.dimensions = 2 * dimensions, dimensions
+
+    def mode(self, head: Tensor) -> Tensor:
+        return head[:, : self.dimensions]
+
+    def log_spread(self, head: Tensor) -> Tensor:
+        return head[:, self.dimensions :]
+
+    def at(self, head: Tensor, noise: Tensor) -> Tensor:
+        """The action that lies `noise` standard deviations from the mean."""
+        return self.mode(head) + ops.exp(self.log_spread(head)) * noise
+
+    def sample(self, head: Tensor, random: RandomStream) -> Tensor:
+        return self.at(head, random.normal((head.shape[0], self.dimensions)))
+
+    def log_prob(self, head: Tensor, action: Tensor) -> Tensor:
+        log_std = self.log_spread(head)
+        return normal_log_density((action - self.mode(head)) * ops.exp(-log_std), log_std)
+
+    def entropy(self, head: Tensor) -> Tensor:
+        return (self.log_spread(head) + (0.5 + _HALF_LOG_TAU)).sum(1)
+
+
+class Mixed(nn.Cell):
+    """Independent continuous and discrete parts. The outputs are the means, and then the logits.
+
+    Actions are float32 [B, K], in the order of the space.
+    """
+
+    def __init__(self, spec: ActionSpec, log_std: float) -> None:
+        super().__init__()
+        real, whole = np.flatnonzero(~spec.is_choice), np.flatnonzero(spec.is_choice)
+        self.gaussian, self.choices = Gaussian(len(real), log_std), MultiCategorical(spec.choices)
+        self.size = self.gaussian.size + self.choices.size
+        self.real, self.whole = Tensor(real, ms.int32), Tensor(whole, ms.int32)
+        self.order = Tensor(np.argsort(np.concatenate([real, whole])), ms.int32)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"gaussian": self.gaussian}
+
+    def _split(self, head: Tensor) -> tuple[Tensor, Tensor]:
+        return head[:, : self.gaussian.size], head[:, self.gaussian.size :]
+
+    def _joined(self, real: Tensor, whole: Tensor) -> Tensor:
+        return ops.gather(ops.concat((real, whole.astype(ms.float32)), 1), self.order, 1)
+
+    def mode(self, head: Tensor) -> Tensor:
+        mean, logits = self._split(head)
+        return self._joined(mean, self.choices.mode(logits))
+
+    def sample(self, head: Tensor, random: RandomStream) -> Tensor:
+        mean, logits = self._split(head)
+        return self._joined(self.gaussian.sample(mean, random), self.choices.sample(logits, random))
+
+    def log_prob(self, head: Tensor, action: Tensor) -> Tensor:
+        mean, logits = self._split(head)
+        real, whole = ops.gather(action, self.real, 1), ops.gather(action, self.whole, 1)
+        return self.gaussian.log_prob(mean, real) + self.choices.log_prob(logits, whole)
+
+    def entropy(self, head: Tensor) -> Tensor:
+        mean, logits = self._split(head)
+        return self.gaussian.entropy(mean) + self.choices.entropy(logits)
+
+    def probabilities(self, head: Tensor) -> Tensor:
+        """Of the discrete parts' choices."""
+        return self.choices.probabilities(self._split(head)[1])
+
+
+def action_spread(distribution: nn.Cell, head: Tensor) -> Tensor | None:
+    """The standard deviations of the continuous actions, if there are any."""
+    if isinstance(distribution, VaryingGaussian):
+        return ops.exp(distribution.log_spread(head))
+    if isinstance(distribution, Mixed):
+        return ops.exp(distribution.gaussian.log_std)
+    return ops.exp(distribution.log_std) if isinstance(distribution, Gaussian) else None
+
+
 def distribution_for(spec: ActionSpec, log_std: float) -> nn.Cell:
     """The distribution that a stochastic policy uses for an action space."""
     if spec.kind == "continuous":
         return Gaussian(spec.shape[0], log_std)
+    if spec.kind == "mixed":
+        return Mixed(spec, log_std)
     return Categorical(spec.choices[0]) if spec.kind == "discrete" else MultiCategorical(spec.choices)

@@ -163,9 +163,9 @@ def _width_of(model: nn.Cell, *shapes: tuple[int, ...]) -> int:
 class Network(nn.Cell):
     """Observations [B, ...], and actions [B, action_size] if it takes them, to outputs [B, outputs].
 
-    A user's `model` replaces the built-in layers, and gets a linear head unless it has the right width
-    and weights of its own. It has the CNNs and the first hidden layer of `shared`. With `masks`, which
-    gives the stream for Dropout, the model has a training mode too: see `modes.in_mode`.
+    A user's `model` replaces the built-in layers. It gets a linear head, unless it has the right width and
+    weights of its own and there is no `always_head`. With `masks`, which gives the stream for Dropout, it has
+    a training mode too: see `modes.in_mode`. A network has the CNNs and the first hidden layer of `shared`.
     """
 
     def __init__(
@@ -180,6 +180,7 @@ class Network(nn.Cell):
         normalizer: nn.Cell | None = None,
         shared: "Network | None" = None,
         masks: Callable[[], RandomStream] | None = None,
+        always_head: bool = False,
     ) -> None:
         super().__init__()
         borrow(self, training_twin=None, uses_twin=False)
@@ -202,7 +203,7 @@ class Network(nn.Cell):
             width = _width_of(model, *shapes)
             if masks is not None:
                 borrow(self, training_twin=training_twin(model, shapes, masks))
-            complete = width == outputs and model.trainable_params()
+            complete = width == outputs and model.trainable_params() and not always_head
             self.layers = None if complete else architecture.dense(width, outputs, gain)
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -225,13 +226,27 @@ class Network(nn.Cell):
             x = self.layers[i](x)
         return x
 
-    def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
+    def last_layer(self) -> Any:
+        """The linear one, of a network that has it."""
+        return self.layers if self.model is not None else self.layers[len(self.layers) - 1]
+
+    def last_hidden(self, obs: Tensor) -> Tensor:
+        """What the last layer takes."""
+        x = self._before_layers(obs)
+        if self.model is None:
+            for i in range(len(self.layers) - 1):
+                x = self.layers[i](x)
+        return x
+
+    def _before_layers(self, obs: Tensor, *action: Tensor) -> Tensor:
         x = self.inputs(obs if self.normalizer is None else self.normalizer(obs))
         if self.model is not None:
-            x = (self.training_twin if self.uses_twin and self.training_twin is not None else self.model)(
-                x, *action
-            )
-            return x if self.layers is None else self.layers(x)
+            in_training = self.uses_twin and self.training_twin is not None
+            return (self.training_twin if in_training else self.model)(x, *action)
         if self.images is not None:
             x = self.images(x)
-        return self.layers(ops.concat((x,) + action, 1) if action else x)
+        return ops.concat((x,) + action, 1) if action else x
+
+    def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
+        x = self._before_layers(obs, *action)
+        return x if self.layers is None else self.layers(x)

@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable, zeros
+from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable, write, zeros
 
 _CLIP = 10.0
 _EPSILON = 1e-8
@@ -36,6 +36,13 @@ class RunningMoments(nn.Cell):
         ops.assign(self.variance, (1.0 - share) * (self.variance + share * shift * shift) + share * variance)
         ops.assign(self.mean, self.mean + share * shift)
         ops.assign(self.count, count)
+
+    def begin_with(self, mean: np.ndarray, variance: np.ndarray, count: int) -> bool:
+        """From Python: take a dataset's moments, unless rows have been seen. Returns whether it did."""
+        if is_new := not self.count.asnumpy():
+            for parameter, value in ((self.mean, mean), (self.variance, variance), (self.count, count)):
+                write(parameter, np.ravel(value)[: parameter.size])  # a mask at the end may have none
+        return is_new
 
     def scale(self, x: Tensor) -> Tensor:
         """`x` in standard deviations, clipped."""

@@ -2,7 +2,7 @@
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
 from msrl.blocks.bounds import clip, has_bounds
 from msrl.blocks.distributions import apply_mask, best
@@ -12,6 +12,7 @@ from msrl.blocks.random import RandomStream
 # Named tensors with a leading batch axis. A dict is free in a graph. A NamedTuple would call back into
 # Python, and cut the gradient.
 Fields = dict[str, Tensor]
+_TINY = 1e-30  # for an entry whose bounds are equal
 
 
 class Policy(nn.Cell):
@@ -21,13 +22,15 @@ class Policy(nn.Cell):
     """
 
     output_names: tuple[str, ...] = ("action",)
+    state_size = 0  # of a recurrent policy, whose methods take that state after their other arguments
 
     def __init__(self, observations: ObservationSpec, actions: ActionSpec) -> None:
         super().__init__()
         self.mask_size = observations.mask_size
         self.continuous = actions.kind == "continuous"
         self.action_size = actions.shape[0] if self.continuous else sum(actions.choices)
-        if self.continuous:
+        self.has_units = actions.dtype == np.float32  # all or some of its entries are continuous
+        if self.has_units:
             scaled = has_bounds(actions.low, actions.high)
             low, high = np.where(scaled, actions.low, -1.0), np.where(scaled, actions.high, 1.0)
             self.centre = Tensor((high + low) / 2, ms.float32)
@@ -56,8 +59,14 @@ class Policy(nn.Cell):
 
     def to_env(self, action: Tensor) -> Tensor:
         """An action in the environment's units and within its bounds."""
-        if self.continuous:
+        if self.has_units:
             return clip(self._in_units(action), self.low, self.high)
+        return action
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """The inverse of `to_env`, where that is linear."""
+        if self.has_units:
+            return (clip(action, self.low, self.high) - self.centre) / ops.maximum(self.radius, _TINY)
         return action
 
     def _in_units(self, action: Tensor) -> Tensor:

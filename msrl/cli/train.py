@@ -79,6 +79,10 @@ def command(
         ),
     ] = None,
     jobs: Annotated[int | None, count(help="How many of --seeds train at once. [default: the cores]")] = None,
+    dataset: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A Minari id or path, to learn from or to fill the buffer."),
+    ] = None,
 ) -> None:
     """Train an algorithm on an environment.
 
@@ -102,6 +106,7 @@ def command(
         device_name(device),
     )
     layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
+    layers += [] if dataset is None else [{"dataset": dataset}]
     if source is not None:
         _check_fork(source, algo, out, resume, overwrite)
     plan = Plan(steps, target_return, eval_every, save_every)

@@ -9,7 +9,6 @@ from msrl.blocks.policy import Fields
 from msrl.blocks.schema import Schema, check_fields, expecting
 from msrl.blocks.state import clear, increase, snapshot
 from msrl.engine.jit import jit
-from msrl.trainer.handler import EVAL
 
 Tensors = tuple[Tensor, ...]
 
@@ -28,7 +27,12 @@ class Collector(nn.Cell):
             action, choice = self.act(trainer)
             outcome = env.advance_from_python(action) if self.from_python(trainer) else env.advance(action)
             going = self.take_in(trainer, choice, outcome)
+            if self.from_python(trainer):
+                self.between_steps(trainer)
         return self.end(trainer)
+
+    def between_steps(self, trainer: Any) -> None:
+        """Runs in Python after each step, where Python drives the loop."""
 
     def run_from_python(self, trainer: Any) -> Any:
         self.engine = trainer.engine  # for the compiled methods
@@ -67,6 +71,9 @@ class TrainingCollector(Collector):
 
     def environments(self, trainer: Any) -> Any:
         return trainer.msrl.env
+
+    def between_steps(self, trainer: Any) -> None:
+        trainer.between_steps()
 
     @jit
     def begin(self, trainer: Any) -> Tensor:
@@ -119,6 +126,7 @@ class BacklogCollector(TrainingCollector):
         while going:
             choice, outcome = trainer.msrl.env.advance_through_backlog(lambda obs: self.act_on(trainer, obs))
             going = self.take_in(trainer, choice, outcome)
+            self.between_steps(trainer)
         return self.end(trainer)
 
     @jit
@@ -141,7 +149,7 @@ class EvaluationCollector(Collector):
 
     @jit
     def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
-        action = trainer.msrl.agent_act(EVAL, trainer.msrl.eval_env.obs)["action"]
+        action = trainer.choose_greedily(trainer.msrl.eval_env.obs)
         return trainer.msrl.actor.policy.to_env(action), ()
 
     @jit

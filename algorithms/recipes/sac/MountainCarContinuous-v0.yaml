@@ -1,14 +1,15 @@
-# Random actions seldom find the goal, so many are taken, and priorities pick out the successes.
-total_steps: 4_800_000
+# Noise that is new at each step never finds the goal. This pushes one way for a while.
+total_steps: 50_000
 net_arch: [64, 64]
-batch_size: 128
+batch_size: 256
 gamma: 0.999
-n_step: 60
-learning_starts: 4_000_000
+n_step: 5
+learning_starts: 5000
 learning_rate_final: 1e-4
-ent_coef: 0.1
+ent_coef: 0.01
 scale_observations: true
-n_envs: 16
-tau: 0.02
-prioritized_replay: true
-buffer_size: 4_800_000
+tau: 0.01
+use_sde: true
+use_sde_at_warmup: true
+sde_sample_freq: 64
+log_std_init: -1

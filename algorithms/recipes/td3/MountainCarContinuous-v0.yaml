@@ -1,13 +1,13 @@
-# Noise this wide pushes at full force either way, which is what finds the goal.
-total_steps: 800_000
+# Noise that is new at each step seldom finds the goal. This drifts, and so pushes one way for a while.
+total_steps: 300_000
 net_arch: [64, 64]
 batch_size: 128
 gamma: 0.995
-n_step: 20
+n_step: 10
 learning_rate_final: 1e-4
-action_noise: 4
-action_noise_final: 0
+noise_type: ornstein-uhlenbeck
+action_noise: 0.5
 scale_observations: true
-n_envs: 16
+n_envs: 4
 tau: 0.02
-buffer_size: 200_000
+buffer_size: 300_000

@@ -55,7 +55,7 @@ def is_batch(spec: ObservationSpec, value: Any) -> bool:
 def encode(predictor: Any, observations: Any, masks: Any) -> np.ndarray:
     """Each row as `predictor.encode` gives it."""
     spec = predictor.observation_spec
-    if masks is None and (whole := _plain_array(spec, observations)) is not None:
+    if masks is None and (whole := spec.encode_array(observations)) is not None:
         return whole
     if not is_batch(spec, observations) and _fits(spec, observations):
         raise UsageError("predict_batch takes a batch, and this is one observation. Give it to predict.")
@@ -70,21 +70,6 @@ def encode(predictor: Any, observations: Any, masks: Any) -> np.ndarray:
         except UsageError as error:
             raise UsageError(f"Row {index} of the batch: {error}") from None
     return encoded
-
-
-def _plain_array(spec: ObservationSpec, batch: Any) -> np.ndarray | None:
-    """The usual batch, a faultless array of a Box's members, needs no loop over its rows."""
-    if not isinstance(spec.space, Box) or spec.mask_size or not isinstance(batch, np.ndarray):
-        return None
-    if batch.shape[1:] != spec.space.shape or not batch.ndim or batch.dtype.kind not in "biuf":
-        return None
-    if spec.pixels and batch.dtype != np.uint8:
-        return None
-    if axes := spec.image_axes:
-        batch = batch.transpose(0, *(axis + 1 for axis in axes))
-    with np.errstate(over="ignore"):
-        encoded = batch.astype(spec.dtype).reshape(len(batch), *spec.shape)
-    return encoded if np.isfinite(encoded).all() else None
 
 
 def padded_pieces(encoded: np.ndarray) -> Iterator[np.ndarray]:

@@ -40,11 +40,13 @@ class _Runner:
     def __init__(self, player: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
         self.player, self.env, self.waiting = player, env, iter(episodes)
         self.limit = limit or step_limit(player, env)
+        self.is_recurrent = getattr(player, "state_size", 0) > 0
         self.generators = InnerGenerators()  # so that an episode does not depend on those beside it
         self._begin()
 
     def _begin(self) -> None:
         self.episode = next(self.waiting, None)
+        self.state: Any = self.player.begin_episode().state if self.is_recurrent else None
         if self.episode:
             self.rng = np.random.default_rng(seed_sequence(self.episode.seed, "sampled actions"))
             with self.generators:
@@ -85,6 +87,12 @@ class _Runner:
             self._see(observation, info)
 
 
+def _outputs(player: Predictor, runners: list[_Runner], **more: Any) -> dict[str, np.ndarray]:
+    if runners[0].is_recurrent:
+        more["state"] = np.concatenate([runner.state for runner in runners])
+    return player.outputs_for(np.stack([runner.observation for runner in runners]), **more)
+
+
 def step_limit(player: Predictor, env: gymnasium.Env) -> int:
     """The steps after which an episode is cut, so that an endless environment is no hang."""
     return protocol.time_limit(env) or int(player.settings.eval_max_steps)
@@ -107,11 +115,13 @@ def play(
         runners = [_Runner(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
         while any(runner.episode for runner in runners):
             if deterministic:  # a runner that is done keeps its row, since another size would compile again
-                results = player.outputs_for(np.stack([runner.observation for runner in runners]))
+                results = _outputs(player, runners)
             for row, runner in enumerate(runners):
                 if episode := runner.episode:
                     if not deterministic:  # alone, so that its draws follow from the episode's seed
-                        results, row = player.outputs_for(runner.observation[None], runner.rng), 0
+                        results, row = _outputs(player, [runner], rng=runner.rng), 0
+                    if runner.is_recurrent:
+                        runner.state = results["next_state"][row : row + 1]
                     for name, values in episode.outputs.items():
                         value = results[name][row]
                         values.append(player.action_spec.decode(value) if name == "action" else value)

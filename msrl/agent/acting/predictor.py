@@ -33,16 +33,16 @@ class _Outputs(nn.Cell):
         borrow(self, commander=trainer.msrl.actor.commander)
 
     @jit
-    def run(self, obs: Tensor) -> tuple[Tensor, ...]:
-        return self.policy.outputs(obs)
+    def run(self, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        return self.policy.outputs(obs, *state)
 
     @jit
-    def sample(self, obs: Tensor, key: Tensor, steps: Tensor) -> tuple[Tensor, ...]:
+    def sample(self, key: Tensor, steps: Tensor, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         """With the action that the policy would collect with after `steps`. `key` decides its draws."""
         self.random.restart(key)
         scheduled = self.commander.at(steps, self.commander.updates)
-        action = self.policy.to_env(self.policy.explore(obs, self.random, scheduled)["action"])
-        outputs = self.policy.outputs(obs)
+        action = self.policy.to_env(self.policy.explore(obs, self.random, scheduled, *state)["action"])
+        outputs = self.policy.outputs(obs, *state)
         return outputs[: self.action_place] + (action,) + outputs[self.action_place + 1 :]
 
 
@@ -57,6 +57,7 @@ class Predictor:
         self.observation_spec: ObservationSpec = trainer.msrl.env.observation_spec
         self.action_spec: ActionSpec = trainer.msrl.env.action_spec
         self.output_names: tuple[str, ...] = tuple(policy.output_names)
+        self.state_size: int = getattr(policy, "state_size", 0)
         self._environment, self._venue, self._steps = environment, Venue(trainer, environment), steps
         self._outputs, self._native = _Outputs(policy, trainer), set[bool]()
         self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
@@ -75,10 +76,24 @@ class Predictor:
         `action_mask` is the environment's present mask, unless the observation holds that. Without one, a
         policy that was trained with masks warns, and allows every action.
         """
+        self._refuse_if_recurrent()
+        return self._act(self.encode(observation, action_mask), None, deterministic)[0]
+
+    def _act(self, encoded: np.ndarray, state: np.ndarray | None, deterministic: bool) -> tuple[Any, Any]:
         rng = None if flag("deterministic", deterministic) else self._rng
-        return self.action_spec.decode(
-            self.outputs_for(self.encode(observation, action_mask)[None], rng)["action"][0]
-        )
+        results = self.outputs_for(encoded[None], rng, state)
+        return self.action_spec.decode(results["action"][0]), results.get("next_state")
+
+    def _refuse_if_recurrent(self) -> None:
+        if self.state_size:
+            raise UsageError(
+                "This policy is recurrent, so an action depends on the episode so far. After each reset, "
+                "call episode = agent.begin_episode(), and then episode.predict(observation)."
+            )
+
+    def begin_episode(self) -> "OngoingEpisode":
+        """Call it after each `reset`. What it returns has `predict`, and keeps a recurrent policy's state."""
+        return OngoingEpisode(self)
 
     def predict_batch(
         self, observations: Any, action_masks: Any = None, *, deterministic: bool = True
@@ -87,6 +102,7 @@ class Predictor:
 
         The actions come as those environments take them: an array with a row for each, or a dict of arrays.
         """
+        self._refuse_if_recurrent()
         rng = None if flag("deterministic", deterministic) else self._rng
         encoded, spec = batches.encode(self, observations, action_masks), self.action_spec
         actions = [self.outputs_for(piece, rng)["action"] for piece in batches.padded_pieces(encoded)]
@@ -125,16 +141,22 @@ class Predictor:
         )
         return None
 
-    def outputs_for(self, batch: np.ndarray, rng: np.random.Generator | None = None) -> dict[str, np.ndarray]:
+    def outputs_for(
+        self, batch: np.ndarray, rng: np.random.Generator | None = None, state: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
         """Each of `output_names` for a batch of encoded observations. A new batch size compiles.
 
-        With `rng`, the action is sampled.
+        With `rng`, the action is sampled. A recurrent policy takes its `state`, and adds "next_state".
         """
         run: Any = self._outputs.run
-        arrays = [np.ascontiguousarray(batch)]
+        arrays, names = [np.ascontiguousarray(batch)], self.output_names
+        if state is None:
+            self._refuse_if_recurrent()
+        else:
+            arrays, names = [*arrays, np.ascontiguousarray(state)], (*names, "next_state")
         if samples := rng is not None:
             key = rng.integers(2**31, size=2, dtype=np.int32)
-            run, arrays = self._outputs.sample, [*arrays, key, np.array(self.steps, np.int32)]
+            run, arrays = self._outputs.sample, [key, np.array(self.steps, np.int32), *arrays]
         if samples in self._native:
             results = run(*map(Tensor.from_numpy, arrays))
         else:
@@ -142,7 +164,7 @@ class Predictor:
                 results = run(*map(Tensor, arrays))
             if all(each.engine == "native" for each in compiled_methods(self._outputs)):
                 self._native.add(samples)
-        return {name: result.asnumpy() for name, result in zip(self.output_names, results, strict=True)}
+        return {name: result.asnumpy() for name, result in zip(names, results, strict=True)}
 
     def make_env(self, env: Any = None, *, render_mode: str | None = None) -> gymnasium.Env:
         """A new Gymnasium environment, preprocessed as in training: the policy's own, or else `env`.
@@ -155,6 +177,20 @@ class Predictor:
     def make_eval_env(self, *, render_mode: str | None = None) -> gymnasium.Env:
         """Like `make_env`, but the environment that the policy is scored in."""
         return self._venue.for_scoring(render_mode)
+
+
+class OngoingEpisode:
+    """One episode of a policy. `state` [1, size] is what a recurrent one remembers, and None for others."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self.state = np.zeros((1, predictor.state_size), np.float32) if predictor.state_size else None
+
+    def predict(self, observation: Any, action_mask: Any = None, *, deterministic: bool = True) -> Any:
+        """Like the agent's `predict`. Give it each observation of the episode once, in order."""
+        encoded = self._predictor.encode(observation, action_mask)
+        action, self.state = self._predictor._act(encoded, self.state, deterministic)
+        return action
 
 
 def _is_reset_result(value: Any) -> bool:

@@ -51,7 +51,8 @@ def export(player: Predictor, file: Path) -> Path:
 def _mindir(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     spec = player.observation_spec
     any_batch = Tensor(shape=(None, *spec.shape), dtype=Tensor(np.zeros(1, spec.dtype)).dtype)
-    ms.export(policy, any_batch, file_name=str(scratch), file_format="MINDIR")
+    state = [Tensor(shape=(None, player.state_size), dtype=ms.float32)] if player.state_size else []
+    ms.export(policy, any_batch, *state, file_name=str(scratch), file_format="MINDIR")
     return scratch.read_bytes()
 
 
@@ -60,26 +61,35 @@ def _onnx(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     extras.require("onnxruntime", "onnx", "An ONNX file")
     from msrl.agent.export.onnx_model import to_onnx
 
-    observations, specs = _probes(player), (player.observation_spec, player.action_spec)
-    expected = np.concatenate([player.outputs_for(row[None])["action"] for row in observations])
+    inputs, specs = [_probes(player)], (player.observation_spec, player.action_spec)
+    if player.state_size:
+        shape = len(inputs[0]), player.state_size
+        inputs.append(np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32))
+    rows = zip(*(array[:, None] for array in inputs), strict=True)
+    results = [player.outputs_for(observation, None, *state) for observation, *state in rows]
+    names = ("action", "next_state")[: len(inputs)]
+    expected = [np.concatenate([result[name] for result in results]) for name in names]
     for row_by_row in (False, True):
-        content = to_onnx(copy.deepcopy(policy), *specs, scratch, metadata(player), row_by_row)
-        if not (fault := _fault(content, observations, expected)):
+        content = to_onnx(
+            copy.deepcopy(policy), *specs, scratch, metadata(player), row_by_row, player.state_size
+        )
+        if not (fault := _fault(content, inputs, expected)):
             return content
     raise ExportError(fault)
 
 
-def _fault(content: bytes, observations: np.ndarray, expected: np.ndarray) -> str | None:
-    from msrl.agent.export.onnx_model import run_onnx
+def _fault(content: bytes, inputs: list[np.ndarray], expected: list[np.ndarray]) -> str | None:
+    from msrl.agent.export.onnx_model import outputs_of
 
     try:
-        found = run_onnx(content, observations)
+        outputs = outputs_of(content, inputs)
     except Exception as error:  # onnxruntime's errors have no base class of their own
         return f"onnxruntime refuses what MindSpore wrote; use .mindir. {error}"
-    tolerance = 1e-3 * (expected.dtype.kind == "f")
-    # Rounding may settle a near tie the other way, but not many.
-    if found.shape != expected.shape or np.isclose(found, expected, tolerance, tolerance).mean() < 0.9:
-        return "What MindSpore wrote as ONNX acts unlike the policy. Use .mindir."
+    for found, wanted in zip(outputs, expected, strict=True):
+        tolerance = 1e-3 * (wanted.dtype.kind == "f")
+        # Rounding may settle a near tie the other way, but not many.
+        if found.shape != wanted.shape or np.isclose(found, wanted, tolerance, tolerance).mean() < 0.9:
+            return "What MindSpore wrote as ONNX acts unlike the policy. Use .mindir."
     return None
 
 

@@ -22,7 +22,9 @@ first observation stands in for those before it.
 
 Output: a batch of rows. For each of the action's `parts`, take `size` numbers from `start` on, add `first` or
 `round` them if it says so, and give them its `shape` and `dtype`.
-Continuous actions are in the environment's units."""
+Continuous actions are in the environment's units.
+
+A recurrent policy also takes `state`, which is zeros at an episode's start, and gives `next_state`."""
 
 
 def metadata(player: Predictor) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A policy as ONNX. MindSpore's exporter writes it, and what that gets wrong is mended here."""
 
+import copy
 from pathlib import Path
 
 import mindspore as ms
@@ -13,7 +14,7 @@ from msrl.agent.export.description import README
 from msrl.agent.export.plain_layers import spell_out
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 
-_INPUT, _OUTPUT = "observation", "action"
+_INPUTS, _OUTPUTS = ("observation", "state"), ("action", "next_state")  # the second ones: if recurrent
 # The exporter writes the batch size into slices and shapes. A prime shows where it went.
 _TRACED_BATCH = 251
 
@@ -25,6 +26,7 @@ def to_onnx(
     scratch: Path,
     metadata: dict[str, str] | None = None,
     row_by_row: bool = False,
+    state_size: int = 0,
 ) -> bytes:
     """`policy` is a copy, which this changes.
 
@@ -32,17 +34,22 @@ def to_onnx(
     of one observation, in a loop.
     """
     spell_out(policy)
-    example = Tensor(np.zeros((1 if row_by_row else _TRACED_BATCH, *observations.shape), observations.dtype))
-    ms.onnx.export(policy, example, file_name=str(scratch), input_names=[_INPUT])
+    rows, count = 1 if row_by_row else _TRACED_BATCH, 2 if state_size else 1
+    state = np.zeros((rows, state_size), np.float32)
+    inputs = [np.zeros((rows, *observations.shape), observations.dtype), state][:count]
+    outputs = [np.zeros((rows, *actions.shape), actions.dtype), state][:count]
+    ms.onnx.export(policy, *map(Tensor, inputs), file_name=str(scratch), input_names=list(_INPUTS[:count]))
     model = onnx.load(scratch)
     graph = model.graph
     _mend_last_index(graph)
     (_loop_over_rows if row_by_row else _free_batch)(graph)
-    graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    for given in graph.input[:count]:
+        given.type.tensor_type.shape.dim[0].dim_param = "batch"
     # Given `output_names`, the exporter renames the graph's output and at times not the node that makes it.
-    element = helper.np_dtype_to_tensor_dtype(actions.dtype)
-    graph.node.append(helper.make_node("Cast", [graph.output[0].name], [_OUTPUT], to=element))
-    graph.output[0].CopyFrom(helper.make_tensor_value_info(_OUTPUT, element, ["batch", *actions.shape]))
+    for output, name, example in zip(graph.output, _OUTPUTS, outputs, strict=False):
+        element = helper.np_dtype_to_tensor_dtype(example.dtype)
+        graph.node.append(helper.make_node("Cast", [output.name], [name], to=element))
+        output.CopyFrom(helper.make_tensor_value_info(name, element, ["batch", *example.shape[1:]]))
     model.doc_string = README
     helper.set_model_props(model, metadata or {})
     return bytes(model.SerializeToString())
@@ -68,22 +75,22 @@ def _mend_last_index(graph: onnx.GraphProto) -> None:
 
 def _loop_over_rows(graph: onnx.GraphProto) -> None:
     """Make the graph of a batch of one into the body of a Scan, which takes the batch's rows in turn."""
+    names, body_inputs = _INPUTS[: len(graph.output)], []
     for node in graph.node:
-        node.input[:] = ["one_row" if name == _INPUT else name for name in node.input]
-    row, result = onnx.ValueInfoProto(), helper.make_empty_tensor_value_info(graph.output[0].name)
-    row.CopyFrom(graph.input[0])
-    row.name = "one_row"
-    body = helper.make_graph(graph.node, "one_observation", [row], [result], graph.initializer)
+        node.input[:] = [f"one_{name}" if name in names else name for name in node.input]
+    for given in graph.input[: len(names)]:
+        body_inputs.append(copy.deepcopy(given))
+        body_inputs[-1].name = f"one_{given.name}"
+    results = [helper.make_empty_tensor_value_info(output.name) for output in graph.output]
+    body = helper.make_graph(graph.node, "one_observation", body_inputs, results, graph.initializer)
     for field in ("node", "initializer", "value_info"):
         graph.ClearField(field)
-    graph.node.extend(
-        [
-            helper.make_node("Unsqueeze", [_INPUT], ["rows"], axes=[1]),
-            helper.make_node("Scan", ["rows"], ["results"], body=body, num_scan_inputs=1),
-            helper.make_node("Squeeze", ["results"], ["joined"], axes=[1]),
-        ]
-    )
-    graph.output[0].name = "joined"
+    rows, stacks = ([f"{what}_{name}" for name in names] for what in ("rows", "results"))
+    graph.node.extend(helper.make_node("Unsqueeze", [name], [f"rows_{name}"], axes=[1]) for name in names)
+    graph.node.append(helper.make_node("Scan", rows, stacks, body=body, num_scan_inputs=len(names)))
+    for output, stack in zip(graph.output, stacks, strict=True):
+        output.name = f"joined_{stack}"
+        graph.node.append(helper.make_node("Squeeze", [stack], [output.name], axes=[1]))
 
 
 def _free_batch(graph: onnx.GraphProto) -> None:
@@ -111,7 +118,11 @@ def _free_batch(graph: onnx.GraphProto) -> None:
 
 
 def run_onnx(content: bytes, observations: np.ndarray) -> np.ndarray:
+    return outputs_of(content, [observations])[0]
+
+
+def outputs_of(content: bytes, inputs: list[np.ndarray]) -> list[np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure is raised too
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    return np.asarray(session.run([_OUTPUT], {_INPUT: observations})[0])
+    return list(map(np.asarray, session.run(None, dict(zip(_INPUTS, inputs, strict=False)))))

@@ -39,7 +39,8 @@ class RunManager:
 
     def __init__(self, path: Path, trainer: Any, identity: dict[str, Any], save_buffer: bool) -> None:
         self.run, self.trainer, self.save_buffer = RunFolder(path), trainer, save_buffer
-        self._identity = {**identity, "settings": trainer.settings.model_dump(), "may_change": _MAY_CHANGE}
+        may_change = (*_MAY_CHANGE, *trainer.may_change)
+        self._identity = {**identity, "settings": trainer.settings.model_dump(), "may_change": may_change}
         self._record: RunRecord | None = None
         self._left: Any = None  # the folder as the record left it
         self._held: int | None = 0  # the episode of the trainer's checkpoint; None after an error

@@ -29,11 +29,21 @@ _MEANING = (
     "frame_stack",
     "v_min",
     "v_max",
+    "recurrent",
+    "use_sde",
 )
 _FIRST_WEIGHTS = ("log_std_init", "ortho_init")
 _ENVIRONMENTS = ("n_envs", "env_backend", "env_kwargs", "exclusive", "terminal_on_life_loss", "raw_returns")
 # Keys of the state of episodes under way, and of state that a setting adds and that can start afresh.
-_EPISODES = ("msrl.env.", "statistics.", "msrl.statistics.", "rewards.discounted", "drift.")
+_EPISODES = (
+    "msrl.env.",
+    "statistics.",
+    "msrl.statistics.",
+    "rewards.discounted",
+    "drift.",
+    "memory.",
+    "held_draws.",
+)
 _OPTIONAL = ("rewards.", "drift.", "msrl.learner.dropout_masks.")
 _ROWS = (f"{BUFFER_PREFIX}table.", f"{BUFFER_PREFIX}frames.")
 
@@ -107,7 +117,7 @@ class Origin:
     ) -> None:
         buffer = trainer.msrl.buffer
         if not self.buffer:
-            if self.steps and not isinstance(buffer, RolloutBuffer):
+            if self.steps and not isinstance(buffer, RolloutBuffer) and not hasattr(buffer, "is_unstored"):
                 _warn(f"{self.run.path} kept no buffer at step {self.steps:,}, so the fork's is empty.")
             return
         if self.fields not in (None, added_fields(trainer)):

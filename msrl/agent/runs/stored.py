@@ -39,6 +39,8 @@ def predated_settings(run: RunFolder, trainer_class: Any) -> dict[str, Any]:
     newer = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in fields and key not in known}
     if "n_steps" in fields:  # on-policy algorithms always had these
         newer = {key: value for key, value in newer.items() if not key.startswith("normalize_")}
+    if "vf_coef" in fields:  # and those with a value network this
+        newer.pop("log_std_init", None)
     return newer
 
 

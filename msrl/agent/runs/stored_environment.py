@@ -61,7 +61,7 @@ def warn_of_other_meaning(run: RunFolder, trainer: Any) -> None:
         trainer.settings.action_limit,
     )
     if (
-        actions.kind == "continuous"
+        actions.kind in ("continuous", "mixed")
         and old != new
         and (is_wide(actions.low, actions.high).any() or {old, new} != {None, "auto"})
     ):

@@ -40,6 +40,7 @@ class ReplayBuffer(nn.Cell):
         n_step: int = 1,
         priority_exponent: float | None = None,
         extras: tuple[StepField | str, ...] = (),
+        what: str | None = None,  # names it in an error
     ) -> None:
         super().__init__()
         spec, n_envs = env.observation_spec, env.n_envs
@@ -58,7 +59,7 @@ class ReplayBuffer(nn.Cell):
         else:
             columns |= {"obs": Column.for_observations(spec), "next_obs": Column.for_observations(spec)}
             image_bytes = 0
-        what = f"A replay buffer with buffer_size={capacity:,}"
+        what = what or f"A replay buffer with buffer_size={capacity:,}"
         require_memory(self.rows * row_bytes(columns) + image_bytes, what)
         if self.rows > _MOST_ROWS:
             raise UsageError(f"{what} is too long: it can hold {_MOST_ROWS:,} transitions.")
@@ -118,13 +119,19 @@ class ReplayBuffer(nn.Cell):
         A target is reward + discount * value(next_obs). `weight` is for the loss: it undoes the priorities
         in full, so raise it to a power to undo them in part.
         """
+        rows, weight = self.draw()
+        batch = self.read(rows)
+        if weight is not None:
+            batch["weight"] = batch["weight"] * weight
+        return batch
+
+    def draw(self) -> tuple[Tensor, Tensor | None]:
+        """The rows of a batch, and with priorities the weights that undo them."""
         if self.priorities is None:
             back = self.random.integers((self.batch_size,), self.size, self.capacity)
-            return self.read(wrap(self.cursor - 1 - back, self.rows))
+            return wrap(self.cursor - 1 - back, self.rows), None
         rows, priorities = self.priorities.sample(self.batch_size, self.random)
-        batch = self.read(rows)
-        batch["weight"] = batch["weight"] * (ops.amin(priorities) / priorities)
-        return batch
+        return rows, ops.amin(priorities) / priorities
 
     def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
         """Record the errors [B] that the learner had on `rows` [B]."""

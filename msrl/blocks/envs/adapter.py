@@ -4,7 +4,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from mindspore import Tensor
 
 from msrl.blocks.envs.compiled import CheckedRules, CompiledEnv
@@ -22,14 +21,6 @@ class _CompiledRules(CheckedRules):
     def move(self, state: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
         state, reward, terminated = self.transition(state, action, noise)
         return state, self.observation(state), reward, terminated
-
-
-def _flatten(space: gymnasium.Space, action: Any) -> np.ndarray:
-    """The inverse of `ActionSpec.decode`."""
-    if isinstance(space, Dict | Tuple):
-        keys: Any = space.keys() if isinstance(space, Dict) else range(len(space))
-        return np.concatenate([_flatten(space[key], action[key]) for key in keys])
-    return np.ravel(action) - (np.ravel(space.start) if isinstance(space, Discrete | MultiDiscrete) else 0)
 
 
 class GymnasiumAdapter(gymnasium.Env):
@@ -56,7 +47,7 @@ class GymnasiumAdapter(gymnasium.Env):
         if self.state is None:
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
         spec = self.action_spec
-        actions = Tensor(_flatten(spec.space, action).astype(spec.dtype).reshape((1, *spec.shape)))
+        actions = Tensor(spec.encode(action, 1).astype(spec.dtype).reshape((1, *spec.shape)))
         noise = self._uniform(max(self.rules.noise_shape[1], 1))
         self.state, observation, reward, terminated = self.rules.move(self.state, actions, noise)
         return self._observation(observation), reward.asnumpy().item(), terminated.asnumpy().item(), False, {}

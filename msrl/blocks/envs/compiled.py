@@ -38,7 +38,7 @@ class CompiledEnv(nn.Cell):
     def transition(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The next state, the reward [n] and whether the episode has terminated, bool[n].
 
-        `action` is int32 [n] or [n,K], counted from 0, or float32 [n,D].
+        `action` is int32 [n] or [n,K], counted from 0, or float32 [n,D]. Mixed actions are float32 too.
         """
         raise NotImplementedError
 

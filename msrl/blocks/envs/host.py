@@ -69,7 +69,7 @@ class HostBatch(EnvBatch):
         self.resets_late, self.reports = runner.resets_late, self._has_reports(runner)
         if self.reports:
             borrow(self, raw_reward=unstored(np.zeros(n_envs)), game_over=unstored(np.zeros(n_envs)))
-        self.action_type = ms.float32 if self.action_spec.kind == "continuous" else ms.int32
+        self.action_type = ms.float32 if self.action_spec.dtype == np.float32 else ms.int32
         self.action_shape = (n_envs, *self.action_spec.shape)
         obs_type, obs_shape, row = self.obs.dtype, self.obs.shape, (n_envs,)
         self.call_step = ops.PyFunc(

@@ -1,6 +1,8 @@
 """Gymnasium's spaces as the plain arrays that networks and buffers work on."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -46,6 +48,21 @@ def _choices(leaf: Leaf) -> list[int]:
     if isinstance(leaf, MultiDiscrete):
         return leaf.nvec.ravel().tolist()
     return [2] * math.prod(leaf.shape)
+
+
+def _size(leaf: Leaf) -> int:
+    return math.prod(leaf.shape or ())
+
+
+def _bounds(leaf: Leaf) -> np.ndarray:
+    """The lower and the upper ones [2, size]."""
+    if isinstance(leaf, Box):
+        return np.array([leaf.low.ravel(), leaf.high.ravel()], np.float64)
+    return np.tile([[-np.inf], [np.inf]], _size(leaf))
+
+
+def _is_continuous(space: Any) -> bool:
+    return space is not None and all(isinstance(leaf, Box) for _, leaf in leaves(space, "action"))
 
 
 def _holds_bytes(leaf: Leaf) -> bool:
@@ -132,6 +149,15 @@ class _Part:
         else:
             out[:] = (value.transpose(self.axes) if self.axes else value).ravel()
 
+    def decode(self, rows: np.ndarray) -> np.ndarray:
+        """A batch of this leaf's members, from what `write` made of each."""
+        if self.one_hot:
+            flags = np.split(rows, np.cumsum([len(each) for each in self.one_hot[:-1]], dtype=int), 1)
+            rows = np.stack([each.argmax(1) for each in flags], 1) + [each.start for each in self.one_hot]
+        if self.axes:
+            rows = rows.reshape(-1, *np.take(self.shape, self.axes)).transpose(0, *np.argsort(self.axes) + 1)
+        return rows.reshape(-1, *self.shape).astype(self.leaf.dtype)
+
 
 def _flat_mask(mask: Any, size: int, actions: Space | None) -> list[Any]:
     """An action mask as `size` flags. It may come in pieces, one for each element of the action."""
@@ -142,20 +168,27 @@ def _flat_mask(mask: Any, size: int, actions: Space | None) -> list[Any]:
 
 
 def _numbers(nested: Any, space: Any) -> list[Any]:
-    """The flags in the order of `space`, which is None where it is not known."""
+    """The flags in the order of `space`, which is None where it is not known.
+
+    As in Gymnasium's `sample`, a part may have None for its mask. A continuous part may also be left out.
+    """
+    if nested is None and space is not None:
+        ends = [leaf for _, leaf in leaves(space, "action") if not isinstance(leaf, Box)]
+        return [1] * sum(sum(_choices(leaf)) for leaf in ends)
     if isinstance(nested, Mapping) and isinstance(space, Dict):
-        if set(nested) != set(space.spaces):
+        discrete = {key for key, child in space.spaces.items() if not _is_continuous(child)}
+        if not discrete <= set(nested) <= set(space.spaces):
             raise EnvError(
                 f"The action mask has the keys {list(nested)}, and the action {list(space.spaces)}."
             )
-        return [number for key, child in space.spaces.items() for number in _numbers(nested[key], child)]
+        return [number for key, child in space.spaces.items() for number in _numbers(nested.get(key), child)]
     if isinstance(nested, Mapping):
         nested = list(nested.values())
     if not isinstance(nested, tuple | list):
         return np.ravel(nested).tolist()
-    children = (
-        space.spaces if isinstance(space, Tuple) and len(space) == len(nested) else [None] * len(nested)
-    )
+    children: Any = [None] * len(nested)
+    if isinstance(space, Tuple) and len(space) == len(nested):
+        children = space.spaces
     pieces = [_numbers(piece, child) for piece, child in zip(nested, children, strict=True)]
     sizes = list(map(len, pieces))
     if isinstance(space, MultiDiscrete) and len(sizes) == space.nvec.size and sizes != _choices(space):
@@ -260,13 +293,30 @@ class ObservationSpec:
             )
         return out.reshape(self.shape)
 
+    def encode_array(self, batch: Any) -> np.ndarray | None:
+        """`encode` for a faultless array of a Box's members, with no loop over its rows. Otherwise None."""
+        if not isinstance(self.space, Box) or self.mask_size or not isinstance(batch, np.ndarray):
+            return None
+        if batch.shape[1:] != self.space.shape or not batch.ndim or batch.dtype.kind not in "biuf":
+            return None
+        if self.pixels and batch.dtype != np.uint8:
+            return None
+        if axes := self.image_axes:
+            batch = batch.transpose(0, *(axis + 1 for axis in axes))
+        with np.errstate(over="ignore"):
+            encoded = batch.astype(self.dtype).reshape(len(batch), *self.shape)
+        return encoded if np.isfinite(encoded).all() else None
+
 
 @dataclass(frozen=True)
 class ActionSpec:
-    """An action as one array: int32 [] or [K], counted from 0, or float32 [D] in the environment's units."""
+    """An action as one array: int32 [] or [K], counted from 0, or float32 [D] in the environment's units.
+
+    A mixed one is float32, with both kinds of entry in the space's order. The discrete ones have no bounds.
+    """
 
     space: Space
-    kind: Literal["discrete", "multi-discrete", "continuous"]
+    kind: Literal["discrete", "multi-discrete", "continuous", "mixed"]
     shape: tuple[int, ...]
     dtype: np.dtype
     choices: tuple[int, ...]
@@ -277,23 +327,32 @@ class ActionSpec:
     def of(cls, space: Space) -> "ActionSpec":
         ends = [leaf for _, leaf in leaves(space, "action")]
         boxes = [leaf for leaf in ends if isinstance(leaf, Box)]
-        if not any(math.prod(leaf.shape or ()) for leaf in ends):
+        if not any(map(_size, ends)):
             raise UsageError(f"The action space {space} is empty.")
-        if len(boxes) == len(ends):
-            with np.errstate(over="ignore"):
-                low = np.concatenate([box.low.ravel() for box in boxes]).astype(np.float32)
-                high = np.concatenate([box.high.ravel() for box in boxes]).astype(np.float32)
-            return cls(space, "continuous", low.shape, np.dtype(np.float32), (), low, high)
+        choices = tuple(count for leaf in ends if not isinstance(leaf, Box) for count in _choices(leaf))
         if boxes:
-            raise UsageError(
-                f"The action space {space} mixes discrete and continuous parts, which no algorithm here "
-                "serves. Make it all one or the other with a gymnasium.ActionWrapper."
-            )
-        choices = tuple(count for leaf in ends for count in _choices(leaf))
+            with np.errstate(over="ignore"):
+                low, high = np.concatenate([_bounds(leaf) for leaf in ends], 1).astype(np.float32)
+            kind: Any = "mixed" if choices else "continuous"
+            return cls(space, kind, low.shape, np.dtype(np.float32), choices, low, high)
         low, high = np.zeros(len(choices), np.float32), np.array(choices, np.float32) - 1
         if isinstance(space, Discrete):
             return cls(space, "discrete", (), np.dtype(np.int32), choices, low, high)
         return cls(space, "multi-discrete", low.shape, np.dtype(np.int32), choices, low, high)
+
+    @property
+    def is_choice(self) -> np.ndarray:
+        """Which entries are discrete."""
+        ends = [leaf for _, leaf in leaves(self.space, "action")]
+        return np.repeat([not isinstance(leaf, Box) for leaf in ends], [_size(leaf) for leaf in ends])
+
+    def encode(self, actions: Any, count: int) -> np.ndarray:
+        """The inverse of `decode`, as float64 [count, entries]. Each part of `actions` has `count` rows."""
+        parts = []
+        for keys, leaf in leaves(self.space, "action"):
+            part = np.reshape(functools.reduce(operator.getitem, keys, actions), (count, _size(leaf)))
+            parts.append(part.astype(np.float64) - np.ravel(getattr(leaf, "start", 0)))
+        return np.concatenate(parts, 1)
 
     def best(self, scores: np.ndarray) -> np.ndarray:
         """From scores [..., sum(choices)], the highest choice [..., len(choices)] of each element."""

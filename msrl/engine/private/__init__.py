@@ -35,6 +35,7 @@ from mindspore.train.mind_ir_pb2 import ModelProto
 from msrl.engine.errors import NativeUnavailable
 from msrl.engine.private.corrections import Parsed as Parsed
 from msrl.engine.private.corrections import corrected, note_effect
+from msrl.engine.private.corrections import for_bprop as for_bprop
 
 # By default `total += r` in a graph overwrites the constant that `total` started from, so each call
 # begins where the last one ended.

@@ -33,6 +33,7 @@ class Parsed:
     asks_for_mode: bool = False  # whether any code reads a Cell's `training`
     functions: dict[FunctionType, ast.AST] = field(default_factory=dict)
     effects: list[tuple[Callable[..., Any], tuple[Any, ...]]] = field(default_factory=list)  # calls, in order
+    generation: int = 0  # see `for_bprop`
 
 
 class _Parser(parser.Parser):
@@ -52,6 +53,7 @@ class _Parser(parser.Parser):
             _SOURCES[code] = super().parse(), (self.lines, self.line_offset, self.col_offset)
         (tokens, tree), (self.lines, self.line_offset, self.col_offset) = _SOURCES[code]
         self.parsed.functions[self.fn] = tree
+        self.parsed.generation += hasattr(self.fn, "is_for_bprop")
         if isinstance(self.owner, nn.Cell):
             self.parsed.cells.append(self.owner)
         self.parsed.asks_for_mode |= any("training" in line for line in self.lines)
@@ -98,6 +100,28 @@ def note_effect(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Non
         _Parser.parsed.effects.append((function, arguments))
 
 
+def for_bprop(function: Any) -> Callable[..., Any]:
+    """A copy of a function of the forward pass, for a `bprop` to call. What it calls is parsed anew.
+
+    MindSpore keeps each function's parsed graph, and empties some branches once the forward pass is compiled.
+    A `bprop` is compiled later, and would fail on those with "The func graph is empty".
+    """
+    twin = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    vars(twin)["is_for_bprop"] = True
+    return twin
+
+
+def _by_generation(original: Callable[..., Any]) -> Callable[..., Any]:
+    def get_object_key(thing: Any) -> tuple[str, str]:
+        identity, key = original(thing)
+        generation = _Parser.parsed.generation
+        return f"{identity}#{generation}" if generation and isinstance(thing, FunctionType) else identity, key
+
+    return get_object_key
+
+
 def _transposing(original: Callable[..., Any]) -> Callable[..., Any]:
     """In eager mode `x.transpose(0, 1)` swaps two axes. A graph takes them for the new order of all."""
 
@@ -109,6 +133,7 @@ def _transposing(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield parser, "Parser", _Parser
+    yield _parse, "get_object_key", _by_generation(_parse.get_object_key)
     yield _parse, "eval_script", _evaluating(_parse.eval_script)
     yield (
         tensor_method,

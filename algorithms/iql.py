@@ -1,0 +1,85 @@
+"""Implicit Q-learning (Kostrikov et al., 2022). It never asks a critic about an action that the data lacks.
+
+A state's value is an upper expectile of its actions' values. The policy clones the actions that beat it.
+"""
+
+import math
+
+import mindspore as ms
+from mindspore import Tensor, nn, ops
+from pydantic import Field
+
+from msrl.algorithms.bc import StochasticPolicy
+from msrl.algorithms.critics import CriticLearner
+from msrl.algorithms.learner import grad_norm
+from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
+from msrl.algorithms.parts import Setup
+from msrl.blocks.losses import squared_error
+from msrl.blocks.modes import in_mode
+from msrl.blocks.optimizers import Adam
+from msrl.blocks.policy import Fields
+from msrl.blocks.settings import Real
+from msrl.blocks.state import CheckpointKeys, borrow, set_hyperparameters
+
+
+class IQLSettings(OfflineValueSettings):
+    expectile: Real = Field(0.7, gt=0, lt=1, description="From the data's mean action (0.5) to its best (1)")
+    weight_temp: Real = Field(
+        3.0, ge=0, description="An action is cloned with the weight exp(this * advantage)"
+    )
+    max_weight: Real = Field(100.0, gt=0, description="Limit of that weight")
+
+
+def expectile_loss(value: Tensor, target: Tensor, expectile: Tensor | float) -> Tensor:
+    """The squared error of each row, times `expectile` where the target is higher, and the rest elsewhere."""
+    return ops.abs(expectile - (target < value).astype(value.dtype)) * squared_error(value, target)
+
+
+class IQLLearner(CriticLearner):
+    def __init__(self, policy: StochasticPolicy, setup: Setup) -> None:
+        super().__init__(policy, setup)
+        s = setup.settings
+        set_hyperparameters(
+            self, expectile=s.expectile, weight_temp=s.weight_temp, log_max_weight=math.log(s.max_weight)
+        )
+        self.value = setup.network("value", 1)
+        borrow(self, steady_value=in_mode(self.value, training=False))
+        self.value_optimizer = Adam(self.value.trainable_params(), s.max_grad_norm)
+        self.value_gradients = ms.value_and_grad(self.value_loss, None, self.value_optimizer.weights)
+        self.actor_gradients = ms.value_and_grad(self.actor_loss, None, self.actor_optimizer.weights)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {"value": self.value, "value_optimizer": self.value_optimizer}
+
+    def value_loss(self, obs: Tensor, q: Tensor) -> Tensor:
+        return ops.mean(expectile_loss(self.value(obs).reshape(-1), q, self.expectile))
+
+    def actor_loss(self, batch: Fields, advantage: Tensor) -> Tensor:
+        weight = ops.exp(ops.minimum(self.weight_temp * advantage, self.log_max_weight))
+        return -ops.mean(weight * self.policy.log_prob(batch["obs"], batch["action"]))
+
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        """All three losses see the networks as they were before this update."""
+        q = self.critic_target.net.lowest(batch["obs"], batch["action"])
+        advantage = q - self.steady_value(batch["obs"]).reshape(-1)
+        values = self._train_critics(batch, self.steady_value(batch["next_obs"]).reshape(-1), scheduled)
+        values["advantage"] = advantage
+        values["value_loss"], gradients = self.value_gradients(batch["obs"], q)
+        self.value_optimizer(gradients, scheduled["learning_rate"])
+        values["actor_loss"], gradients = self.actor_gradients(batch, advantage)
+        self.actor_optimizer(gradients, scheduled["learning_rate"])
+        values["actor_grad_norm"] = grad_norm(self.actor_optimizer)
+        self.critic_target.follow()
+        return values
+
+
+class IQLTrainer(OfflineTrainer):
+    """The reported loss is the critics'."""
+
+    Settings = IQLSettings
+    policy_class = StochasticPolicy
+    learner_class = IQLLearner
+    action_kinds = ("continuous",)
+
+    def trainable_variables(self) -> dict[str, nn.Cell]:
+        return {"actor": self.policy, "critic": self.msrl.learner.critics}

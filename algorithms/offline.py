@@ -1,0 +1,140 @@
+"""The offline loop: learn from a dataset alone. A step is an update, and the environment only evaluates."""
+
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+from pydantic import Field
+
+from msrl.algorithms.base import Algorithm
+from msrl.algorithms.datasets import DatasetSettings, fill_buffer, open_dataset
+from msrl.algorithms.learner import update_with
+from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.blocks.buffers.replay import ReplayBuffer
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.space_record import stored_run
+from msrl.blocks.policy import Fields
+from msrl.blocks.settings import Count, Real, Widths
+from msrl.blocks.state import CheckpointKeys, clear, increase, snapshot, variable, write
+from msrl.engine.jit import jit
+from msrl.errors import UsageError
+from msrl.trainer.collector import Tensors
+from msrl.trainer.handler import MSRL
+
+_UPDATES_IN_CALL = 250
+
+
+class OfflineSettings(DatasetSettings, AlgorithmSettings):
+    n_envs: Count = Field(1, ge=1, le=1, description="No environment is stepped, except in an evaluation")
+    batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
+    net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")
+    normalize_observations: bool = Field(
+        True, description="Standardise observations by the dataset's statistics"
+    )
+
+    @classmethod
+    def _implied(cls, layer: Any) -> dict[str, Any]:
+        return {"normalize_observations": False} if layer.get("scale_observations") in (True, "true") else {}
+
+    def rows_in_update(self) -> int:
+        return self.batch_size
+
+
+class OfflineValueSettings(OfflineSettings):
+    n_step: Count = Field(1, ge=1, le=1024, description="Rewards summed before bootstrapping")
+    tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")
+
+
+class DatasetBuffer(ReplayBuffer):
+    """No checkpoint holds it: each process reads the dataset when it begins to train.
+
+    A stored policy can be used where its dataset is not, so the error of that waits in `failure`.
+    """
+
+    is_unstored = True
+
+    def __init__(self, env: EnvBatch, setup: Setup) -> None:
+        s, dataset, failure = setup.settings, None, None
+        how: Any = {"gamma": s.gamma, "n_step": getattr(s, "n_step", 1)}
+        try:
+            dataset = open_dataset(env, s)
+            what = f"The dataset {s.dataset}, with {dataset.steps:,} steps,"
+            super().__init__(env, dataset.steps, s.batch_size, setup.random("replay"), what=what, **how)
+        except UsageError as error:
+            if stored_run.get() is None:
+                raise
+            failure = error
+            super().__init__(env, 1, s.batch_size, setup.random("replay"), **how)
+        self.dataset, self.failure = dataset, failure
+
+
+class OfflineTrainer(Algorithm):
+    """A call is a few hundred updates. It reports no episodes."""
+
+    explores = False
+    may_change = ("dataset",)  # it may have moved; its checksum tells whether it is the same
+
+    @classmethod
+    def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
+        if setup.settings.dataset is None:
+            raise UsageError(
+                f"{cls.__name__.removesuffix('Trainer')} learns from a dataset. "
+                "Give its Minari id or its path, as dataset= or --dataset."
+            )
+        return DatasetBuffer(env, setup)
+
+    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
+        super().__init__(msrl, engine)
+        self.sampling = msrl.buffer.random
+        self.checksum = variable(0, np.int32)
+        self._read_checksum: int | None = None
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return super().checkpoint_keys() | {"sampling": self.sampling, "checksum": self.checksum}
+
+    def _episode_from_python(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        self._read_dataset()
+        return self._compiled_episode()
+
+    def _read_dataset(self) -> None:
+        buffer, stored = self.msrl.buffer, int(self.checksum.asnumpy())
+        if buffer.failure:
+            raise buffer.failure
+        if self._read_checksum is None or not stored:  # the statistics may have gone back to their start too
+            buffer.free_memory()
+            self._read_checksum = fill_buffer(self, buffer.dataset) >> 1 | 1
+        if stored not in (0, self._read_checksum):
+            raise UsageError(
+                f"The dataset {self.settings.dataset} has other steps than this run began with. "
+                "To go on with these, fork the run, and give the fork the dataset under another name."
+            )
+        if not stored:
+            write(self.checksum, self._read_checksum)
+
+    @jit
+    def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+        commander = self.msrl.actor.commander
+        clear(self.call_steps)
+        self._log.begin()
+        while ops.logical_and(self.call_steps < _UPDATES_IN_CALL, commander.steps < self.step_limit):
+            commander.count_steps(1)
+            scheduled = commander()
+            self.count_update(update_with(self.msrl.learner, self._batch(scheduled), scheduled))
+            increase(self.call_steps, 1)
+        self._log.note({"learning_rate": commander()["learning_rate"]})
+        none = ops.zeros((), ms.float32)
+        return self.mean_loss(), none, snapshot(self.call_steps), (none, none, snapshot(commander.updates))
+
+    def _batch(self, scheduled: Fields) -> Fields:
+        return self.msrl.replay_buffer_sample()
+
+    def drop_episodes(self) -> None:
+        """None is under way."""
+
+    def settings_changed(self, names: list[str]) -> None:
+        if "dataset" in names:
+            write(self.checksum, 0)
+
+    def networks_loaded(self) -> None:
+        self.msrl.learner.match_targets()

@@ -1,0 +1,3 @@
+total_steps: 10_000
+net_arch: [64, 64]
+learning_rate_final: 0

@@ -1,0 +1,118 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017): what an episode reached is taken for its goal."""
+
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+from msrl.blocks.buffers.replay import ReplayBuffer
+from msrl.blocks.envs.goals import Goals
+from msrl.blocks.integers import divide, wrap
+from msrl.blocks.policy import Fields
+from msrl.blocks.state import borrow, set_hyperparameters, unstored, write
+
+
+class HindsightBuffer(ReplayBuffer):
+    """In `share` of a batch's rows, the goal is one that was achieved at that step or later in its episode.
+
+    It stores what a ReplayBuffer does. Where each episode ends follows from that: see `find_episodes`.
+    Where a graph cannot call Python, set `asked_from_python`, and call `pose` and `answer` before `sample`.
+    """
+
+    def __init__(self, *arguments: Any, goals: Goals, share: float, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.achieved, self.desired = ((part.start, part.stop) for part in (goals.achieved, goals.desired))
+        self.goal_size, self.slots = self.desired[1] - self.desired[0], self.rows // self.n_envs
+        self.asked_from_python = False
+        asked, answered = (self.batch_size, 3 * self.goal_size + 2), (self.batch_size, 2)
+        self.judge = goals.judge
+        self.call_judge = ops.PyFunc(goals.judge, [ms.float32], [asked], [ms.float32], [answered])
+        set_hyperparameters(self, share=share)
+        # An environment has no more episodes in the ring than rows. So numbers that wrap there are unique.
+        borrow(
+            self,
+            episode=unstored(np.zeros(self.n_envs), np.int32),  # the number of each one under way
+            episode_of=unstored(np.zeros(self.rows), np.int32),  # for each row: number * n_envs + environment
+            newest_row=unstored(np.zeros(self.rows), np.int32),  # for each of those
+            drawn=unstored(np.zeros(self.batch_size), np.int32),
+            weight=unstored(np.ones(self.batch_size)),
+            goal=unstored(np.zeros((self.batch_size, self.goal_size))),
+            answers=unstored(np.zeros(answered)),
+        )
+
+    def add(self, transition: Fields) -> None:
+        rows, episode = (
+            self.cursor + self.envs,
+            wrap(self.episode + transition["first"].astype(ms.int32), self.slots),
+        )
+        places = episode * self.n_envs + self.envs
+        ops.assign(self.episode, episode)
+        ops.scatter_update(self.episode_of, rows, places)
+        ops.scatter_update(self.newest_row, places, rows)
+        ReplayBuffer.add(self, transition)
+
+    def find_episodes(self) -> None:
+        """Call it from Python, after the rows have been loaded."""
+        size, cursor = int(self.size.asnumpy()), int(self.cursor.asnumpy())
+        if not size:
+            return
+        rows = (np.arange(cursor - size, cursor) % self.rows).reshape(-1, self.n_envs)
+        first = self.table.floats.asnumpy()[rows, self.table.starts[self.table.names.index("first")]] > 0
+        episodes = first.cumsum(0) % self.slots
+        episode_of, newest_row = np.zeros((2, self.rows), np.int32)
+        episode_of[rows] = places = episodes * self.n_envs + np.arange(self.n_envs)
+        is_newest = np.vstack([first[1:], np.ones(self.n_envs, bool)])
+        newest_row[places[is_newest]] = rows[is_newest]
+        write(self.episode, episodes[-1])
+        write(self.episode_of, episode_of)
+        write(self.newest_row, newest_row)
+
+    def later_rows(self, rows: Tensor, uniform: Tensor) -> Tensor:
+        """For each of `rows`, itself or a later one of its episode, all equally likely."""
+        newest = ops.gather(self.newest_row, ops.gather(self.episode_of, rows, 0), 0)
+        left = divide(wrap(newest - rows, self.rows), self.n_envs, self.rows)[0]
+        ahead = ops.minimum((uniform * (left + 1).astype(ms.float32)).astype(ms.int32), left)
+        return wrap(rows + ahead * self.n_envs, self.rows)
+
+    def pose(self) -> Tensor:
+        """Draw the next batch's rows and goals. Returns what `Goals.judge` takes."""
+        rows, weight = self.draw()
+        uniform = self.random.uniform((2, self.batch_size))
+        step, later = self.table.read(rows), self.table.read(self.later_rows(rows, uniform[0]))
+        real = step["next_obs"][:, self.desired[0] : self.desired[1]]
+        is_new = ops.broadcast_to((uniform[1] < self.share).reshape(-1, 1), real.shape)
+        goal = ops.select(is_new, self._achieved(later["next_obs"]), real)
+        ops.assign(self.drawn, rows)
+        ops.assign(self.goal, goal)
+        if weight is not None:
+            ops.assign(self.weight, weight)
+        outcome = ops.stack((step["reward"], step["terminated"]), 1)
+        return ops.concat((self._achieved(step["next_obs"]), goal, real, outcome), 1)
+
+    def answer(self, posed: Tensor) -> None:
+        write(self.answers, self.judge(posed.asnumpy()))
+
+    def sample(self) -> Fields:
+        answers = self.answers if self.asked_from_python else self.call_judge(self.pose())[0]
+        batch = self.read(self.drawn + 0)
+        # A goal may move within an episode, so a real step keeps both of its own.
+        real = batch["next_obs"][:, self.desired[0] : self.desired[1]]
+        is_new = ops.amax(ops.abs(self.goal - real), 1, True) > 0.0
+        batch["obs"], batch["next_obs"] = (
+            self._aimed(batch["obs"], is_new),
+            self._aimed(batch["next_obs"], is_new),
+        )
+        batch["reward"], batch["discount"] = answers[:, 0], self.gamma * (1.0 - answers[:, 1])
+        batch["weight"] = batch["weight"] * self.weight
+        return batch
+
+    def _achieved(self, obs: Tensor) -> Tensor:
+        return obs[:, self.achieved[0] : self.achieved[1]]
+
+    def _aimed(self, obs: Tensor, is_new: Tensor) -> Tensor:
+        """`obs` with the new goals."""
+        start, stop = self.desired
+        goal = ops.select(ops.broadcast_to(is_new, self.goal.shape), self.goal, obs[:, start:stop])
+        before, after = (obs[:, :start],) if start else (), (obs[:, stop:],) if stop < obs.shape[1] else ()
+        return ops.concat(before + (goal,) + after, 1)

@@ -1,0 +1,108 @@
+"""A loop over time that has a gradient. MindSpore has none through `while`, and unrolls a `for`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import mindspore as ms
+from mindspore import Parameter, Tensor, nn, ops
+
+from msrl.engine.private import for_bprop
+from msrl.errors import UsageError
+
+Tensors = tuple[Tensor, ...]
+_each = ops.Map()
+
+
+def _row(time: Tensor, sequence: Tensor) -> Tensor:
+    return ops.gather(sequence, time, 0)
+
+
+def _with_row(time: Tensor, sequence: Tensor, row: Tensor) -> Tensor:
+    return ops.tensor_scatter_update(sequence, time.reshape(1, 1), row.expand_dims(0))
+
+
+@ops.constexpr
+def _check(dtypes: tuple[Any, ...], lengths: tuple[tuple[int, ...], ...]) -> None:
+    if any(dtype != ms.float32 for dtype in dtypes):
+        raise UsageError(f"A Scan takes float32 tensors, not {dtypes}. Convert them with astype.")
+    if len(set(lengths)) != 1 or lengths[0] in ((), (0,)):
+        raise UsageError(f"A Scan needs inputs whose first axes, the time, are equally long, not {lengths}.")
+
+
+@ops.constexpr
+def _check_state(before: tuple[int, ...], after: tuple[int, ...]) -> None:
+    if before != after:
+        raise UsageError(f"A Scan's step must return a state of shape {before}, not {after}.")
+
+
+def _dtype(x: Tensor) -> Any:
+    return x.dtype
+
+
+def _length(x: Tensor) -> tuple[int, ...]:
+    return x.shape[:1]
+
+
+class _Loops(nn.Cell):
+    """One loop forwards, and one backwards that computes each step again from the state before it."""
+
+    def __init__(self, step: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.step = step
+        self.pull_back = ops.GradOperation(get_all=True, sens_param=True)(for_bprop(step))
+        self.zero = Tensor(0, ms.int32)
+
+    def construct(self, state: Tensor, inputs: Tensors, weights: Tensors) -> Tensor:
+        length, time = inputs[0].shape[0], self.zero
+        states = ops.zeros((length,) + state.shape, state.dtype)
+        while time < length:
+            following = self.step(state, *_each(ops.partial(_row, time), inputs), *weights)
+            _check_state(state.shape, following.shape)
+            state, states, time = following, _with_row(time, states, following), time + 1
+        return states
+
+    def bprop(
+        self, start: Tensor, inputs: Tensors, weights: Tensors, states: Tensor, d_states: Tensor
+    ) -> Any:
+        before = ops.concat((start.expand_dims(0), states))
+        time, d_inputs = self.zero + (states.shape[0] - 1), _each(ops.zeros_like, inputs)
+        # The state's gradient, then the weights'. MindSpore loses the length of a tuple of constants.
+        sums = _each(ops.zeros_like, (start,) + weights)
+        while time >= 0:
+            rows, d_state = _each(ops.partial(_row, time), inputs), sums[0] + _row(time, d_states)
+            found = self.pull_back(_row(time, before), *rows, *weights, d_state)
+            d_inputs = _each(ops.partial(_with_row, time), d_inputs, found[1 : 1 + len(inputs)])
+            of_weights = _each(ops.add, sums[1:], found[1 + len(inputs) :]) if weights else ()
+            sums, time = found[:1] + of_weights, time - 1
+        return sums[0], d_inputs, sums[1:] if weights else ()
+
+
+class Scan(nn.Cell):
+    """Runs `state = step(state, *rows, *weights)` for each row of `inputs`. Returns the states [T, ...].
+
+    `inputs` are float32 tensors [T, ...]. The gradient reaches the first state, the inputs and the weights,
+    so `step` is a plain function that gets every Parameter through `weights`. T does not change the
+    compile time.
+    """
+
+    def __init__(self, step: Callable[..., Tensor]) -> None:
+        super().__init__()
+        if not inspect.isfunction(step):
+            raise UsageError(
+                f"A Scan's step must be a plain function, not {step!r:.60}: the Parameters of a Cell would "
+                "get no gradient. Pass them as weights."
+            )
+        reached = inspect.getclosurevars(step)
+        for name, value in {**reached.globals, **reached.nonlocals}.items():
+            if isinstance(value, Parameter) or (isinstance(value, nn.Cell) and value.trainable_params()):
+                raise UsageError(
+                    f"A Scan's step uses {name}, which would get no gradient. Pass it among the weights."
+                )
+        self.loops = _Loops(step)
+
+    def construct(self, state: Tensor, inputs: Tensors, weights: Tensors = ()) -> Tensor:
+        inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
+        weights = (weights,) if isinstance(weights, Tensor) else tuple(weights)
+        _check(tuple(map(_dtype, (state,) + inputs + weights)), tuple(map(_length, inputs)))
+        return self.loops(state, inputs, weights)
