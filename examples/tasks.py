@@ -67,16 +67,16 @@ class BitFlip(gymnasium.Env):
 class Gearbox(gymnasium.Env):
     """Meet a demand with a gear and a throttle. A higher gear costs more, and one is out of order.
 
-    An episode has ten demands. The best policy scores about -1.5, and one that stays in its top gear -2.7.
+    An episode has ten demands. The best policy scores -2.5, and the best that stays in top gear -4.
     """
 
-    observation_space = Box(0, 1, (1,))
+    observation_space = Box(0, 1, (4,))
     action_space = Dict({"gear": Discrete(3, start=1), "throttle": Box(0, 1, (1,))})
 
     def _demand(self):
         self.demand, self.working = self.np_random.random(1, np.float32), np.ones(3, np.int8)
         self.working[self.np_random.integers(2)] = 0
-        return self.demand, {"action_mask": {"gear": self.working}}
+        return np.append(self.demand, self.working), {"action_mask": {"gear": self.working}}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -81,7 +81,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
-@pytest.mark.parametrize("name", algorithms.NAMES)
+@pytest.mark.parametrize("name", [*algorithms.NAMES, *algorithms.OFFLINE])
 def test_the_manual_has_every_setting(name):
     page = (ROOT / "docs/algorithms.md").read_text(encoding="utf-8")
     assert [

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import msrl
-from msrl.algorithms import trainer_class
+from benchmarks.learning.mixed_data import mixed_dataset
+from msrl.algorithms import OFFLINE, trainer_class
 from msrl.blocks.storage.metrics import read_metrics
 
 CURVE_POINTS = 20
@@ -26,8 +27,9 @@ class Outcome:
 def measure(algorithm: str, env: str, seed: int, runs: Path) -> Outcome:
     """What `msrl train ALGO ENV --seed S` and then `msrl eval RUN --episodes 100 --seed S` do."""
     agent_class, folder = msrl.supported_algo[algorithm], runs / env / algorithm / f"seed-{seed}"
+    cfg = {"dataset": mixed_dataset(env, runs)} if algorithm in OFFLINE else {}
     started = time.perf_counter()
-    with agent_class(env, seed=seed, exp_name=folder, overwrite=True, save_buffer=False) as agent:
+    with agent_class(env, seed=seed, exp_name=folder, cfg=cfg, overwrite=True, save_buffer=False) as agent:
         steps = agent.train(progress=False).steps
         seconds = time.perf_counter() - started
         score = agent.batch_evaluate(n_evaluator_episode=EPISODES, seed=seed).eval_value

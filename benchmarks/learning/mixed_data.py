@@ -37,7 +37,7 @@ def mixed_dataset(env_id: str, runs: Path) -> Path:
     import minari
     from minari.dataset.minari_storage import MinariStorage
 
-    folder = runs / env_id / "mixed-data"
+    folder = runs.absolute() / env_id / "mixed-data"  # Minari mishandles a relative path
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"), gymnasium.make(env_id) as env:
         if (folder / "data").exists():

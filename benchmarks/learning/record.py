@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from benchmarks import pages
 from benchmarks.learning.tasks import TASKS, Task
+from msrl.algorithms import NAMES, OFFLINE
 
 RESULTS = Path("algorithms/recipes/results.csv")  # shipped with the recipes, for `msrl list`
 CURVES = Path("benchmarks/learning/curves.csv")
@@ -40,8 +41,10 @@ def save(root: Path, task: Task, outcomes: list[Any]) -> None:
         "seconds": f"{median(outcome.seconds for outcome in outcomes):.1f}",
         "target": task.target,
     }
-    curves = [" ".join(f"{point:.0f}" for point in outcome.curve) for outcome in outcomes]
     _replace_rows(root / RESULTS, task, [pair | result])
+    if task.algorithm in OFFLINE:  # it has no training episodes
+        return
+    curves = [" ".join(f"{point:.0f}" for point in outcome.curve) for outcome in outcomes]
     _replace_rows(
         root / CURVES, task, [pair | {"seed": s, "curve": c} for s, c in zip(task.seeds, curves, strict=True)]
     )
@@ -74,7 +77,7 @@ def draw(root: Path, envs: tuple[str, ...] = ("CartPole-v1", "LunarLander-v3", "
 
     rows, colours = (
         _read(root / CURVES),
-        {name: f"C{k}" for k, name in enumerate(sorted({t[0] for t in TASKS}))},
+        {name: f"C{k}" for k, name in enumerate(NAMES)},
     )
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     for axes, env in zip(figure.subplots(1, len(envs)), envs, strict=True):

@@ -45,7 +45,9 @@ SUITES = {
     "others": [
         *_tasks("C51 SQL PG PPOOffPolicy", "Acrobot-v1", 3),
         *_tasks("C51 SQL", "MountainCar-v0", 3),
-        *_tasks("PPO DDPG TD3 SAC", "MountainCarContinuous-v0", 3),
+        *_tasks("PPO", "MountainCarContinuous-v0", 3),
+        *_tasks("DDPG TD3 SAC", "MountainCarContinuous-v0", 5, 90),
     ],
+    "offline": [*_tasks("BC IQL CQL", "Pendulum-v1", 3), *_tasks("BC CQL", "CartPole-v1", 3)],
 }
 TASKS = [task for suite in SUITES.values() for task in suite]

@@ -34,9 +34,19 @@ def operations(workload: Workload) -> float:
     if workload.algorithm == "PPO":
         if s.get("share_features_extractor"):
             networks = [images + layers(width, *s["net_arch"], actions + 1)]
+        elif s.get("recurrent"):
+            size = s["lstm_hidden_size"]
+            gates = layers(width, 4 * size) + layers(size, 4 * size)
+            networks = [gates + layers(size, *s["net_arch"], outputs) for outputs in (actions, 1)]
         else:
             networks = [images + layers(width, *s["net_arch"], outputs) for outputs in (actions, 1)]
         return sum(sum(each) + s["n_epochs"] * learning(each) for each in networks)
+    if workload.algorithm == "IQL":
+        actor, value = (layers(width, *s["net_arch"], outputs) for outputs in (actions, 1))
+        critic = layers(width + actions, *s["net_arch"], 1)
+        return s["batch_size"] * (
+            learning(actor) + learning(value) + sum(value) + 2 * (learning(critic) + sum(critic))
+        )
     actor, critic = layers(width, *s["net_arch"], 2 * actions), layers(width + actions, *s["net_arch"], 1)
     # Each critic gives a target, learns, and passes the actor's loss forward and back.
     return sum(actor) + s["batch_size"] * (

@@ -103,6 +103,7 @@ LIBRARIES = {
                 "opencv-python-headless==4.11.0.86",
             ),
         ),
+        Library("d3rlpy", "d3rlpy", 2.0, False, ("d3rlpy==2.8.1", "torch==2.13.0")),
     )
 }
 WARM = "msrl-warm"  # a side of its own where starting counts

@@ -74,7 +74,11 @@ def typical_times(record: Record) -> dict[str, float]:
 def speed_ups(record: Record) -> dict[str, float]:
     """How many times faster msrl is than the "fastest" peer and than "sb3", where those were measured."""
     times = {library: time for library, time in typical_times(record).items() if math.isfinite(time)}
-    pairs = {"fastest": ("msrl", "rejax", "rltools"), "sb3": ("msrl", "sb3"), "sb3-warm": (WARM, "sb3")}
+    pairs = {
+        "fastest": ("msrl", "rejax", "rltools", "d3rlpy"),
+        "sb3": ("msrl", "sb3"),
+        "sb3-warm": (WARM, "sb3"),
+    }
     return {
         name: min(measured) / times[ours]
         for name, (ours, *rivals) in pairs.items()

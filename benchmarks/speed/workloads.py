@@ -65,6 +65,21 @@ PPO = {
     "normalize_rewards": False,
 }
 
+# A step is an update. The data is RANDOM_STEPS.
+IQL = {
+    "gamma": 0.99,
+    "net_arch": [256, 256],
+    "activation": "relu",
+    "batch_size": 256,
+    "learning_rate": 3e-4,
+    "tau": 0.005,
+    "expectile": 0.7,
+    "weight_temp": 3.0,
+    "max_weight": 100.0,
+    "normalize_observations": False,
+}
+RANDOM_STEPS = {"episodes": 100, "length": 1000, "observation": 17, "action": 6}
+
 # The Nature CNN with its layer of 512, on four stacked 84x84 frames.
 PONG = {"net_arch": [512], "activation": "relu", "gamma": 0.99}
 PONG_PPO = {
@@ -181,6 +196,24 @@ WORKLOADS = {
         unit=40,
         options={"msrl": NATIVE, "sb3": TWO_THREADS},
         targets={"sb3": 2},
+    ),
+    # sb3-contrib's minibatch is two whole rollouts of one environment, cut at the ends of episodes.
+    "recurrent": Workload(
+        "Recurrent PPO, CartPole, LSTM of 64",
+        "PPO",
+        "CartPole-v1",
+        {**PPO, "net_arch": [64], "recurrent": "lstm", "lstm_hidden_size": 64, "sequence_length": 128},
+        unit=16 * 128,
+        options={"msrl": NATIVE, "sb3": ONE_THREAD},
+        targets={"sb3": 25},
+    ),
+    "iql": Workload(
+        "IQL, HalfCheetah's sizes, 256x256",
+        "IQL",
+        "HalfCheetah-v5",
+        IQL,
+        unit=25,
+        options={"msrl": NATIVE, "d3rlpy": TWO_THREADS},
     ),
 }
 

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -105,7 +105,7 @@ def command(
         eval_env and canonical_id(eval_env),
         device_name(device),
     )
-    layers = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
+    layers: list[Any] = [*map(read_yaml, config or []), parse_assignments(assignments or [])]
     layers += [] if dataset is None else [{"dataset": dataset}]
     if source is not None:
         _check_fork(source, algo, out, resume, overwrite)

@@ -10,8 +10,6 @@ import mindspore as ms
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
-from minari.data_collector import EpisodeBuffer
-from minari.dataset.minari_storage import MinariStorage
 from mindspore import Tensor
 from scipy.special import log_softmax, logsumexp
 from scipy.stats import norm
@@ -22,25 +20,7 @@ from msrl.algorithms import BCTrainer, CQLTrainer, DQNTrainer, IQLTrainer, PPOTr
 from msrl.blocks.state import named_state
 from msrl.errors import UsageError
 from tests.algorithms.test_every_algorithm import GAMMA, REWARDS, ROOMS, VALUES, Levers, OneChoice
-
-
-def store(folder, observations, actions, episodes, data_format="hdf5"):
-    """With Minari's own writer. An episode is observations, actions, rewards, and whether it terminates."""
-    folder.mkdir(parents=True, exist_ok=True)
-    storage = MinariStorage.new(folder / "data", observations, actions, None, data_format)
-    storage.update_episodes(
-        EpisodeBuffer(
-            observations=obs,
-            actions=action,
-            rewards=list(reward),
-            terminations=[False] * (len(reward) - 1) + [bool(ends)],
-            truncations=[False] * (len(reward) - 1) + [not ends],
-            infos=infos[0] if infos else {},
-        )
-        for obs, action, reward, ends, *infos in episodes
-    )
-    storage.update_metadata({"dataset_id": "test-v0", "minari_version": minari.__version__})
-    return folder
+from tests.datasets import store
 
 
 def corridor(folder, kind):

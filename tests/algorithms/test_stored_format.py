@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import gymnasium
@@ -15,16 +16,15 @@ import msrl
 from msrl import algorithms
 from msrl.blocks.state import named_state
 from msrl.engine import private
+from tests.datasets import random_dataset
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 SCREEN = Box(0, 255, (8, 8, 1), np.uint8)
 
 
 class Shows(gymnasium.Env):
-    action_space = Discrete(2)
-
-    def __init__(self, space):
-        self.observation_space = space
+    def __init__(self, space, actions=None):
+        self.observation_space, self.action_space = space, actions or Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         return self.observation_space.sample(), {}
@@ -37,6 +37,12 @@ LAYOUTS = {
     **{name: ("Pendulum-v1", {}) for name in ("DDPG", "TD3", "SAC")},
     "PPO": ("Pendulum-v1", NORMALIZED),
     "DQN with frames and priorities": (lambda: Shows(SCREEN), {"frame_stack": 2, "prioritized_replay": True}),
+    "PPO with a memory": ("CartPole-v1", {"recurrent": "lstm", "lstm_hidden_size": 3}),
+    "A2C with mixed actions": (lambda: Shows(Discrete(2), Dict(a=Discrete(2), b=Box(0, 1, (1,)))), {}),
+    "SAC with gSDE": ("Pendulum-v1", {"use_sde": True}),
+    "TD3 with drift": ("Pendulum-v1", {"noise_type": "ornstein-uhlenbeck"}),
+    **{name: ("Pendulum-v1", {"dataset": True, "n_envs": 1}) for name in algorithms.OFFLINE},
+    "CQL with choices": ("CartPole-v1", {"dataset": True, "n_envs": 1}),
     "PPO with a Dict": (lambda: Shows(Dict({"screen": SCREEN, "sign": Discrete(2)})), {}),
 }
 
@@ -44,7 +50,13 @@ LAYOUTS = {
 def build(case):
     kind, (env, settings) = algorithms.trainer_class(case.split()[0]), LAYOUTS[case]
     sizes = {key: value for key, value in SIZES.items() if key in kind.Settings.model_fields}
-    trainer = kind.build(env, sizes | settings)
+    with tempfile.TemporaryDirectory() as folder:
+        if "dataset" in settings:
+            made = gymnasium.make(env)
+            settings = settings | {
+                "dataset": random_dataset(Path(folder), made.observation_space, made.action_space)
+            }
+        trainer = kind.build(env, sizes | settings)
     trainer.close()
     return trainer
 

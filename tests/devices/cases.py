@@ -1,8 +1,12 @@
 """Small runs that have between them every algorithm, kind of space and option."""
 
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+from tests.datasets import random_dataset
 
 
 def host(observations, actions, mask=0):
@@ -22,6 +26,26 @@ def host(observations, actions, mask=0):
 VECTOR, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (12, 12, 1), np.uint8)
 MIXED = spaces.Dict(image=IMAGE, vector=VECTOR)
 COUNTS = spaces.Tuple([spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)])
+PARTS = spaces.Dict(dial=VECTOR, switch=spaces.MultiDiscrete([2, 3]))
+
+
+class WithGoals(host(spaces.Dict(achieved_goal=VECTOR, desired_goal=VECTOR, observation=VECTOR), VECTOR)):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 0 * achieved_goal.sum(-1)
+
+
+def settings_of(case, folder):
+    """With its dataset, if it has one: a few random steps, stored in `folder`."""
+    env, settings = CASES[case]
+    if "dataset" not in settings:
+        return settings
+    env = gymnasium.make(env) if isinstance(env, str) else env()
+    return settings | {
+        "dataset": random_dataset(Path(folder).absolute(), env.observation_space, env.action_space)
+    }
+
+
+DATA = {"dataset": "random"}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 CASES = {
     "DQN": ("CartPole-v1", {"double_q": True, "dueling": True, "n_step": 3, "prioritized_replay": True}),
@@ -69,4 +93,12 @@ CASES = {
         },
     ),
     "PPOOffPolicy": (host(COUNTS, spaces.Discrete(2)), {"ent_coef": 0.01, "n_envs": 1}),
+    "PPO with a memory": (host(VECTOR, PARTS, mask=5), {"recurrent": "lstm", "sequence_length": 2}),
+    "A2C with a memory": ("CartPole-v1", {"recurrent": "gru"}),
+    "A2C with gSDE": ("Pendulum-v1", {"use_sde": True}),
+    "SAC with goals": (WithGoals, {"her": True, "use_sde": True, "use_sde_at_warmup": True}),
+    "BC": ("CartPole-v1", DATA),
+    "IQL": ("Pendulum-v1", DATA),
+    "CQL": ("Pendulum-v1", DATA | {"n_action_samples": 2}),
+    "CQL with choices": ("CartPole-v1", DATA),
 }

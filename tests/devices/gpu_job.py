@@ -15,7 +15,7 @@ from msrl import algorithms
 from msrl.agent.device import select_device
 from msrl.agent.numpy_comparison import Trial, faults
 from msrl.agent.operator_trials import TRIALS
-from tests.devices.cases import CASES
+from tests.devices.cases import CASES, settings_of
 
 SMALL = {"net_arch": [8], "eval_episodes": 1, "learning_starts": 0, "buffer_size": 64, "n_steps": 4}
 SMALL |= {"batch_size": 4}
@@ -23,7 +23,7 @@ RESUMED = ("C51", "PG")  # training on after a load compiles the same graph once
 
 
 def run(case):
-    env, settings = CASES[case]
+    env, settings = CASES[case][0], settings_of(case, f"data of {case}")
     name = case.split()[0]
     known = algorithms.trainer_class(name).Settings.model_fields
     settings = {key: value for key, value in SMALL.items() if key in known} | settings
@@ -32,7 +32,11 @@ def run(case):
         example = gymnasium.make(env) if isinstance(env, str) else env()
         if "frame_stack" in settings:
             example = gymnasium.wrappers.FrameStackObservation(example, settings["frame_stack"])
-        assert np.shape(agent.predict(example.reset()[0])) == example.action_space.shape
+        action = agent.begin_episode().predict(example.reset()[0])
+        assert np.shape(action) == (example.action_space.shape or ())
+        if settings.get("her"):  # nothing is computed, so no update came due
+            agent.trainer._pose()
+            agent.trainer._update_as_posed()
         agent.trainer.load_and_eval(max((agent.path / "checkpoints").iterdir()))
     with msrl.load(case, env=env, device="GPU") as agent:
         if case in RESUMED:

@@ -21,7 +21,7 @@ from msrl.agent.operator_trials import TRIALS
 from msrl.blocks import cluster
 from msrl.engine import mindir, private
 from tests.devices import ascend
-from tests.devices.cases import CASES
+from tests.devices.cases import CASES, settings_of
 from tests.devices.operator_count import STRUCTURE
 
 PAGE = Path(__file__).parents[2] / "docs" / "devices.md"
@@ -70,8 +70,12 @@ class Whole(nn.Cell):
         super().__init__(auto_prefix=False)
         self.trainer = trainer
 
+    def outputs(self, obs):
+        policy = self.trainer.policy
+        return policy.outputs(obs, self.trainer.memory.state) if policy.state_size else policy.outputs(obs)
+
     def construct(self, obs):
-        return self.trainer.train_one_episode(), self.trainer.evaluate(), self.trainer.policy.outputs(obs)
+        return self.trainer.train_one_episode(), self.trainer.evaluate(), self.outputs(obs)
 
 
 class Pieces(Whole):
@@ -83,11 +87,13 @@ class Pieces(Whole):
             begun = collector.begin(t)
             action, choice = collector.act(t)
             results += (begun, action, collector.take_in(t, choice, outcome), collector.end(t))
-        return results, t.policy.outputs(obs)
+        if getattr(t, "learns_between_steps", False):
+            results += (t._pose(), t._update_as_posed())
+        return results, self.outputs(obs)
 
 
 def test_the_cases_cover_every_algorithm_and_every_switch():
-    assert {case.split()[0] for case in CASES} == set(algorithms.NAMES)
+    assert {case.split()[0] for case in CASES} == {*algorithms.NAMES, *algorithms.OFFLINE}
     seen = {}
     for case, (_, settings) in CASES.items():
         for name, value in algorithms.trainer_class(case.split()[0]).Settings(**settings):
@@ -99,8 +105,8 @@ def test_the_cases_cover_every_algorithm_and_every_switch():
     assert [name for name in switches if len(set(seen[name])) == 1] == OUTSIDE_THE_GRAPH
 
 
-def audit_case(case):
-    env, settings = CASES[case]
+def audit_case(case, folder):
+    env, settings = CASES[case][0], settings_of(case, folder)
     os.environ["MSRL_HOST_LOOP"] = "1"
     trainer = algorithms.trainer_class(case.split()[0]).build(env, {"net_arch": [8], **settings})
     arguments = [Tensor(trainer.msrl.env.obs.asnumpy())]
@@ -121,8 +127,8 @@ def fresh_process():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_algorithm_uses_only_what_devices_have(case, fresh_process):
-    faults, used = fresh_process.submit(audit_case, case).result()
+def test_an_algorithm_uses_only_what_devices_have(case, fresh_process, tmp_path):
+    faults, used = fresh_process.submit(audit_case, case, tmp_path).result()
     tried = fresh_process.submit(tried_by_the_doctor).result()
     assert not faults
     unlisted = sorted({pair for pair in used if not ascend.has_dtype(*pair)} - listed_as_unknown())

@@ -9,6 +9,7 @@ from mindspore import Parameter, Tensor, nn, ops  # before the clock starts, as 
 
 import msrl
 from benchmarks.speed.protocol import Job, serve
+from benchmarks.speed.workloads import RANDOM_STEPS
 from msrl.algorithms import trainer_class
 
 LONGER_THAN_ANY_RUN = 10**8
@@ -29,6 +30,27 @@ class Products(nn.Cell):
         return ops.assign(self.x, x)
 
 
+def random_dataset(folder: Path, env_id: str) -> Path:
+    import gymnasium
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_storage import MinariStorage
+
+    (episodes, length, observation, action), rng = RANDOM_STEPS.values(), np.random.default_rng(0)
+    with gymnasium.make(env_id) as env:
+        storage = MinariStorage.new(folder, env.observation_space, env.action_space)
+    storage.update_episodes(
+        EpisodeBuffer(
+            observations=rng.uniform(-1, 1, (length + 1, observation)),
+            actions=rng.uniform(-1, 1, (length, action)),
+            rewards=rng.uniform(-1, 1, length),
+            terminations=np.zeros(length, bool),
+            truncations=np.arange(length) == length - 1,
+        )
+        for _ in range(episodes)
+    )
+    return folder
+
+
 class Learner:
     def __init__(self, job: Job) -> None:
         if job.options.get("recipe"):
@@ -38,6 +60,8 @@ class Learner:
             defaults = trainer_class(job.algorithm).Settings().model_dump()
             cfg = {**defaults, "total_steps": LONGER_THAN_ANY_RUN, **job.settings}
             cfg["env_workers"] = job.options.get("env_workers", 0)
+        if job.algorithm == "IQL":
+            cfg["dataset"] = random_dataset(Path(job.folder, "dataset"), job.env)
         self.steps = 0
         self.agent = getattr(msrl, f"{job.algorithm}Agent")(
             env_id=job.env,

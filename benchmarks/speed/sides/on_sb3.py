@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import sb3_contrib
 import stable_baselines3
 import torch
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
@@ -55,9 +56,14 @@ class Learner:
         else:
             envs = make_vec_env(job.env, settings.pop("n_envs"), seed=job.seed, env_kwargs=UNRENDERED)
         algorithm = getattr(stable_baselines3, job.algorithm)
+        name = "CnnPolicy" if is_game else "MlpPolicy"
+        if settings.pop("recurrent", None):  # as in msrl, the actor and the critic have an LSTM each
+            algorithm, name = sb3_contrib.RecurrentPPO, "MlpLstmPolicy"
+            policy["lstm_hidden_size"] = settings.pop("lstm_hidden_size")
+            del settings["sequence_length"]
         self.job = job
         self.model = algorithm(
-            "CnnPolicy" if is_game else "MlpPolicy",
+            name,
             envs,
             policy_kwargs=policy,
             seed=job.seed,

@@ -4,8 +4,9 @@ import sys
 import pytest
 
 import msrl
+from msrl import algorithms
 from msrl.agent import catalogue
-from msrl.algorithms import NAMES, DQNTrainer, trainer_class
+from msrl.algorithms import DQNTrainer, trainer_class
 from msrl.blocks.envs.ids import canonical_id
 
 PROMISED = [
@@ -19,6 +20,8 @@ PROMISED = [
     ("DQN PPO", "CartPole-v1 Acrobot-v1 MountainCar-v0"),
     ("SAC", "MountainCarContinuous-v0"),
 ]
+
+NAMES = (*algorithms.NAMES, *algorithms.OFFLINE)
 
 
 @pytest.mark.parametrize(("algorithms", "envs"), PROMISED)
@@ -102,3 +105,8 @@ def test_the_catalogue_and_the_help_import_nothing_heavy():
         "assert not {'mindspore', 'numpy', 'gymnasium'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_a_users_own_offline_algorithm_keeps_its_name(own_catalogue):
+    mine = msrl.register_algorithm("iql", DQNTrainer)
+    assert msrl.supported_algo["IQL"] is mine and not msrl.env_supported("IQL")

@@ -65,6 +65,22 @@ def test_a_file_gives_its_section_over_the_defaults_of_stable_baselines3(tmp_pat
         ("DQN", {"n_steps": 3, "dueling": True}, {"n_step": 3, "dueling": True, "buffer_size": 10**6}),
         *(("PPO", {"normalize": off}, {"normalize_rewards": False}) for off in (None, 0, "False")),
         ("PPO", {"normalize": "True"}, {"normalize_observations": True}),
+        (
+            "SAC",
+            {
+                "use_sde": True,
+                "sde_sample_freq": 64,
+                "train_freq": 8,
+                "policy_kwargs": "dict(log_std_init=-2)",
+            },
+            {"use_sde": True, "sde_sample_freq": 8, "log_std_init": -2},
+        ),
+        ("PPO", {"use_sde": True, "sde_sample_freq": 4}, {"use_sde": True, "sde_sample_freq": 4}),
+        (
+            "TD3",
+            {"replay_buffer_class": "HerReplayBuffer", "replay_buffer_kwargs": "dict(n_sampled_goal=2)"},
+            {"her": True, "n_sampled_goal": 2},
+        ),
         ("TD3", {}, {"action_noise": 0, "net_arch": (400, 300), "learning_starts": 100}),
         ("DDPG", {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.5}, {"action_noise": 0.5}),
         (
@@ -96,10 +112,17 @@ def test_a_game_takes_the_section_called_atari():
 @pytest.mark.parametrize(
     ("section", "cause"),
     [
-        ({"use_sde": True}, "use_sde"),
+        ({"policy_kwargs": "dict(use_expln=True)"}, "use_expln"),
         ({"env_wrapper": "mine.Wrapper"}, "env_wrapper"),
         ({"train_freq": [1, "episode"]}, "train_freq"),
-        ({"replay_buffer_class": "HerReplayBuffer"}, "replay_buffer_class"),
+        ({"replay_buffer_class": "MyBuffer"}, "replay_buffer_class"),
+        (
+            {
+                "replay_buffer_class": "HerReplayBuffer",
+                "replay_buffer_kwargs": {"goal_selection_strategy": "final"},
+            },
+            "final",
+        ),
         ({"gamma": "lin_0.9"}, "gamma"),
         ({"verbose": 1}, "unknown setting 'verbose'"),
         ({"total_steps": 5}, "two keys set total_steps"),
