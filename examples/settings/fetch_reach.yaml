@@ -1,4 +1,4 @@
-# SAC on gymnasium_robotics:FetchReach-v4, after `pip install gymnasium-robotics`.
+# SAC on gymnasium_robotics:FetchReach-v4. docs/results.md says what to install.
 her: true
 total_steps: 15_000
 net_arch: [64, 64]

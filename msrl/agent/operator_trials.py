@@ -134,6 +134,14 @@ def _copies() -> Iterator[Trial]:
             yield Trial(f"stack {dtype}", _stack, lambda *both: np.stack(both, 1), (x, other))
             yield Trial(f"read before a write {dtype}", _old_minus_new, np.subtract, (x, other))
             yield Trial(f"assign_add {dtype}", _increase, np.add, (x, other))
+            yield Trial(
+                f"tensor_scatter_update {dtype}",
+                ops.tensor_scatter_update,
+                _put_copy,
+                (x, _ROWS[:, None], other[:3]),
+            )
+    flags = _TABLES["bool"]
+    yield Trial("read before a write bool", _old_and_new, np.logical_and, (flags, flags[::-1].copy()))
     x = _TABLES["float32"]
     yield Trial("transpose", ops.transpose, np.transpose, (x, (1, 0)))
     yield Trial("tile", ops.tile, np.tile, (x, (2, 3)))
@@ -157,6 +165,7 @@ def _layers() -> Iterator[Trial]:
         "relu": lambda y: np.maximum(y, 0),
         "tanh": np.tanh,
         "elu": lambda y: np.where(y > 0, y, np.expm1(np.minimum(y, 0))),
+        "sigmoid": special.expit,
         "silu": lambda y: y * special.expit(y),
         "softmax": lambda y: special.softmax(y, -1),
         "log_softmax": lambda y: special.log_softmax(y, -1),
@@ -224,6 +233,12 @@ def _old_minus_new(x: Tensor, new: Tensor) -> Tensor:
     return old - x
 
 
+def _old_and_new(x: Tensor, new: Tensor) -> Tensor:
+    old = x.value()
+    ops.assign(x, new)
+    return ops.logical_and(old, x)
+
+
 def _increase(x: Tensor, amount: Tensor) -> Tensor:
     ops.assign_add(x, amount)
     return x
@@ -273,6 +288,10 @@ def _put(x: np.ndarray, index: Any, values: np.ndarray) -> np.ndarray:
     changed = x.copy()
     changed[index] = values
     return changed
+
+
+def _put_copy(x: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return _put(x, rows[:, 0], values)
 
 
 def _correlate(images: np.ndarray, filters: np.ndarray) -> np.ndarray:

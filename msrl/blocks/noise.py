@@ -14,6 +14,7 @@ from msrl.blocks.state import CheckpointKeys, increase, variable, zeros
 from msrl.errors import UsageError
 
 _LEAST_VARIANCE = 1e-6
+_product = ops.MatMul()  # the wheel shows no Ascend kernel for `ops.matmul`
 
 
 class DriftingNoise(nn.Cell):
@@ -51,7 +52,7 @@ class SdeNetwork(nn.Cell):
         return {"net": self.net, "log_std": self.log_std}
 
     def _variance(self, features: Tensor) -> Tensor:
-        return ops.matmul(features * features, ops.exp(2.0 * self.log_std)) + _LEAST_VARIANCE
+        return _product(features * features, ops.exp(2.0 * self.log_std)) + _LEAST_VARIANCE
 
     def construct(self, obs: Tensor) -> Tensor:
         features = self.net.last_hidden(obs)

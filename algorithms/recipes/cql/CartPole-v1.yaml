@@ -1,4 +1,5 @@
-total_steps: 20_000
+total_steps: 40_000
 net_arch: [64, 64]
-tau: 0.01
+tau: 0.02
+conservative_weight: 3
 learning_rate_final: 0
