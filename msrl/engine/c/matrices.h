@@ -73,6 +73,10 @@ static void matmul(long m, long n, long k, const float *a, long a_row, long a_st
   for (long done = 0; done < k; done += DEPTH, a += DEPTH * a_step, b += DEPTH * b_step) {
     const Slab s = {k - done < DEPTH ? k - done : DEPTH, a_row, a_step, b_step, out_row, done > 0};
     long j = 0;
+    /* One or two rows need wider tiles, or each sum would wait for its last addition. */
+    for (; m <= 2 && n - j >= 4 * WIDTH; j += 4 * WIDTH)
+      if (m == 2) tile(2, 4, &s, a, b + j, out + j);
+      else tile(1, 4, &s, a, b + j, out + j);
     for (; n - j >= TILE_VECTORS * WIDTH; j += TILE_VECTORS * WIDTH)
       if (m >= 96 && b_step >= 256) copied_panel(m, s, a, b + j, out + j);
       else panel(6, TILE_VECTORS, m, &s, a, b + j, out + j);

@@ -12,6 +12,7 @@ def optimize(program: Program, threads: int) -> None:
     passes: dict[str, Callable[[Program], None]] = {
         "remove_dead_stores": copies.remove_dead_stores,
         "forward_copies": copies.forward_copies,
+        "build_in_place": copies.build_in_place,
         "hoist_copies": hoisting.hoist_copies,
         "fuse": fusion.fuse,
         "keep_in_registers": fusion.keep_in_registers,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from msrl.engine import ir
 from msrl.engine.analysis import Timeline, can_share, covers
-from msrl.engine.ir import Buffer, If, Kernel, Program, Role, Statement, View
+from msrl.engine.ir import Buffer, If, Kernel, Program, Repeat, Role, Statement, View
 
 _WORTH_REUSING = 1024  # elements
 
@@ -67,6 +67,47 @@ def forward_copies(program: Program) -> None:
             removed.add(statement)
     _discard(program, removed)
     _rename(timeline, originals)
+
+
+def build_in_place(program: Program) -> None:
+    """Build a value where it is copied to in the end, if nothing touches that place meanwhile.
+
+    A loop that writes one row of its variable in each round then copies no other row.
+    """
+    timeline = Timeline(program)
+    times = {statement: time for time, statement in enumerate(timeline.statements)}
+    places: dict[Buffer, Buffer] = {}
+    removed: set[Statement] = set()
+    for block in ir.all_blocks(program.body):
+        for last in block:
+            if (pair := _whole_copy(last)) is None:
+                continue
+            (place, value), end = pair, times[last]
+            is_worthwhile = place.role is Role.TEMPORARY and place.size >= _WORTH_REUSING
+            if (
+                not is_worthwhile
+                or not timeline.dies_at(value, end)
+                or place in places
+                or value in places.values()
+            ):
+                continue
+            start = timeline.span(value)[0]
+            first, between = timeline.statements[start], timeline.statements[start + 1 : end]
+            # A Repeat may leave the block before the copy, and the place must then be as it was.
+            if first not in block or any(isinstance(statement, Repeat) for statement in between):
+                continue
+            if any(start < time < end for time in timeline.reads[place] + timeline.writes[place]):
+                continue
+            if _whole_copy(first) == (value, place):
+                removed.add(first)
+            elif start in timeline.writes[place] or (
+                start in timeline.reads[place] and not can_share(first, place, value)
+            ):
+                continue
+            places[value] = place
+            removed.add(last)
+    _discard(program, removed)
+    _rename(timeline, places)
 
 
 def _rename(timeline: Timeline, new_names: dict[Buffer, Buffer]) -> None:

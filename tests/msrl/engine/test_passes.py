@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from mindspore import Parameter, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
-from msrl import jit
+from msrl import check, jit
 from msrl.engine import ir, native
 from msrl.engine.c.render import render
 
@@ -70,3 +70,54 @@ def test_weights_are_not_part_of_the_source(programs):
     Parts().forward()
     Parts().forward()
     assert render(programs[0]).source == render(programs[1]).source
+
+
+def with_row(table, time, row):
+    return ops.tensor_scatter_update(table, time.reshape(1, 1), row.expand_dims(0))
+
+
+class Filling(nn.Cell):
+    engine = "native"
+
+    @jit
+    def by_rows(self, table, time):
+        while time < 8:
+            table, time = with_row(table, time, table[0] + time), time + 1
+        return table
+
+    @jit
+    def reads_the_old_one_later(self, table, time):
+        total = table[0]
+        while time < 8:
+            new = with_row(table, time, total + 1)
+            total, table, time = (table * new).mean(0), new, time + 1
+        return table, total
+
+    @jit
+    def may_keep_the_old_one(self, table, time):
+        while time < 8:
+            new, time = with_row(table, time, table[0] + 1), time + 1
+            if time % 3 == 0:
+                continue
+            table = new
+        return table
+
+    @jit
+    def swaps(self, table, time):
+        other = table * 2
+        while time < 8:
+            table, other, time = with_row(other, time, table[1]), table.T + 1, time + 1
+        return table, other
+
+
+def test_a_loop_that_writes_a_row_copies_no_other(programs):
+    Filling().by_rows(np.ones((64, 64), "float32"), np.array(1, "int32"))
+    (loop,) = [statement for statement in programs[0].body if isinstance(statement, ir.Loop)]
+    *_, rounds = [each.then for each in loop.body if isinstance(each, ir.If)]
+    assert max(each.size for each in ir.walk(rounds) if isinstance(each, ir.Kernel)) == 64
+
+
+@pytest.mark.parametrize("name", ["by_rows", "reads_the_old_one_later", "may_keep_the_old_one", "swaps"])
+def test_a_loops_variable_changes_in_place_only_where_that_is_the_same(name):
+    table = np.random.default_rng(0).random((64, 64), "float32")
+    assert "agrees" in str(check(getattr(Filling(), name), Tensor(table), Tensor(np.int32(1))))
