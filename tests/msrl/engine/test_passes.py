@@ -82,7 +82,7 @@ class Filling(nn.Cell):
     @jit
     def by_rows(self, table, time):
         while time < 8:
-            table, time = with_row(table, time, table[0] + time), time + 1
+            table, time = with_row(table, time, ops.ones((64,)) * time), time + 1
         return table
 
     @jit
