@@ -159,8 +159,8 @@ class ActorCriticLearner(Learner):
         set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef)
         self.optimizer = _optimizer(policy.trainable_params(), s).keeping_norm()
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights)
-        self.recurrent = getattr(policy, "state_size", 0) > 0
-        if self.recurrent:
+        self._recurrent = getattr(policy, "recurrent_state_size", 0) > 0
+        if self._recurrent:
             weights = self.optimizer.weights
             self._replayed_gradients = ms.value_and_grad(self._replayed_loss, None, weights, has_aux=True)
 
@@ -174,7 +174,7 @@ class ActorCriticLearner(Learner):
         return squared_error(value, batch["return"])
 
     def _head_and_value(self, policy: Any, batch: Fields) -> tuple[Tensor, Tensor]:
-        if self.recurrent:
+        if self._recurrent:
             return batch["replayed"] if "replayed" in batch else policy.replay(batch)
         if self.shares_images:
             return policy.head_and_value(batch["obs"])
@@ -224,7 +224,7 @@ class ActorCriticLearner(Learner):
         return values
 
     def _diagnosed_update(self, batch: Fields, scheduled: Fields) -> Fields:
-        if self.recurrent and self._knows_values:
+        if self._recurrent and self._knows_values:
             return self._replayed_update(batch, scheduled)
         values = self._diagnostics(batch, scheduled) if self._knows_values else {}
         values["loss"] = self.update(batch, scheduled)

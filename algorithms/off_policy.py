@@ -227,12 +227,10 @@ class OffPolicyTrainer(Algorithm):
         return super()._episode_from_python()
 
     def _add_dataset(self) -> None:
-        fill_buffer(
-            self, _dataset_that_fits(self.msrl.env, self.settings, self.msrl.schema), self.reward_normalizer
-        )
-        if (
-            not self.msrl.env.first.asnumpy().all()
-        ):  # or the dataset's last episode would run on into this one
+        dataset = _dataset_that_fits(self.msrl.env, self.settings, self.msrl.schema)
+        fill_buffer(self, dataset, self.reward_normalizer)
+        # Otherwise the dataset's last episode would run on into the one under way.
+        if not self.msrl.env.first.asnumpy().all():
             self.drop_episodes()
 
     def state_loaded(self) -> None:

@@ -1,6 +1,6 @@
 """The offline loop: learn from a dataset alone. A step is an update, and the environment only evaluates."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import mindspore as ms
 import numpy as np
@@ -26,6 +26,7 @@ _UPDATES_IN_CALL = 250
 
 
 class OfflineSettings(DatasetSettings, AlgorithmSettings):
+    is_offline: ClassVar[bool] = True
     n_envs: Count = Field(1, ge=1, le=1, description="No environment is stepped, except in an evaluation")
     batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
     net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")

@@ -94,12 +94,12 @@ class OnPolicyTrainer(Algorithm):
         self.shuffle = RandomStream(worker_seed(self.seed), "shuffle")
         self.epoch = variable(0, np.int32)
         self.minibatch = variable(0, np.int32)
-        self.sequence_length, self.recurrent = _sequence_length(s), _is_recurrent(s)
+        self._sequence_length, self._recurrent = _sequence_length(s), _is_recurrent(s)
         self.memory: Any = None
         self.held_draws = (
             held_draws(s, self.policy, s.n_steps, self.seed) if getattr(s, "use_sde", False) else None
         )
-        if self.recurrent:
+        if self._recurrent:
             self._prepare_memory()
 
     def _prepare_memory(self) -> None:
@@ -108,9 +108,9 @@ class OnPolicyTrainer(Algorithm):
                 "A recurrent policy cannot follow a vector that spends a step on each reset. Give the vector "
                 "another autoreset_mode, or pass a single environment and set n_envs."
             )
-        self.memory = Memory(self.n_envs, self.policy.state_size)
-        self.eval_memory = Memory(self.msrl.eval_env.n_envs, self.policy.state_size, stored=False)
-        rows = np.arange(self.rollout_size).reshape(-1, self.sequence_length, self.n_envs)
+        self.memory = Memory(self.n_envs, self.policy.recurrent_state_size)
+        self.eval_memory = Memory(self.msrl.eval_env.n_envs, self.policy.recurrent_state_size, stored=False)
+        rows = np.arange(self.rollout_size).reshape(-1, self._sequence_length, self.n_envs)
         self.sequences = Tensor(np.concatenate(rows, 1), ms.int32)  # a column of rows for each
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -139,14 +139,14 @@ class OnPolicyTrainer(Algorithm):
         actor = self.msrl.actor
         if self.held_draws is not None:
             return actor.policy.explore_with(obs, self.held_draws())
-        if not self.recurrent:
+        if not self._recurrent:
             return self.msrl.agent_act(COLLECT, obs)
         choice = actor.policy.explore(obs, actor.random, actor.commander(), self.memory(self.msrl.env.first))
         self.memory.keep(choice["next_state"])
         return choice
 
     def choose_greedily(self, obs: Tensor) -> Tensor:
-        if not self.recurrent:
+        if not self._recurrent:
             return Algorithm.choose_greedily(self, obs)
         head, _, state = self.msrl.actor.policy.step(obs, self.eval_memory(self.msrl.eval_env.first))
         self.eval_memory.keep(state)
@@ -155,7 +155,7 @@ class OnPolicyTrainer(Algorithm):
     def _next_value(self, obs: Tensor) -> Tensor:
         """Of the observation that follows each environment's last step, if the episode goes on."""
         policy = self.msrl.actor.policy
-        return policy.value(obs, self.memory.state) if self.recurrent else policy.value(obs)
+        return policy.value(obs, self.memory.state) if self._recurrent else policy.value(obs)
 
     def observe(self, transition: Fields) -> Tensor:
         reward = self.learning_reward(transition["reward"])
@@ -183,7 +183,7 @@ class OnPolicyTrainer(Algorithm):
             self._log.note(
                 {"explained_variance": explained_variance(advantage, advantage + rollout["value"])}
             )
-            if self.n_epochs == 1 and self.batch_size == self.rollout_size and not self.recurrent:
+            if self.n_epochs == 1 and self.batch_size == self.rollout_size and not self._recurrent:
                 self._update(rollout, advantage)
             else:
                 self._run_epochs(advantage)
@@ -220,7 +220,7 @@ class OnPolicyTrainer(Algorithm):
     def _run_epochs(self, advantage: Tensor) -> Tensor:
         clear(self.epoch)
         # The remainder sits out, another one each epoch.
-        count, each = self.rollout_size // self.sequence_length, self.batch_size // self.sequence_length
+        count, each = self.rollout_size // self._sequence_length, self.batch_size // self._sequence_length
         while self.epoch < self.n_epochs:
             order = self.shuffle.permutation(count)[: self.n_minibatches * each].reshape(-1, each)
             clear(self.minibatch)
@@ -238,11 +238,11 @@ class OnPolicyTrainer(Algorithm):
 
     def _rows_of(self, sequences: Tensor) -> Tensor:
         """The first steps of all, then the second ones, and so on. Without a memory, each is one row."""
-        return ops.gather(self.sequences, sequences, 1).reshape(-1) if self.recurrent else sequences
+        return ops.gather(self.sequences, sequences, 1).reshape(-1) if self._recurrent else sequences
 
     def _batch(self, scheduled: Fields) -> Fields:
         rollout = self.msrl.replay_buffer_sample()
-        rows = self._rows_of(self.msrl.buffer.all_rows[: self.batch_size // self.sequence_length])
+        rows = self._rows_of(self.msrl.buffer.all_rows[: self.batch_size // self._sequence_length])
         return _with_targets(self.msrl.buffer.table.read(rows), self.estimate_advantages(rollout)[rows])
 
     def _update(self, batch: Fields, advantage: Tensor) -> None:

@@ -209,7 +209,7 @@ class Setup:
             raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
         if model is None:
             self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
-        replays = hasattr(self.settings, "learning_starts") or hasattr(self.settings, "dataset")
+        replays = hasattr(self.settings, "learning_starts") or getattr(self.settings, "is_offline", False)
         normalizer = self.normalizer() if normalize and replays else None
         more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "shared": shared}
         masks = self._masks if self.settings.train_mode else None

@@ -65,11 +65,11 @@ def _refuse_without_state() -> None:
 
 
 class RecurrentPolicy(ActorCriticPolicy):
-    """Its methods take a state [B, state_size] beside the observation: the actor's, then the critic's."""
+    """Its methods take a state beside the observation: the actor's, then the critic's."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.state_size = self.actor.state_size + self.critic.state_size
+        self.recurrent_state_size = self.actor.state_size + self.critic.state_size
         self.sequence_length = setup.settings.steps_in_sequence()
 
     def _networks(self, setup: Setup) -> tuple[RecurrentNetwork, RecurrentNetwork, bool]:

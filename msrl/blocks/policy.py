@@ -22,7 +22,7 @@ class Policy(nn.Cell):
     """
 
     output_names: tuple[str, ...] = ("action",)
-    state_size = 0  # of a recurrent policy, whose methods take that state after their other arguments
+    recurrent_state_size = 0  # above 0, its methods take that state after their other arguments
 
     def __init__(self, observations: ObservationSpec, actions: ActionSpec) -> None:
         super().__init__()

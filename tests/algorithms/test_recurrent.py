@@ -61,7 +61,7 @@ def test_it_learns_what_to_remember_and_what_that_is_worth(rig):
     policy = rig.trainer.policy
     for seed in range(3):
         rig.start(seed).run(SMALL["total_steps"])
-        state, obs = ops.zeros((2, policy.state_size)), Tensor([[-1.0], [1.0]])
+        state, obs = ops.zeros((2, policy.recurrent_state_size)), Tensor([[-1.0], [1.0]])
         state = policy.outputs(obs, state)[-1]
         for _ in range(4):  # the last of these bootstraps through the time limit
             action, value, _, state = policy.outputs(obs * 0, state)
@@ -134,7 +134,10 @@ def test_plain_prediction_says_what_to_call(agent):
 
 def test_the_exported_model_takes_and_gives_the_state(agent):
     session = onnxruntime.InferenceSession(agent.export().read_bytes())
-    state, signs = np.zeros((3, agent.policy.state_size), np.float32), np.float32([[1, 1], [-1, 1], [1, 1]])
+    state, signs = (
+        np.zeros((3, agent.policy.recurrent_state_size), np.float32),
+        np.float32([[1, 1], [-1, 1], [1, 1]]),
+    )
     for cue in ([1, 0], [0, 0], [0, 0], [0, 0], [0, 1]):
         given = {"observation": np.float32(cue) * signs, "state": state}
         action, state = session.run(["action", "next_state"], given)

@@ -7,8 +7,9 @@ from scipy.stats import norm
 
 from msrl.algorithms import PPOTrainer
 from msrl.blocks.state import write
+from msrl.blocks.storage.run_record import load_state
 from msrl.errors import UsageError
-from tests.algorithms.test_every_algorithm import COMMON, CRITIC, PPO, ROOMS, Levers
+from tests.algorithms.test_every_algorithm import COMMON, CRITIC, PPO, ROOMS, Levers, save
 
 SDE = {"use_sde": True, "sde_sample_freq": 6}
 
@@ -56,6 +57,17 @@ def test_it_learns_the_best_actions(rig):
     for seed in range(3):
         rig.start(seed).run(rig.trainer.settings.total_steps)
         np.testing.assert_allclose(rig.trainer.policy(ROOMS).asnumpy(), Levers.best, atol=0.4)
+
+
+def test_it_resumes_exactly_while_a_draw_is_held(rig, tmp_path):
+    rig.start().run(600)
+    unbroken = rig.learned()
+    rig.start().run(299)
+    assert rig.state()["held_draws.left"] > 0
+    saved = save(rig, tmp_path)
+    load_state(rig.start(1).trainer, saved)
+    rig.run(600)
+    rig.assert_learned(unbroken)
 
 
 def test_discrete_actions_are_refused():

@@ -72,7 +72,11 @@ class Whole(nn.Cell):
 
     def outputs(self, obs):
         policy = self.trainer.policy
-        return policy.outputs(obs, self.trainer.memory.state) if policy.state_size else policy.outputs(obs)
+        return (
+            policy.outputs(obs, self.trainer.memory.state)
+            if policy.recurrent_state_size
+            else policy.outputs(obs)
+        )
 
     def construct(self, obs):
         return self.trainer.train_one_episode(), self.trainer.evaluate(), self.outputs(obs)

@@ -57,7 +57,7 @@ class Predictor:
         self.observation_spec: ObservationSpec = trainer.msrl.env.observation_spec
         self.action_spec: ActionSpec = trainer.msrl.env.action_spec
         self.output_names: tuple[str, ...] = tuple(policy.output_names)
-        self.state_size: int = getattr(policy, "state_size", 0)
+        self.state_size: int = getattr(policy, "recurrent_state_size", 0)
         self._environment, self._venue, self._steps = environment, Venue(trainer, environment), steps
         self._outputs, self._native = _Outputs(policy, trainer), set[bool]()
         self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
