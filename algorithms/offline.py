@@ -101,7 +101,7 @@ class OfflineTrainer(Algorithm):
     def _read_dataset(self) -> None:
         buffer, stored = self.msrl.buffer, int(self.checksum.asnumpy())
         if buffer.failure:
-            raise buffer.failure
+            raise UsageError(f"{buffer.failure} If the dataset has moved, resume with dataset= or --dataset.")
         if self._read_checksum is None or not stored:  # the statistics may have gone back to their start too
             buffer.free_memory()
             self._read_checksum = fill_buffer(self, buffer.dataset) >> 1 | 1

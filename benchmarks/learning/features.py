@@ -32,11 +32,13 @@ def _rows(env: str, algorithm: str, file: str, **variants: dict[str, Any]) -> li
 
 MEMORIES: Any = {"LSTM": {}, "GRU": {"recurrent": "gru"}, "no_memory": NO_MEMORY}
 HINDSIGHT: Any = {"hindsight": {}, "no_hindsight": {"her": False}}
+TEN_TIMES_AS_LONG = {"her": False, "total_steps": 15_000, "learning_starts": 1000, "gradient_steps": 1}
 ROWS = [
     *_rows("blind_cartpole", "PPO", "blind_cartpole", **MEMORIES),
     *_rows("Cue", "PPO", "cue", **MEMORIES),
     *_rows("BitFlip", "DQN", "bit_flip", **HINDSIGHT),
     *_rows("gymnasium_robotics:FetchReach-v4", "SAC", "fetch_reach", **HINDSIGHT),
+    *_rows("gymnasium_robotics:FetchReach-v4", "SAC", "fetch_reach", no_hindsight=TEN_TIMES_AS_LONG),
     *_rows("Gearbox", "PPO", "gearbox", mixed_actions={}),
 ]
 

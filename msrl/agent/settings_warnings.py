@@ -4,6 +4,12 @@ from typing import Any
 
 _SPENT = 0.05  # a learning rate that ends below this share of its start has next to stopped
 _SCHEDULED = ("learning_rate", "clip_range", "action_noise")
+_SWITCHES = {
+    "lstm_hidden_size": "recurrent",
+    "sde_sample_freq": "use_sde",
+    "use_sde_at_warmup": "use_sde",
+    "n_sampled_goal": "her",
+}
 
 
 def settings_warnings(settings: Any, step: int) -> dict[str, str]:
@@ -21,6 +27,13 @@ def settings_warnings(settings: Any, step: int) -> dict[str, str]:
             f"Nothing is learnt before learning_starts={settings.learning_starts:,}, "
             f"and the run ends at step {max(total, step):,}. Lower learning_starts."
         )
+    for name, switch in _SWITCHES.items():
+        if (
+            name in values
+            and not values.get(switch, True)
+            and values[name] != type(settings).model_fields[name].default
+        ):
+            found[name] = f"{name} does nothing without {switch}."
     end = settings.learning_rate_final
     if step > total and end is not None and end < _SPENT * settings.learning_rate:
         found["total_steps"] = (

@@ -19,15 +19,14 @@ from msrl.errors import MsrlError, UsageError, first_line
 
 #: obs, next_obs, action, reward, terminated and first, with a row for each step.
 Steps = dict[str, np.ndarray]
+_ENOUGH_ACTIONS = 100  # to say what most of them are like
 
 
 def dataset_name(given: Any) -> Any:
     """What the setting keeps: a Minari id as it is, and a path or a MinariDataset as an absolute path."""
     if hasattr(given, "episode_indices"):
         if list(given.episode_indices) != list(range(given.storage.total_episodes)):
-            raise ValueError(
-                "should be a whole dataset. Save these episodes as one, so that a run can name it"
-            )
+            raise ValueError("should be a stored dataset, and no filtered or split view of one")
         given = (
             Path(given.storage.data_path).parent
             if given.storage.data_path.name == "data"
@@ -77,6 +76,14 @@ def _row(batch: Any, index: int) -> Any:
     return tuple(_row(part, index) for part in batch) if isinstance(batch, tuple) else batch[index]
 
 
+def _require_rows(batch: Any, count: int, what: str) -> None:
+    if isinstance(batch, Mapping | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            _require_rows(part, count, what)
+    elif len(batch) != count:
+        raise EnvError(f"It has {len(batch)} {what} for {count - 1} steps, and needs {count}.")
+
+
 class Dataset:
     """Making one reads only the dataset's description, and refuses it if its spaces are others."""
 
@@ -85,6 +92,7 @@ class Dataset:
         from minari.dataset.minari_storage import MinariStorage
 
         self.name, self.observations, self.actions = name, observations, actions
+        self._entries = self._far_outside = 0  # of the actions read so far
         with self._reading("its description"):
             self.storage = MinariStorage.read(_folder(name))
             self.steps = int(self.storage.total_steps)
@@ -160,11 +168,12 @@ class Dataset:
 
     def _observations(self, episode: dict[str, Any], count: int) -> np.ndarray:
         spec, given = self.observations, episode["observations"]
-        if isinstance(given, np.ndarray) and len(given) != count:
-            raise EnvError(f"It has {len(given)} observations for {count - 1} steps, and needs {count}.")
+        _require_rows(given, count, "observations")
         if (encoded := spec.encode_array(given)) is not None:
             return encoded
         masks = self._masks(episode) if spec.mask_size else None
+        if masks is not None:
+            _require_rows(masks, count, "action masks")
         rows = range(count)
         return np.stack(
             [spec.encode(_row(given, t), None if masks is None else _row(masks, t)) for t in rows]
@@ -196,4 +205,15 @@ class Dataset:
             flags = chosen.astype(int) + np.cumsum((0, *spec.choices[:-1]))
             if not np.take_along_axis(obs[:, -size:], flags, 1).all():
                 raise EnvError("An action is one that its mask forbids.")
+        self._entries += action.size
+        self._far_outside += int(
+            (np.maximum(spec.low - action, action - spec.high) > spec.high - spec.low).sum()
+        )
+        if self._entries >= _ENOUGH_ACTIONS and self._far_outside > self._entries / 2:
+            warnings.warn(
+                f"Most actions of the dataset {self.name} lie far outside {spec.space}, and are clipped. "
+                "Are they in other units?",
+                EnvWarning,
+                stacklevel=1,
+            )
         return action.clip(spec.low, spec.high).astype(spec.dtype).reshape(len(obs), *spec.shape)

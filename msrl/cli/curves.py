@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from msrl.agent.acting.statistics import half_width, interquartile_mean
+from msrl.algorithms import OFFLINE
 from msrl.blocks.storage.disk import warn
 from msrl.blocks.storage.metrics import read_metrics
 from msrl.blocks.storage.run_folder import RunFolder
@@ -99,6 +100,10 @@ def combine(series: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return grid, mean, _half(interval)
 
 
+def _are_offline(runs: Sequence[RunFolder]) -> bool:
+    return all(run.info["algorithm"] in OFFLINE and run.settings().get("dataset") for run in runs)
+
+
 def curves_of(
     runs: Sequence[RunFolder], metric: Metrics = "return", x: str = "steps", statistic: str = "mean"
 ) -> list[Curve]:
@@ -111,6 +116,8 @@ def curves_of(
     for unknown in (name for name in (*(metrics or ()), x) if columns and name not in columns):
         where = f"{runs[0].metrics_path} has no" if len(runs) == 1 else "None of these runs has a"
         raise UsageError(f"{where} column {unknown!r}. {suggestion(unknown, columns)}")
+    if metrics == ["return"] and _are_offline(runs):  # they have no episodes in training
+        metrics = ["eval_return"]
     names = metrics or [name for name in columns if name not in _COUNTERS]
     series = {run: {name: s for name in names if (s := _series(run.table, name, x))} for run in read}
     for name in metrics or [""]:
@@ -155,5 +162,6 @@ def plot(
 ) -> tuple[Path, list[Curve]]:
     """Draw a panel for each environment and metric into `file`."""
     figure.check_name(file)
-    curves = curves_of(find_runs(paths), metric, x, statistic)
-    return figure.draw(curves, file, x, statistic, overview=metric is None), curves
+    curves = curves_of(runs := find_runs(paths), metric, x, statistic)
+    title = "Updates" if x == "steps" and _are_offline(runs) else x
+    return figure.draw(curves, file, title, statistic, overview=metric is None), curves

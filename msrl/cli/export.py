@@ -51,8 +51,11 @@ def command(
     ports = {
         name: {"dtype": str(spec.dtype), "shape": ["batch", *spec.shape]} for name, spec in specs.items()
     }
+    if player.state_size:
+        state = {"dtype": "float32", "shape": ["batch", player.state_size]}
+        ports |= {"state": state, "next_state": state}
     if json:
         print_json({"path": file, "steps": player.steps, **ports})
         return
-    takes, gives = (f"{name} {p['dtype']}[{', '.join(map(str, p['shape']))}]" for name, p in ports.items())
-    print(f"Wrote {shell_path(file)}: {takes} -> {gives}")
+    texts = [f"{name} {p['dtype']}[{', '.join(map(str, p['shape']))}]" for name, p in ports.items()]
+    print(f"Wrote {shell_path(file)}: {', '.join(texts[::2])} -> {', '.join(texts[1::2])}")

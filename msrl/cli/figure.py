@@ -37,6 +37,8 @@ _Y_TITLES = {
     "explained_variance": "Explained variance",
     "q_value": "Q value",
     "td_error": "Absolute TD error",
+    "advantage": "Advantage",
+    "conservative_loss": "Conservative penalty",
     "grad_norm": "Gradient norm",
     "actor_grad_norm": "Actor's gradient norm",
     "learning_rate": "Learning rate",

@@ -158,6 +158,28 @@ def test_what_cannot_be_computed_anew_is_said():
         judge(np.tile(STEPS[2] * [1, 1, 1, 1, 1, 1, 0.1, 0], (100, 1)))
 
 
+def test_a_rare_reward_that_compute_reward_lacks_is_noticed():
+    _trainer, judge = goals_of(Track)
+    steps = np.tile(STEPS[2], (1000, 1))
+    steps[:5, -2] = -100
+    with pytest.warns(EnvWarning, match="other rewards than compute_reward"):
+        judge(steps)
+
+
+@pytest.mark.filterwarnings("error:.*for each row")
+def test_a_method_may_work_in_place_and_an_unwritten_one_counts_as_absent():
+    class Inherited(Track):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            achieved_goal -= desired_goal
+            return -np.abs(achieved_goal)[..., 1]
+
+        def compute_terminated(self, achieved_goal, desired_goal, info):
+            raise NotImplementedError
+
+    _trainer, judge = goals_of(Inherited)
+    assert judge(STEPS[:2]).tolist() == [[-2, 0], [0, 0]]
+
+
 def with_space(**parts):
     return type("Other", (Track,), {"observation_space": Dict(parts), "reset": _any_observation})
 

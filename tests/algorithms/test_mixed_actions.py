@@ -91,6 +91,10 @@ def test_a_mask_may_come_in_any_of_the_forms_that_users_have():
         assert spec.encode(0, mask)[1:].tolist() == [0, 1, 1, 1, 1]
     with pytest.raises(EnvError, match="has the keys"):
         spec.encode(0, {"tool": [0, 1, 1]})
+    with pytest.raises(EnvError, match="2 flags for the part 'tool', which has 3"):
+        spec.encode(0, {"tool": [0, 1], "use": [1, 1, 1]})
+    spec, _ = specs((Discrete(1), Tuple([Discrete(2), Box(0, 1)])), "info", 1, PLAIN)
+    assert spec.encode(0, [0, 1]).tolist() == spec.encode(0, ([0, 1], None)).tolist() == [1, 0, 1]
 
 
 def test_a_limit_is_for_the_continuous_parts_and_other_algorithms_say_who_can():

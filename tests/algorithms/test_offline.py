@@ -17,7 +17,9 @@ from scipy.stats import norm
 import msrl
 from msrl.agent.export.onnx_model import run_onnx
 from msrl.algorithms import BCTrainer, CQLTrainer, DQNTrainer, IQLTrainer, PPOTrainer, SACTrainer
+from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.state import named_state
+from msrl.cli.curves import plot
 from msrl.errors import UsageError
 from tests.algorithms.test_every_algorithm import GAMMA, REWARDS, ROOMS, VALUES, Levers, OneChoice
 from tests.datasets import store
@@ -192,6 +194,8 @@ def test_a_run_resumes_exactly_where_its_dataset_has_moved_and_acts_without_it(d
         agent.train(333, progress=False)
         assert not list(agent.path.glob("checkpoints/*/buffer*"))
         assert {"value_loss", "actor_loss", "q_value"} <= agent.trainer.logged_values().keys()
+    _, (curve,) = plot([agent.path], tmp_path / "curve.png", ["return"], "steps", "iqm")
+    assert curve.metric == "eval_return"
     moved = here.rename(tmp_path / "moved")
     policy = msrl.load_policy(agent.path, env=Levers)
     np.testing.assert_allclose(
@@ -338,6 +342,18 @@ def test_a_fault_in_the_steps_names_its_episode(episode, message, tmp_path):
     folder = store(tmp_path, Discrete(4), Discrete(3), [(*map(np.array, episode), True)])
     with pytest.raises(UsageError, match=message):
         BCTrainer.build(OneChoice, {"dataset": folder}).train_one_episode()
+
+
+def test_actions_in_other_units_and_parts_of_other_lengths_are_noticed(tmp_path):
+    episode = np.zeros(101, int), np.full((100, 2), 50.0), np.zeros(100), True
+    folder = store(tmp_path / "units", Discrete(4), Levers.action_space, [episode])
+    with pytest.warns(EnvWarning, match="in other units"):
+        BCTrainer.build(Levers, {"dataset": folder})._read_dataset()
+    obs, *others = counted(0, 4, True)
+    episode = obs | {"a": np.ones(9, int)}, *others
+    folder = store(tmp_path / "lengths", Counter.observation_space, Counter.action_space, [episode])
+    with pytest.raises(UsageError, match="9 observations for 4 steps"):
+        BCTrainer.build(Counter, {"dataset": folder})._read_dataset()
 
 
 def test_a_missing_dataset_says_where_it_was_sought(tmp_path, monkeypatch):

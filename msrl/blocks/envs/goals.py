@@ -15,8 +15,8 @@ from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.errors import UsageError, first_line
 
 _KEYS = ("observation", "achieved_goal", "desired_goal")
-_MOST_UNLIKE = 0.1  # share of real rewards; at a goal's edge, float32 may round a few the other way
-_LEAST_COMPARED = 100
+# Of the real rewards, so many may differ from the computed ones: float32 can round across a goal's edge.
+_UNLIKE_COUNT, _UNLIKE_SHARE = 2, 1e-4
 
 
 def _part(spec: ObservationSpec, key: str) -> tuple[slice, Any]:
@@ -57,7 +57,7 @@ class _Function:
         """Find out whether a batch gives what its rows do. Many such methods sum over all axes."""
         try:
             by_row = self(achieved, desired)
-        except NoSuchAttribute:
+        except (NoSuchAttribute, NotImplementedError):
             raise
         except Exception as error:
             try:  # it may be written for batches alone
@@ -76,6 +76,7 @@ class _Function:
             self.batched = False
 
     def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        achieved, desired = achieved.copy(), desired.copy()  # the method may work in place
         if self.batched:
             return self._call(achieved, desired, np.full(len(achieved), {})).reshape(len(achieved))
         rows = [self._call(*goals, {}) for goals in zip(achieved, desired, strict=True)]
@@ -104,14 +105,14 @@ class Goals:
         self.reward, self.ends = (_Function(runner, f"compute_{name}") for name in ("reward", "terminated"))
         try:
             self.reward.try_on(*examples)
-        except NoSuchAttribute:
+        except (NoSuchAttribute, NotImplementedError):
             raise UsageError(
                 f"her needs compute_reward(achieved_goal, desired_goal, info), which {self.name} lacks."
             ) from None
         try:
             self.ends.try_on(*examples)
             self.knows_ends = True
-        except NoSuchAttribute:
+        except (NoSuchAttribute, NotImplementedError):
             self.knows_ends = False
         self._compared = self._unlike = 0
         self._warned: set[str] = set()
@@ -151,10 +152,10 @@ class Goals:
     def _compare(self, computed: np.ndarray, real: np.ndarray) -> None:
         self._compared += len(real)
         self._unlike += int((np.abs(computed - real) > 1e-3 * (1 + np.abs(real))).sum())
-        if self._compared >= _LEAST_COMPARED and self._unlike > _MOST_UNLIKE * self._compared:
+        if self._unlike > max(_UNLIKE_COUNT, _UNLIKE_SHARE * self._compared):
             self._warn(
                 "step() gives other rewards than compute_reward does, so her learns from a mix of the two. "
-                "Put the whole reward into compute_reward, that of any wrapper too."
+                "compute_reward should give all of it, a wrapper's part too, from its arguments alone."
             )
 
     def _warn(self, text: str) -> None:

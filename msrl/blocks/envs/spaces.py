@@ -181,19 +181,27 @@ def _numbers(nested: Any, space: Any) -> list[Any]:
             raise EnvError(
                 f"The action mask has the keys {list(nested)}, and the action {list(space.spaces)}."
             )
-        return [number for key, child in space.spaces.items() for number in _numbers(nested.get(key), child)]
+        return [flag for key, child in space.spaces.items() for flag in _of_part(nested.get(key), child, key)]
     if isinstance(nested, Mapping):
         nested = list(nested.values())
     if not isinstance(nested, tuple | list):
         return np.ravel(nested).tolist()
-    children: Any = [None] * len(nested)
-    if isinstance(space, Tuple) and len(space) == len(nested):
-        children = space.spaces
-    pieces = [_numbers(piece, child) for piece, child in zip(nested, children, strict=True)]
+    if isinstance(space, Tuple) and len(space) == len(nested) and not all(map(np.isscalar, nested)):
+        return [flag for key, child in enumerate(space) for flag in _of_part(nested[key], child, key)]
+    pieces = [_numbers(piece, None) for piece in nested]
     sizes = list(map(len, pieces))
     if isinstance(space, MultiDiscrete) and len(sizes) == space.nvec.size and sizes != _choices(space):
         raise EnvError(f"The action mask has pieces of {sizes} flags, for {_choices(space)} choices.")
     return [number for piece in pieces for number in piece]
+
+
+def _of_part(mask: Any, part: Space, key: Any) -> list[Any]:
+    flags, choices = _numbers(mask, part), len(_numbers(None, part))
+    if len(flags) != choices:
+        raise EnvError(
+            f"The action mask has {len(flags)} flags for the part {key!r}, which has {choices} choices."
+        )
+    return flags
 
 
 @dataclass(frozen=True)

@@ -31,3 +31,9 @@ def test_no_recipe_is_doubted(algorithm):
 def test_a_change_that_the_rest_of_the_recipe_undoes(changes, about):
     changed = settings("TD3", "LunarLanderContinuous-v3", **changes)
     assert list(settings_warnings(changed, changed.total_steps)) == about
+
+
+def test_a_setting_whose_switch_is_off_is_pointed_out():
+    table = algorithms.trainer_class("PPO").Settings
+    assert list(settings_warnings(table(lstm_hidden_size=8), 1000)) == ["lstm_hidden_size"]
+    assert not settings_warnings(table(lstm_hidden_size=8, recurrent="gru"), 1000)
