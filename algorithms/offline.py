@@ -16,7 +16,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.space_record import stored_run
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real, Widths
-from msrl.blocks.state import CheckpointKeys, clear, increase, snapshot, variable, write
+from msrl.blocks.state import CheckpointKeys, clear, increase, snapshot, write, zeros
 from msrl.engine.jit import jit
 from msrl.errors import UsageError
 from msrl.trainer.collector import Tensors
@@ -88,8 +88,8 @@ class OfflineTrainer(Algorithm):
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)
         self.sampling = msrl.buffer.random
-        self.checksum = variable(0, np.int32)
-        self._read_checksum: int | None = None
+        self.checksum = zeros((2,), np.int32)  # the dataset's steps, and their CRC
+        self._read_checksum: list[int] | None = None
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return super().checkpoint_keys() | {"sampling": self.sampling, "checksum": self.checksum}
@@ -99,18 +99,20 @@ class OfflineTrainer(Algorithm):
         return self._compiled_episode()
 
     def _read_dataset(self) -> None:
-        buffer, stored = self.msrl.buffer, int(self.checksum.asnumpy())
+        buffer, stored = self.msrl.buffer, self.checksum.asnumpy().tolist()
         if buffer.failure:
             raise UsageError(f"{buffer.failure} If the dataset has moved, resume with dataset= or --dataset.")
-        if self._read_checksum is None or not stored:  # the statistics may have gone back to their start too
+        if self._read_checksum is None or not any(
+            stored
+        ):  # the statistics may have gone back to their start too
             buffer.free_memory()
-            self._read_checksum = fill_buffer(self, buffer.dataset) >> 1 | 1
-        if stored not in (0, self._read_checksum):
+            self._read_checksum = [buffer.dataset.steps, fill_buffer(self, buffer.dataset) >> 1]
+        if any(stored) and stored != self._read_checksum:
             raise UsageError(
                 f"The dataset {self.settings.dataset} has other steps than this run began with. "
                 "To go on with these, fork the run, and give the fork the dataset under another name."
             )
-        if not stored:
+        if not any(stored):
             write(self.checksum, self._read_checksum)
 
     @jit
@@ -135,7 +137,7 @@ class OfflineTrainer(Algorithm):
 
     def settings_changed(self, names: list[str]) -> None:
         if "dataset" in names:
-            write(self.checksum, 0)
+            write(self.checksum, [0, 0])
 
     def networks_loaded(self) -> None:
         self.msrl.learner.match_targets()

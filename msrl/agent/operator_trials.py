@@ -140,8 +140,8 @@ def _copies() -> Iterator[Trial]:
                 _put_copy,
                 (x, _ROWS[:, None], other[:3]),
             )
-    flags = _TABLES["bool"]
-    yield Trial("read before a write bool", _old_and_new, np.logical_and, (flags, flags[::-1].copy()))
+    # The compiler puts this before a write, where the old value is still needed.
+    yield Trial("move bool", ops.Primitive("TensorMove"), np.copy, (_TABLES["bool"],))
     x = _TABLES["float32"]
     yield Trial("transpose", ops.transpose, np.transpose, (x, (1, 0)))
     yield Trial("tile", ops.tile, np.tile, (x, (2, 3)))
@@ -231,12 +231,6 @@ def _old_minus_new(x: Tensor, new: Tensor) -> Tensor:
     old = x.value()
     ops.assign(x, new)
     return old - x
-
-
-def _old_and_new(x: Tensor, new: Tensor) -> Tensor:
-    old = x.value()
-    ops.assign(x, new)
-    return ops.logical_and(old, x)
 
 
 def _increase(x: Tensor, amount: Tensor) -> Tensor:
