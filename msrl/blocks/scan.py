@@ -65,17 +65,18 @@ class _Loops(nn.Cell):
     def bprop(
         self, start: Tensor, inputs: Tensors, weights: Tensors, states: Tensor, d_states: Tensor
     ) -> Any:
-        before = ops.concat((start.expand_dims(0), states))
-        time, d_inputs = self.zero + (states.shape[0] - 1), _each(ops.zeros_like, inputs)
-        # The state's gradient, then the weights'. MindSpore loses the length of a tuple of constants.
-        sums = _each(ops.zeros_like, (start,) + weights)
-        while time >= 0:
-            rows, d_state = _each(ops.partial(_row, time), inputs), sums[0] + _row(time, d_states)
+        before, count = ops.concat((start.expand_dims(0), states)), len(inputs)
+        # The time, and the gradients of the state, the inputs and the weights. They are one tuple, since
+        # MindSpore loses the length of one that a loop carries if all its members are alike.
+        carried = (self.zero + (states.shape[0] - 1),) + _each(ops.zeros_like, (start,) + inputs + weights)
+        while carried[0] >= 0:
+            time = carried[0]
+            rows, d_state = _each(ops.partial(_row, time), inputs), carried[1] + _row(time, d_states)
             found = self.pull_back(_row(time, before), *rows, *weights, d_state)
-            d_inputs = _each(ops.partial(_with_row, time), d_inputs, found[1 : 1 + len(inputs)])
-            of_weights = _each(ops.add, sums[1:], found[1 + len(inputs) :]) if weights else ()
-            sums, time = found[:1] + of_weights, time - 1
-        return sums[0], d_inputs, sums[1:] if weights else ()
+            d_inputs = _each(ops.partial(_with_row, time), carried[2 : 2 + count], found[1 : 1 + count])
+            d_weights = _each(ops.add, carried[2 + count :], found[1 + count :]) if weights else ()
+            carried = (time - 1, found[0]) + d_inputs + d_weights
+        return carried[1], carried[2 : 2 + count], carried[2 + count :] if weights else ()
 
 
 class Scan(nn.Cell):

@@ -85,6 +85,29 @@ def test_a_step_may_call_other_functions_and_have_no_weights():
     assert "agrees" in str(msrl.check(Twice(with_library_functions).run, *inputs(3)))
 
 
+def leak(state, x, rate):
+    return rate * state + x
+
+
+class Alike(nn.Cell):
+    def __init__(self, engine):
+        super().__init__()
+        self.scan, self.engine = Scan(leak), engine
+
+    def last(self, state, xs, rate):
+        return self.scan(state, (xs,), (rate,))[-1].sum()
+
+    @msrl.jit
+    def run(self, *arguments):
+        return ms.grad(self.last, (0, 1, 2))(*arguments)
+
+
+@pytest.mark.parametrize("engine", ["native", "graph"])
+def test_one_input_and_a_weight_of_the_states_shape(engine):
+    found = Alike(engine).run(Tensor([1.0]), ops.ones((2, 1)), Tensor([0.5]))
+    assert [each.asnumpy().ravel().tolist() for each in found] == [[0.25], [0.5, 1], [2]]
+
+
 def test_a_step_cannot_hide_a_parameter_from_the_gradient():
     weight = Parameter(normal(24), "hidden")
 

@@ -213,7 +213,7 @@ def test_listed_settings_are_a_config_file():
         ("train DQN CartPole-v1 --set gama=0.9", "Did you mean gamma"),
         ("train PPO CartPole-v1 --set n_timesteps=1e5", "Here that is total_steps."),
         ("train DQN CartPole-v1 --set n_steps=3", "Here that is n_step."),
-        ("train PPO CartPole-v1 --set use_sde=true", "no such feature"),
+        ("train PPO CartPole-v1 --set optimize_memory_usage=true", "no such feature"),
         ("train PPO CartPole-v1 --set seed=1", "--seed"),
         ("train DQN CartPole-v1 --set gamma=2", "gamma"),
         ("train DQN CartPole-v1 --set gamma", "KEY=VALUE"),

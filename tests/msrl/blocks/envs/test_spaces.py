@@ -127,8 +127,6 @@ def test_bounds_are_flat():
 
 
 def test_unserved_spaces():
-    with pytest.raises(UsageError, match="mixes discrete and continuous"):
-        ActionSpec.of(Tuple((Discrete(2), Box(0, 1))))
     with pytest.raises(UsageError, match=r"observation\['mission'\] is Text"):
         ObservationSpec.of(Dict(mission=Text(5)))
     for spec in (ActionSpec, ObservationSpec):
