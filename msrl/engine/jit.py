@@ -205,10 +205,7 @@ class Compiled:
                     "bfloat16 needs a CPU with AVX-512 BF16, and gcc 10 or clang 9. Products are in float32.",
                     stacklevel=1,
                 )
-            compiling = functools.partial(
-                native.compile_cell, self.entry, tensors, self.entry.function, bfloat16
-            )
-            return private.once_more_after_a_race(compiling)
+            return native.compile_cell(self.entry, tensors, self.entry.function, bfloat16)
         except NativeUnavailable as reason:
             message = f"The native engine cannot run {self.name}: {reason}."
             if choice == "native":

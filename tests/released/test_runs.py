@@ -1,16 +1,20 @@
 """Runs that the release stored open, act as they did, and train on to the weights that they reached there."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
 
 import msrl
 from msrl.blocks.state import named_state, write
+from msrl.blocks.storage.disk import StorageWarning
 from msrl.blocks.storage.metrics import read_metrics
 from tests.released import cases
 from tests.released.store import ROOT
@@ -36,9 +40,20 @@ def python(*arguments, folder):
     return done.stdout
 
 
-@pytest.mark.filterwarnings("error::msrl.blocks.storage.disk.StorageWarning")
+@pytest.fixture(scope="module")
+def fresh_process():
+    """Late in a long-lived process, MindSpore has failed on one of these graphs: see docs/engine.md."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("name", cases.CASES)
-def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path, own_catalogue):
+def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path, fresh_process):
+    fresh_process.submit(act_and_train_on, name, tmp_path).result()
+
+
+def act_and_train_on(name, tmp_path):
+    warnings.simplefilter("error", StorageWarning)
     case, expected = cases.CASES[name], EXPECTED[name]
     folder = shutil.copytree(cases.RELEASE / name, tmp_path / name)
     before = contents(folder)

@@ -104,6 +104,11 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT")
                     cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=config
                 )
         except (TypeError, ValueError, RuntimeError) as error:
+            if "Illegal AnfNode for evaluating" in str(error):
+                raise RuntimeError(
+                    "MindSpore's front end failed inside itself (Illegal AnfNode). That has been seen in a "
+                    "process that had compiled very many graphs. Try again in a new process."
+                ) from error
             if "jit_syntax_level" not in str(error).lower():
                 raise
             places = [x for x in re.findall(r"In file (.+?:\d+)", str(error)) if not x.startswith(_PACKAGES)]
@@ -120,16 +125,6 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT")
             )
         finally:
             executor.del_net_res(cell, cell.compile_cache)
-
-
-def once_more_after_a_race(compiling: Callable[[], Any]) -> Any:
-    """MindSpore infers branches on several threads. Rarely, it then fails on a graph that it can compile."""
-    try:
-        return compiling()
-    except RuntimeError as error:
-        if "Illegal AnfNode for evaluating" not in str(error):
-            raise
-    return compiling()
 
 
 class GraphExecutable:

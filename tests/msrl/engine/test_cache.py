@@ -324,14 +324,3 @@ def test_the_cache_can_be_turned_off(own_cache, monkeypatch):
     monkeypatch.setenv("MSRL_PROGRAM_CACHE", "of")
     with pytest.raises(UsageError, match="MSRL_PROGRAM_CACHE"):
         Doubling().run()
-
-
-def test_a_passing_failure_of_the_front_end_is_tried_again(own_cache, monkeypatch):
-    export = private.export
-
-    def failing_once(*_):
-        monkeypatch.setattr(private, "export", export)
-        raise RuntimeError("Illegal AnfNode for evaluating, node: ...")
-
-    monkeypatch.setattr(private, "export", failing_once)
-    assert Doubling().run().asnumpy().tolist() == [2, 4]
