@@ -44,6 +44,23 @@ def _length(x: Tensor) -> tuple[int, ...]:
     return x.shape[:1]
 
 
+def _shape(x: Tensor) -> tuple[int, ...]:
+    return x.shape
+
+
+@ops.constexpr
+def _are_alike(shapes: tuple[tuple[int, ...], ...]) -> bool:
+    return len(set(shapes)) == 1
+
+
+def _zeros_to_carry(like: Tensors) -> Tensors:
+    """MindSpore loses the length of a loop's tuple whose members are all alike, so that gets an odd one."""
+    zeros = _each(ops.zeros_like, like)
+    if _are_alike(tuple(map(_shape, like))):
+        return zeros + (ops.zeros((1,) * (like[0].ndim + 1)),)
+    return zeros
+
+
 class _Loops(nn.Cell):
     """One loop forwards, and one backwards that computes each step again from the state before it."""
 
@@ -65,18 +82,18 @@ class _Loops(nn.Cell):
     def bprop(
         self, start: Tensor, inputs: Tensors, weights: Tensors, states: Tensor, d_states: Tensor
     ) -> Any:
-        before, count = ops.concat((start.expand_dims(0), states)), len(inputs)
-        # The time, and the gradients of the state, the inputs and the weights. They are one tuple, since
-        # MindSpore loses the length of one that a loop carries if all its members are alike.
-        carried = (self.zero + (states.shape[0] - 1),) + _each(ops.zeros_like, (start,) + inputs + weights)
-        while carried[0] >= 0:
-            time = carried[0]
-            rows, d_state = _each(ops.partial(_row, time), inputs), carried[1] + _row(time, d_states)
+        before, count, end = ops.concat((start.expand_dims(0), states)), len(inputs), 1 + len(weights)
+        time = self.zero + (states.shape[0] - 1)
+        d_inputs, sums = _zeros_to_carry(inputs), _zeros_to_carry((start,) + weights)
+        while time >= 0:
+            rows, d_state = _each(ops.partial(_row, time), inputs), sums[0] + _row(time, d_states)
             found = self.pull_back(_row(time, before), *rows, *weights, d_state)
-            d_inputs = _each(ops.partial(_with_row, time), carried[2 : 2 + count], found[1 : 1 + count])
-            d_weights = _each(ops.add, carried[2 + count :], found[1 + count :]) if weights else ()
-            carried = (time - 1, found[0]) + d_inputs + d_weights
-        return carried[1], carried[2 : 2 + count], carried[2 + count :] if weights else ()
+            written = _each(ops.partial(_with_row, time), d_inputs[:count], found[1 : 1 + count])
+            of_weights = _each(ops.add, sums[1:end], found[1 + count :]) if weights else ()
+            d_inputs = written + d_inputs[count:] if len(d_inputs) > count else written
+            sums = found[:1] + of_weights + sums[end:] if len(sums) > end else found[:1] + of_weights
+            time = time - 1
+        return sums[0], d_inputs[:count], sums[1:end] if weights else ()
 
 
 class Scan(nn.Cell):

@@ -89,6 +89,12 @@ def test_a_sequence_replays_what_was_collected_through_resets(rig):
     assert {"entropy", "policy_loss", "value_loss", "grad_norm"} <= trainer.logged_values().keys()
 
 
+def test_the_engines_agree(rig, make_rig):
+    graph = make_rig(rig.name, Recall, SMALL | CASES[rig.name], engine="graph")
+    np.testing.assert_allclose(graph.run(192), rig.start().run(192), rtol=1e-3, atol=1e-4)
+    graph.assert_learned(rig.learned(), rtol=1e-2, atol=2e-3)
+
+
 def test_it_resumes_exactly_and_evaluation_disturbs_nothing(rig, tmp_path):
     rig.start().run(2000)
     unbroken = rig.learned()
