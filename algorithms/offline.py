@@ -102,9 +102,8 @@ class OfflineTrainer(Algorithm):
         buffer, stored = self.msrl.buffer, self.checksum.asnumpy().tolist()
         if buffer.failure:
             raise UsageError(f"{buffer.failure} If the dataset has moved, resume with dataset= or --dataset.")
-        if self._read_checksum is None or not any(
-            stored
-        ):  # the statistics may have gone back to their start too
+        # A trainer that went back to its first checkpoint has lost the dataset's statistics too.
+        if self._read_checksum is None or not any(stored):
             buffer.free_memory()
             self._read_checksum = [buffer.dataset.steps, fill_buffer(self, buffer.dataset) >> 1]
         if any(stored) and stored != self._read_checksum:

@@ -42,10 +42,8 @@ class HindsightBuffer(ReplayBuffer):
         )
 
     def add(self, transition: Fields) -> None:
-        rows, episode = (
-            self.cursor + self.envs,
-            wrap(self.episode + transition["first"].astype(ms.int32), self.slots),
-        )
+        rows = self.cursor + self.envs
+        episode = wrap(self.episode + transition["first"].astype(ms.int32), self.slots)
         places = episode * self.n_envs + self.envs
         ops.assign(self.episode, episode)
         ops.scatter_update(self.episode_of, rows, places)
@@ -58,7 +56,7 @@ class HindsightBuffer(ReplayBuffer):
         if not size:
             return
         rows = (np.arange(cursor - size, cursor) % self.rows).reshape(-1, self.n_envs)
-        first = self.table.floats.asnumpy()[rows, self.table.starts[self.table.names.index("first")]] > 0
+        first = self.table.floats.asnumpy()[rows, self.table.place("first")] > 0
         episodes = first.cumsum(0) % self.slots
         episode_of, newest_row = np.zeros((2, self.rows), np.int32)
         episode_of[rows] = places = episodes * self.n_envs + np.arange(self.n_envs)

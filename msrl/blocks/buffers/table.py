@@ -122,9 +122,13 @@ class Table(nn.Cell):
             fields[self.integer_names[i]] = ops.gather(self.integers[i].values, rows, 0)
         return fields
 
+    def place(self, name: str) -> int:
+        """Where a field begins in a row of `floats`."""
+        return int(self.starts[self.names.index(name)])
+
     def change(self, name: str, function: Callable[[np.ndarray], np.ndarray]) -> None:
         """From Python: apply `function`, which keeps 0 as it is, to a scalar field of every row."""
-        rows, place = np.require(self.floats.asnumpy(), requirements="W"), self.starts[self.names.index(name)]
+        rows, place = np.require(self.floats.asnumpy(), requirements="W"), self.place(name)
         used = np.flatnonzero(rows[:, place])  # a row that was never written takes no memory
         rows[used, place] = function(rows[used, place])
         if ms.get_context("device_target") != "CPU":  # `rows` is a copy there

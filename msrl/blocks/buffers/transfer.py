@@ -21,7 +21,7 @@ class _Transfer:
         self.history = (buffer.rows - buffer.capacity) // buffer.n_envs  # earlier steps that a stack needs
 
     def column(self, name: str) -> int:
-        return int(self.buffer.table.starts[self.buffer.table.names.index(name)])
+        return self.buffer.table.place(name)
 
     def is_first(self, rows: np.ndarray) -> np.ndarray:
         return self.floats[rows % self.old_rows, self.column("first")] > 0
