@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from msrl import MsrlError, algorithms
-from msrl.agent.device import select_device
+from msrl.agent.device import engine_on
 from msrl.agent.runs.stored import find_checkpoint, stored_settings
 from msrl.agent.runs.stored_environment import stored_spaces
 from msrl.blocks.envs.space_record import building_for
@@ -20,14 +20,14 @@ def main() -> None:
     arguments = parser.parse_args()
 
     run, checkpoint = find_checkpoint(arguments.run.expanduser())
-    select_device(arguments.device, arguments.device_id)
+    engine = engine_on(arguments.device, arguments.device_id, arguments.engine)
     kind = algorithms.trainer_class(run.info["algorithm"])
     with building_for(stored_spaces(run)):
         trainer = kind.build(
             run.info["environment"],
             stored_settings(run, kind),
             seed=run.info["seed"],
-            engine=arguments.engine,
+            engine=engine,
             eval_env=run.info["extras"].get("eval_env"),
         )
     trainer.load_and_eval(checkpoint.path)

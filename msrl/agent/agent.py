@@ -11,7 +11,7 @@ import mindspore as ms
 
 from msrl import algorithms
 from msrl.agent import forking, models, zoo
-from msrl.agent.device import select_device
+from msrl.agent.device import engine_on
 from msrl.agent.env_group import EnvGroup
 from msrl.agent.player import PathLike, Player
 from msrl.agent.recipes import recipe_file, title_of
@@ -162,7 +162,7 @@ class Agent(Player):
         trainer_class = cls._trainer_class()
         settings, engine = trainer_class.Settings.resolve(*layers), resolve_engine(engine)
         settings.to_yaml()  # what config.yaml cannot keep is refused before there is a folder
-        select_device(device, device_id)
+        engine = engine_on(device, device_id, engine)
         given = environment.for_evaluation
         more = {} if given is None else {"eval_env": given.source}  # a subclass's `build` may not take it
         cells = models.made(model, seed)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from msrl.agent.device import select_device
+from msrl.agent.device import engine_on
 from msrl.engine.errors import NativeUnavailable
 from msrl.errors import UsageError, first_line
 
@@ -68,7 +68,7 @@ def start(algorithm: str, engine: str) -> None:
 def findings(device: str, engine: str, device_id: int | None, thorough: bool) -> Iterator[dict[str, Any]]:
     """What is known before each stage, which is under "stage", and at the end. A stage may crash."""
     try:
-        select_device(device, device_id)
+        engine = engine_on(device, device_id, engine)
     except UsageError as error:
         yield {"missing": str(error)}
         return

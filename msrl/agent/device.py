@@ -1,7 +1,11 @@
-"""Choosing the device that MindSpore computes on."""
+"""Choosing the device that a run computes on."""
 
 import logging
+import os
+import sys
 
+from msrl.engine.choice import card_in, resolve_engine
+from msrl.engine.errors import CardError
 from msrl.errors import UsageError, first_line, suggestion, whole_number
 
 DEVICES = ("CPU", "GPU", "Ascend")
@@ -9,6 +13,13 @@ _NEEDS = {
     "GPU": "a MindSpore build with its GPU plugin, an NVIDIA driver, and CUDA 11 with cuDNN 8",
     "Ascend": "the Ascend driver and the CANN toolkit that matches MindSpore, and source its set_env.sh",
 }
+
+
+_announced: set[int] = set()
+
+
+class _MissingPlugin(UsageError):
+    """MindSpore has no such device here."""
 
 
 def device_name(device: str) -> str:
@@ -20,7 +31,7 @@ def device_name(device: str) -> str:
 
 
 def select_device(device: str = "CPU", device_id: int | None = None) -> None:
-    """Make `device` this process's device, or raise. Nothing falls back to the CPU."""
+    """Make `device` MindSpore's device in this process, or raise. Nothing falls back to the CPU."""
     name = device_name(device)
     if device_id is not None:
         device_id = whole_number("device_id", device_id)
@@ -37,9 +48,48 @@ def select_device(device: str = "CPU", device_id: int | None = None) -> None:
         ms.set_device(name, device_id)
     except (RuntimeError, ValueError) as error:
         if "Unsupported device target" in str(error) and name in _NEEDS:
-            raise UsageError(f"MindSpore finds no {name} here. Install {_NEEDS[name]}.") from error
+            raise _MissingPlugin(f"MindSpore finds no {name} here. Install {_NEEDS[name]}.") from error
         raise UsageError(
             f"MindSpore cannot use the {name}; a process has one device. {first_line(error)}"
         ) from error
     finally:
         logging.disable(disabled)
+
+
+def engine_on(device: str, device_id: int | None, engine: str | None) -> str:
+    """Get a device ready, or raise. Returns the `engine` for a trainer there, which may name a card.
+
+    The native engine drives an NVIDIA card by itself, and MindSpore then stays on the CPU.
+    """
+    name, engine = device_name(device), resolve_engine(engine)
+    index, without_plugin = card_in(engine), ""
+    if index is not None and name == "Ascend":
+        raise UsageError(f"The engine {engine} is for NVIDIA cards, but the device is Ascend.")
+    if index is None and (name, engine) != ("GPU", "native"):
+        try:
+            select_device(name, device_id)
+            return engine
+        except _MissingPlugin:
+            if (name, engine) != ("GPU", "auto"):
+                raise
+            without_plugin = "MindSpore finds no GPU of its own here. "
+    if device_id is not None:
+        index = whole_number("device_id", device_id)
+    elif index is None or engine == "cuda":  # `msrun` numbers a host's workers
+        index = int(os.environ.get("DEVICE_ID", 0)) if "MS_ROLE" in os.environ else 0
+
+    from msrl.engine.cuda.build import open_card
+
+    try:
+        card = open_card(index)
+    except CardError as error:
+        otherwise = f" Or, for the graph engine, install {_NEEDS['GPU']}." if without_plugin else ""
+        raise UsageError(f"{without_plugin}{error}{otherwise}") from error
+    select_device("CPU")
+    if index not in _announced:
+        _announced.add(index)
+        caution = "So far that target has been checked under emulation, and not on a card."
+        print(
+            f"{without_plugin}Using the native engine on {card.name}. {caution}", file=sys.stderr, flush=True
+        )
+    return f"cuda:{index}"

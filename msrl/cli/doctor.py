@@ -19,6 +19,7 @@ from msrl.cli.output import only_json, print_json
 from msrl.errors import UsageError
 
 _PACKAGES = ("mindspore", "numpy", "gymnasium")
+_ENGINES = {"CPU": ("native",), "GPU": ("graph", "native"), "Ascend": ("graph",)}
 _SECONDS = 3600  # for one device; an Ascend card compiles for minutes
 _TOLERANCE = 0.05  # of the distance that training moved the weights. Cards multiply with fewer bits.
 
@@ -63,7 +64,7 @@ def command(
         say(name, version)
     checks: list[dict[str, Any]] = []
     reference = None
-    for name, engine in [("CPU", "graph"), *((d, "native" if d == "CPU" else "graph") for d in devices)]:
+    for name, engine in [("CPU", "graph"), *((d, engine) for d in devices for engine in _ENGINES[d])]:
         # The algorithms start where they would train. On a CPU that is the native engine, if it can be had.
         thorough = bool(checks) or ("CPU" in devices and found["compiler"].startswith("none"))
         if sys.stderr.isatty():
@@ -76,12 +77,12 @@ def command(
         checks.append(
             {"device": name, "engine": engine, "status": status, "detail": detail, "faults": faults}
         )
-        say(f"{name} {engine}" if name == "CPU" else name, f"{status}: {detail}")
+        say(f"{name} {engine}" if name != "Ascend" else name, f"{status}: {detail}")
         for trial, fault in faults.items():
             say("", f"{trial}: {fault}")
-    # Without a compiler, the CPU still trains on the graph engine.
-    wrong = ("failed",) if device is None or devices == ("CPU",) else ("failed", "missing")
-    healthy = not any(check["status"] in wrong for check in checks)
+    # A device that was asked for needs one of its engines.
+    is_there = device is None or any(c["status"] != "missing" for c in checks if c["device"] in devices)
+    healthy = is_there and not any(check["status"] == "failed" for check in checks)
     if json:
         print_json({"healthy": healthy, "versions": found, "checks": checks})
     raise typer.Exit(0 if healthy else 1)

@@ -6,7 +6,7 @@ something ("apart", "covers", "can share") is certain; in doubt it is no.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from msrl.engine import ir
@@ -40,6 +40,44 @@ def covers(view: View, shape: Shape) -> bool:
 def may_repeat_along(view: View, axis: int) -> bool:
     """Whether two points that differ along `axis` alone may touch one element."""
     return view.strides[axis] == 0 or any(index.strides[axis] for index, _ in view.indices)
+
+
+def keeps_apart(view: View, shape: Shape, axis: int, bounds: Mapping[Buffer | None, int]) -> bool:
+    """Whether two points that differ along `axis` never touch one element, whatever their other coordinates.
+
+    `bounds` has a number that the values of an index are below. Smaller strides must not add up to a step
+    along `axis`, and larger ones must move in multiples of more than all of those reach.
+    """
+    others = [(abs(s), n) for k, (s, n) in enumerate(zip(view.strides, shape, strict=True)) if k != axis]
+    for index, step in view.indices:
+        if any(each for part in ir.views(index) for each in part.strides):
+            if index.buffer not in bounds:
+                return False
+            others.append((abs(step), bounds[index.buffer]))
+    stride = abs(view.strides[axis])
+    below = sum(s * (n - 1) for s, n in others if s <= stride)
+    period = math.gcd(*(s for s, n in others if s > stride and n > 1))
+    return below < stride and (period == 0 or period > below + stride * (shape[axis] - 1))
+
+
+# Two accesses.
+
+
+def may_overlap(first: View, first_shape: Shape, second: View, second_shape: Shape) -> bool:
+    """They do not if they keep to different ranges of addresses, or of columns in rows of some length."""
+    if first.buffer is not second.buffer or first.indices or second.indices:
+        return first.buffer is second.buffer
+    (low, high), (other_low, other_high) = reach(first, first_shape), reach(second, second_shape)
+    if high < other_low or other_high < low:
+        return False
+    for row in {abs(stride) for stride in first.strides + second.strides} - {0, 1}:
+        (low, high), (other_low, other_high) = (
+            reach(replace(view, strides=tuple(s if s % row else 0 for s in view.strides)), shape)
+            for view, shape in ((first, first_shape), (second, second_shape))
+        )
+        if high - low < (other_low - low) % row < row - (other_high - other_low):
+            return False
+    return True
 
 
 # The accesses of one loop.
@@ -110,6 +148,32 @@ def parts_are_apart(kernels: Iterable[Kernel], buffers: set[Buffer], parts: int)
 def conflicts(first: ir.Effects, second: ir.Effects) -> set[Buffer]:
     """The buffers that one of two writes and the other touches. Without any, the two can change places."""
     return first.written & (second.read | second.written) | second.written & first.read
+
+
+def interfere(first: Statement, second: Statement, buffers: set[Buffer]) -> bool:
+    """Whether one writes an element that the other touches. `buffers` are their `conflicts`."""
+    if not (isinstance(first, Kernel) and isinstance(second, Kernel)):
+        return bool(buffers)
+    return any(
+        may_overlap(store.target, writer.shape, view, other.shape)
+        for writer, other in ((first, second), (second, first))
+        for store in writer.stores
+        if store.target.buffer in buffers
+        for view in ir.accesses(other.stores)
+    )
+
+
+def index_bounds(program: Program) -> dict[Buffer | None, int]:
+    """For each buffer of indices that is checked or constant, a number that they are all below."""
+    bounds: dict[Buffer | None, int] = {}
+    for step in (step for statement in ir.walk(program.body) for step in ir.steps(statement)):
+        if isinstance(step, ir.Check):
+            bounds[step.indices] = step.bound
+        elif isinstance(step, Kernel):
+            for index, _ in (pair for store in step.stores for pair in store.target.indices):
+                if index.buffer and index.buffer.role is Role.CONSTANT:
+                    bounds[index.buffer] = int(index.buffer.source.max()) + 1
+    return bounds
 
 
 class Timeline:

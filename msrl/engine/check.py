@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from msrl.engine import mindir, native, private
+from msrl.engine import mindir, private
 from msrl.engine.errors import CheckFailed
 from msrl.engine.jit import Compiled, as_tensors, running_eagerly, watcher
 from msrl.engine.memory import make_contiguous
@@ -114,8 +114,8 @@ def _difference(found: np.ndarray | None, expected: np.ndarray | None, slack: fl
 
 def _contents(compiled: Compiled, tensors: list[Tensor]) -> tuple[set[str], list[Parameter]]:
     """The operators of a method's graph, and any Parameters that its binding may lack."""
-    if isinstance(compiled.run, native.Executable):
-        return compiled.run.operators, []
+    if compiled.engine == "native":
+        return compiled.operators, []
     # The graph engine takes more than can be exported.
     with contextlib.suppress(Exception), private.export(compiled.entry, tuple(tensors), "LAX") as exported:
         return mindir.operators(exported.proto), list(exported.parameters.values())

@@ -36,6 +36,14 @@ class Unaccountable(Exception):
 class IndexOutOfRange(MsrlError, IndexError):
     """A graph used an index outside its tensor."""
 
+    @classmethod
+    def of(cls, operator: str, index: int, bound: int) -> "IndexOutOfRange":
+        return cls(f"{operator}: index {index} is outside a dimension of size {bound}.")
+
+
+class CardError(MsrlError, RuntimeError):
+    """An NVIDIA card is missing, is full, or has failed."""
+
 
 class BrokenProgram(MsrlError, RuntimeError):
     """A program breaks a rule of the IR. That is a fault of the engine, never of the user's code."""

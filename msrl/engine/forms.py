@@ -9,9 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from msrl.engine.array import INT32, Array, Builder, apply, where
+from msrl.engine.array import FLOAT32, INT32, Array, Builder, apply, where
 from msrl.engine.errors import IndexOutOfRange
-from msrl.engine.ir import Apply, Buffer, Check, If, Kernel, Loop, Repeat, Role, Shape, Store
+from msrl.engine.ir import (
+    Apply,
+    Buffer,
+    Check,
+    Expr,
+    If,
+    Kernel,
+    Literal,
+    Loop,
+    Repeat,
+    Role,
+    Shape,
+    Store,
+    View,
+)
 
 _UNROLLED_REDUCTION = 6  # up to this many terms, a reduction is an expression, which fuses like any map
 _LARGE, _PIECES = 4096, 4  # a large tensor is reduced along its first axis in pieces, which threads can share
@@ -24,6 +38,28 @@ def transposed(x: Array) -> Array:
 def matmul(a: Array, b: Array) -> Array:
     """[..., m, k] times [..., k, n], with the leading axes broadcast."""
     return a.builder.target.matmul(a, b)
+
+
+def product_as_sum(a: Array, b: Array) -> Array:
+    """A matrix product as any other reduction, which suits every dtype and the thinnest shapes."""
+    product = reduce("add", a.with_axis(-2) * transposed(b).with_axis(-3), [-1])
+    return product.reshape(product.shape[:-1])
+
+
+def product_into(routine: str, result: Array, a: Array, b: Array) -> Array:
+    """A matrix product of float32 as one kernel over [..., m, n, k], for a target's `routine`."""
+    shape = (*result.shape, a.shape[-1])
+
+    def spread(x: Array, missing_axis: int) -> View:
+        return x.with_axis(missing_axis).broadcast_to(shape).view
+
+    sides: tuple[Expr, ...] = spread(a, -2), spread(transposed(b), -3)
+    if routine == "matmul_bfloat16":
+        sides = tuple(Apply("round_to_bfloat16", (side,), FLOAT32) for side in sides)
+    term = Apply("mul", sides, FLOAT32)
+    total = Store(spread(result, -1), term, "add", Literal(0.0, FLOAT32))
+    result.builder.block.append(Kernel(shape, [total], routine))
+    return result
 
 
 def _identity(function: str, dtype: np.dtype) -> Any:
@@ -80,7 +116,7 @@ def checked(index: Array, bound: int, operator: str) -> Array:
     values = index.known()
     if values is not None:
         for value in values[(values < 0) | (values >= bound)]:
-            raise IndexOutOfRange(f"{operator}: index {value} is outside a dimension of size {bound}.")
+            raise IndexOutOfRange.of(operator, value, bound)
         data = np.array(values, np.int64 if bound >> 31 else INT32, order="C")
         return index.builder.over(Buffer(data.dtype, data.size, Role.CONSTANT, data), index.shape)
     index = index.astype(np.dtype("int64") if index.dtype.itemsize > 4 else INT32).copy(range(index.ndim))

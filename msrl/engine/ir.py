@@ -133,6 +133,13 @@ class Check:
 
 
 @dataclass(eq=False)
+class Stage:
+    """Chains that run side by side. Each has its steps in order, and none touches what another writes."""
+
+    chains: list[list[Kernel | Check]]
+
+
+@dataclass(eq=False)
 class HostCall:
     function: Callable[..., Any]
     inputs: list[Port]
@@ -158,7 +165,7 @@ class Repeat:
     loop: Loop
 
 
-Statement = Kernel | Band | Check | HostCall | If | Loop | Repeat
+Statement = Kernel | Band | Check | Stage | HostCall | If | Loop | Repeat
 
 
 @dataclass(frozen=True)
@@ -222,6 +229,13 @@ def count_operations(expr: Expr) -> int:
     return 1 + sum(map(count_operations, expr.arguments)) if isinstance(expr, Apply) else 0
 
 
+def steps(statement: Statement) -> Sequence[Statement]:
+    """What a Band or a Stage is made of, and otherwise the statement itself."""
+    if isinstance(statement, Stage):
+        return [step for chain in statement.chains for step in chain]
+    return statement.kernels if isinstance(statement, Band) else [statement]
+
+
 def blocks(statement: Statement) -> list[list[Statement]]:
     """The blocks directly inside a statement."""
     if isinstance(statement, If):
@@ -250,10 +264,13 @@ def effects(statement: Statement) -> Effects:
     """The buffers that a statement reads and writes itself, without the blocks inside it."""
     read: set[Any] = set()
     written: set[Any] = set()
-    if isinstance(statement, Kernel | Band):
-        for kernel in statement.kernels if isinstance(statement, Band) else [statement]:
-            read |= {view.buffer for store in kernel.stores for view in loads(store)}
-            written |= {store.target.buffer for store in kernel.stores}
+    if isinstance(statement, Kernel):
+        read = {view.buffer for store in statement.stores for view in loads(store)}
+        written = {store.target.buffer for store in statement.stores}
+    elif isinstance(statement, Band | Stage):
+        for each in map(effects, steps(statement)):
+            read |= each.read
+            written |= each.written
     elif isinstance(statement, Check):
         read = written = {statement.indices}  # as if written, so that no user of the indices moves before it
     elif isinstance(statement, HostCall):

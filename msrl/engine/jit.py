@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 import types
 import warnings
@@ -15,30 +14,23 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from msrl.engine import native, private
+from msrl.engine import native, ports, private
+from msrl.engine.choice import ENGINES as ENGINES
+from msrl.engine.choice import card_in
+from msrl.engine.choice import resolve_engine as resolve_engine
+from msrl.engine.cuda import executable as on_card
 from msrl.engine.errors import NativeUnavailable
 from msrl.engine.memory import Binding, GraphBinding
+from msrl.engine.private import guards
 from msrl.engine.structure import Structure
-from msrl.errors import UsageError, suggestion
+from msrl.errors import UsageError
 
-ENGINES = ("auto", "native", "graph")
 _MOST_VARIANTS = 8  # of one method for one kind of arguments, such as its training and evaluation modes
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # For `check`: whether methods run as plain Python, and who is told before a compiled one runs.
 running_eagerly: ContextVar[bool] = ContextVar("running_eagerly", default=False)
 watcher: ContextVar["Callable[[Compiled, list[Tensor]], None] | None"] = ContextVar("watcher", default=None)
-
-
-def resolve_engine(engine: str | None = None) -> str:
-    """The choice of engine: `engine`, or else `$MSRL_ENGINE`, or else "auto"."""
-    if engine in ENGINES:
-        return engine
-    chosen = str(engine or os.environ.get("MSRL_ENGINE") or "auto").strip().lower()
-    if chosen not in ENGINES:
-        origin = "engine" if engine else "MSRL_ENGINE"
-        raise UsageError(f"{origin} is {chosen!r}, which is no engine. {suggestion(chosen, ENGINES)}")
-    return chosen
 
 
 Template = tuple[tuple[str, Any], ...]
@@ -101,7 +93,7 @@ def _is_a(kind: Any, *names: str) -> bool:
 def _without_dicts(value: Any) -> Any:
     """A result with each dict as (DICT, keys, *values). Exporting would leave no trace of a dict."""
     if _is_a(ops.typeof(value), "Dict"):
-        return (native.DICT, tuple(value.keys())) + _without_dicts(tuple(value.values()))
+        return (ports.DICT, tuple(value.keys())) + _without_dicts(tuple(value.values()))
     if _is_a(ops.typeof(value), "Tuple", "List") and len(value) > 0:
         return tuple(map(_without_dicts, value))
     return value
@@ -163,6 +155,8 @@ class Compiled:
         self.entry, self.name = entry, name
         self._wants_bfloat16 = _precision_of(entry.owner) == "bfloat16"
         self.source_path: Path | None = None
+        self.operators: set[str] = set()  # known on the native engine
+        self.card = card_in(choice)
         executable = self._on_native_engine(choice, tensors)
         self.run: Callable[..., Any]
         if executable is None:
@@ -181,9 +175,12 @@ class Compiled:
             )
         else:
             self.binding, self.source_path = executable.binding, executable.source_path
+            self.operators = executable.operators
 
     def refresh(self) -> bool:
         """Gets ready for a call. False if the Cells or their Parameters have changed too much for that."""
+        if self.card is None:
+            guards.report_use(self.binding.parameters)
         return self._structure.is_unchanged() and self.binding.refresh()
 
     def release(self) -> None:
@@ -192,13 +189,19 @@ class Compiled:
             self.run.release()
         del self.run, self.binding
 
-    def _on_native_engine(self, choice: str, tensors: list[Tensor]) -> native.Executable | None:
+    def _on_native_engine(
+        self, choice: str, tensors: list[Tensor]
+    ) -> native.Executable | on_card.Executable | None:
         device = _device()
         if choice == "graph" or (choice == "auto" and device != "CPU"):
             return None
         try:
             if device != "CPU":
-                raise NativeUnavailable(f"it runs on a CPU, and the device is {device}")
+                raise NativeUnavailable(f"it needs MindSpore on the CPU, and MindSpore's device is {device}")
+            if self.card is not None:
+                return on_card.compile_cell(
+                    self.entry, tensors, self.entry.function, self._wants_bfloat16, self.card
+                )
             bfloat16 = self._wants_bfloat16 and native.has_bfloat16()
             if self._wants_bfloat16 and not bfloat16:
                 warnings.warn(
@@ -208,7 +211,7 @@ class Compiled:
             return native.compile_cell(self.entry, tensors, self.entry.function, bfloat16)
         except NativeUnavailable as reason:
             message = f"The native engine cannot run {self.name}: {reason}."
-            if choice == "native":
+            if choice != "auto":
                 raise NativeUnavailable(message) from reason
             print(f"{message} Using the graph engine.", file=sys.stderr, flush=True)
             return None
@@ -292,6 +295,7 @@ def jit(function: _F) -> _F:
         if (compiled := cache.find(key)) is None:
             with private.taking_turns():
                 if (compiled := cache.find(key)) is None:  # or another thread has just compiled it
+                    guards.report_use()  # the compiler, and the key of its cache, see Parameters as they are
                     entry = _Entry(function, owner, given)
                     compiled = Compiled(entry, function.__qualname__, choice, given.tensors)
                     compiled.refresh()

@@ -1,10 +1,11 @@
 """What lowering leaves to the machine that will run the program."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from msrl.engine.array import Array
-from msrl.engine.ir import Shape
+from msrl.engine.ir import Buffer, Check, HostCall, Program, Shape
 from msrl.engine.windows import Windows
 
 
@@ -29,3 +30,22 @@ class Target(Protocol):
 
     def convolve_for_input(self, windows: Windows, dy: Array, weight: Array) -> Array:
         """The gradient of x."""
+
+
+@dataclass
+class Rendered:
+    source: str
+    external: list[Buffer]  # in the order of the table of pointers
+    arena_bytes: int
+    checks: list[Check]
+    host_calls: list[HostCall]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The steps from a graph to source that are a target's own. `options` are all that they depend on."""
+
+    options: tuple[Any, ...]
+    layout: Target
+    optimize: Callable[[Program], None]
+    render: Callable[[Program], Rendered]

@@ -5,6 +5,7 @@
   other temporary takes its place in the arena in between.
 - **No race in a kernel.** A point touches no element that another point writes, but to combine into it.
 - **No race in a band.** A part touches no element that another part writes.
+- **No race in a stage.** A chain touches no element that another chain writes.
 
 It marks elements one by one, where the passes reason about strides. Of their analysis it shares only
 `reach` and `covers`.
@@ -12,6 +13,7 @@ It marks elements one by one, where the passes reason about strides. Of their an
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -29,6 +31,7 @@ from msrl.engine.ir import (
     Repeat,
     Role,
     Shape,
+    Stage,
     Statement,
     View,
 )
@@ -144,6 +147,29 @@ def _check_parts(band: Band) -> None:
                 raise _Broken("has parts that touch what another part writes")
 
 
+def _check_chains(stage: Stage) -> None:
+    """A view with indices, and a Check, count as touching all of their buffers."""
+    touches: dict[Buffer, list[tuple[int, bool, View, Shape]]] = defaultdict(list)
+    for k, step in ((k, step) for k, chain in enumerate(stage.chains) for step in chain):
+        if isinstance(step, Check):
+            touches[step.indices].append((k, True, View(step.indices, (1,)), (step.indices.size,)))
+            continue
+        targets = [store.target for store in step.stores]
+        for view in set(ir.accesses(step.stores)):
+            if buffer := view.buffer:
+                place = (View(buffer, (1,)), (buffer.size,)) if view.indices else (view, step.shape)
+                touches[buffer].append((k, view in targets, *place))
+    for buffer, found in touches.items():
+        writers = {k for k, writes, _, _ in found if writes}
+        for writer in writers if len({k for k, *_ in found}) > 1 else ():
+            marks = np.zeros(buffer.size, bool)
+            for k, writes, view, shape in found:
+                if k == writer and writes:
+                    _elements(marks, view, shape)[...] = True
+            if any(k != writer and _elements(marks, view, shape).any() for k, _, view, shape in found):
+                raise _Broken("has chains that touch what another chain writes")
+
+
 def _on_both(first: _Known | None, second: _Known | None) -> _Known | None:
     """What holds after either of two paths. None is a path that does not get here."""
     if first is None or second is None:
@@ -177,11 +203,8 @@ class _Flow:
 
     def statement(self, s: Statement, known: _Known) -> _Known | None:
         match s:
-            case Kernel() | Band():
+            case Kernel() | Band() | Check() | Stage():
                 self.compute(s, known)
-            case Check():
-                self.read(View(s.indices, (1,)), (s.indices.size,), known)
-                known[s.indices] = True, s.bound
             case If():
                 self.read(s.condition, (), known)
                 return _on_both(self.block(s.then, dict(known)), self.block(s.otherwise, dict(known)))
@@ -199,17 +222,23 @@ class _Flow:
                 return None
         return known
 
-    def compute(self, statement: Kernel | Band, known: _Known) -> None:
-        kernels = statement.kernels if isinstance(statement, Band) else [statement]
-        for kernel in kernels:
-            self.kernel(kernel, known)
+    def compute(self, statement: Statement, known: _Known) -> None:
+        for step in ir.steps(statement):
+            if isinstance(step, Kernel):
+                self.kernel(step, known)
+            elif isinstance(step, Check):
+                self.read(View(step.indices, (1,)), (step.indices.size,), known)
+                known[step.indices] = True, step.bound
         if statement in self.seen:
             return
         self.seen.add(statement)
-        for kernel in kernels:
-            _check_points(kernel)
+        for step in ir.steps(statement):
+            if isinstance(step, Kernel):
+                _check_points(step)
         if isinstance(statement, Band):
             _check_parts(statement)
+        if isinstance(statement, Stage):
+            _check_chains(statement)
         touched = set.union(*ir.effects(statement)) & self.arena.keys()
         if any(self.overlap(*pair) for pair in itertools.combinations(touched, 2)):
             raise _Broken("uses two temporaries that overlap in the arena")

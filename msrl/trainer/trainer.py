@@ -38,7 +38,8 @@ class MissingMethodError(MsrlError, NotImplementedError):
 class Trainer(nn.Cell):
     """Subclasses give `train_one_episode`, `evaluate` and `trainable_variables`.
 
-    `msrl` is the MSRL handler, or None for a trainer that needs none. `engine` is auto, native or graph.
+    `msrl` is the MSRL handler, or None for a trainer that needs none. `engine` is auto, native, graph,
+    or cuda for the native engine on an NVIDIA card.
     `episodes_done` counts over all calls of `train`, and goes on from a restored checkpoint's number.
     """
 

@@ -1,6 +1,7 @@
 """Runs generated programs on the engine, and compares each with MindSpore's eager mode.
 
 python -m tests.fuzz --count 10000 --jobs 2
+MSRL_EMULATE_GPU=1 python -m tests.fuzz --engine cuda
 python -m tests.fuzz --shrink 1234    # prints the few lines that make program 1234 go wrong
 """
 
@@ -80,7 +81,7 @@ def main():
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--engine", choices=["native", "graph"], default="native")
+    parser.add_argument("--engine", choices=["native", "graph", "cuda"], default="native")
     parser.add_argument("--fault", help="break the engine first, in a way that faults.py names")
     parser.add_argument("--shrink", type=int, metavar="SEED")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)

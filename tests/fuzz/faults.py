@@ -4,9 +4,8 @@ import contextlib
 from dataclasses import replace
 from unittest import mock
 
-from msrl.engine import analysis, check, ir, lower, memory, private
+from msrl.engine import analysis, check, ir, lower, memory, patches, private
 from msrl.engine.array import Builder
-from msrl.engine.c import layout
 from msrl.engine.passes import copies
 from msrl.engine.private import corrections
 
@@ -23,7 +22,7 @@ def _shares_in_any_order(statement, read, written):
 
 def _once_by_a_short_key(builder, make, *arguments, once=Builder.once):
     """Takes two convolutions for one if their padded images and their patches are as large."""
-    if make is not layout._patches_of:
+    if make is not patches._patches_of:
         return once(builder, make, *arguments)
     x, windows = arguments
     key = x.expr, windows.padded, windows.stride, windows.dilation, windows.size

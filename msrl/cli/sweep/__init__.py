@@ -71,7 +71,7 @@ def command(
     It ends with a table, a plot and best.yaml, which `msrl train --config` takes.
     """
     from msrl.agent import catalogue
-    from msrl.agent.device import device_name, select_device
+    from msrl.agent.device import device_name, engine_on
     from msrl.blocks.envs.ids import canonical_id
     from msrl.blocks.yaml_file import parse_assignments, read_yaml
     from msrl.cli.sweep import report
@@ -109,7 +109,7 @@ def command(
 
     engine = resolve_engine(engine)
     if address is None:
-        select_device(resources.device)
+        engine_on(resources.device, None, engine)
     titles = (title_of(name) for name in (request.algorithm.lower(), request.environment))
     path = out or Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(["sweep", *titles])))
 

@@ -1,5 +1,6 @@
 /* What generated code, the runtime and Python agree on. */
 #define _GNU_SOURCE
+#include <math.h>
 #include <stdint.h>
 
 typedef struct Context Context;

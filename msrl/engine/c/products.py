@@ -10,12 +10,11 @@ Its routines give `out = Σ_k a * b` over (m, n, k):
 import numpy as np
 
 from msrl.engine.array import FLOAT32, Array
-from msrl.engine.forms import reduce, transposed
-from msrl.engine.ir import Apply, Expr, Kernel, Literal, Store, View
+from msrl.engine.forms import product_as_sum, product_into, transposed
 
 LANES = 16  # floats in the widest vector that we plan for
 _BEYOND_CACHE, _FEW_ROWS = 1 << 18, 64
-_LEAST_FOR_BFLOAT16 = 32  # along each axis; below it, rounding and packing would cost more than they save
+LEAST_FOR_BFLOAT16 = 32  # along each axis; below it, rounding and packing would cost more than they save
 
 
 def matmul(a: Array, b: Array, bfloat16: bool = False) -> Array:
@@ -23,7 +22,7 @@ def matmul(a: Array, b: Array, bfloat16: bool = False) -> Array:
     (m, k), n = a.shape[-2:], b.shape[-1]
     if a.dtype == b.dtype == FLOAT32 and a.size * b.size > 0:
         a, b = a.stored(), b.stored()
-        tiles = "matmul_bfloat16" if bfloat16 and min(m, n, k) >= _LEAST_FOR_BFLOAT16 else "matmul"
+        tiles = "matmul_bfloat16" if bfloat16 and min(m, n, k) >= LEAST_FOR_BFLOAT16 else "matmul"
         few_rows = m < 4 and not _dense_rows(b)  # too few to pay for transposing b
         if k * n >= _BEYOND_CACHE and m <= min(_FEW_ROWS, n // 8) and k >= LANES and not _dense_rows(b):
             # Transposing b would be the cost. With the sides changed, each thread reads a part as it lies.
@@ -35,8 +34,7 @@ def matmul(a: Array, b: Array, bfloat16: bool = False) -> Array:
             return transposed(_by_tiles(transposed(b), transposed(a), tiles))
         if k >= LANES:
             return _by_dots(a, b)
-    product = reduce("add", a.with_axis(-2) * transposed(b).with_axis(-3), [-1])
-    return product.reshape(product.shape[:-1])
+    return product_as_sum(a, b)
 
 
 def _dense_rows(x: Array) -> bool:
@@ -53,7 +51,7 @@ def _by_tiles(a: Array, b: Array, routine: str) -> Array:
     """Vectors run along the rows of b."""
     n, b = b.shape[-1], in_whole_vectors(b)
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    return _product(routine, a.builder.empty(shape, FLOAT32, range(len(shape))), a, b).slice(-1, 0, n)
+    return product_into(routine, a.builder.empty(shape, FLOAT32, range(len(shape))), a, b).slice(-1, 0, n)
 
 
 def _padded(b: Array, width: int) -> Array:
@@ -68,19 +66,4 @@ def _by_dots(a: Array, b: Array) -> Array:
     a = a if _dense_rows(a) else a.contiguous()
     b = b if _dense_rows(transposed(b)) else transposed(transposed(b).contiguous())
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    return _product("dots", a.builder.empty(shape, FLOAT32), a, b)
-
-
-def _product(routine: str, result: Array, a: Array, b: Array) -> Array:
-    shape = (*result.shape, a.shape[-1])
-
-    def spread(x: Array, missing_axis: int) -> View:
-        return x.with_axis(missing_axis).broadcast_to(shape).view
-
-    sides: tuple[Expr, ...] = spread(a, -2), spread(transposed(b), -3)
-    if routine == "matmul_bfloat16":
-        sides = tuple(Apply("round_to_bfloat16", (side,), FLOAT32) for side in sides)
-    term = Apply("mul", sides, FLOAT32)
-    total = Store(spread(result, -1), term, "add", Literal(0.0, FLOAT32))
-    result.builder.block.append(Kernel(shape, [total], routine))
-    return result
+    return product_into("dots", a.builder.empty(shape, FLOAT32), a, b)

@@ -4,26 +4,19 @@ No name or text of the user's reaches the C, and no data does: a buffer is a pla
 in a table of pointers. Runs that differ only in seed or weights therefore share one build.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import resources
 
 from msrl.engine import ir
 from msrl.engine.c import scalars
-from msrl.engine.c.loops import linear, render_loops
+from msrl.engine.c.loops import render_loops
+from msrl.engine.c.points import function, indented, linear
 from msrl.engine.c.routines import Routine, routine_for
-from msrl.engine.ir import Band, Buffer, Check, HostCall, If, Kernel, Loop, Program, Statement, View
+from msrl.engine.ir import Band, Buffer, Check, HostCall, If, Kernel, Loop, Program, Repeat, Statement, View
 from msrl.engine.passes.arena import buffers_of, plan_arena
+from msrl.engine.target import Rendered
 
 HOST_FAILED = -1  # what `msrl_run` returns, beside 0 for success and n for the failure of the n-th Check
-
-
-@dataclass
-class Rendered:
-    source: str
-    external: list[Buffer]  # in the order of the table of pointers
-    arena_bytes: int
-    checks: list[Check]
-    host_calls: list[HostCall]
 
 
 def header(name: str) -> str:
@@ -34,15 +27,11 @@ def render(program: Program) -> Rendered:
     renderer = _Renderer(program)
     body = renderer.block(program.body)
     functions = [f"KERNEL void {name}{text}" for text, name in renderer.kernels.items()]
-    main = _function("int msrl_run(Context *c)", [*body, "return 0;"])
+    main = function("int msrl_run(Context *c)", [*body, "return 0;"])
     source = "\n".join([header("interface.h"), header("scalars.h"), *functions, *renderer.bands, main])
     return Rendered(
         source, list(renderer.external), renderer.arena_bytes, renderer.checks, renderer.host_calls
     )
-
-
-def _function(signature: str, lines: list[str]) -> str:
-    return "\n".join([signature + " {", *("  " + line for line in lines), "}\n"])
 
 
 class _Renderer:
@@ -72,7 +61,7 @@ class _Renderer:
         return lines
 
     def inner(self, statements: list[Statement]) -> list[str]:
-        return ["  " + line for line in self.block(statements)]
+        return indented(self.block(statements))
 
     def statement(self, s: Statement) -> list[str]:
         match s:
@@ -83,7 +72,7 @@ class _Renderer:
                     f"band{len(self.bands)}",
                     [x for k in s.kernels for x in self.kernel(k, s.parts)],
                 )
-                self.bands.append(_function(f"static void {name}(Context *c, long part)", calls))
+                self.bands.append(function(f"static void {name}(Context *c, long part)", calls))
                 return [f"c->runtime->parallel({name}, c, {s.parts}, pace.alone);"]
             case Check():
                 self.checks.append(s)
@@ -97,6 +86,7 @@ class _Renderer:
             case Loop():
                 self.labels[s] = f"loop{len(self.labels)}"
                 return [f"{self.labels[s]}: {{", *self.inner(s.body), "}"]
+        assert isinstance(s, Repeat)
         return [f"goto {self.labels[s.loop]};"]
 
     def kernel(self, kernel: Kernel, parts: int) -> list[str]:
@@ -115,7 +105,7 @@ class _Renderer:
         formals = [
             f"{scalars.memory_type(buffer.stored_as)} *restrict {name}" for buffer, name in names.items()
         ]
-        text = _function(f"({', '.join(formals + [f'long {name}' for name in given])})", body)
+        text = function(f"({', '.join(formals + [f'long {name}' for name in given])})", body)
         title = f"kernel{len(self.kernels)}_{'x'.join(map(str, kernel.shape)) or 'scalar'}"
         return [f"{self.kernels.setdefault(text, title)}({', '.join([*map(self.pointer, names), *given])});"]
 

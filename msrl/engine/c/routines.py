@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from msrl.engine import ir
-from msrl.engine.c.loops import coalesced
+from msrl.engine.c.points import coalesced
 from msrl.engine.ir import Kernel, Shape, View
 
 _TRANSPOSE_BLOCK = 8

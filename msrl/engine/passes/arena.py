@@ -1,5 +1,8 @@
 """Gives each temporary a place in one arena, which it shares with those that never live at the same time."""
 
+import math
+from collections.abc import Collection
+
 from msrl.engine import ir, verify
 from msrl.engine.analysis import Timeline
 from msrl.engine.ir import Buffer, Program, Role
@@ -10,10 +13,9 @@ ALIGNMENT = 64
 def buffers_of(program: Program) -> list[Buffer]:
     """Every buffer that needs memory, in an order that depends on the program alone."""
     found: list[Buffer | None] = [port.buffer for port in program.arguments]
-    for statement in ir.walk(program.body):
-        if isinstance(statement, ir.Kernel | ir.Band):
-            kernels = statement.kernels if isinstance(statement, ir.Band) else [statement]
-            found += [view.buffer for kernel in kernels for view in ir.accesses(kernel.stores)]
+    for statement in (step for each in ir.walk(program.body) for step in ir.steps(each)):
+        if isinstance(statement, ir.Kernel):
+            found += [view.buffer for view in ir.accesses(statement.stores)]
         elif isinstance(statement, ir.HostCall):
             found += [port.buffer for port in statement.inputs + statement.outputs]
         else:
@@ -22,10 +24,14 @@ def buffers_of(program: Program) -> list[Buffer]:
     return [buffer for buffer in dict.fromkeys(found) if buffer and buffer.role is not Role.REGISTER]
 
 
-def plan_arena(program: Program) -> tuple[dict[Buffer, int], int]:
-    """The offset in bytes of each temporary, and the arena's size. Reusing low offsets keeps it in cache."""
+def plan_arena(program: Program, lasting: Collection[Buffer | None] = ()) -> tuple[dict[Buffer, int], int]:
+    """The offset in bytes of each temporary, and the arena's size. Reusing low offsets keeps it in cache.
+
+    Those in `lasting` share their place with no other.
+    """
     timeline = Timeline(program)
     spans = {buffer: timeline.span(buffer) for buffer in buffers_of(program) if buffer.role is Role.TEMPORARY}
+    spans |= {buffer: (-1, math.inf) for buffer in spans if buffer in lasting}
     offsets: dict[Buffer, int] = {}
     live: list[tuple[int, int, float]] = []  # first byte, end byte, last time
     total = 0

@@ -1,5 +1,8 @@
 """Merges kernels of one shape into one loop, and keeps what only that loop needs out of memory."""
 
+from collections.abc import Callable
+from functools import partial
+
 from msrl.engine import ir
 from msrl.engine.analysis import Timeline, in_step
 from msrl.engine.ir import Kernel, Program, Role
@@ -8,7 +11,7 @@ from msrl.engine.passes.grouping import Group, grouped
 _MOST_STORES = 24  # beyond this a loop runs out of registers
 
 
-def _stays_alone(kernel: Kernel) -> bool:
+def hinders_vectors(kernel: Kernel) -> bool:
     """Scatters, and sums over the first axis, would keep the loop that they join from vectors or threads."""
     target = kernel.stores[0].target
     down_columns = target.strides[:1] == (0,)
@@ -16,9 +19,9 @@ def _stays_alone(kernel: Kernel) -> bool:
     return bool(kernel.routine or down_columns or adds_to_memory or (target.indices and kernel.shape))
 
 
-def _can_fuse(group: Group, new: Group) -> bool:
+def _can_fuse(stays_alone: Callable[[Kernel], bool], group: Group, new: Group) -> bool:
     first, kernel = group.kernels[0], new.kernels[0]
-    if first.shape != kernel.shape or _stays_alone(first) or _stays_alone(kernel):
+    if first.shape != kernel.shape or stays_alone(first) or stays_alone(kernel):
         return False
     if not kernel.shape:  # no loop: the stores simply follow each other
         return True
@@ -29,9 +32,10 @@ def _can_fuse(group: Group, new: Group) -> bool:
     return in_step(kernel.shape, [s for k in (*group.kernels, kernel) for s in k.stores], conflicts)
 
 
-def fuse(program: Program) -> None:
+def fuse(program: Program, stays_alone: Callable[[Kernel], bool]) -> None:
+    can_fuse = partial(_can_fuse, stays_alone)
     for block in ir.all_blocks(program.body):
-        groups = grouped(block, _can_fuse, hoist=lambda new: any(not k.shape for k in new.kernels))
+        groups = grouped(block, can_fuse, hoist=lambda new: any(not k.shape for k in new.kernels))
         block[:] = [
             Kernel(group.kernels[0].shape, [store for kernel in group.kernels for store in kernel.stores])
             if len(group.statements) > 1

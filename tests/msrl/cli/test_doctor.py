@@ -23,8 +23,10 @@ def test_it_checks_the_cpus_engines_and_says_what_a_missing_device_needs(capsys)
     assert (graph["status"], native["status"], native["engine"]) == ("ok", "ok", "native")
     assert "and 10 algorithms pass" in native["detail"]
     assert float(native["detail"].split()[-1]) < 1e-3
-    assert [card["device"] for card in cards] == ["GPU", "Ascend"]
-    assert all(card["status"] == "ok" or "Install" in card["detail"] for card in cards)
+    assert [card["device"] for card in cards] == ["GPU", "GPU", "Ascend"]
+    assert all(
+        card["status"] == "ok" or "Install" in card["detail"] or "needs" in card["detail"] for card in cards
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from msrl.engine.ir import (
     Program,
     Repeat,
     Role,
+    Stage,
     Store,
     View,
 )
@@ -54,6 +55,35 @@ def test_parts_that_are_apart_share_no_element(first, second):
     kernels = [Kernel(shape, [Store(View(buffer, *place), ZERO)]) for shape, *place, _ in (first, second)]
     halves = [{*first[3][part].flat, *second[3][part].flat} for part in (slice(2), slice(2, 4))]
     assert not analysis.parts_are_apart(kernels, {buffer}, 2) or halves[0].isdisjoint(halves[1])
+
+
+@given(accesses(), accesses(), st.integers(0, 9))
+@settings(max_examples=2000, derandomize=True, deadline=None)
+def test_accesses_that_cannot_overlap_share_no_element(first, second, shift):
+    buffer = Buffer(FLOAT, 999)
+    one, other = View(buffer, first[1], first[2]), View(buffer, second[1], second[2] + shift)
+    is_apart = set(first[3].flat).isdisjoint((second[3] + shift).flat)
+    assert analysis.may_overlap(one, first[0], other, second[0]) or is_apart
+
+
+@given(accesses(), st.sampled_from([0, 1, 2, 4, 16]), st.integers(1, 4))
+@settings(max_examples=2000, derandomize=True, deadline=None)
+def test_an_axis_that_keeps_points_apart_does_so_for_any_index(access, step, bound):
+    shape, strides, offset, addresses = access
+    index = View(Buffer(INT, 99), (1,) * len(shape))
+    view = View(Buffer(FLOAT, 999), strides, offset, ((index, step),))
+    for axis in range(len(shape)):
+        if analysis.keeps_apart(view, shape, axis, {index.buffer: bound}):
+            slices = [
+                np.unique(np.add.outer(x, step * np.arange(bound))) for x in np.moveaxis(addresses, axis, 0)
+            ]
+            assert len(np.unique(np.concatenate(slices))) == sum(map(len, slices))
+
+
+def test_columns_are_apart_and_so_are_the_rows_of_a_gathers_gradient():
+    buffer, index = Buffer(FLOAT, 40), View(Buffer(INT, 8), (1,))
+    assert not analysis.may_overlap(View(buffer, (5, 1)), (8, 3), View(buffer, (5,), 3), (8,))
+    assert analysis.keeps_apart(View(buffer, (5,), 0, ((index, 1),)), (8,), 0, {index.buffer: 5})
 
 
 A, B, INDEX = Buffer(FLOAT, 8), Buffer(FLOAT, 8), Buffer(INT, 8, Role.SHARED)
@@ -115,6 +145,12 @@ RULES = [
         [Band(2, [FILL, copy(line(B), line(A))])],
         "another part",
     ),
+    ([Stage([[FILL], [READ]])], [Stage([[FILL, READ]])], "another chain"),
+    (
+        [Stage([[copy(line(A), ZERO, 5)], [copy(line(A, 1, 4), ZERO, 4)]])],
+        [Stage([[copy(line(A), ZERO, 4)], [copy(line(A, 1, 4), ZERO, 4)]])],
+        "another chain",
+    ),
 ]
 
 
@@ -132,6 +168,6 @@ def test_the_verifier_sees_a_temporary_that_is_overwritten_before_the_next_round
 
 
 def test_the_verifier_names_the_pass(monkeypatch):
-    monkeypatch.setattr(passes.fusion, "fuse", lambda program: program.body.reverse())
+    monkeypatch.setattr(passes.fusion, "fuse", lambda program, **_: program.body.reverse())
     with pytest.raises(BrokenProgram, match=r"After the pass fuse, statement 0 \(a kernel over \[8\]\)"):
         passes.optimize(Program([], [copy(line(A), ZERO), copy(line(STATE), line(A))], ()), 1)

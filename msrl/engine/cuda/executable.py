@@ -1,0 +1,65 @@
+"""The native engine on a card: a Cell's graph in, a function on its Parameters out."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from mindspore import Tensor, nn
+
+from msrl.engine import ports
+from msrl.engine.cuda.build import build, open_card
+from msrl.engine.cuda.driver import Card
+from msrl.engine.cuda.launcher import Launcher
+from msrl.engine.cuda.render import ForCard, backend
+from msrl.engine.cuda.residence import resident
+from msrl.engine.ir import Role
+from msrl.engine.memory import NativeBinding
+from msrl.engine.plans import Plan, plan_for
+
+
+def compile_cell(
+    cell: nn.Cell, arguments: Sequence[Tensor], function: Any, bfloat16: bool, index: int
+) -> "Executable":
+    """`cell.construct` on card `index`, for arguments of these shapes and dtypes. It calls `function`."""
+    return Executable(open_card(index), plan_for(cell, arguments, function, backend(bfloat16)))
+
+
+class Executable:
+    """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
+
+    def __init__(self, card: Card, plan: Plan) -> None:
+        self.parsed, self.operators, rendered = plan.parsed, plan.operators, plan.rendered
+        assert isinstance(rendered, ForCard)
+        image, self.source_path = build(card, rendered.source)
+        self._launcher = launcher = Launcher(card, rendered.manifest, image, rendered.constants)
+        memory, slots, written = {}, {}, set(map(id, plan.written))
+        self._residents, self._written = [], []
+        for buffer, (slot, start) in rendered.places.items():
+            if buffer.role is Role.SHARED:
+                end = start + buffer.size * buffer.dtype.itemsize
+                memory[buffer] = launcher.host[slot][start:end].view(buffer.dtype)
+            elif buffer.role is Role.STATE:
+                slots[id(buffer.source)], place = slot, resident(card, buffer.source)
+                launcher.bind(slot, place.memory.handle)
+                self._residents.append(place)
+                self._written += [place] if id(buffer.source) in written else []
+        # The program needs no address of the host's, but Parameters that share one are refused all the same.
+        self.binding = NativeBinding(plan.parameters, {}, slots, written)
+        self._arguments = [ports.array(port, memory) for port in plan.arguments]
+        self._result = ports.reader(plan.result, memory)
+        self._calls = [ports.caller(call, memory) for call in rendered.host_calls]
+        self._lock = threading.Lock()
+
+    def _send_parameters(self) -> None:
+        for each in self._residents:
+            if not each.is_on_card:
+                each.send()
+        for each in self._written:
+            each.is_written = True
+
+    def __call__(self, *arguments: Tensor) -> Any:
+        with self._lock:
+            for memory, argument in zip(self._arguments, arguments, strict=True):
+                memory[...] = argument.asnumpy()
+            self._launcher.run(lambda number: self._calls[number](), self._send_parameters)
+            return self._result()

@@ -1,0 +1,77 @@
+"""Tells when Python is about to use a Parameter whose newest value may be elsewhere.
+
+Every method of a Tensor and every eager operator looks up some attribute of it before it touches the data. So
+a guarded Parameter gets a subclass that reports such a lookup. A graph of MindSpore's holds its Parameters in
+C++ and looks up nothing, so running one reports them all.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mindspore import Parameter
+from mindspore.graph import api
+
+_KEY = "_msrl_guard"
+_NO_DATA = frozenset({"dtype", "_dtype", "shape", "_shape", "size", "_size", "ndim", "nbytes", "_nbytes"})
+
+
+class _Guard:
+    """Its Parameter keeps it alive, and so whatever `on_use` holds."""
+
+    def __init__(self, on_use: Callable[[], None]) -> None:
+        self.on_use = on_use
+
+
+_guards: weakref.WeakValueDictionary[int, _Guard] = weakref.WeakValueDictionary()  # by the Parameter's id
+
+
+def report_use(parameters: Iterable[Parameter] | None = None) -> None:
+    """Of these Parameters, or of all."""
+    if _guards:
+        for key in list(_guards) if parameters is None else map(id, parameters):
+            if found := _guards.get(key):
+                found.on_use()
+
+
+@functools.cache
+def _guarded(kind: Any) -> type:
+    def lookup(self: Parameter, name: str) -> Any:
+        if name not in _NO_DATA:  # `__class__` counts too: it is all that `Tensor(parameter)` asks for
+            report_use([self])
+        return kind.__getattribute__(self, name)
+
+    def assign(self: Parameter, name: str, value: Any) -> None:
+        report_use([self])
+        kind.__setattr__(self, name, value)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": lookup, "__setattr__": assign})
+
+
+@functools.cache
+def _watch_graphs() -> None:
+    def reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            report_use()
+            return method(*arguments, **keywords)
+
+        return call
+
+    for executor, name in ((api._JitExecutor, "__call__"), (api._CellGraphExecutor, "run")):
+        setattr(executor, name, reporting(getattr(executor, name)))
+
+
+def guard(parameter: Parameter, on_use: Callable[[], None]) -> None:
+    """Have `on_use` called before the next use. It must `unguard` the Parameter."""
+    _watch_graphs()
+    _guards[id(parameter)] = vars(parameter)[_KEY] = _Guard(on_use)
+    kind: Any = type(parameter)
+    parameter.__class__ = _guarded(kind)
+
+
+def unguard(parameter: Parameter) -> None:
+    kind: Any = type(parameter).__base__
+    kind.__setattr__(parameter, "__class__", kind)
+    del _guards[id(parameter)], vars(parameter)[_KEY]

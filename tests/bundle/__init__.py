@@ -1,0 +1,1 @@
+"""The bundle that checks and times the CUDA target on a machine without MindSpore."""

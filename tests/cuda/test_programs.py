@@ -1,0 +1,258 @@
+"""Compiled methods on the emulated card."""
+
+import copy
+import pickle
+import threading
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Parameter, Tensor, nn, ops
+
+import msrl
+from msrl.agent import numpy_comparison
+from msrl.agent.operator_trials import TRIALS
+from msrl.engine.errors import CardError, NativeUnavailable
+from tests.bundle.kernels import Products, Sums
+from tests.fuzz.generate import generate
+from tests.fuzz.trial import attempt
+
+
+def on_card(cell):
+    cell.engine = "cuda"
+    return cell
+
+
+def test_generated_programs_are_right(tmp_path):
+    outcomes = {seed: attempt(generate(seed), tmp_path, "cuda") for seed in range(30)}
+    assert {seed: outcome for seed, outcome in outcomes.items() if outcome.kind == "wrong"} == {}
+    assert [outcome.kind for outcome in outcomes.values()].count("right") >= 28
+
+
+def test_every_operator_of_the_algorithms_is_right_at_its_edges():
+    assert numpy_comparison.faults("cuda", TRIALS) == {}
+
+
+def test_sums_have_the_same_bits_on_any_card(driver):
+    found = []
+    for driver["multiprocessors"].value in (1, 7):
+        totals = on_card(Sums()).run(*Sums.ARGUMENTS)[0]
+        found.append([total.asnumpy().tobytes() for total in totals])
+    assert found[0] == found[1]
+
+
+def test_bfloat16_rounds_both_sides_and_sums_in_float32():
+    def rounded(x):
+        bits = x.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).astype(np.uint32).view(np.float32)
+
+    cell, (x, dy, weight, _, _) = on_card(Products()), Products.ARGUMENTS
+    cell.matmul_precision = "bfloat16"
+    forward, backward, *_ = cell.run(*Products.ARGUMENTS)
+    np.testing.assert_allclose(forward.asnumpy(), rounded(x) @ rounded(weight), atol=1e-4)
+    np.testing.assert_allclose(backward.asnumpy(), rounded(x).T @ rounded(dy), atol=1e-3)
+    assert np.abs(forward.asnumpy() - x @ weight).max() > 1e-2
+
+
+class Table(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.rows = Parameter(np.zeros((10, 2), np.float32))
+
+    @msrl.jit
+    def put(self, places):
+        ops.ScatterAdd()(self.rows, places, ops.ones((places.shape[0], 2), ms.float32))
+        return self.rows.sum()
+
+
+@pytest.mark.parametrize("count", [5, 9000], ids=["in one block", "in many"])
+def test_the_first_bad_index_is_named_and_nothing_is_written(count):
+    table, places = on_card(Table()), np.zeros(count, np.int32)
+    places[[count // 2, -1]] = -3, 10
+    with pytest.raises(IndexError, match="ScatterAdd: index -3 is outside a dimension of size 10"):
+        table.put(places)
+    assert not table.rows.asnumpy().any()
+    assert table.put(0 * places).item() == 2 * count
+
+
+class Asking(nn.Cell):
+    """Adds Python's answers up until they reach 10."""
+
+    def __init__(self, answer):
+        super().__init__()
+        self.total = Parameter(np.zeros(1, np.float32))
+        self.ask = ops.PyFunc(answer, [ms.float32], [(1,)], [ms.float32], [(1,)])
+
+    @msrl.jit
+    def run(self):
+        while self.total[0] < 10:
+            ops.assign_add(self.total, self.ask(self.total * 1)[0])
+        return self.total * 1
+
+
+def test_python_sees_and_writes_parameters_in_the_middle_of_a_call(driver):
+    seen = []
+
+    def answer(total):
+        seen.append((total.item(), cell.total.asnumpy().item()))
+        cell.total.asnumpy()[...] += 1
+        return np.float32([3])
+
+    cell, launches = on_card(Asking(answer)), driver["launches"].value
+    assert cell.run().item() == 12
+    assert seen == [(0, 0), (4, 4), (8, 8)]
+    assert driver["launches"].value - launches == 4
+
+
+def test_an_exception_in_python_surfaces_and_the_next_call_starts_afresh():
+    answers = [np.float32([20]), "stop", np.float32([1])]
+
+    def answer(_):
+        if isinstance(answers[-1], str):
+            raise KeyError(answers.pop())
+        return answers.pop()
+
+    cell = on_card(Asking(answer))
+    with pytest.raises(KeyError, match="stop"):
+        cell.run()
+    assert cell.run().item() == 21
+
+
+class Counter(nn.Cell):
+    def __init__(self, size=4):
+        super().__init__()
+        self.count = Parameter(np.zeros(size, np.float32), name="count")
+
+    @msrl.jit
+    def add(self):
+        while self.count[0] % 3 < 2:
+            ops.assign_add(self.count, ops.ones_like(self.count))
+        ops.assign_add(self.count, ops.ones_like(self.count))
+        return self.count[0] * 1
+
+    @msrl.jit
+    def doubled(self):
+        return self.count[0] * 2
+
+    @ms.jit
+    def construct(self):
+        return self.count * 1
+
+
+def test_a_call_is_one_launch_and_parameters_stay_on_the_card(driver):
+    cell = on_card(Counter(1000))
+    cell.add(), cell.doubled(), cell.add()
+    before = {name: value.value for name, value in driver.items()}
+    assert (cell.add().item(), cell.doubled().item()) == (9, 18)
+    assert (cell.count.shape, cell.count.dtype) == ((1000,), ms.float32)
+    assert {name: value.value for name, value in driver.items()} == before | {
+        "launches": before["launches"] + 2
+    }
+    assert cell.count.asnumpy().tolist() == [9] * 1000
+    assert driver["downloaded"].value - before["downloaded"] == 4000
+
+
+def saved(cell):
+    ms.save_checkpoint(cell, "count.ckpt")
+    return ms.load_checkpoint("count.ckpt")["count"]
+
+
+def on_another_engine(engine):
+    def read(cell):
+        cell.engine = engine
+        doubled, cell.engine = cell.doubled(), "cuda"
+        return doubled / 2
+
+    return read
+
+
+READS = {
+    "asnumpy": lambda cell: cell.count.asnumpy(),
+    "numpy": lambda cell: np.array(cell.count),
+    "list": lambda cell: cell.count.tolist(),
+    "loop": lambda cell: [x.item() for x in cell.count],
+    "operator": lambda cell: cell.count + 0,
+    "right side": lambda cell: Tensor(np.float32(0)) + cell.count,
+    "index": lambda cell: cell.count[0],
+    "in a list": lambda cell: ops.stack([cell.count, cell.count]),
+    "older primitive": lambda cell: ops.AddN()((cell.count, 0 * ops.ones(1))),
+    "mint": lambda cell: ms.mint.mean(cell.count),
+    "tensor": lambda cell: Tensor(cell.count),
+    "value": lambda cell: cell.count.value(),
+    "clone": lambda cell: cell.count.clone(),
+    "copy": lambda cell: copy.deepcopy(cell).count,
+    "pickle": lambda cell: pickle.loads(pickle.dumps(cell.count)),
+    "float": lambda cell: float(cell.count),
+    "int": lambda cell: int(cell.count),
+    "item": lambda cell: cell.count.item(),
+    "data": lambda cell: cell.count.data,
+    "negated": lambda cell: -(-cell.count),  # noqa: B002
+    "parameter": lambda cell: Parameter(cell.count),
+    "cast": lambda cell: ms.tensor(cell.count, ms.float64),
+    "checkpoint": saved,
+    "mindspore.jit": lambda cell: cell(),
+    "native engine": on_another_engine("native"),
+    "graph engine": on_another_engine("graph"),
+}
+THIRTY = np.full(4, 30, np.float32)
+WRITES = {
+    "asnumpy": lambda cell: np.copyto(cell.count.asnumpy(), THIRTY),
+    "set_data": lambda cell: cell.count.set_data(Tensor(THIRTY)),
+    "assign": lambda cell: ops.assign(cell.count, Tensor(THIRTY)),
+    "copy_": lambda cell: cell.count.copy_(Tensor(THIRTY)),
+    "index": lambda cell: cell.count.__setitem__(0, 30),
+    "scatter": lambda cell: ops.ScatterUpdate()(cell.count, Tensor([0], ms.int32), Tensor(THIRTY[:1])),
+    "data": lambda cell: setattr(cell.count, "data", Tensor(THIRTY)),
+    "attribute": lambda cell: setattr(cell, "count", Tensor(THIRTY)),
+    "load": lambda cell: ms.load_param_into_net(cell, {"count": Parameter(THIRTY, name="count")}),
+    "replaced": lambda cell: setattr(cell, "count", Parameter(THIRTY.copy(), name="count")),
+}
+
+
+def test_every_kind_of_read_gets_the_newest_value():
+    cell = on_card(Counter(1))
+    for name, read in READS.items():
+        for _ in range(2):  # the second time, nothing compiles in between
+            newest = cell.add().item()
+            assert set(np.ravel(read(cell))) == {newest}, name
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_every_kind_of_write_reaches_the_card(write):
+    cell = on_card(Counter())
+    cell.add()
+    WRITES[write](cell)
+    assert cell.add().item() == 33
+
+
+def test_another_thread_may_read_while_calls_go_on():
+    cell, seen, done = on_card(Counter()), [], threading.Event()
+    cell.add()
+
+    def watch():
+        while not done.wait(0.001):
+            seen.append(cell.count.asnumpy()[0])
+
+    (watcher := threading.Thread(target=watch)).start()
+    last = [cell.add().item() for _ in range(60)][-1]
+    done.set(), watcher.join()
+    assert last == 183 and seen == sorted(seen) and len(set(seen)) > 1
+
+
+def test_too_little_memory_names_the_parameter(driver):
+    cell = on_card(Counter(2**28))
+    driver["memory"].value = 2**29
+    with pytest.raises(
+        CardError, match=r"too little memory for the Parameter count .* takes 1,024.0 MiB, .* of 512.0"
+    ):
+        cell.doubled()
+
+
+def test_a_graph_that_is_not_native_does_not_move_to_the_cpu():
+    class Half(nn.Cell):
+        @msrl.jit
+        def run(self, x):
+            return x * 2
+
+    with pytest.raises(NativeUnavailable, match="float16"):
+        on_card(Half()).run(np.ones(2, np.float16))
