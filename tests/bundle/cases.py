@@ -14,7 +14,8 @@ from tests.fuzz.program import load
 _SMALL = {"net_arch": [16], "eval_episodes": 2, "learning_starts": 4, "buffer_size": 64, "n_steps": 8}
 _SMALL |= {"batch_size": 8, "n_epochs": 2}
 _C = WORKLOADS["C"].settings
-_MANY = PPO | {"n_envs": 4096, "n_steps": 32, "batch_size": 16384, "learning_rate": 1e-3, "ent_coef": 0.0}
+_MANY = PPO | {"n_envs": 4096, "n_steps": 32, "batch_size": 16384, "learning_rate": 3e-3, "ent_coef": 0.0}
+_MANY |= {"gamma": 0.98}  # at 0.99, forty rollouts are too few on most seeds
 
 # Large enough to need many blocks, large tiles, sums in pieces and a long sort.
 WIDE = {

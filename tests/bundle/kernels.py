@@ -52,7 +52,7 @@ class Products(nn.Cell):
 
     @msrl.jit
     def run(self, x, dy, weight, left, right):
-        thin = x @ weight[:, :2], x[:, :4] @ weight[:4], x[:1] @ weight, x[:, :3].T @ dy
+        thin = x @ weight[:, :2], x[:301, :4] @ weight[:4], x[:1] @ weight, x[:, :3].T @ dy
         return x @ weight, x.T @ dy, weight.T[::2] @ x[:77].T, left @ right, left @ right[0], thin
 
 

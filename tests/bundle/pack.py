@@ -5,6 +5,7 @@ import lzma
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import msrl
@@ -53,15 +54,11 @@ class Bundle:
         )
 
     def add_bindings(self, python):
-        """NVIDIA's wheels for that version of Python, on this kind of machine."""
-        options = [
-            "--quiet",
-            "--disable-pip-version-check",
-            "--only-binary=:all:",
-            f"--python-version={python}",
-        ]
-        place = self.folder / "bindings" / python
-        subprocess.run(
-            [sys.executable, "-m", "pip", "download", *options, "--dest", place, "cuda-bindings==13.*"],
-            check=True,
-        )
+        """NVIDIA's packages for that version of Python, on this kind of machine. xz saves a third."""
+        options = ["--quiet", "--disable-pip-version-check", "--no-compile", "--only-binary=:all:"]
+        with tempfile.TemporaryDirectory() as site:
+            options += [f"--python-version={python}", f"--target={site}"]
+            subprocess.run(
+                [sys.executable, "-m", "pip", "install", *options, "cuda-bindings==13.*"], check=True
+            )
+            shutil.make_archive(self.folder / "bindings" / python, "xztar", site)

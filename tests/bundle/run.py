@@ -5,15 +5,16 @@ python3 run.py --emulate   # the checks alone, on the CPU: needs a C++ compiler,
 """
 
 import argparse
+import importlib.util
 import json
 import lzma
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -161,10 +162,12 @@ def restart_with(library):
 
 
 def main(scratch, options):
-    for wheel in HERE.glob("bindings/{}.{}/*.whl".format(*sys.version_info)):
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(scratch)
+    python = "{}.{}".format(*sys.version_info)
+    if (bindings := HERE / f"bindings/{python}.tar.xz").exists():
+        shutil.unpack_archive(bindings, scratch)
     sys.path.insert(0, scratch)
+    if not importlib.util.find_spec("cuda"):
+        sys.exit(f"error: The bundle has no bindings for Python {python}. Pack it with --python {python}.")
     flags = (
         [f"-fsanitize={SANITIZERS[options.sanitize][0]}", "-fno-sanitize-recover=all"]
         if options.sanitize

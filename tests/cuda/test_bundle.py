@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-import zipfile
+import tarfile
 from pathlib import Path
 from unittest import mock
 
@@ -33,10 +33,10 @@ def assert_passes(bundle, *arguments, **more):
 
 
 def test_the_cases_have_every_algorithm():
-    assert {case.split()[0] for case in cases.ALGORITHMS} == {*algorithms.NAMES, *algorithms.OFFLINE}
+    assert {case.split()[0] for case in cases.CASES} == {*algorithms.NAMES, *algorithms.OFFLINE}
 
 
-@pytest.mark.parametrize("case", cases.ALGORITHMS)
+@pytest.mark.parametrize("case", cases.CASES)
 def test_an_algorithm_compiles_for_cards_and_agrees_with_the_c_target(case, tmp_path):
     bundle = Bundle(tmp_path / "bundle")
     bundle.add_check(case, cases.training_call(case, tmp_path))
@@ -122,19 +122,20 @@ def test_a_bundle_needs_only_numpy_and_times_a_workload(tmp_path):
     }
     training, evaluation, about = cases.workload("PPO", "CartPole-v1", settings, 2, "none")
     bundle.add_workload("small", training, evaluation, **about)
-    wheels = bundle.folder / "bindings/{}.{}".format(*sys.version_info)
-    wheels.mkdir(parents=True)
-    with zipfile.ZipFile(wheels / "installed.whl", "w") as wheel:
-        for file in (
-            *importlib.metadata.files("cuda-bindings"),
-            *importlib.metadata.files("cuda-pathfinder"),
-        ):
-            if file.locate().exists():
-                wheel.write(file.locate(), file)
     site.mkdir()
     for folder in Path(np.__file__).parents[1].glob("numpy*"):
         (site / folder.name).symlink_to(folder)
-    done = run(bundle, "--emulate", "small", python=(sys.executable, "-S"), PYTHONPATH=str(site))
+    bare = {"python": (sys.executable, "-S"), "PYTHONPATH": str(site)}
+    assert "Pack it with --python 3." in run(bundle, "--emulate", "small", **bare).stderr
+    (bundle.folder / "bindings").mkdir()
+    with tarfile.open(
+        bundle.folder / "bindings/{}.{}.tar.xz".format(*sys.version_info), "w:xz", preset=0
+    ) as archive:
+        for package in ("cuda-bindings", "cuda-pathfinder"):
+            for file in importlib.metadata.files(package):
+                if file.locate().exists():
+                    archive.add(file.locate(), file)
+    done = run(bundle, "--emulate", "small", **bare)
     assert re.search(r"small: [\d,]+ steps a second .* after 64 steps is \d", done.stdout), done.stderr
 
 
