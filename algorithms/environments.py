@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -97,8 +98,8 @@ def serves(algorithm: Any, actions: ActionSpec) -> bool:
     return not algorithm.needs_bounds or bool(has_bounds(actions.low, actions.high).all())
 
 
-def algorithms_for(actions: ActionSpec) -> list[str]:
-    return [name for name in algorithms.NAMES if serves(algorithms.trainer_class(name), actions)]
+def algorithms_for(actions: ActionSpec, among: Sequence[str] = algorithms.NAMES) -> list[str]:
+    return [name for name in among if serves(algorithms.trainer_class(name), actions)]
 
 
 def check_actions(algorithm: Any, given: ActionSpec, s: Any) -> None:

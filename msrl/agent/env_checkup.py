@@ -16,7 +16,7 @@ from msrl import algorithms
 from msrl.agent import env_trials
 from msrl.algorithms import environments
 from msrl.blocks.bounds import has_bounds, may_be_nominal
-from msrl.blocks.envs import atari, make, sources, vector
+from msrl.blocks.envs import atari, goals, make, sources, vector
 from msrl.blocks.envs.compiled import CompiledEnv, check_definition
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.layers import innermost
@@ -101,6 +101,9 @@ def _reading(observations: ObservationSpec, given: ActionSpec, s: Any) -> Iterat
     else:
         yield Finding("actions", "ok", f"{text}, scaled from -1 to 1 to the bounds")
     yield Finding("algorithms", "ok", ", ".join(environments.algorithms_for(actions)))
+    yield Finding("from data", "ok", ", ".join(environments.algorithms_for(actions, algorithms.OFFLINE)))
+    if not goals.missing_keys(observations):
+        yield Finding("goals", "ok", "The observation has goals. With a sparse reward, try --set her=true.")
 
 
 class _Examination:

@@ -1,6 +1,7 @@
 """`msrl doctor --env` finds each fault, and says what to change."""
 
 import json
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -95,10 +96,16 @@ def test_exclusive_makes_no_second():
     assert made == [1] and {each.status for each in findings} == {"ok"}
 
 
+def test_goals_are_pointed_out():
+    task = Path(__file__).parents[2] / "examples" / "tasks.py"
+    assert any("her=true" in each.text for each in examine(f"{task}:BitFlip", settings_for([])))
+
+
 def test_the_command(capsys):
     assert main(["doctor", "--env", "taxi", "--json"]) == 0
     findings = {each["topic"]: each for each in json.loads(capsys.readouterr().out)["findings"]}
     assert {each["status"] for each in findings.values()} == {"ok"}
     assert findings["algorithms"]["text"] == "A2C, C51, DQN, PG, PPO, PPOOffPolicy, SQL"
+    assert findings["from data"]["text"] == "BC, CQL" and "goals" not in findings
     assert "masks from info" in findings["actions"]["text"] and "steps a second" in findings["speed"]["text"]
     assert main(["doctor", "--env", f"{__name__}:Shared"]) == 1

@@ -9,7 +9,8 @@ from gymnasium.spaces import Box
 
 import msrl
 from msrl.agent.acting.predictor import Predictor
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec, leaves
+from msrl.blocks.envs.leaves import leaves
+from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 
 README = """A greedy policy, trained with msrl. The metadata "observation" and "action" are JSON.
 

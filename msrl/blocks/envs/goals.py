@@ -29,9 +29,13 @@ def _part(spec: ObservationSpec, key: str) -> tuple[slice, Any]:
     raise UsageError(f"her needs {key} to be one array or number, and not a Dict or a Tuple.")
 
 
-def require_goals(spec: ObservationSpec) -> None:
+def missing_keys(spec: ObservationSpec) -> list[str]:
     found = spec.space.spaces if isinstance(spec.space, Dict) else {}
-    if missing := [key for key in _KEYS if key not in found]:
+    return [key for key in _KEYS if key not in found]
+
+
+def require_goals(spec: ObservationSpec) -> None:
+    if missing := missing_keys(spec):
         raise UsageError(
             f"her needs a Dict observation with the keys {', '.join(_KEYS)}. "
             f"This environment's lacks {' and '.join(missing)}: it is {spec.space!r:.200}."

@@ -3,66 +3,27 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
 
 from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.leaves import Keys, Leaf, leaf_choices, leaf_name, leaf_size, leaves
+from msrl.blocks.envs.mask_flags import flat_mask
 from msrl.errors import UsageError
 
-Keys = tuple[Any, ...]
-Leaf = Box | Discrete | MultiDiscrete | MultiBinary
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_BOUND = 1e30  # environments write the largest float for infinity
 _LEAST_SIDE = 8  # of an image that is not uint8; anything narrower is a table
-
-
-def leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf]]:
-    """The spaces at the ends of nested Dicts and Tuples, each with the keys that lead to it."""
-    if isinstance(space, Dict | Tuple):
-        children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
-        for key, child in children:
-            yield from leaves(child, role, (*keys, key))
-    elif isinstance(space, Leaf):
-        yield keys, space
-    else:
-        raise UsageError(
-            f"The space of {_name(role, keys)} is {space!r}, which is not supported. Use gymnasium.spaces' "
-            "Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
-            + " gymnasium.wrappers.FilterObservation leaves a part out."
-            * (role == "observation" and bool(keys))
-        )
-
-
-def _name(role: str, keys: Keys) -> str:
-    return f"the {role}" + "".join(f"[{key!r}]" for key in keys)
-
-
-def _choices(leaf: Leaf) -> list[int]:
-    """How many values each element of a discrete space has."""
-    if isinstance(leaf, Discrete):
-        return [int(leaf.n)]
-    if isinstance(leaf, MultiDiscrete):
-        return leaf.nvec.ravel().tolist()
-    return [2] * math.prod(leaf.shape)
-
-
-def _size(leaf: Leaf) -> int:
-    return math.prod(leaf.shape or ())
 
 
 def _bounds(leaf: Leaf) -> np.ndarray:
     """The lower and the upper ones [2, size]."""
     if isinstance(leaf, Box):
         return np.array([leaf.low.ravel(), leaf.high.ravel()], np.float64)
-    return np.tile([[-np.inf], [np.inf]], _size(leaf))
-
-
-def _is_continuous(space: Any) -> bool:
-    return space is not None and all(isinstance(leaf, Box) for _, leaf in leaves(space, "action"))
+    return np.tile([[-np.inf], [np.inf]], leaf_size(leaf))
 
 
 def _holds_bytes(leaf: Leaf) -> bool:
@@ -89,7 +50,7 @@ class _Part:
 
     def __init__(self, keys: Keys, leaf: Leaf, stacked: bool, float_images: bool) -> None:
         self.keys = keys
-        self.name = _name("observation", keys)
+        self.name = leaf_name("observation", keys)
         self.leaf = leaf
         self.shape: tuple[int, ...] = leaf.shape or ()
         self.size = math.prod(self.shape)
@@ -100,8 +61,10 @@ class _Part:
         self.one_hot: list[range] = []
         if isinstance(leaf, Discrete | MultiDiscrete):
             starts = np.ravel(leaf.start).tolist()
-            self.one_hot = [range(start, start + n) for start, n in zip(starts, _choices(leaf), strict=True)]
-            self.size = sum(_choices(leaf))
+            self.one_hot = [
+                range(start, start + n) for start, n in zip(starts, leaf_choices(leaf), strict=True)
+            ]
+            self.size = sum(leaf_choices(leaf))
 
     def image_shape(self) -> tuple[int, int, int]:
         *channels, height, width = (self.shape[axis] for axis in self.axes or ())
@@ -157,51 +120,6 @@ class _Part:
         if self.axes:
             rows = rows.reshape(-1, *np.take(self.shape, self.axes)).transpose(0, *np.argsort(self.axes) + 1)
         return rows.reshape(-1, *self.shape).astype(self.leaf.dtype)
-
-
-def _flat_mask(mask: Any, size: int, actions: Space | None) -> list[Any]:
-    """An action mask as `size` flags. It may come in pieces, one for each element of the action."""
-    flags = _numbers(mask, actions)
-    if len(flags) != size or not {0, 1}.issuperset(flags):
-        raise EnvError(f"The action mask must hold {size} zeros and ones, one a choice; got {mask!r:.120}.")
-    return flags
-
-
-def _numbers(nested: Any, space: Any) -> list[Any]:
-    """The flags in the order of `space`, which is None where it is not known.
-
-    As in Gymnasium's `sample`, a part may have None for its mask. A continuous part may also be left out.
-    """
-    if nested is None and space is not None:
-        ends = [leaf for _, leaf in leaves(space, "action") if not isinstance(leaf, Box)]
-        return [1] * sum(sum(_choices(leaf)) for leaf in ends)
-    if isinstance(nested, Mapping) and isinstance(space, Dict):
-        discrete = {key for key, child in space.spaces.items() if not _is_continuous(child)}
-        if not discrete <= set(nested) <= set(space.spaces):
-            raise EnvError(
-                f"The action mask has the keys {list(nested)}, and the action {list(space.spaces)}."
-            )
-        return [flag for key, child in space.spaces.items() for flag in _of_part(nested.get(key), child, key)]
-    if isinstance(nested, Mapping):
-        nested = list(nested.values())
-    if not isinstance(nested, tuple | list):
-        return np.ravel(nested).tolist()
-    if isinstance(space, Tuple) and len(space) == len(nested) and not all(map(np.isscalar, nested)):
-        return [flag for key, child in enumerate(space) for flag in _of_part(nested[key], child, key)]
-    pieces = [_numbers(piece, None) for piece in nested]
-    sizes = list(map(len, pieces))
-    if isinstance(space, MultiDiscrete) and len(sizes) == space.nvec.size and sizes != _choices(space):
-        raise EnvError(f"The action mask has pieces of {sizes} flags, for {_choices(space)} choices.")
-    return [number for piece in pieces for number in piece]
-
-
-def _of_part(mask: Any, part: Space, key: Any) -> list[Any]:
-    flags, choices = _numbers(mask, part), len(_numbers(None, part))
-    if len(flags) != choices:
-        raise EnvError(
-            f"The action mask has {len(flags)} flags for the part {key!r}, which has {choices} choices."
-        )
-    return flags
 
 
 @dataclass(frozen=True)
@@ -297,7 +215,7 @@ class ObservationSpec:
             start += part.size
         if self.mask_size:
             out[start:] = (
-                1 if action_mask is None else _flat_mask(action_mask, self.mask_size, self.masked_actions)
+                1 if action_mask is None else flat_mask(action_mask, self.mask_size, self.masked_actions)
             )
         return out.reshape(self.shape)
 
@@ -335,9 +253,9 @@ class ActionSpec:
     def of(cls, space: Space) -> "ActionSpec":
         ends = [leaf for _, leaf in leaves(space, "action")]
         boxes = [leaf for leaf in ends if isinstance(leaf, Box)]
-        if not any(map(_size, ends)):
+        if not any(map(leaf_size, ends)):
             raise UsageError(f"The action space {space} is empty.")
-        choices = tuple(count for leaf in ends if not isinstance(leaf, Box) for count in _choices(leaf))
+        choices = tuple(count for leaf in ends if not isinstance(leaf, Box) for count in leaf_choices(leaf))
         if boxes:
             with np.errstate(over="ignore"):
                 low, high = np.concatenate([_bounds(leaf) for leaf in ends], 1).astype(np.float32)
@@ -352,13 +270,13 @@ class ActionSpec:
     def is_choice(self) -> np.ndarray:
         """Which entries are discrete."""
         ends = [leaf for _, leaf in leaves(self.space, "action")]
-        return np.repeat([not isinstance(leaf, Box) for leaf in ends], [_size(leaf) for leaf in ends])
+        return np.repeat([not isinstance(leaf, Box) for leaf in ends], [leaf_size(leaf) for leaf in ends])
 
     def encode(self, actions: Any, count: int) -> np.ndarray:
         """The inverse of `decode`, as float64 [count, entries]. Each part of `actions` has `count` rows."""
         parts = []
         for keys, leaf in leaves(self.space, "action"):
-            part = np.reshape(functools.reduce(operator.getitem, keys, actions), (count, _size(leaf)))
+            part = np.reshape(functools.reduce(operator.getitem, keys, actions), (count, leaf_size(leaf)))
             parts.append(part.astype(np.float64) - np.ravel(getattr(leaf, "start", 0)))
         return np.concatenate(parts, 1)
 
