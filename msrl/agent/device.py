@@ -27,7 +27,9 @@ def device_name(device: str) -> str:
     for name in DEVICES:
         if name.lower() == str(device).lower():
             return name
-    raise UsageError(f"There is no device {device!r}. {suggestion(str(device), DEVICES)}")
+    is_cuda = card_in(str(device).lower()) is not None
+    advice = "An NVIDIA card is the device GPU, and device_id says which." if is_cuda else ""
+    raise UsageError(f"There is no device {device!r}. {advice or suggestion(str(device), DEVICES)}")
 
 
 def select_device(device: str = "CPU", device_id: int | None = None) -> None:
@@ -74,7 +76,9 @@ def engine_on(device: str, device_id: int | None, engine: str | None) -> str:
                 raise
             without_plugin = "MindSpore finds no GPU of its own here. "
     if device_id is not None:
-        index = whole_number("device_id", device_id)
+        named, index = index, whole_number("device_id", device_id)
+        if ":" in engine and named != index:
+            raise UsageError(f"The engine {engine} and device_id={index} name different cards. Give one.")
     elif index is None or engine == "cuda":  # `msrun` numbers a host's workers
         index = int(os.environ.get("DEVICE_ID", 0)) if "MS_ROLE" in os.environ else 0
 

@@ -88,6 +88,8 @@ def test_a_gymnasium_environment_predictions_and_a_fork():
         (("Ascend", None, "cuda"), "for NVIDIA cards"),
         (("GPU", -1, "native"), "device_id must be a whole number"),
         (("GPU", None, "cuda:x"), "which is no engine"),
+        (("GPU", 0, "cuda:1"), "name different cards"),
+        (("cuda:0", None, None), "An NVIDIA card is the device GPU"),
     ],
 )
 def test_a_wrong_card_is_refused(place, words):

@@ -12,6 +12,7 @@ from mindspore import Parameter, Tensor, nn, ops
 import msrl
 from msrl.agent import numpy_comparison
 from msrl.agent.operator_trials import TRIALS
+from msrl.engine.cuda import residence
 from msrl.engine.errors import CardError, NativeUnavailable
 from tests.bundle.kernels import Products, Sums
 from tests.fuzz.generate import generate
@@ -166,7 +167,25 @@ def on_another_engine(engine):
     return read
 
 
+def assigned(index):
+    def read(cell):
+        log = ops.zeros((1, 1))
+        log[index] = cell.count
+        return log
+
+    return read
+
+
+def as_data(cell):
+    other = ops.zeros(1)
+    other.data = cell.count
+    return other
+
+
 READS = {
+    "assigned to a row": assigned(0),
+    "assigned to a slice": assigned((0, slice(None))),
+    "assigned to data": as_data,
     "asnumpy": lambda cell: cell.count.asnumpy(),
     "numpy": lambda cell: np.array(cell.count),
     "list": lambda cell: cell.count.tolist(),
@@ -209,7 +228,8 @@ WRITES = {
 }
 
 
-def test_every_kind_of_read_gets_the_newest_value():
+def test_every_kind_of_read_gets_the_newest_value(monkeypatch):
+    monkeypatch.setattr(residence, "_MOST_AXES", 0)  # so that only the use brings it back
     cell = on_card(Counter(1))
     for name, read in READS.items():
         for _ in range(2):  # the second time, nothing compiles in between
@@ -223,6 +243,59 @@ def test_every_kind_of_write_reaches_the_card(write):
     cell.add()
     WRITES[write](cell)
     assert cell.add().item() == 33
+
+
+class Pointer(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.place, self.shape = Parameter(Tensor(0)), Parameter(np.zeros(2, np.int64))
+        self.places, self.mask = Parameter(np.zeros(20, np.int64)), Parameter(np.zeros(20, bool))
+
+    @msrl.jit
+    def advance(self):
+        for each in (self.place, self.shape, self.places):
+            ops.assign(each, each + 1)
+        ops.assign(self.mask, ops.arange(20) < self.places)
+        return self.place * 1
+
+
+def zeroed(index):
+    numbers = ops.arange(20) + 1
+    numbers[index] = 0
+    return numbers
+
+
+AS_INDEX_OR_SIZE = {
+    "index": lambda cell: ops.arange(20)[None, cell.place],
+    "end of a slice": lambda cell: ops.arange(20)[: cell.place],
+    "mask": lambda cell: ops.arange(20)[cell.mask],
+    "written place": lambda cell: zeroed(cell.place),
+    "written places": lambda cell: zeroed(cell.places),
+    "written mask": lambda cell: zeroed(cell.mask),
+    "size": lambda cell: ops.zeros((cell.place,)),
+    "mint's size": lambda cell: ms.mint.zeros((cell.place,)),
+    "shape": lambda cell: ops.zeros(cell.shape),
+}
+
+
+def test_a_parameter_is_current_as_an_index_or_a_size():
+    cell, on_cpu = on_card(Pointer()), Pointer()
+    for name, use in AS_INDEX_OR_SIZE.items():
+        cell.advance(), on_cpu.advance()
+        assert use(cell).tolist() == use(on_cpu).tolist(), name
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_two_cells_on_one_memory_see_each_others_writes(size):
+    def history(engine):
+        first, second = cells = Counter(size), Counter(size)
+        first.engine = second.engine = engine
+        ms.load_param_into_net(second, first.parameters_dict())
+        seen = [first.add().item(), second.add().item(), first.count[0].item()]
+        seen += [first.add().item(), first.add().item(), second.count[0].item(), first.add().item()]
+        return [*seen, second.add().item(), *(cell.count[0].item() for cell in cells * 2)]
+
+    assert history("cuda") == history("native")
 
 
 def test_another_thread_may_read_while_calls_go_on():

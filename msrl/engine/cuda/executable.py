@@ -57,9 +57,18 @@ class Executable:
         for each in self._written:
             each.is_written = True
 
+    def _copy_back_small(self) -> None:
+        with self._launcher.card.held():
+            for each in self._written:
+                if each.is_small:
+                    each.copy_back()
+
     def __call__(self, *arguments: Tensor) -> Any:
         with self._lock:
             for memory, argument in zip(self._arguments, arguments, strict=True):
                 memory[...] = argument.asnumpy()
-            self._launcher.run(lambda number: self._calls[number](), self._send_parameters)
+            try:
+                self._launcher.run(lambda number: self._calls[number](), self._send_parameters)
+            finally:
+                self._copy_back_small()
             return self._result()

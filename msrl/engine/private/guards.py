@@ -1,16 +1,19 @@
 """Tells when Python is about to use a Parameter whose newest value may be elsewhere.
 
 Every method of a Tensor and every eager operator looks up some attribute of it before it touches the data. So
-a guarded Parameter gets a subclass that reports such a lookup. A graph of MindSpore's holds its Parameters in
-C++ and looks up nothing, so running one reports them all.
+a guarded Parameter gets a subclass that reports such a lookup. These look up nothing:
+
+- A graph of MindSpore's holds its Parameters in C++, so running one reports them all.
+- Indexing reads an index or an assigned value in C++, as does `x.data = value`, so they are wrapped.
+- An operator that takes a size or another plain number reads it in C++. That goes unseen.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mindspore import Parameter
+from mindspore import Parameter, Tensor
 from mindspore.graph import api
 
 _KEY = "_msrl_guard"
@@ -63,9 +66,33 @@ def _watch_graphs() -> None:
         setattr(executor, name, reporting(getattr(executor, name)))
 
 
+def _parameters_in(value: Any) -> Iterator[Parameter]:
+    if issubclass(type(value), Parameter):  # `isinstance` might ask for `__class__`
+        yield value
+    elif type(value) is slice:
+        yield from _parameters_in((value.start, value.stop, value.step))
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from _parameters_in(each)
+
+
+@functools.cache
+def _watch_indexing() -> None:
+    def reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(tensor: Tensor, *arguments: Any) -> Any:
+            report_use(_parameters_in(arguments))
+            return method(tensor, *arguments)
+
+        return call
+
+    Tensor.__getitem__, Tensor.__setitem__ = reporting(Tensor.__getitem__), reporting(Tensor.__setitem__)
+    Tensor.data = property(Tensor.data.__get__, reporting(Tensor.data.__set__))
+
+
 def guard(parameter: Parameter, on_use: Callable[[], None]) -> None:
     """Have `on_use` called before the next use. It must `unguard` the Parameter."""
     _watch_graphs()
+    _watch_indexing()
     _guards[id(parameter)] = vars(parameter)[_KEY] = _Guard(on_use)
     kind: Any = type(parameter)
     parameter.__class__ = _guarded(kind)

@@ -20,7 +20,7 @@ _FLAGS = ["-std=gnu++17", "-fno-strict-aliasing", "-fvisibility=hidden", "-fPIC"
 
 
 def is_requested() -> bool:
-    return os.environ.get("MSRL_EMULATE_GPU", "") not in ("", "0")
+    return os.environ.get("MSRL_EMULATE_GPU") == "1"
 
 
 def compiler() -> list[str]:
