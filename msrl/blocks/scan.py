@@ -61,8 +61,16 @@ def _zeros_to_carry(like: Tensors) -> Tensors:
     return zeros
 
 
+def _padded(members: Tensors) -> Tensors:
+    """With an odd member at its end, for the same reason. Without one, the graph engine fails at random."""
+    return members + (ops.zeros((1,) * (members[0].ndim + 1 if members else 1)),)
+
+
 class _Loops(nn.Cell):
-    """One loop forwards, and one backwards that computes each step again from the state before it."""
+    """One loop forwards, and one backwards that computes each step again from the state before it.
+
+    The inputs and the weights come `_padded`.
+    """
 
     def __init__(self, step: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -74,7 +82,7 @@ class _Loops(nn.Cell):
         length, time = inputs[0].shape[0], self.zero
         states = ops.zeros((length,) + state.shape, state.dtype)
         while time < length:
-            following = self.step(state, *_each(ops.partial(_row, time), inputs), *weights)
+            following = self.step(state, *_each(ops.partial(_row, time), inputs[:-1]), *weights[:-1])
             _check_state(state.shape, following.shape)
             state, states, time = following, _with_row(time, states, following), time + 1
         return states
@@ -82,6 +90,8 @@ class _Loops(nn.Cell):
     def bprop(
         self, start: Tensor, inputs: Tensors, weights: Tensors, states: Tensor, d_states: Tensor
     ) -> Any:
+        of_padding = ops.zeros_like(inputs[-1]), ops.zeros_like(weights[-1])
+        inputs, weights = inputs[:-1], weights[:-1]
         before, count, end = ops.concat((start.expand_dims(0), states)), len(inputs), 1 + len(weights)
         time = self.zero + (states.shape[0] - 1)
         d_inputs, sums = _zeros_to_carry(inputs), _zeros_to_carry((start,) + weights)
@@ -93,7 +103,7 @@ class _Loops(nn.Cell):
             d_inputs = written + d_inputs[count:] if len(d_inputs) > count else written
             sums = found[:1] + of_weights + sums[end:] if len(sums) > end else found[:1] + of_weights
             time = time - 1
-        return sums[0], d_inputs[:count], sums[1:end] if weights else ()
+        return sums[0], d_inputs[:count] + of_padding[:1], (sums[1:end] if weights else ()) + of_padding[1:]
 
 
 class Scan(nn.Cell):
@@ -123,4 +133,4 @@ class Scan(nn.Cell):
         inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
         weights = (weights,) if isinstance(weights, Tensor) else tuple(weights)
         _check(tuple(map(_dtype, (state,) + inputs + weights)), tuple(map(_length, inputs)))
-        return self.loops(state, inputs, weights)
+        return self.loops(state, _padded(inputs), _padded(weights))

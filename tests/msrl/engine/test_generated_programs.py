@@ -1,5 +1,6 @@
 """A quick slice of `python -m tests.fuzz`, and the proof that it has teeth."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -71,7 +72,7 @@ def test_compiling_without_the_lock_is_caught():
         capture_output=True,
         text=True,
     )
-    assert "0 right, 1 wrong" in done.stdout
+    assert re.search("0 right, (1 wrong|0 wrong, 1 refused)", done.stdout)  # as the race falls out
 
 
 def test_a_failure_shrinks_to_a_few_lines(tmp_path):
