@@ -29,6 +29,9 @@ class SoftPolicy(QPolicy):
         set_hyperparameters(self, alpha=setup.settings.alpha)
         self.distribution = Categorical(self.action_size)
 
+    def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
+        return *super().usual_draws(n_envs), (n_envs, self.action_size)
+
     def exploit(self, obs: Tensor, random: RandomStream) -> Tensor:
         return self.distribution.sample(self.q_values(obs) / self.alpha, random)
 

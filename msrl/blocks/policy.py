@@ -47,7 +47,10 @@ class Policy(nn.Cell):
         raise NotImplementedError("A Policy must define explore(obs, random, settings).")
 
     def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
-        """The shapes that `explore` gives `random.uniform`, to draw ahead. Only speed depends on it."""
+        """The shape of each `random.uniform` in `explore`, to draw ahead.
+
+        For a policy of your own, only speed depends on it. msrl's own must list them all, or none.
+        """
         return ()
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:

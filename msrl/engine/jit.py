@@ -144,6 +144,12 @@ def _device() -> str:
     return str(ms.get_context("device_target"))
 
 
+def takes_graph_engine(engine: str | None) -> bool:
+    """Whether this choice of engine means MindSpore's runtime, whatever the graph."""
+    choice = resolve_engine(engine)
+    return choice == "graph" or (choice == "auto" and _device() != "CPU")
+
+
 def _precision_of(owner: nn.Cell | None) -> str:
     return str(vars(owner).get("matmul_precision", "float32")) if owner is not None else "float32"
 
@@ -192,9 +198,9 @@ class Compiled:
     def _on_native_engine(
         self, choice: str, tensors: list[Tensor]
     ) -> native.Executable | on_card.Executable | None:
-        device = _device()
-        if choice == "graph" or (choice == "auto" and device != "CPU"):
+        if takes_graph_engine(choice):
             return None
+        device = _device()
         try:
             if device != "CPU":
                 raise NativeUnavailable(f"it needs MindSpore on the CPU, and MindSpore's device is {device}")

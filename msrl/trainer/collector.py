@@ -86,7 +86,9 @@ class TrainingCollector(Collector):
         return self._act_on(trainer, trainer.msrl.env.obs)
 
     def _act_on(self, trainer: Any, obs: Tensor) -> tuple[Tensor, Tensors]:
-        choice = trainer.choose(obs)
+        return self._action_and_fields(trainer, trainer.choose(obs))
+
+    def _action_and_fields(self, trainer: Any, choice: Fields) -> tuple[Tensor, Tensors]:
         choice = check_fields(choice, self.expected, trainer.n_envs, "The policy")
         fields: Tensors = ()
         for name in self.names:
@@ -95,15 +97,19 @@ class TrainingCollector(Collector):
 
     @jit
     def take_in(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Tensor:
+        transition = self._commit(trainer, choice, outcome)
+        statistics = trainer.episode_statistics()
+        if isinstance(statistics, EpisodeStatistics) and statistics.has_collector:
+            statistics.add(transition)
+        return trainer.observe(transition)
+
+    def _commit(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Fields:
         transition = trainer.msrl.env.commit(outcome)
         for i in range(len(choice)):
             transition[self.names[i]] = choice[i]
         trainer.msrl.actor.commander.count_steps(trainer.n_envs)
         increase(trainer.call_steps, trainer.n_envs)
-        statistics = trainer.episode_statistics()
-        if isinstance(statistics, EpisodeStatistics) and statistics.has_collector:
-            statistics.add(transition)
-        return trainer.observe(transition)
+        return transition
 
     @jit
     def end(self, trainer: Any) -> tuple[Tensor, Tensor, Tensor, Tensors]:

@@ -18,6 +18,7 @@ from mindspore import Tensor, nn, ops
 from msrl import algorithms
 from msrl.agent.numpy_comparison import Together
 from msrl.agent.operator_trials import TRIALS
+from msrl.algorithms.off_policy import OffPolicyTrainer
 from msrl.blocks import cluster
 from msrl.engine import mindir, private
 from tests.devices import ascend
@@ -69,6 +70,7 @@ class Whole(nn.Cell):
     def __init__(self, trainer):
         super().__init__(auto_prefix=False)
         self.trainer = trainer
+        self.in_stretches = isinstance(trainer, OffPolicyTrainer) and trainer._takes_stretches()
 
     def outputs(self, obs):
         policy = self.trainer.policy
@@ -79,7 +81,9 @@ class Whole(nn.Cell):
         )
 
     def construct(self, obs):
-        return self.trainer.train_one_episode(), self.trainer.evaluate(), self.outputs(obs)
+        t = self.trainer
+        report = t._episode_in_stretches() if self.in_stretches else t.train_one_episode()
+        return report, t.evaluate(), self.outputs(obs)
 
 
 class Pieces(Whole):
@@ -112,7 +116,9 @@ def test_the_cases_cover_every_algorithm_and_every_switch():
 def audit_case(case, folder):
     env, settings = CASES[case][0], settings_of(case, folder)
     os.environ["MSRL_HOST_LOOP"] = "1"
-    trainer = algorithms.trainer_class(case.split()[0]).build(env, {"net_arch": [8], **settings})
+    trainer = algorithms.trainer_class(case.split()[0]).build(
+        env, {"net_arch": [8], **settings}, engine="graph"
+    )
     arguments = [Tensor(trainer.msrl.env.obs.asnumpy())]
     for batch in (trainer.msrl.env, trainer.msrl.eval_env) if trainer.host_loop else ():
         action = np.zeros(batch.action_shape, batch.action_spec.dtype)

@@ -4,10 +4,11 @@ import pytest
 
 from benchmarks.speed.workloads import WORKLOADS
 from msrl import algorithms
-from tests.devices.operator_count import counting
+from msrl.algorithms import off_policy
+from tests.devices.operator_count import counting, counting_branches
 
 # Off-policy, a step has one update. On-policy, it is a step of all the environments.
-MOST = {"DQN": 200, "C51": 250, "SQL": 225, "DDPG": 445, "TD3": 445, "SAC": 660}
+MOST = {"DQN": 200, "C51": 250, "SQL": 230, "DDPG": 445, "TD3": 445, "SAC": 660}
 MOST |= {"PG": 120, "A2C": 135, "PPO": 355, "PPOOffPolicy": 390}
 
 
@@ -16,13 +17,15 @@ def test_every_algorithm_has_a_bound():
 
 
 @pytest.mark.parametrize("name", MOST)
-def test_a_step_stays_lean(name):
+def test_a_step_stays_lean(name, monkeypatch):
+    # The graph is the one that a card gets. The native engine runs it, and does the counting.
+    monkeypatch.setattr(off_policy, "takes_graph_engine", lambda _: True)
     kind = algorithms.trainer_class(name)
     settings = {"learning_starts": 200} if "learning_starts" in kind.Settings.model_fields else {}
     env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC") else "CartPole-v1"
     with counting() as runs:
         trainer = kind.build(env, WORKLOADS["A"].settings if name == "DQN" else settings, engine="native")
-        # The first stretch is a warm-up. An episode's end costs about 60 operators, and the lengths of the
+        # The first round is a warm-up. An episode's end costs about 60 operators, and the lengths of the
         # first episodes vary with a machine's rounding. So DQN, whose bound is tight, is followed for longer.
         for steps in (512, 8192) if name == "DQN" else (256, 400):
             runs.clear()
@@ -32,3 +35,16 @@ def test_a_step_stays_lean(name):
     count = runs.total() * trainer.n_envs / (trainer.steps - before)
     trainer.close()
     assert 0.9 * MOST[name] < count <= MOST[name], "docs/devices.md has these figures too"
+
+
+def test_a_step_of_dqn_has_no_branch_but_its_loop_s(monkeypatch):
+    """On a card each branch waits for all that was launched before it."""
+    monkeypatch.setattr(off_policy, "takes_graph_engine", lambda _: True)
+    with counting_branches() as runs:
+        trainer = algorithms.DQNTrainer.build("CartPole-v1", WORKLOADS["A"].settings, engine="native")
+        for steps in (512, 4096):
+            runs.clear()
+            before = trainer.steps
+            while trainer.steps < before + steps:
+                trainer.train_one_episode()
+    assert 1 <= runs.total() / (trainer.steps - before) < 2  # those between stretches count too

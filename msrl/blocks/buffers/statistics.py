@@ -49,13 +49,17 @@ class EpisodeStatistics(nn.Cell):
         else:
             reward = transition["reward"]
             done = ops.logical_or(transition["terminated"], transition["truncated"])
-        increase(self.running_return, reward)
-        increase(self.running_length, self.ones)
+        self.add_reward(reward)
         if anywhere(done):
-            self._end(done.astype(ms.float32))
+            self.end_episodes(done)
         return done
 
-    def _end(self, done: Tensor) -> None:
+    def add_reward(self, reward: Tensor) -> None:
+        increase(self.running_return, reward)
+        increase(self.running_length, self.ones)
+
+    def end_episodes(self, where: Tensor) -> None:
+        done = where.astype(ms.float32)
         total, length = done * self.running_return, done * self.running_length
         increase(self.ended, done)
         increase(self.ended_return, total)
