@@ -1,6 +1,6 @@
 """The off-policy loop on the graph engine, with the rare work taken out of its steps.
 
-A branch costs MindSpore's runtime as much as a dozen small operators, and a card must finish its queue first.
+A branch costs MindSpore's runtime as much as ten operators, and a card must finish its queue first.
 So steps are taken in stretches without one. Drawing ahead, moving a target network and ending an episode
 happen between two stretches. The results are those of the plain loop, to the bit.
 """
