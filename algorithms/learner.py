@@ -44,7 +44,7 @@ class Learner(nn.Cell):
         return (values["loss"], values["errors"]) if "errors" in values else values["loss"]
 
 
-def inherits(learner: nn.Cell, *methods: str) -> bool:
+def inherits(learner: Learner, *methods: str) -> bool:
     """Whether these methods are msrl's own. Diagnostics that repeat a part of a loss hold only for that."""
     return all(getattr(type(learner), name).__module__.startswith("msrl.") for name in methods)
 

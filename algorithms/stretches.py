@@ -2,16 +2,16 @@
 
 A branch costs MindSpore's runtime as much as ten operators, and a card must finish its queue first.
 So steps are taken in stretches without one. Drawing ahead, moving a target network and ending an episode
-happen between two stretches. The results are those of the plain loop, to the bit.
+happen between two stretches. The results are those of the plain loop, `Collector.run`, to the bit.
 """
 
 import operator
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor, nn, ops
 
-from msrl.algorithms.learner import inherits
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.envs.batch import anywhere
@@ -19,26 +19,17 @@ from msrl.blocks.envs.compiled import CompiledBatch
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import ReservedDraws
 from msrl.blocks.schema import Schema
-from msrl.blocks.state import borrow, named_state, snapshot
+from msrl.blocks.state import borrow, snapshot
 from msrl.trainer.collector import TrainingCollector
 from msrl.trainer.handler import MSRL, Actor
 
-# A stretch goes around these methods of a trainer, or calls them at other times than the plain loop does.
-_PLAIN_LOOP = (
-    "_compiled_episode", "_collecting", "choose", "_explore", "observe", "episode_statistics",
-    "_learning_is_due", "_update", "_batch",
-)  # fmt: skip
 
-
-def allows_stretches(trainer: Any) -> bool:
-    """Whether this call may take them. A part of the loop that a user has replaced keeps the plain loop."""
-    msrl = trainer.msrl
-    kinds = tuple(map(type, (msrl, msrl.actor, msrl.env, msrl.buffer, trainer.statistics)))
-    if kinds != (MSRL, Actor, CompiledBatch, ReplayBuffer, EpisodeStatistics):
-        return False
-    # Otherwise the last step of the warm-up is followed by an update.
-    warm_up_ends_evenly = max(trainer.learning_starts - trainer.steps, 0) % trainer.n_envs == 0
-    return warm_up_ends_evenly and trainer.statistics.has_collector and inherits(trainer, *_PLAIN_LOOP)
+def _is_built_in(cell: nn.Cell) -> bool:
+    """Whether it has no method of a user's, from a subclass or set on it."""
+    kinds = [kind for kind in type(cell).__mro__ if kind not in nn.Cell.__mro__]
+    members = (member for holder in (cell, *kinds) for member in vars(holder).values())
+    homes = (member.__module__ or "" for member in members if isinstance(member, FunctionType | MethodType))
+    return all(home.startswith(("msrl.", "mindspore.")) for home in homes)
 
 
 def _parts(trainer: Any) -> tuple[Any, ...]:
@@ -46,23 +37,37 @@ def _parts(trainer: Any) -> tuple[Any, ...]:
     return trainer.policy, msrl.actor.random, msrl.buffer, msrl.buffer.random, msrl.learner
 
 
+def allows_stretches(trainer: Any) -> bool:
+    """Whether this call may take them.
+
+    Within a stretch some state lags, and each draw is counted on. A user's method could read the one or add
+    to the other, so it keeps the plain loop. A model and an environment's rules see only their arguments.
+    """
+    msrl = trainer.msrl
+    loop = (msrl, msrl.actor, msrl.env, msrl.buffer, trainer.statistics)
+    if tuple(map(type, loop)) != (MSRL, Actor, CompiledBatch, ReplayBuffer, EpisodeStatistics):
+        return False
+    # Otherwise the last step of the warm-up is followed by an update.
+    warm_up_ends_evenly = max(trainer.learning_starts - trainer.steps, 0) % trainer.n_envs == 0
+    is_built_in = all(map(_is_built_in, (trainer, *loop, *_parts(trainer))))
+    return warm_up_ends_evenly and is_built_in and trainer.statistics.has_collector
+
+
 class StretchCollector(TrainingCollector):
-    """A branch that it cannot take out, as for a user's policy or for `train_freq`, stays in the stretch."""
+    """A branch that it cannot take out, such as that of `train_freq`, stays in the stretch."""
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer.msrl.schema or Schema(trainer.msrl.env, trainer.remembered))
         borrow(self, parts=_parts(trainer))
-        policy, exploring, buffer, sampling, learner = self.parts
-        draws = len(policy.usual_draws(trainer.n_envs)) if type(policy).__module__.startswith("msrl.") else 0
+        policy, exploring, buffer, sampling, _ = self.parts
+        draws = len(policy.usual_draws(trainer.n_envs))
         self.exploring = ReservedDraws(exploring, draws) if draws else None
         self.always_learns = trainer.train_freq == trainer.gradient_steps == 1
         draws_evenly = self.always_learns and buffer.priorities is None
         self.sampling = ReservedDraws(sampling, 1) if draws_evenly else None
-        # A target may move before the step that it is due in, unless that step changes what it copies.
-        has_only_weights = len(named_state(policy)) == len(policy.trainable_params())
-        self.moves_target_early = (
-            trainer.learner_counts_steps and inherits(learner, "stepped") and has_only_weights
-        )
+        # A target may move before the step that it is due in, unless that step could change what it copies.
+        is_still = not trainer.normalizers and all(_is_built_in(cell) for _, cell in policy.cells_and_names())
+        self.moves_target_early = trainer.learner_counts_steps and is_still
         shape = (1,) if trainer.n_envs == 1 else ()  # as `anywhere` gives
         self.yes, self.no = Tensor(np.ones(shape, bool)), Tensor(np.zeros(shape, bool))
 

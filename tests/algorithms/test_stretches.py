@@ -1,19 +1,19 @@
 """The graph engine's off-policy loop against the plain one, which the native engine runs."""
 
+import functools
 import subprocess
 import sys
+from types import MethodType
 
 import mindspore as ms
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from mindspore import Tensor, ops
+from mindspore import nn
 
 from msrl import CompiledEnv, algorithms
 from msrl.algorithms import DQNTrainer, off_policy
-from msrl.algorithms.dqn import DQNLearner, QPolicy
-from msrl.blocks.buffers.replay import ReplayBuffer
-from msrl.blocks.state import named_state
+from msrl.blocks.state import increase, named_state, variable
 from msrl.engine.jit import compiled_methods
 
 SMALL = {"net_arch": [8], "batch_size": 8, "buffer_size": 100, "learning_starts": 12}
@@ -36,20 +36,16 @@ class Gusty(CompiledEnv):
         return 2.0 * state[:, :1]
 
 
-class Restless(QPolicy):
-    def exploit(self, obs, random):
-        """One draw more than `usual_draws` lists."""
-        noise = random.uniform((obs.shape[0], self.action_size))
-        return ops.Argmax(1, ms.int32)(self.q_values(obs) + noise)
+class Counting(nn.Cell):
+    """A model that changes whenever it is called, which a target network copies."""
 
+    def __init__(self):
+        super().__init__()
+        self.dense, self.calls = nn.Dense(1, 3, weight_init=0.1, bias_init=0.0), variable(0.0)
 
-class Hasty(DQNLearner):
-    def stepped(self, steps):
-        return DQNLearner.stepped(self, 3 * steps)
-
-
-class OwnParts(DQNTrainer):
-    policy_class, learner_class = Restless, Hasty
+    def construct(self, obs):
+        increase(self.calls, 1.0)
+        return self.dense(obs)
 
 
 CASES = {
@@ -64,7 +60,7 @@ CASES = {
     "TD3": ("Pendulum-v1", {"n_envs": 2, "noise_type": "ornstein-uhlenbeck"}),
     "SAC": ("Pendulum-v1", {"use_sde": True, "use_sde_at_warmup": True}),
     "PPOOffPolicy": ("CartPole-v1", {"n_envs": 2}),
-    "OwnParts": (Gusty, {"target_update_interval": 37}),
+    "DQN with a model": (Gusty, {"target_update_interval": 37}),
 }
 
 
@@ -85,43 +81,62 @@ def loops_of(trainer):
     return {method.name.rpartition(".")[2] for method in compiled_methods(trainer)}
 
 
-def in_both_loops(kind, env, settings, engine, monkeypatch):
-    for in_stretches in (True, False):
-        monkeypatch.setattr(off_policy, "takes_graph_engine", lambda _, answer=in_stretches: answer)
-        yield kind.build(env, SMALL | settings, engine=engine)
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_stretches_give_the_results_of_the_plain_loop(case, monkeypatch):
-    name = case.split()[0]
-    kind = OwnParts if name == "OwnParts" else algorithms.trainer_class(name)
-    runs = [
-        (history(each), loops_of(each)) for each in in_both_loops(kind, *CASES[case], "graph", monkeypatch)
-    ]
-    (stretched, loops), (plain, _) = runs
+    kind, (env, settings) = algorithms.trainer_class(case.split()[0]), CASES[case]
+
+    def run():
+        model = Counting() if "model" in case else None
+        trainer = kind.build(env, SMALL | settings, model=model, engine="graph")
+        return history(trainer), loops_of(trainer)
+
+    stretched, loops = run()
+    monkeypatch.setattr(off_policy, "takes_graph_engine", lambda _: False)
+    plain, plain_loops = run()
+    assert plain_loops == {"_compiled_episode"}
     # 200 environments overshoot the warm-up, which therefore takes the plain loop.
     assert loops == {"_episode_in_stretches"} | ({"_compiled_episode"} if "large" in case else set())
     assert plain[-1][2]["msrl.actor.commander.updates"] > 150
     np.testing.assert_equal(stretched, plain)
 
 
-class Doubling(DQNTrainer):
-    def observe(self, transition):
-        transition["reward"] = 2.0 * transition["reward"]
-        return DQNTrainer.observe(self, transition)
+class NoisyRewards(DQNTrainer):
+    def learning_reward(self, reward):
+        return reward + self.msrl.actor.random.uniform(reward.shape)
 
 
-class OwnBuffer(DQNTrainer):
-    @classmethod
-    def make_buffer(cls, env, setup):
-        return type("Mine", (ReplayBuffer,), {})(env, 100, 8, setup.random("replay"))
+def test_a_user_s_method_may_draw_from_the_actor_s_stream():
+    trainer = NoisyRewards.build("Acrobot-v1", SMALL, engine="graph")
+    with trainer.stopping_at(200):
+        trainer.train_one_episode()
+    assert trainer.msrl.actor.random.counter.asnumpy() == 3 * 200 - SMALL["learning_starts"]
 
 
-def test_a_part_of_the_loop_that_a_user_replaced_still_runs():
-    trainer = Doubling.build("CartPole-v1", SMALL, engine="graph")
-    trainer.train_one_episode()
-    assert trainer.msrl.buffer.read(Tensor([0], ms.int32))["reward"].asnumpy() == [2]
-    assert not off_policy.allows_stretches(OwnBuffer.build("CartPole-v1", SMALL))
+@pytest.mark.parametrize("on_its_class", [False, True])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "observe",
+        "count_update",
+        "policy.exploit",
+        "msrl.learner.learn",
+        "msrl.buffer.draw",
+        "msrl.env.advance",
+    ],
+)
+def test_a_user_s_method_anywhere_in_the_loop_keeps_the_plain_one(path, on_its_class, monkeypatch):
+    trainer = DQNTrainer.build("CartPole-v1", SMALL)
+    assert off_policy.allows_stretches(trainer)
+    *steps, name = path.split(".")
+    part = functools.reduce(getattr, steps, trainer)
+    if on_its_class:
+        monkeypatch.setattr(type(part), name, lambda *_: None)
+    else:
+        setattr(part, name, MethodType(lambda *_: None, part))
+    assert not off_policy.allows_stretches(trainer)
+
+
+def test_a_gymnasium_environment_keeps_the_plain_loop():
     assert not off_policy.allows_stretches(DQNTrainer.build("CartPole-v1", {"env_backend": "gymnasium"}))
 
 
