@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 import threading
 
 import mindspore as ms
@@ -329,3 +331,16 @@ def test_a_graph_that_is_not_native_does_not_move_to_the_cpu():
 
     with pytest.raises(NativeUnavailable, match="float16"):
         on_card(Half()).run(np.ones(2, np.float16))
+
+
+def test_nvrtc_compiles_beside_the_emulated_driver(pytestconfig):
+    """In a new process, since NVRTC looks for a driver only once."""
+    code = """
+from msrl.engine.cuda import build, nvrtc
+build.open_card(0)
+print(nvrtc.compile_for(80, "__global__ void clear(float *x) { *x = 0; }")[1:4].decode())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "ELF\n"), done.stderr

@@ -7,7 +7,8 @@ from msrl.engine.cuda.driver import EXTRA
 from msrl.engine.errors import CardError, NativeUnavailable
 
 # Denormals are flushed, as on a CPU. No option here lets the compiler reorder sums or round less well.
-_OPTIONS = ["--std=c++17", "--ftz=true", "--disable-warnings"]
+# NVRTC would ask the driver for a cache, and crash on the emulated one. The engine has a cache of its own.
+_OPTIONS = ["--std=c++17", "--ftz=true", "--disable-warnings", "--no-cache"]
 _PLATFORM = resources.files(__package__).joinpath("platform.h")
 
 
