@@ -1,19 +1,31 @@
 """Runs that the release stored open, act as they did, and train on to the weights that they reached there."""
 
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 
 import msrl
+from msrl.blocks.state import named_state, write
+from msrl.blocks.storage.metrics import read_metrics
 from tests.released import cases
-from tests.released.reopening import EXPECTED, act_and_train_on, assert_close
 from tests.released.store import ROOT
+
+EXPECTED = json.loads((cases.RELEASE / "expected.json").read_text())
+
+
+def assert_close(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for key, values in expected.items():
+        np.testing.assert_allclose(found[key], values, rtol=tolerance, atol=tolerance, err_msg=key)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def python(*arguments, folder):
@@ -24,16 +36,28 @@ def python(*arguments, folder):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def fresh_process():
-    """Late in a long-lived process, MindSpore has failed on one of these graphs: see docs/engine.md."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield pool
-
-
+@pytest.mark.filterwarnings("error::msrl.blocks.storage.disk.StorageWarning")
 @pytest.mark.parametrize("name", cases.CASES)
-def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path, fresh_process):
-    fresh_process.submit(act_and_train_on, name, tmp_path).result()
+def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path):
+    case, expected = cases.CASES[name], EXPECTED[name]
+    folder = shutil.copytree(cases.RELEASE / name, tmp_path / name)
+    before = contents(folder)
+    with case.load(folder) as agent:
+        assert_close(cases.behaviour(agent), expected["outputs"], 1e-5)
+        assert float(agent.trainer.evaluate()) == pytest.approx(expected["score"], rel=1e-3)
+        assert contents(folder) == before
+        agent.train(case.later, **cases.QUIET)
+        assert_close(cases.weights(agent), expected["weights"], 1e-3)
+        assert (folder / "metrics.csv").read_bytes().startswith(before[folder / "metrics.csv"])
+        assert read_metrics(folder / "metrics.csv")["steps"][-1] == case.later
+        if isinstance(case.env, str):  # the same from the start, on the graph that is compiled by now
+            with case.new(tmp_path / "new") as new:
+                for key, parameter in named_state(new.trainer).items():
+                    write(named_state(agent.trainer)[key], parameter.asnumpy())
+            agent.trainer.stop_at(case.later)
+            while agent.steps < case.later:
+                agent.trainer.train_one_episode()
+            assert_close(cases.weights(agent), expected["weights"], 1e-3)
 
 
 def test_a_run_of_two_workers(tmp_path):

@@ -104,11 +104,6 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT")
                     cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=config
                 )
         except (TypeError, ValueError, RuntimeError) as error:
-            if "Illegal AnfNode for evaluating" in str(error):
-                raise RuntimeError(
-                    "MindSpore's front end failed inside itself (Illegal AnfNode). That has been seen in a "
-                    "process that had compiled very many graphs. Try again in a new process."
-                ) from error
             if "jit_syntax_level" not in str(error).lower():
                 raise
             places = [x for x in re.findall(r"In file (.+?:\d+)", str(error)) if not x.startswith(_PACKAGES)]

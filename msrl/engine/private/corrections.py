@@ -20,6 +20,7 @@ from mindspore.ops.composite.multitype_ops import _compile_utils
 
 from msrl.engine.errors import AmbiguousParameter
 from msrl.engine.private import indexing, rewrites
+from msrl.engine.private.effects import without_stray_marks
 from msrl.engine.private.optimizer import without_merged_reads
 
 _SOURCES: dict[tuple[str, CodeType], Any] = {}
@@ -163,7 +164,7 @@ def corrected() -> Iterator[Parsed]:
     parsed = _Parser.parsed = Parsed()
     rewrites.refusals.clear()
     try:
-        with without_merged_reads():
+        with without_merged_reads(), without_stray_marks():
             yield parsed
     finally:
         del _Parser.parsed
