@@ -9,7 +9,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 from mindspore import Parameter, Tensor, nn, ops
@@ -123,6 +123,35 @@ def _by_generation(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_object_key
 
 
+class _PublicNames:
+    """A module's, as a table. The parser reads only `vars`, which lacks the names that load on first use."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.module.__all__
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
+def _with_public_names(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For `msrl.COLLECT` and the like. The program cache could not follow such a name of another package."""
+
+    def get_module_namespace(module: Any) -> Any:
+        namespace = original(module)
+        if (
+            namespace is not None
+            and module.__name__.partition(".")[0] == "msrl"
+            and "__all__" in vars(module)
+        ):
+            namespace.dicts += (_PublicNames(module),)
+        return namespace
+
+    return get_module_namespace
+
+
 def _transposing(original: Callable[..., Any]) -> Callable[..., Any]:
     """In eager mode `x.transpose(0, 1)` swaps two axes. A graph takes them for the new order of all."""
 
@@ -135,6 +164,7 @@ def _transposing(original: Callable[..., Any]) -> Callable[..., Any]:
 def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield parser, "Parser", _Parser
     yield _parse, "get_object_key", _by_generation(_parse.get_object_key)
+    yield _parse, "get_module_namespace", _with_public_names(_parse.get_module_namespace)
     yield _parse, "eval_script", _evaluating(_parse.eval_script)
     yield (
         tensor_method,

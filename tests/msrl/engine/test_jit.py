@@ -275,3 +275,16 @@ def test_a_function_may_take_a_cell_first_under_any_name(engine):
     layer = nn.Dense(2, 1, weight_init="ones", bias_init="zeros")
     layer.engine = engine
     assert doubled(layer, ops.ones((1, 2))).item() == 4
+
+
+@pytest.mark.parametrize("engine", ["native", "graph"])
+def test_a_graph_finds_the_names_that_msrl_loads_on_first_use(engine, module_from, monkeypatch):
+    monkeypatch.setenv("MSRL_ENGINE", engine)
+    module = module_from("""
+        import msrl.algorithms
+
+        @jit
+        def run(x):
+            return x * (msrl.COLLECT != msrl.EVAL) + msrl.algorithms.DQNTrainer.explores
+    """)
+    assert module.run(np.float32([2])).asnumpy().tolist() == [3]
