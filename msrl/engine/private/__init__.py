@@ -20,6 +20,7 @@ from mindspore._c_expression import (
     dump_func_graph,
     set_cluster_exit_with_exception,
 )
+from mindspore.graph import _parse
 from mindspore.graph._parse import compile_config
 from mindspore.graph.api import (
     _cell_graph_executor,
@@ -38,9 +39,10 @@ from msrl.engine.private.corrections import corrected, note_effect
 from msrl.engine.private.corrections import for_bprop as for_bprop
 
 # By default `total += r` in a graph overwrites the constant that `total` started from, so each call
-# begins where the last one ended.
-compile_config.JIT_ENABLE_AUGASSIGN_INPLACE = "0"
-# A graph's listing then gives the lines of source that each node came from.
+# begins where the last one ended. So `+=` gets the operator of `+`. MindSpore has a setting for that, but it
+# reads its settings once, and a user's first layer may have made it do so already.
+_parse.get_ast_augassign_namespace_symbol = _parse.get_ast_namespace_symbol
+# A graph's listing then gives the lines of source that each node came from, unless it is too late for that.
 compile_config.DUMP_IR_CONFIG = compile_config.DUMP_IR_CONFIG or "LINE_LEVEL2"
 
 # Methods of Tensor without their Python wrappers, which every compiled call would pass a hundred times.

@@ -55,6 +55,37 @@ def test_plus_equals_is_cured_for_mindspores_own_jit_too():
     assert [float(added_up(Tensor(4.0))) for _ in range(3)] == [4, 4, 4]
 
 
+def test_plus_equals_is_cured_though_a_layer_was_built_before_the_engine_was_imported(tmp_path):
+    (tmp_path / "late.py").write_text("""
+import msrl
+from mindspore import Tensor, nn
+
+nn.Dense(2, 2)
+
+class Sums(nn.Cell):
+    def __init__(self, engine):
+        super().__init__()
+        self.engine, self.start = engine, Tensor(9.0)
+
+    @msrl.jit
+    def run(self, x):
+        a, b, c, d, e, f = (self.start,) * 6
+        a += x
+        b -= x
+        c *= x
+        d /= x
+        e //= x
+        f %= x
+        return a, b, c, d, e, f
+
+for sums in map(Sums, ["native", "graph"]):
+    for _ in range(2):
+        print(*map(float, sums.run(Tensor(2.0))))
+""")
+    output = subprocess.check_output([sys.executable, "late.py"], cwd=tmp_path, text=True)
+    assert output.splitlines() == ["11.0 7.0 18.0 4.5 4.0 1.0"] * 4
+
+
 class Everything(nn.Cell):
     """As many of the optimiser's paths as one graph can take."""
 
