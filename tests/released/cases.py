@@ -13,7 +13,7 @@ import msrl
 from msrl.algorithms.dqn import DQNLearner, DQNTrainer
 from msrl.blocks.state import named_state, variable
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 QUIET = {"eval_every": 0, "progress": False}
 
 
@@ -92,6 +92,7 @@ class Case:
     settings: dict[str, Any]
     stored: int = 256
     later: int = 640
+    fork: dict[str, Any] | None = None  # the run is a fork with these settings, from half of `stored`
 
     def agent_class(self):
         if self.algorithm == "Counting":
@@ -102,9 +103,9 @@ class Case:
         cfg = {"net_arch": [8], "eval_episodes": 2, "total_steps": self.later, **self.settings}
         return self.agent_class()(env=self.env, seed=3, exp_name=folder, cfg=cfg, recipe=False)
 
-    def load(self, folder):
+    def load(self, folder, **more):
         self.agent_class()
-        return msrl.load(folder, env=None if isinstance(self.env, str) else self.env)
+        return msrl.load(folder, env=None if isinstance(self.env, str) else self.env, **more)
 
 
 REPLAY = {"buffer_size": 200, "batch_size": 16, "learning_starts": 64, "learning_rate_final": 2e-4}
@@ -113,7 +114,7 @@ ROLLOUT = {"n_envs": 2, "n_steps": 8, "ent_coef": 0.01, "gamma": 0.95}
 EPOCHS = ROLLOUT | {"n_steps": 16, "n_epochs": 3, "batch_size": 8, "clip_range_final": 0.1}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 TINY = {"net_arch": [2]}
-CASES = {
+FIRST = {
     "dqn-prioritized": Case("DQN", "CartPole-v1", Q | {"prioritized_replay": True, "n_step": 3, "tau": 0.5}),
     "c51": Case("C51", "CartPole-v1", Q | {"n_atoms": 11, "v_min": 0, "v_max": 20, "dueling": True}),
     "sql": Case("SQL", "CartPole-v1", Q | {"alpha": 0.3, "exploration_schedule": "exponential"}),
@@ -133,6 +134,23 @@ CASES = {
     ),
     "own-learner": Case("Counting", "CartPole-v1", Q | {"prioritized_replay": True}),
 }
+DATASET = "swings-v0"  # in the release's datasets/, which MINARI_DATASETS_PATH must name
+OFFLINE = {"dataset": DATASET, "batch_size": 16}
+SECOND = {
+    "ppo-lstm": Case("PPO", "examples.tasks:Cue", EPOCHS | {"recurrent": "lstm", "lstm_hidden_size": 4}),
+    "a2c-gru": Case("A2C", "Pendulum-v1", ROLLOUT | NORMALIZED | {"recurrent": "gru", "lstm_hidden_size": 4}),
+    "dqn-goals": Case("DQN", "examples.tasks:BitFlip", Q | {"her": True, "env_kwargs": {"bits": 4}}),
+    "sac-sde": Case("SAC", "Pendulum-v1", REPLAY | {"use_sde": True, "sde_sample_freq": 8}),
+    "ppo-sde": Case("PPO", "Pendulum-v1", EPOCHS | {"use_sde": True, "log_std_init": -1}),
+    "td3-drifting": Case("TD3", "Pendulum-v1", REPLAY | NORMALIZED | {"noise_type": "ornstein-uhlenbeck"}),
+    "ppo-mixed": Case("PPO", "examples.tasks:Gearbox", EPOCHS),
+    "iql": Case("IQL", "Pendulum-v1", OFFLINE),
+    "sac-prefilled": Case("SAC", "Pendulum-v1", REPLAY | OFFLINE),
+    "ppo-shared-cnn": Case("PPO", lambda: Signs(False), EPOCHS | {"share_features_extractor": True}, 64, 256),
+    "dqn-fork": Case("DQN", "CartPole-v1", Q, fork={"gamma": 0.9, "n_envs": 2}),
+}
+#: The folder in FIXTURES of each release, with its runs.
+RELEASES = {"format-1": FIRST, "format-1-075a0fc": SECOND}
 TWO_WORKERS = ["DQN", "CartPole-v1", "--no-recipe", "--set", "net_arch=[8]", "--set", "buffer_size=200"]
 TWO_WORKERS += ["--set", "learning_starts=64", "--set", "batch_size=16", "--eval-every", "0"]
 SWEEP = ["sweep", "A2C", "CartPole-v1", "--space", "space.yaml", "--seeds", "1", "--rounds", "2"]
@@ -144,8 +162,12 @@ def behaviour(player):
     """The policy's outputs, for observations that are the same each time."""
     space = player.observation_spec.space
     space.seed(0)
-    batch = np.clip([player.encode(space.sample()) for _ in range(4)], -3, 255)
-    outputs = player.outputs_for(batch.astype(player.observation_spec.dtype))
+    mask = np.ones(size) if (size := player.observation_spec.mask_size) else None
+    batch = np.clip([player.encode(space.sample(), mask) for _ in range(4)], -3, 255)
+    more = (
+        {"state": np.full((4, size), 0.5, np.float32)} if (size := getattr(player, "state_size", 0)) else {}
+    )
+    outputs = player.outputs_for(batch.astype(player.observation_spec.dtype), **more)
     return {name: value.ravel().tolist() for name, value in outputs.items()}
 
 

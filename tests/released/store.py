@@ -1,9 +1,12 @@
 """Writes a release's fixtures. Copy `tests/released` into a checkout of that release, and run there:
 
 python -m tests.released.store FOLDER
+
+FOLDER's name is the release's key in `cases.RELEASES`.
 """
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -30,12 +33,23 @@ def programs():
 
 
 def store_run(case, folder, scratch):
-    with case.new(folder) as agent:
+    with case.new(scratch / "parent" if case.fork else folder) as agent:
+        if case.fork:
+            agent.train(case.stored // 2, **cases.QUIET)
+            agent = agent.fork(folder, case.fork)
         agent.train(case.stored, eval_every=case.stored, progress=False)
+    info = folder / "run.json"  # a fork names its parent's folder
+    info.write_text(info.read_text().replace(str(scratch), "/runs"))
     with case.load(shutil.copytree(folder, scratch / folder.name)) as agent:
         measured = {"outputs": cases.behaviour(agent), "score": float(agent.trainer.evaluate())}
         agent.train(case.later, **cases.QUIET)
         return measured | {"weights": cases.weights(agent)}
+
+
+def store_dataset(folder, scratch):
+    os.environ["MINARI_DATASETS_PATH"] = str(folder)
+    with msrl.SACAgent("Pendulum-v1", exp_name=scratch / "recorder") as recorder:
+        recorder.collect_data(n_sample=120, dataset_id=cases.DATASET, deterministic=False)
 
 
 def store_workers(folder, scratch):
@@ -60,13 +74,17 @@ def main(folder):
     (folder / "programs").mkdir(parents=True)
     for name, source in programs().items():
         (folder / "programs" / f"{name}.txt").write_text(source, encoding="utf-8")
-    described = {"names": surface.names(), "flags": surface.flags()}
-    (folder / "surface.json").write_text(json.dumps(described, indent=1) + "\n")
+    runs = cases.RELEASES[folder.name]
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        expected = {name: store_run(case, folder / name, scratch) for name, case in cases.CASES.items()}
-        expected["two-workers"] = store_workers(folder / "two-workers", scratch)
-        expected["sweep"] = store_sweep(folder / "sweep", scratch)
+        if any("dataset" in case.settings for case in runs.values()):
+            store_dataset(folder / "datasets", scratch)
+        expected = {name: store_run(case, folder / name, scratch) for name, case in runs.items()}
+        if runs is cases.FIRST:
+            described = {"names": surface.names(), "flags": surface.flags()}
+            (folder / "surface.json").write_text(json.dumps(described, indent=1) + "\n")
+            expected["two-workers"] = store_workers(folder / "two-workers", scratch)
+            expected["sweep"] = store_sweep(folder / "sweep", scratch)
     lines = [f"{json.dumps(name)}: {json.dumps(measured)}" for name, measured in expected.items()]
     (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     for lock in folder.rglob(".lock"):

@@ -9,9 +9,9 @@ import pytest
 
 from msrl.algorithms.ppo import PPOLearner, PPOTrainer
 from tests.released import surface
-from tests.released.cases import RELEASE
+from tests.released.cases import FIXTURES
 
-SURFACE = json.loads((RELEASE / "surface.json").read_text())
+SURFACE = json.loads((FIXTURES / "format-1" / "surface.json").read_text())
 RENAMED = {"now": "scheduled", "thrifty": "skip_if_slow", "race": "halving"}
 
 

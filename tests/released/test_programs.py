@@ -1,14 +1,25 @@
-"""The release's examples, and the Python of its pages, run unchanged."""
+"""The releases' examples, and the Python of their pages, run unchanged."""
 
 import pytest
 
-from tests.released.cases import RELEASE
+from tests.released.cases import FIXTURES
 from tests.released.store import programs
 from tests.released.test_runs import python
 
-RELEASED = {file.stem: file.read_text(encoding="utf-8") for file in (RELEASE / "programs").glob("*.txt")}
-# A page or an example that still begins with the same program runs it in its own test.
-CHANGED = sorted(name for name, source in RELEASED.items() if not programs().get(name, "").startswith(source))
+RELEASED = {
+    f"{file.parents[1].name}/{file.stem}": file.read_text(encoding="utf-8")
+    for file in sorted(FIXTURES.glob("*/programs/*.txt"))
+}
+
+
+def is_run_elsewhere(name):
+    """A page, an example or a later release that begins with the same program runs it in its own test."""
+    later = [*RELEASED][[*RELEASED].index(name) + 1 :]
+    others = [*programs().values(), *(RELEASED[each] for each in later)]
+    return any(other.startswith(RELEASED[name]) for other in others)
+
+
+CHANGED = [name for name in RELEASED if not is_run_elsewhere(name)]
 
 
 @pytest.mark.parametrize("name", CHANGED)

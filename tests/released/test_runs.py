@@ -1,4 +1,4 @@
-"""Runs that the release stored open, act as they did, and train on to the weights that they reached there."""
+"""Runs that a release stored open, act as they did, and train on to the weights that they reached there."""
 
 import json
 import os
@@ -15,7 +15,12 @@ from msrl.blocks.storage.metrics import read_metrics
 from tests.released import cases
 from tests.released.store import ROOT
 
-EXPECTED = json.loads((cases.RELEASE / "expected.json").read_text())
+EXPECTED = {
+    name: measured
+    for release in cases.RELEASES
+    for name, measured in json.loads((cases.FIXTURES / release / "expected.json").read_text()).items()
+}
+FIRST = cases.FIXTURES / "format-1"
 
 
 def assert_close(found, expected, tolerance):
@@ -37,10 +42,13 @@ def python(*arguments, folder):
 
 
 @pytest.mark.filterwarnings("error::msrl.blocks.storage.disk.StorageWarning")
-@pytest.mark.parametrize("name", cases.CASES)
-def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path):
-    case, expected = cases.CASES[name], EXPECTED[name]
-    folder = shutil.copytree(cases.RELEASE / name, tmp_path / name)
+@pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release, runs in cases.RELEASES.items() for name in runs]
+)
+def test_a_run_acts_as_it_did_and_trains_on(release, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(cases.FIXTURES / release / "datasets"))
+    case, expected = cases.RELEASES[release][name], EXPECTED[name]
+    folder = shutil.copytree(cases.FIXTURES / release / name, tmp_path / name)
     before = contents(folder)
     with case.load(folder) as agent:
         assert_close(cases.behaviour(agent), expected["outputs"], 1e-5)
@@ -50,7 +58,8 @@ def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path):
         assert_close(cases.weights(agent), expected["weights"], 1e-3)
         assert (folder / "metrics.csv").read_bytes().startswith(before[folder / "metrics.csv"])
         assert read_metrics(folder / "metrics.csv")["steps"][-1] == case.later
-        if isinstance(case.env, str):  # the same from the start, on the graph that is compiled by now
+        # The same from the start, on the graph that is compiled by now.
+        if name in cases.FIRST and isinstance(case.env, str):
             with case.new(tmp_path / "new") as new:
                 for key, parameter in named_state(new.trainer).items():
                     write(named_state(agent.trainer)[key], parameter.asnumpy())
@@ -62,7 +71,7 @@ def test_a_run_acts_as_it_did_and_trains_on(name, tmp_path):
 
 def test_a_run_of_two_workers(tmp_path):
     folder, expected = (
-        shutil.copytree(cases.RELEASE / "two-workers", tmp_path / "run"),
+        shutil.copytree(FIRST / "two-workers", tmp_path / "run"),
         EXPECTED["two-workers"],
     )
     assert_close(cases.behaviour(msrl.load_policy(folder)), expected["outputs"], 1e-5)
@@ -72,7 +81,7 @@ def test_a_run_of_two_workers(tmp_path):
 
 
 def test_a_sweep_that_lacks_its_last_round(tmp_path):
-    folder = shutil.copytree(cases.RELEASE / "sweep", tmp_path / "sweep")
+    folder = shutil.copytree(FIRST / "sweep", tmp_path / "sweep")
     scores = json.loads((folder / "scores.json").read_text())
     for run in scores["runs"]:
         del run["returns"][8:]
