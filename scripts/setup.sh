@@ -24,13 +24,19 @@ refuse_python() {
     fail "MindSpore needs Python 3.10, 3.11 or 3.12, and $1 is $("$1" --version 2>&1). Name another with PYTHON=."
 }
 
+# Runs a command, and shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || { printf '%s\n' "$output" >&2 && return 1; }
+}
+
 make_venv() {
     local base
     for base in "${PYTHON:-python3}" python3.12 python3.11 python3.10; do
         if is_supported "$base"; then
             printf 'Making a virtual environment in %s\n' "$venv"
             # The pip that comes with Python 3.10 backtracks without end on the tests' requirements.
-            "$base" -m venv --clear "$venv" --upgrade-deps ||
+            quietly "$base" -m venv --clear "$venv" --upgrade-deps ||
                 fail "$base cannot make a virtual environment; see above. On Debian and Ubuntu, install python3-venv."
             return
         fi
@@ -62,7 +68,7 @@ install_into_venv() {
         arguments+=(--requirement "$file")
     done
     printf 'Installing %s. The first time takes a few minutes.\n' "$*"
-    (cd "$root" && "$python" -m pip install --quiet --disable-pip-version-check "${arguments[@]}" --editable .) ||
+    (cd "$root" && quietly "$python" -m pip install --disable-pip-version-check "${arguments[@]}" --editable .) ||
         fail "The installation failed; pip's reason is above. Run this script again to retry."
     for file; do
         fingerprint "$file" >"$venv/.installed-$file"

@@ -19,6 +19,7 @@ case "$*" in
 *find_spec* | "-m pip --version") ;;
 *)
     printf '%s|' "$@" >>"$FAKE_LOG" && echo >>"$FAKE_LOG"
+    if [[ $2 == venv || $2 == pip ]]; then echo "$2 talks" && echo "$2 warns" >&2; fi
     if [[ $2 == venv ]]; then mkdir -p "$4/bin" && cp "$0" "$4/bin/python"; fi
     [[ $2 != pip || -z ${FAKE_PIP_FAILS:-} ]]
     ;;
@@ -64,6 +65,13 @@ def test_set_up_is_redone_only_after_a_change_or_a_failure(script):
     assert modules(script("test.sh")[1]) == ["pytest"] and modules(script("run_dqn.sh")[1]) == ["msrl"]
     (script.checkout / ".venv/bin/python").unlink()
     assert modules(script("run_dqn.sh")[1]) == ["venv", "pip", "msrl"]
+
+
+def test_the_installation_is_heard_only_when_it_fails(script):
+    failed, _ = script("run_dqn.sh", FAKE_PIP_FAILS="1")
+    assert "pip talks\npip warns\nerror:" in failed.stderr and "venv " not in failed.stderr
+    done, calls = script("run_dqn.sh")
+    assert "pip" in modules(calls) and (done.stderr, len(done.stdout.splitlines())) == ("", 1)
 
 
 def test_arguments_arrive_as_they_were_written(script):
