@@ -162,6 +162,17 @@ def test_nothing_is_applied_or_removed_without_a_set_that_is_intact_and_fits(tmp
     assert RunFolder.open(tmp_path).checkpoints.newest(skip_parts=["buffer"]).episode == 4
 
 
+def test_state_that_is_newer_than_a_checkpoint_may_begin_at_zero(tmp_path):
+    train(tmp_path, 3)
+    trainer = Toy()
+    trainer.newer = variable([5.0, 5.0])
+    with pytest.raises(CheckpointError, match="it lacks newer"):
+        train(tmp_path, 3, trainer=trainer)
+    trainer.newer.zero_if_absent = True
+    train(tmp_path, 3, trainer=trainer)
+    assert (trainer.count.asnumpy(), trainer.newer.asnumpy().tolist()) == (3, [0, 0])
+
+
 def test_buffer_can_be_left_out(tmp_path):
     train(tmp_path, 3, save_buffer=False)
     trainer = train(tmp_path, 3)

@@ -141,6 +141,8 @@ class Origin:
                 (_write_used_rows if key.startswith(_ROWS) and old[key].ndim > 1 else write)(
                     new[key], old[key]
                 )
+            elif key not in old and getattr(new[key], "zero_if_absent", False):
+                write(new[key], np.zeros(new[key].shape))
             elif not key.startswith(_OPTIONAL):
                 raise UsageError(
                     f"The state of {self.run.path} does not fit the fork: {key} is {there} there and {here} "

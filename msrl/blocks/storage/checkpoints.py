@@ -98,15 +98,23 @@ class Checkpoint:
     def load(self, parts: Parts, optional: tuple[str, ...] = ()) -> None:
         """Write the state into `parts`. Files, keys and shapes are checked before the first write.
 
-        The keys that start with one of `optional` are all passed over, unless they all fit.
+        The keys that start with one of `optional` are all passed over, unless they all fit. A Parameter that
+        is `zero_if_absent` is newer than some checkpoints, and gets zeros from those.
         """
         import mindspore as ms
 
         from msrl.blocks.state import numpy_dtype, write
 
         skipped: tuple[str, ...] = ()
+        stored = {key for index in self._manifest["parts"].values() for key in index}
+        absent = {
+            key: p
+            for parameters in parts.values()
+            for key, p in parameters.items()
+            if key not in stored and getattr(p, "zero_if_absent", False)
+        }
         for part, parameters in parts.items():
-            layout = {key: (numpy_dtype(p), p.shape) for key, p in parameters.items()}
+            layout = {key: (numpy_dtype(p), p.shape) for key, p in parameters.items() if key not in absent}
             try:
                 self._check_fit(part, layout, ())
             except CheckpointError:
@@ -127,6 +135,8 @@ class Checkpoint:
                         array = np.zeros(entry["shape"], entry["dtype"])
                         read_array(files[part], entry, array)
                         write(parameters[key], array)
+        for parameter in absent.values():
+            write(parameter, np.zeros(parameter.shape))
 
     def arrays(self, part: str) -> dict[str, np.ndarray]:
         """One part's state by key, whatever trainer it would fit."""
