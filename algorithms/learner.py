@@ -8,16 +8,10 @@ from msrl.blocks.modes import in_mode
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import borrow
 from msrl.errors import UsageError
-from msrl.former_names import accept_now_in, taking_now
 
 
 class Learner(nn.Cell):
     """A subclass defines `learn`."""
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        if not cls.__module__.startswith("msrl."):
-            accept_now_in(cls)
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -37,7 +31,6 @@ class Learner(nn.Cell):
         """
         raise NotImplementedError("A Learner must define learn(batch, scheduled).")
 
-    @taking_now
     def construct(self, batch: Fields, scheduled: Fields) -> Any:
         """`learn`, with its result by position: the loss, or the loss and the errors."""
         values = self.learn(batch, scheduled)

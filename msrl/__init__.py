@@ -7,8 +7,6 @@ import importlib
 import os
 from typing import Any
 
-from msrl import former_names
-
 __version__ = "0.1.0"
 
 # MindSpore reads its log level once, when it is imported. At its default, a healthy run prints warnings.
@@ -18,8 +16,6 @@ if os.path.isfile(os.path.join(__path__[0], "algorithms")):  # Git on Windows wr
     raise ImportError(
         "This checkout of msrl has lost its links. Clone it with: git clone -c core.symlinks=true"
     )
-
-former_names.install()
 
 _HOMES = {
     "msrl.errors": ["MsrlError"],

@@ -34,7 +34,7 @@ def imported_floors(path):
 
 @pytest.mark.parametrize("floor", FLOORS[:-1])
 def test_a_floor_imports_only_from_below(floor):
-    allowed = {*FLOORS[FLOORS.index(floor) :], "__version__", "former_names"}
+    allowed = {*FLOORS[FLOORS.index(floor) :], "__version__"}
     sources = list((ROOT / "msrl" / floor).resolve().rglob("*.py"))
     assert sources
     assert [

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import msrl
-from tests.released import cases, surface
+from tests.released import cases
 
 ROOT = Path(__file__).parents[2]
 
@@ -81,8 +81,6 @@ def main(folder):
             store_dataset(folder / "datasets", scratch)
         expected = {name: store_run(case, folder / name, scratch) for name, case in runs.items()}
         if runs is cases.FIRST:
-            described = {"names": surface.names(), "flags": surface.flags()}
-            (folder / "surface.json").write_text(json.dumps(described, indent=1) + "\n")
             expected["two-workers"] = store_workers(folder / "two-workers", scratch)
             expected["sweep"] = store_sweep(folder / "sweep", scratch)
     lines = [f"{json.dumps(name)}: {json.dumps(measured)}" for name, measured in expected.items()]
