@@ -18,10 +18,12 @@ from msrl.algorithms.scores import Scores
 from msrl.blocks import cluster
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.space_record import to_json
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import Schema, StepField, as_fields
 from msrl.blocks.state import CheckpointKeys, borrow, unstored, variable, write
+from msrl.blocks.storage.meaning import Meaning, give_meaning
 from msrl.engine.jit import engine_of, in_graph, jit, resolve_engine
 from msrl.errors import UsageError, whole_number
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
@@ -87,6 +89,8 @@ class Algorithm(Trainer):
             raise UsageError(f"{name} takes what {name}.handler(env) gives. Or call {name}.build(env).")
         super().__init__(msrl, engine)
         self.settings: Any = msrl.settings
+        spaces = dict(zip(("observation", "action"), map(to_json, msrl.env.policy_spaces()), strict=True))
+        give_meaning(self.policy, Meaning.of(self.settings.model_dump(), spaces, self.needs_bounds))
         self.seed = msrl.seed
         self.n_envs, self.n_workers = msrl.env.n_envs, cluster.size()
         self.clip_reward, self.matmul_precision = self.settings.clip_reward, self.settings.precision

@@ -1,8 +1,9 @@
 """The Agent: an algorithm, an environment and a run's folder. It is a thin layer over `Trainer.train`."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -12,10 +13,10 @@ import mindspore as ms
 from msrl import algorithms
 from msrl.agent import forking, models, zoo
 from msrl.agent.device import engine_on
-from msrl.agent.env_group import EnvGroup
 from msrl.agent.player import PathLike, Player
 from msrl.agent.recipes import recipe_file, title_of
-from msrl.agent.runs.distributed import manager_for
+from msrl.agent.runs import trust as consent
+from msrl.agent.runs.distributed import manager_class
 from msrl.agent.runs.manager import Metrics
 from msrl.agent.runs.naming import Environment, default_folder
 from msrl.agent.runs.pacing import Evaluation, Goal, check_plan
@@ -27,12 +28,8 @@ from msrl.agent.runs.stored import (
     same_source,
     stored_settings,
 )
-from msrl.agent.runs.stored_environment import (
-    environment_record,
-    stored_spaces,
-    warn_of_other_meaning,
-    with_stored_eval_env,
-)
+from msrl.agent.runs.stored_environment import environment_record, stored_spaces, with_stored_eval_env
+from msrl.agent.runs.warm_start import warm_start
 from msrl.agent.settings_warnings import settings_warnings
 from msrl.blocks import cluster
 from msrl.blocks.envs.space_record import building_for
@@ -73,6 +70,7 @@ class Agent(Player):
     in ./runs. One that holds a run needs `resume` or `overwrite`. `model` is a Cell for the policy, a dict of
     Cells by role, or "file.py:factory". Without `save_buffer`, checkpoints are small, and a resumed run fills
     its buffer again. Evaluations play in `eval_env`, if there is one. `dataset` is short for that setting.
+    `trust` lets a resumed run import what it names, though the user has never given that on this machine.
     """
 
     algorithm: ClassVar[str]
@@ -96,6 +94,7 @@ class Agent(Player):
         recipe: bool = True,
         eval_env: Any = None,
         dataset: Any = None,
+        trust: bool = False,
     ) -> None:
         if not hasattr(self, "algorithm"):
             raise UsageError("Agent is the base class. Use an algorithm's own, such as msrl.DQNAgent.")
@@ -116,8 +115,12 @@ class Agent(Player):
         base: Any = recipe_file(self.algorithm, environment.title) if recipe else None
         base = section.defaults if section else base
         environment = environment.evaluated_in(eval_env)
-        if path and resume and (path / "run.json").exists():
+        if path and resume and RunFolder.is_at(path):
             stored = RunFolder.open(path)
+            consent.remember(consent.names_in(layers))
+            consent.require_for_run(
+                stored, trust, algorithm=True, environment=True, eval_env=eval_env, model=model
+            )
             for key in ("algorithm", "environment"):  # a project's files may have moved with the run
                 if same_source(stored.info[key], identity[key]):
                     identity[key] = stored.info[key]
@@ -163,8 +166,12 @@ class Agent(Player):
         settings, engine = trainer_class.Settings.resolve(*layers), resolve_engine(engine)
         settings.to_yaml()  # what config.yaml cannot keep is refused before there is a folder
         engine = engine_on(device, device_id, engine)
-        given = environment.for_evaluation
-        more = {} if given is None else {"eval_env": given.source}  # a subclass's `build` may not take it
+        given = environment.for_evaluation or Environment(None, None, "")
+        names = [cls.algorithm, environment.name, given.name, models.model_name(model)]
+        consent.remember([*names, *consent.names_in(settings.model_dump())])
+        more = (
+            {} if given.source is None else {"eval_env": given.source}
+        )  # a subclass's `build` may not take it
         cells = models.made(model, seed)
         trainer = trainer_class.build(
             environment.source, settings, seed=seed, model=cells, engine=engine, **more
@@ -177,11 +184,11 @@ class Agent(Player):
     ) -> None:
         super().__init__(trainer, trainer.policy, environment, path)
         self.trainer, self.seed = trainer, trainer.seed
+        self._manager = manager_class()(path, trainer, environment, identity, save_buffer)
         self.envs, self.eval_envs = self._venue.groups = (
-            EnvGroup(trainer.msrl.env),
-            EnvGroup(trainer.msrl.eval_env),
+            self._manager.envs.training,
+            self._manager.envs.evaluation,
         )
-        self._manager = manager_for(path, trainer, identity, save_buffer)
         self._best: Player | None = None
         self._warned: set[str] = set()
         self._closed = False
@@ -215,13 +222,14 @@ class Agent(Player):
             raise UsageError(
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
             )
+        self._manager.require_same_task()
         if every:
             self.trainer.msrl.eval_env.require()
-        with self.trainer.stopping_at(step):
+        with self.trainer.stopping_at(step), self._following_the_folder():
             if cluster.rank():
                 return TrainResult(self.path, **self._manager.follow(listed))
             # Episodes in a host environment can cost as much as training does.
-            skip_if_slow = (
+            skip_if_costly = (
                 eval_every is None and target_return is None and not self.trainer.msrl.eval_env.compiled
             )
             with self._manager.training() as record:
@@ -229,9 +237,7 @@ class Agent(Player):
                 goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
                 if goal.reason is None:
                     self._warn(settings_warnings(self.settings, step))
-                    evaluation = (
-                        [Evaluation(record, every, total, skip_if_slow, self._clock())] if every else []
-                    )
+                    evaluation = [Evaluation(record, every, total, skip_if_costly)] if every else []
                     saving = [Metrics(record), SaveCallback(record, every_steps=save_every)]
                     self._manager.train([*evaluation, *listed, goal, *saving, shown])
                 elif progress:
@@ -255,11 +261,13 @@ class Agent(Player):
         self._manager.announce({key: value for key, value in vars(result).items() if key != "path"})
         return result
 
-    def _clock(self) -> Callable[[], float] | None:
-        """Evaluations that share the environment change what is learnt, so steps pace them, and not time."""
-        if not self.trainer.shares_environment:
-            return None
-        return lambda: self.steps + self.trainer.msrl.eval_env.runner.steps
+    @contextlib.contextmanager
+    def _following_the_folder(self) -> Iterator[None]:
+        """A run that is moved while it trains goes on where it is."""
+        try:
+            yield
+        finally:
+            self.path = self._manager.run.path
 
     def _warn(self, texts: dict[str, str]) -> None:
         for setting in texts.keys() - self._warned:
@@ -269,7 +277,7 @@ class Agent(Player):
     @property
     def best(self) -> Player:
         """The policy of the best evaluation, or the newest saved before any. The agent stays as it is."""
-        _, found = find_checkpoint(self.path, best=True)
+        _, found = find_checkpoint(self._manager.opened().path, best=True)
         if self._best is None or self._best.steps != found.extras["steps"]:
             policy = copy.deepcopy(self.policy)
             load_model(policy, found.network_file())
@@ -317,13 +325,8 @@ class Agent(Player):
         replace_prefix: Mapping[str, str] | None = None,
     ) -> LoadReport:
         """Warm-start the policy from a `.ckpt` file, a run's folder or its `best/`. See `load_model`."""
-        file = as_path(path, "path")
-        if file.is_dir():
-            run, found = find_checkpoint(file)
-            file = found.network_file()
-            warn_of_other_meaning(run, self.trainer)
-        report = load_model(self.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
-        self._manager.weights_loaded()
+        report, source = warm_start(self.trainer, as_path(path, "path"), omit_keys, replace_prefix)
+        self._manager.weights_loaded(source)
         return report
 
     def close(self) -> None:

@@ -69,7 +69,9 @@ def start(
             "seconds": origin.seconds,
         }
         source |= {} if same_env else {"environment": old.title}
-        source |= {key: x for key, x in origin.run.info["extras"].items() if key == "forked_from"}
+        source |= {
+            key: x for key, x in origin.run.info["extras"].items() if key in ("forked_from", "warm_starts")
+        }
         source["changed"] = {key: [before[key], value] for key, value in now.items() if value != before[key]}
         extras = (
             environment_record(trainer, environment) | trainer.given_model.record() | {"forked_from": source}
@@ -80,12 +82,28 @@ def start(
         )
         agent = agent_class.__new__(agent_class)
         agent._attach(trainer, environment, folder, identity | {"extras": extras}, save_buffer)
+        _carry_env_changes(agent, origin, same_env, changes.eval_env is None, before["env_kwargs"])
         agent._manager.claim(resume=False, overwrite=overwrite)
         agent._manager.save_first_checkpoint()
     except BaseException:
         trainer.close()
         raise
     return agent
+
+
+def _carry_env_changes(
+    agent: Any, origin: Origin, same_env: bool, same_eval_env: bool, old_arguments: dict[str, Any]
+) -> None:
+    """What was set on an environment stays with it, unless the fork gives it an argument of that name."""
+    arguments = agent.settings.env_kwargs
+    new = {name for name, value in arguments.items() if old_arguments.get(name) != value}
+    carried = {
+        group: record | {"values": {name: x for name, x in record["values"].items() if name not in new}}
+        for group, record in origin.env_changes.items()
+        if same_env and (group == "envs" or same_eval_env)
+    }
+    if agent._manager.envs.restore(carried):
+        agent.trainer.state_loaded()
 
 
 def _environment(old: Environment, changes: Changes) -> tuple[Environment, bool]:

@@ -12,9 +12,12 @@ from msrl.agent.agent import Agent
 from msrl.agent.player import PathLike, Player
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.origin import Origin
+from msrl.agent.runs.run_envs import RunEnvs, env_changes
 from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, same_source, stored_settings
-from msrl.agent.runs.stored_environment import stored_spaces, with_stored_eval_env
+from msrl.agent.runs.stored_environment import eval_env_difference, stored_spaces, with_stored_eval_env
+from msrl.agent.runs.trust import require_for_run
 from msrl.blocks.envs.space_record import StoredRun, building_for
+from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.network_file import load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -33,12 +36,15 @@ def load(
     device_id: int | None = None,
     save_buffer: bool = True,
     eval_env: Any = None,
+    trust: bool = False,
 ) -> Agent:
     """The agent of a run's folder, at its newest intact checkpoint. Nothing is written until it trains.
 
-    A run holds no code, so an `env`, an `eval_env` or a `model` that has no name must be given again.
+    A run holds no code, so an `env`, an `eval_env` or a `model` that has no name must be given again. Code
+    that it names, and that the user has never given on this machine, is imported only with `trust`.
     """
     run = RunFolder.open(as_path(path, "A run's folder"))
+    require_for_run(run, trust, environment=env, model=model, eval_env=eval_env)
     agent_class, environment, model = _what_it_needs(run, env, model)
     seed, stored = run.info["seed"], stored_settings(run, agent_class._trainer_class())
     environment = with_stored_eval_env(run, environment.evaluated_in(eval_env))
@@ -49,11 +55,14 @@ def load(
     try:
         agent._attach(trainer, environment, run.path, identity, save_buffer)
         agent._manager.read()
+        if not (agent.steps or run.info["extras"].get("warm_starts")):
+            raise CheckpointError(
+                f"{run.path} has no trained checkpoint yet. To begin its training, make the agent again with "
+                "resume=True, or give --resume."
+            )
     except BaseException:
         trainer.close()
         raise
-    if not agent.steps:
-        warnings.warn(f"{run.path} has no trained checkpoint yet, so the agent is untrained.", stacklevel=2)
     return agent
 
 
@@ -70,14 +79,18 @@ def load_policy(
     device: str = "CPU",
     device_id: int | None = None,
     eval_env: Any = None,
+    trust: bool = False,
 ) -> Player:
     """Only the policy of a run's folder, of its `best/`, or of one checkpoint: no buffer, no workers.
 
     Loading is strict but for `omit_keys` and `replace_prefix`; a warning lists what they left out.
     `cfg` changes where the policy plays: `env_kwargs`, by key, and `eval_max_steps`. It is scored in the
     run's evaluation environment, unless `eval_env`, `env` or `env_kwargs` says where.
+    `trust` is as for `load`.
     """
     run, found = find_checkpoint(as_path(path, "A run's folder"), best)
+    is_as_it_was = env is None and "env_kwargs" not in (cfg or {})
+    require_for_run(run, trust, environment=env, model=model, eval_env=eval_env if is_as_it_was else True)
     agent_class, environment, model = _what_it_needs(run, env, model)
     for key in (key for key in cfg or {} if key not in _PLAYING):
         raise UsageError(
@@ -87,7 +100,7 @@ def load_policy(
     small = {"n_envs": 1, "env_workers": 0, "buffer_size": _SMALL_BUFFER}
     layers = [stored, cfg, {key: value for key, value in small.items() if key in stored}]
     environment = environment.evaluated_in(eval_env)
-    if env is None and eval_env is None and "env_kwargs" not in (cfg or {}):
+    if is_as_it_was:
         environment = with_stored_eval_env(run, environment)
     elif env is None and eval_env is None and (title := run.info["extras"].get("eval_env_title")):
         warnings.warn(
@@ -102,6 +115,10 @@ def load_policy(
             trainer.policy, found.network_file(), omit_keys=omit_keys, replace_prefix=replace_prefix
         )
         player = Player(trainer, trainer.policy, environment, run.path, found.extras["steps"])
+        envs = RunEnvs(trainer, environment)
+        player._venue.groups = envs.training, envs.evaluation
+        if is_as_it_was and eval_env_difference(run, trainer, environment) is None:
+            envs.evaluation.restore(env_changes(found).get("eval_envs"))
         if trainer.settings.exclusive:  # its one environment stays, for the policy to play in
             player._release = weakref.finalize(player, release.pop_all().close)
     if report.kept or report.unused:
@@ -117,9 +134,11 @@ def fork_run(
     placement: tuple[str | None, str, int | None],
     overwrite: bool,
     save_buffer: bool,
+    trust: bool = False,
 ) -> Agent:
     """Like `Agent.fork`, from a run's folder, its `best/` or one checkpoint. The old run is never built."""
     run, found = find_checkpoint(as_path(source, "--from"))
+    require_for_run(run, trust, environment=changes.env, model=changes.model, eval_env=changes.eval_env)
     agent_class, environment, model = _what_it_needs(run, changes.env, changes.model)
     name = run.info["environment"]
     old = Environment(name, name, environment_title(run))

@@ -39,6 +39,7 @@ def command(
     deterministic: Annotated[
         bool, typer.Option("--deterministic/--stochastic", help="Take the greedy action, or sample one.")
     ] = True,
+    trust: options.Trust = False,
 ) -> None:
     """Score runs in Gymnasium's own environment. Several play the same episodes, and seeds are summed up."""
     from msrl.agent.runs.stored import environment_title, same_source
@@ -63,7 +64,14 @@ def command(
                 episodes=episodes, seed=seed, stats=stats or "rewards", deterministic=deterministic
             )
             player = load_policy(
-                checkpoint.path, env, model, cfg=cfg, engine=engine, device=device, device_id=device_id
+                checkpoint.path,
+                env,
+                model,
+                cfg=cfg,
+                engine=engine,
+                device=device,
+                device_id=device_id,
+                trust=trust,
             )
             with player:
                 # The film comes first, so that an environment that cannot render says so at once.

@@ -24,6 +24,7 @@ def command(
     env: options.Env = None,
     json: options.Json = False,
     model: options.Model = None,
+    trust: options.Trust = False,
 ) -> None:
     """Write a run's policy as ONNX or MindIR.
 
@@ -45,7 +46,7 @@ def command(
     from msrl.agent.loading import load_policy
 
     with only_json(json):
-        player = load_policy(checkpoint.path, env, model)
+        player = load_policy(checkpoint.path, env, model, trust=trust)
         file = player.export(out)
     specs: dict[str, Any] = {"observation": player.observation_spec, "action": player.action_spec}
     ports = {

@@ -38,6 +38,7 @@ class Job:
     eval_env: str | None
     model: str | None
     source: Path | None
+    trust: bool = False
 
     def begun(self) -> dict[str, Any] | None:
         """The run.json of a run in `out` that has a checkpoint."""
@@ -49,6 +50,8 @@ class Job:
     def continued(self) -> "Job":
         """A fork that has been made is resumed like any other run."""
         from msrl.agent.runs.stored import find_checkpoint
+        from msrl.agent.runs.trust import require_for_run
+        from msrl.blocks.storage.run_folder import RunFolder
 
         if self.source is None or not self.resume or not (begun := self.begun()):
             return self
@@ -59,6 +62,8 @@ class Job:
                 f"{self.out} holds {f'a fork of {parent}' if parent else 'a run that is no fork'}, and not "
                 f"one of {run.path}. Choose another --out, or go on with it without --from."
             )
+        given = {"environment": self.env, "eval_env": self.eval_env, "model": self.model}
+        require_for_run(RunFolder.open(str(self.out)), self.trust, **given)
         env, seed = self.env or begun["environment"], begun["seed"] if self.seed is None else self.seed
         return dataclasses.replace(self, algo=begun["algorithm"], env=env, seed=seed, source=None)
 
@@ -71,7 +76,7 @@ class Job:
             changes = forking.Changes(self.layers, self.env, self.eval_env, self.seed, self.model)
             overwrite = self.overwrite or self.resume
             return loading.fork_run(
-                self.source, self.out, changes, self.placement, overwrite, self.save_buffer
+                self.source, self.out, changes, self.placement, overwrite, self.save_buffer, self.trust
             )
         engine, device, device_id = self.placement
         more = {key: value for key in ("eval_env", "model") if (value := getattr(self, key)) is not None}
@@ -87,6 +92,7 @@ class Job:
             overwrite=self.overwrite,
             save_buffer=self.save_buffer,
             recipe=self.recipe,
+            trust=self.trust,
             **more,
         )
 

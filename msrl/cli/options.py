@@ -29,6 +29,10 @@ Device = Annotated[str, typer.Option(metavar="NAME", help="CPU, GPU or Ascend.")
 DeviceId = Annotated[int | None, count(help="Which card.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object; all else goes to stderr.")]
 Recipe = Annotated[bool, typer.Option(help="Apply the environment's recipe, if there is one.")]
+Trust = Annotated[
+    bool,
+    typer.Option("--trust", help="Import the code that the run names, though you have never given it here."),
+]
 Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint, not the newest.")]
 Env = Annotated[
     str | None, typer.Option(metavar="ID", help="An id or file.py:Class, in place of the run's environment.")

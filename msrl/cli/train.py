@@ -83,6 +83,7 @@ def command(
         str | None,
         typer.Option(metavar="ID", help="A Minari id or path, to learn from or to fill the buffer."),
     ] = None,
+    trust: options.Trust = False,
 ) -> None:
     """Train an algorithm on an environment.
 
@@ -120,6 +121,7 @@ def command(
         eval_env=eval_env,
         model=model,
         source=source,
+        trust=trust,
     )
     if seeds is not None:
         from msrl.cli.seeds import train_seeds

@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 from msrl import algorithms
 from msrl.blocks.envs.compiled import CompiledEnv
-from msrl.blocks.storage.checkpoints import CheckpointFolder
+from msrl.blocks.storage.checkpoint_folder import CheckpointFolder
 from msrl.blocks.storage.run_record import load_state, state_parts
 
 GAMMA = 0.5

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from mindspore import Tensor
 
 import msrl
-from msrl.blocks.storage.checkpoints import CheckpointFolder
+from msrl.blocks.storage.checkpoint_folder import CheckpointFolder
 from msrl.blocks.storage.run_record import load_state, state_parts
 from msrl.engine.jit import compiled_methods
 

@@ -12,7 +12,7 @@ import msrl
 from examples.tasks import Cue
 from msrl.algorithms import A2CTrainer, PPOTrainer
 from msrl.blocks.state import named_state, write
-from msrl.blocks.storage.checkpoints import CheckpointFolder
+from msrl.blocks.storage.checkpoint_folder import CheckpointFolder
 from msrl.blocks.storage.run_record import load_state, state_parts
 from msrl.errors import UsageError
 

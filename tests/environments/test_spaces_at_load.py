@@ -8,7 +8,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 import msrl
 from msrl.blocks.envs import classic_control
-from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.make import make_gymnasium
 from msrl.blocks.envs.space_record import difference, from_json, to_json
 from msrl.errors import UsageError
@@ -58,8 +57,8 @@ def test_others_are_refused_with_both(run, env, fault):
             attempt()
 
 
-def test_a_warm_start_says_when_keys_have_moved(run):
-    with pytest.warns(EnvWarning, match="another order"):
+def test_a_warm_start_is_refused_when_keys_have_moved(run):
+    with pytest.raises(UsageError, match="another order"):
         msrl.PPOAgent(env=seek("ag"), cfg=kit.PPO).load_weights(run.path)
 
 

@@ -50,7 +50,7 @@ def test_a_run_acts_as_it_did_and_trains_on(release, name, tmp_path, monkeypatch
     case, expected = cases.RELEASES[release][name], EXPECTED[name]
     folder = shutil.copytree(cases.FIXTURES / release / name, tmp_path / name)
     before = contents(folder)
-    with case.load(folder) as agent:
+    with case.load(folder, trust=True) as agent:
         assert_close(cases.behaviour(agent), expected["outputs"], 1e-5)
         assert float(agent.trainer.evaluate()) == pytest.approx(expected["score"], rel=1e-3)
         assert contents(folder) == before

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from msrl.agent.runs.manager import RunManager
 from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks import cluster
+from msrl.blocks.storage.folder import Folder
 from msrl.blocks.storage.run_record import RunRecord
 from msrl.blocks.storage.worker_checkpoints import DistributedRunRecord, WorkerCheckpoints, broadcast_command
 from msrl.callbacks.callback import Callback, CallbackParam
@@ -27,7 +27,13 @@ class DistributedRunManager(RunManager):
         with cluster.failing_together():
             if cluster.rank() == 0:
                 super().read()
+            if self.envs.restore(cluster.share(self.envs.record())):  # worker 0 has them already
+                self.trainer.drop_episodes()
             self.trainer.align_workers()
+
+    def require_same_task(self) -> None:
+        with cluster.failing_together():
+            super().require_same_task()
 
     @contextmanager
     def training(self) -> Iterator[RunRecord]:
@@ -43,17 +49,15 @@ class DistributedRunManager(RunManager):
 
     def follow(self, callbacks: list[Callback]) -> dict[str, Any]:
         """Train for as long as worker 0 does. Returns what it announces."""
-        checkpoints = WorkerCheckpoints(self.run.path, self.trainer)
-        with cluster.failing_together():
+        with Folder(self.run.path / "workers" / str(cluster.rank())) as folder, cluster.failing_together():
+            checkpoints = WorkerCheckpoints(folder, self.trainer)
             while (given := checkpoints.serve())["do"] == "train":
                 self.trainer.train(MAX_STEPS, [*callbacks, _Follow(checkpoints)])
         return dict(given["result"])
 
 
-def manager_for(path: Path, trainer: Any, identity: dict[str, Any], save_buffer: bool) -> Any:
-    return (RunManager if cluster.size() == 1 else DistributedRunManager)(
-        path, trainer, identity, save_buffer
-    )
+def manager_class() -> Any:
+    return RunManager if cluster.size() == 1 else DistributedRunManager
 
 
 class _Lead(Callback):

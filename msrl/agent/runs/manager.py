@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.origin import Origin
+from msrl.agent.runs.run_envs import ENV_CHANGES, RunEnvs, env_changes
 from msrl.agent.runs.stored import find_checkpoint
+from msrl.agent.runs.stored_environment import require_same_task
 from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.disk import CheckpointError
@@ -20,7 +23,6 @@ from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.callbacks.run import MetricsCallback
 
 _COLUMNS = ("episodes_ended", "length", "updates")  # the fourth result of an Algorithm's episode
-_MAY_CHANGE = ("env_workers", "eval_max_steps")  # neither changes what is learnt, or the state's layout
 
 
 class Metrics(MetricsCallback):
@@ -37,44 +39,70 @@ class RunManager:
 
     record_class = RunRecord
 
-    def __init__(self, path: Path, trainer: Any, identity: dict[str, Any], save_buffer: bool) -> None:
+    def __init__(
+        self, path: Path, trainer: Any, environment: Environment, identity: dict[str, Any], save_buffer: bool
+    ) -> None:
         self.run, self.trainer, self.save_buffer = RunFolder(path), trainer, save_buffer
-        may_change = (*_MAY_CHANGE, *trainer.may_change)
-        self._identity = {**identity, "settings": trainer.settings.model_dump(), "may_change": may_change}
+        self.environment, self.envs = environment, RunEnvs(trainer, environment)
+        self._identity = {**identity, "settings": trainer.settings.model_dump()}
         self._record: RunRecord | None = None
         self._left: Any = None  # the folder as the record left it
         self._held: int | None = 0  # the episode of the trainer's checkpoint; None after an error
-        self._weights_are_new = False  # the user has loaded some since the last training
+        self._warm_starts: list[dict[str, Any]] = []  # since the last training
+
+    def _create(self, **how: Any) -> RunFolder:
+        """`may_change` has settings that change neither what is learnt, nor the state's layout."""
+        may_change = ["env_workers", *self.trainer.may_change]
+        if self.trainer.msrl.eval_env.max_episode_steps or not RunFolder(self.run.path).best.names():
+            may_change.append("eval_max_steps")  # otherwise it is part of the yardstick for `best`
+        return RunFolder.create(self.run.path, **self._identity, may_change=may_change, **how)
 
     def claim(self, resume: bool, overwrite: bool) -> None:
         """Make the folder, or find that it may be used."""
-        RunFolder.create(
-            self.run.path, **self._identity, resume=resume, overwrite=overwrite, replace_untrained=True
-        ).close()
+        self.run = self._create(resume=resume, overwrite=overwrite, replace_untrained=True)
+        self.run.close()
 
     def read(self) -> None:
         """Put the trainer at the newest checkpoint. Its buffer waits until it trains."""
+        self._require_checkpoints()
         newest = self.run.checkpoints.newest(skip_parts=["buffer"])
         if newest:
+            self.envs.restore(env_changes(newest))
             load_state(self.trainer, newest, buffer=False)
             self._held = newest.episode
 
+    def opened(self) -> RunFolder:
+        """The folder as it is now, which must still hold this run."""
+        run = RunFolder.open(self.run.path)
+        if run.id != self.run.id:
+            raise CheckpointError(
+                f"{run.path} holds another run now: this agent's was moved or replaced. If it was moved, "
+                "open it there with msrl.load."
+            )
+        return run
+
     def origin(self, buffer_was_freed: bool) -> Origin:
         """Where a fork would begin: where training would go on."""
-        run = RunFolder.open(self.run.path)
+        run = self.opened()
         if self._held is None and not self.run.locked:  # an error left the trainer in the middle of a call
             return Origin.of_checkpoint(*find_checkpoint(run.path))
         holds_buffer = self.run.locked or (self._record is not None and not buffer_was_freed)
-        return Origin.of_trainer(run, self.trainer, holds_buffer)
+        return Origin.of_trainer(run, self.trainer, holds_buffer, self.envs)
 
     def save_first_checkpoint(self) -> None:
         with self.training():
             pass
 
-    def weights_loaded(self) -> None:
+    def weights_loaded(self, source: dict[str, Any]) -> None:
         """The policy has weights from elsewhere, which the next training keeps, whatever else it restores."""
-        self._weights_are_new = True
+        self._warm_starts.append(source)
         self.trainer.networks_loaded()
+
+    def require_same_task(self) -> None:
+        """Before training, and on every worker."""
+        self.envs.require()
+        if self.run.info:
+            require_same_task(self.run, self.trainer, self.environment)
 
     @contextmanager
     def training(self) -> Iterator[RunRecord]:
@@ -82,11 +110,23 @@ class RunManager:
         try:
             record = self._lock()
             self._record = self._held = None
-            self._weights_are_new = False
+            self.envs.settle()
+            self._note_warm_starts()
             yield record
+            self._note_warm_starts()  # by a callback
             self._record, self._held, self._left = record, record.episode, self._fingerprint()
+            self.envs.settle()
+        except BaseException:
+            if self._held is None:  # what callbacks have set goes back with the checkpoint
+                self.envs.settle()
+            raise
         finally:
             self.run.close()
+
+    def _note_warm_starts(self) -> None:
+        if self._warm_starts:
+            self.run.note(warm_starts=[*self.run.info["extras"].get("warm_starts", ()), *self._warm_starts])
+            self._warm_starts = []
 
     def train(self, callbacks: list[Callback]) -> None:
         """Within `training`: run episodes until a callback stops them."""
@@ -95,36 +135,58 @@ class RunManager:
     def announce(self, result: dict[str, Any]) -> None:
         """Tell the other workers, where there are any, how training ended."""
 
+    def _require_checkpoints(self) -> None:
+        """Without one, a run that has trained would go on with untrained weights."""
+        if self.run.checkpoints.names():
+            return
+        if not self.run.is_untrained():
+            raise CheckpointError(
+                f"{self.run.path} has trained, but its checkpoints are gone, so it cannot go on. "
+                "Start a run in another folder, where load_weights can take this one's best/, "
+                "or replace it (--overwrite, overwrite=True)."
+            )
+        source = self.run.info["extras"].get("forked_from")
+        if source and self.trainer.steps < source["steps"]:
+            raise CheckpointError(
+                f"{self.run.path} was cut off while being forked from {source['run']}. Fork it again."
+            )
+
+    def _require_own_folder(self) -> None:
+        """A trainer that holds all its state can do without a folder. A new one takes any unused run."""
+        is_new = not self.trainer.steps
+        if RunFolder.is_at(self.run.path):
+            if not (is_new and RunFolder.open(self.run.path).is_untrained()):
+                self.opened()
+        elif not is_new and self._record is None:
+            raise CheckpointError(
+                f"{self.run.path} was moved or deleted. Open it where it is with msrl.load."
+            )
+
     def _lock(self) -> RunRecord:
-        if self._record is not None and self.run.path.is_dir():
+        self._require_own_folder()
+        if self._record is not None and RunFolder.is_at(self.run.path):
             self.run.lock()
             # The trainer holds all that a checkpoint does, so it can go on after they were deleted.
             untouched = self._fingerprint() in (self._left, (*self._left[:-1], []))
             if untouched and self._record.steps == self.trainer.steps:
                 return self._record
             self.run.close()
-        self.run = RunFolder.create(self.run.path, **self._identity, resume=True)
-        if not self.run.checkpoints.names() and not self.run.is_untrained():
-            raise CheckpointError(
-                f"{self.run.path} has trained, but its checkpoints are gone, so it cannot go on. "
-                "Start a run in another folder, where load_weights can take this one's best/, "
-                "or replace it (--overwrite, overwrite=True)."
-            )
+        self.run = self._create(resume=True)
+        self._require_checkpoints()
         steps, source = self.trainer.steps, self.run.info["extras"].get("forked_from")
-        if source and steps < source["steps"] and not self.run.checkpoints.names():
-            raise CheckpointError(
-                f"{self.run.path} was cut off while being forked from {source['run']}. Fork it again."
-            )
         weights = [(p, p.asnumpy().copy()) for p in named_state(self.trainer.policy).values()]
         record = self.record_class(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
+        record.gather = lambda: {ENV_CHANGES: self.envs.record()}
         if record.restored is None:
             # A first checkpoint gives an error something to go back to, and keeps a warm start's weights.
             record.steps, record.seconds = steps, source["seconds"] if source else record.seconds
             record.save()
             return record
+        if self.envs.restore(env_changes(record.restored)):
+            self.trainer.state_loaded()
         in_step = record.episode == self._held and record.steps == steps
         changed = not all(np.array_equal(parameter.asnumpy(), value) for parameter, value in weights)
-        if changed and (in_step or self._weights_are_new):  # by the user, since they were read
+        if changed and (in_step or self._warm_starts):  # by the user, since they were read
             for parameter, value in weights:
                 write(parameter, value)
             self.trainer.networks_loaded()

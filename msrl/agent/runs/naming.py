@@ -19,7 +19,7 @@ _RUNS = Path("runs")
 class Environment:
     """What a user gave as the environment."""
 
-    source: Any  # as `make_envs` takes it
+    source: Any  # as `make_envs` takes it; None for a run's own that has no name and was not given again
     name: str | None  # makes it again in another process; None if nothing does
     title: str  # for people, and for finding a recipe
     for_evaluation: "Environment | None" = None

@@ -8,30 +8,20 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter
 
+from msrl.agent.runs.run_envs import RunEnvs, env_changes
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.transfer import refill
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import named_state, write, write_rows
 from msrl.blocks.storage.checkpoints import Checkpoint
+from msrl.blocks.storage.meaning import Meaning
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.blocks.storage.run_record import BUFFER_PREFIX, added_fields, state_parts
 from msrl.errors import UsageError
 
 Arrays = dict[str, np.ndarray]
 
-# Under other values of these, the same weights would be another policy.
-_MEANING = (
-    "activation",
-    "scale_observations",
-    "action_limit",
-    "float_images",
-    "frame_stack",
-    "v_min",
-    "v_max",
-    "recurrent",
-    "use_sde",
-)
 _FIRST_WEIGHTS = ("log_std_init", "ortho_init")
 _ENVIRONMENTS = ("n_envs", "env_backend", "env_kwargs", "exclusive", "terminal_on_life_loss", "raw_returns")
 # Keys of the state of episodes under way, and of state that a setting adds and that can start afresh.
@@ -50,7 +40,7 @@ _ROWS = (f"{BUFFER_PREFIX}table.", f"{BUFFER_PREFIX}frames.")
 
 @dataclass
 class Origin:
-    """`buffer` is empty if the run kept none."""
+    """`buffer` is empty if the run kept none. `env_changes` is what was set on its environments."""
 
     run: RunFolder
     state: Arrays
@@ -59,16 +49,19 @@ class Origin:
     steps: int
     fields: list[str] | None
     seconds: float
+    env_changes: Mapping[str, Any]
 
     @classmethod
     def of_checkpoint(cls, run: RunFolder, checkpoint: Checkpoint) -> "Origin":
         buffer = checkpoint.arrays("buffer") if "buffer" in checkpoint.parts else {}
         state, extras = checkpoint.arrays("state"), checkpoint.extras
         fields, seconds = extras.get("fields"), extras.get("seconds", 0.0)
-        return cls(run, state, buffer, checkpoint.episode, extras["steps"], fields, seconds)
+        return cls(
+            run, state, buffer, checkpoint.episode, extras["steps"], fields, seconds, env_changes(checkpoint)
+        )
 
     @classmethod
-    def of_trainer(cls, run: RunFolder, trainer: Any, holds_buffer: bool) -> "Origin":
+    def of_trainer(cls, run: RunFolder, trainer: Any, holds_buffer: bool, envs: RunEnvs) -> "Origin":
         """A buffer that is not in memory comes from the checkpoint that the trainer is at."""
         parts = state_parts(trainer, holds_buffer)
         state, buffer = (
@@ -82,16 +75,16 @@ class Origin:
                 )
             buffer = saved.arrays("buffer")
         seconds = saved.extras.get("seconds", 0.0) if saved else 0.0
-        return cls(run, state, buffer, trainer.episodes_done, trainer.steps, added_fields(trainer), seconds)
+        moment = trainer.episodes_done, trainer.steps
+        return cls(run, state, buffer, *moment, added_fields(trainer), seconds, envs.record())
 
     def give_to(self, trainer: Any, before: Mapping[str, Any], same_env: bool) -> None:
         """Put a new trainer at this moment. `before` are the old run's settings."""
         now = trainer.settings.model_dump()
         changed = [key for key in now if now[key] != before[key]]
-        for key in (key for key in changed if key in _MEANING):
-            raise UsageError(
-                f"A fork cannot change {key}: the weights of {self.run.path} need {before[key]!r}."
-            )
+        spaces = self.run.info["extras"].get("spaces")
+        if fault := Meaning.of(before, spaces).difference(Meaning.of(now)):
+            raise UsageError(f"A fork cannot change what the weights of {self.run.path} mean: {fault}.")
         if idle := [key for key in changed if key in _FIRST_WEIGHTS]:
             _warn(f"A fork has the old run's weights, so changing {' and '.join(idle)} does nothing.")
         same_seed = trainer.seed == self.run.info["seed"]

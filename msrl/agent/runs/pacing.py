@@ -2,8 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from msrl.algorithms.parts import MAX_STEPS
@@ -11,7 +9,8 @@ from msrl.blocks.storage.run_record import RunRecord
 from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.errors import UsageError, whole_number
 
-_EVALUATION_SHARE = 0.03  # of a run's time
+_EVALUATION_SHARE = 0.03  # of a run's work
+_ROWS_FOR_A_STEP = 10  # in an update, cost about as much as one step of an environment in Python
 
 
 def check_plan(
@@ -38,44 +37,44 @@ def check_plan(
 class Evaluation(Callback):
     """Evaluates after the episode that passes a multiple of `every` steps, or the run's `total`.
 
-    With `skip_if_slow`, it leaves out those before `total` that would take over 3% of the time, by
-    `clock`.
+    With `skip_if_costly`, it leaves out those before `total` that would be over 3% of the work. That is
+    counted in steps, and not by the clock, so that a seed fixes which evaluations take place.
     """
 
-    def __init__(
-        self,
-        record: RunRecord,
-        every: int,
-        total: int,
-        skip_if_slow: bool = False,
-        clock: Callable[[], float] | None = None,
-    ) -> None:
-        self.record, self.every, self.total, self.skip_if_slow = record, every, total, skip_if_slow
+    def __init__(self, record: RunRecord, every: int, total: int, skip_if_costly: bool = False) -> None:
+        self.record, self.every, self.total, self.skip_if_costly = record, every, total, skip_if_costly
         self._due = self._after(record.steps)
-        self._clock = clock or (lambda: monotonic())
-        self._rested = 0.0
-        self._compiled = False
 
     def _after(self, steps: int) -> int:
         due = (steps // self.every + 1) * self.every
         return min(due, self.total) if steps < self.total else due
 
     def episode_end(self, params: CallbackParam) -> None:
-        before = self.record.steps  # the record counts this episode later
-        steps = before + params.steps
+        steps = self.record.steps + params.steps  # the record counts this episode later
         if steps < self._due:
             return
-        started = self._clock()
-        skipped = params.interrupted or (self.skip_if_slow and steps < self.total and started < self._rested)
+        work, rests_until = self._work(steps, params), self.record.extras.get("evaluation_rests_until", 0)
+        skipped = self.skip_if_costly and steps < self.total and work < rests_until
         if not skipped and not params.ready_to_evaluate():
             return
         self._due = self._after(steps)
         if skipped:
             return
+        # Also on the way out after a signal, since a resumed run does not come back to it.
+        before = self._evaluation_steps()
         params.eval_result = params.evaluate()
-        if self._compiled:
-            self._rested = started + (self._clock() - started) / _EVALUATION_SHARE
-        self._compiled = True
+        if self.skip_if_costly:
+            rest = (self._evaluation_steps() - before) * (1 / _EVALUATION_SHARE - 1)
+            self.record.extras["evaluation_rests_until"] = work + round(rest)
+
+    def _work(self, steps: int, params: CallbackParam) -> int:
+        """Of training so far. An environment that evaluation shares is the costly part, so only it counts."""
+        trainer, updates = self.record.trainer, int(params.others[2])
+        rows = 0 if trainer.shares_environment else updates * trainer.settings.rows_in_update()
+        return steps + rows // _ROWS_FOR_A_STEP
+
+    def _evaluation_steps(self) -> int:
+        return int(self.record.trainer.msrl.eval_env.runner.steps) if self.skip_if_costly else 0
 
 
 class Goal(Callback):

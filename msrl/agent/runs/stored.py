@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from msrl.blocks.storage.checkpoints import Checkpoint
+from msrl.blocks.storage.checkpoints import MANIFEST, Checkpoint
 from msrl.blocks.storage.disk import CheckpointError, DamagedError, warn
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.blocks.yaml_file import Layer
 from msrl.errors import UsageError
+
+_TASK = ("env_kwargs", "action_masks", "raw_returns", "fire_on_reset", "eval_episodes")
 
 
 def as_path(path: object, what: str) -> Path:
@@ -25,10 +27,25 @@ def environment_title(run: RunFolder) -> str:
 def stored_settings(run: RunFolder, trainer_class: Any) -> Layer:
     """A run's settings. One that is newer than the run gets the value that changes nothing."""
     stored, newer = run.settings(), predated_settings(run, trainer_class)
+    _refuse_edits(run, stored, newer)
     if "settings" not in run.info:
         _check_whole(run, {*stored, *newer}, trainer_class)
     stored.update({key: value for key, value in newer.items() if key not in stored})
     return stored
+
+
+def _refuse_edits(run: RunFolder, stored: Layer, newer: dict[str, Any]) -> None:
+    """config.yaml may be edited, but not to change what the weights mean, the task or how it is scored."""
+    from msrl.blocks.storage.meaning import ALL_SETTINGS
+
+    began = newer | run.info["settings"] if "settings" in run.info else {}
+    for key in (*ALL_SETTINGS, *_TASK):
+        if key in began and key in stored and stored[key] != began[key]:
+            raise UsageError(
+                f"{run.config_path} was changed after the run began: {key} was {began[key]!r} and is "
+                f"{stored[key]!r}, which makes it another {'task' if key in _TASK else 'policy'}. Put it "
+                f"back{', and change it in a fork (agent.fork, --from)' * (key in _TASK)}."
+            )
 
 
 def predated_settings(run: RunFolder, trainer_class: Any) -> dict[str, Any]:
@@ -83,15 +100,21 @@ def same_source(one: str | None, other: str | None) -> bool:
 
 def find_checkpoint(path: Path, best: bool = False) -> tuple[RunFolder, Checkpoint]:
     """Find the run at `path`, and its newest undamaged checkpoint, or else its best one if it has any."""
-    if (path / "manifest.json").exists():
+    if (path / MANIFEST).exists() and not RunFolder.is_at(path):
         run, chosen = RunFolder.open(path.parent.parent), Checkpoint(path)
+        if not run.owner.saved(chosen):
+            raise CheckpointError(f"{path} is from another run than {run.path}. Open it in its own folder.")
         chosen.verify(skip_parts=["buffer"])
         found: Checkpoint | None = chosen
     else:
-        if path.name in ("best", "checkpoints") and not (path / "run.json").exists():
+        if path.name in ("best", "checkpoints") and not RunFolder.is_at(path):
             path, best = path.parent, path.name == "best"
         run = RunFolder.open(path)
-        found = (run.best.newest() if best else None) or run.checkpoints.newest(skip_parts=["buffer"])
+        found = run.best.newest() if best else None
+        if found is None:
+            found = run.checkpoints.newest(skip_parts=["buffer"])
+            if best and found and found.extras.get("best"):
+                raise CheckpointError(f"{run.best.path} is gone. The newest policy is in {found.path}.")
     if found is None or not found.episode:
         advice = f"Its best policy is in {run.best.path}." if run.best.names() else "Train it first."
         raise CheckpointError(f"{run.path} has no trained checkpoint yet. {advice}")

@@ -1,11 +1,19 @@
 """Getting, setting and calling attributes under an environment's wrappers. MindSpore is not imported here."""
 
+import inspect
+import itertools
+import numbers
 from typing import Any
 
+import gymnasium
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from msrl.blocks.envs.layers import innermost, layers, owner_of
+from msrl.blocks.envs.layers import Converter, Transparent, innermost, layers, owner_of
 from msrl.errors import UsageError, suggestion
+
+_LAZY = ("_cached_spec", "_np_random", "_np_random_seed")  # Gymnasium fills these in when they are first read
+_MOST_ITEMS, _MOST_BYTES = 64, 1 << 16  # of each attribute, that a survey looks at
 
 
 class NoSuchAttribute(UsageError, AttributeError):
@@ -27,11 +35,40 @@ def members_have(env: Any, name: str) -> bool:
     return isinstance(base, SyncVectorEnv | AsyncVectorEnv) and all(base.call("has_wrapper_attr", name))
 
 
+def _survey(env: Any) -> dict[str, int]:
+    """A number for each attribute, which changes when it does. To be quick, it skims a large one."""
+    found: dict[str, int] = {}
+    for layer in reversed([each for each in layers(env) if not isinstance(each, Transparent | Converter)]):
+        own = {name: getattr(type(layer), name) for name in dir(type(layer)) if not name.startswith("__")}
+        own |= getattr(layer, "__dict__", {})
+        found |= {name: _mark(value, 2) for name, value in own.items() if name not in _LAZY}
+    return found
+
+
+def _mark(value: Any, depth: int) -> int:
+    if isinstance(value, numbers.Number | str):
+        return hash(str(value))
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes()) if value.nbytes <= _MOST_BYTES else id(value)
+    if callable(value):
+        return 0 if inspect.ismethod(value) else id(value)
+    is_environment = isinstance(value, gymnasium.Env | gymnasium.Space)
+    inside = () if is_environment else getattr(value, "__dict__", value)
+    items = inside.values() if isinstance(inside, dict) else inside
+    if not (depth and isinstance(inside, dict | list | tuple | set)):
+        return id(value)
+    return hash(
+        (id(value), len(inside), *(_mark(x, depth - 1) for x in itertools.islice(items, _MOST_ITEMS)))
+    )
+
+
 def apply(env: Any, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
-    """Do "get", "set" or "call". To set, `arguments` holds the value.
+    """Do "get", "set" or "call". To set, `arguments` holds the value. Or "survey" all attributes.
 
     There is one result, unless `env` is a vector of lone environments that have the attribute.
     """
+    if operation == "survey":
+        return [_survey(env)]
     owner = owner_of(env, name)
     in_wrapper = owner is not None and not isinstance(owner, SyncVectorEnv | AsyncVectorEnv)
     if not in_wrapper and members_have(env, name):  # asking a subprocess for what it lacks would end it

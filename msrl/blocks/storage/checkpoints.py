@@ -1,14 +1,11 @@
-"""Checkpoints: folders that hold one moment of a run, whole or not at all.
+"""A checkpoint: a folder that holds one moment of a run.
 
-Each is written under a hidden name, synced and renamed, so one with a number is complete. Its manifest
-has the size and CRC of every file. MindSpore is imported only to save or load one.
+Its manifest has the size and CRC of every file. MindSpore is imported only to write or load one.
 """
 
 import json
-import re
-import shutil
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,17 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from msrl.blocks.storage.array_file import checksum, read_array, write_arrays
-from msrl.blocks.storage.disk import (
-    FORMAT,
-    CheckpointError,
-    DamagedError,
-    check_format,
-    partial_path,
-    sync,
-    warn,
-    write_synced,
-    writing,
-)
+from msrl.blocks.storage.disk import FORMAT, CheckpointError, DamagedError, check_format, sync, write_synced
 
 if TYPE_CHECKING:
     from mindspore import Parameter
@@ -35,19 +22,43 @@ if TYPE_CHECKING:
 
 #: Parameters by key, for each state file of a checkpoint: {"state": {...}, "buffer": {...}}.
 Parts = Mapping[str, Mapping[str, "Parameter"]]
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 
 def _crc(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
+def write_checkpoint(folder: Path, networks: Mapping[str, "Network"], parts: Parts, **fields: Any) -> None:
+    """Make `folder`, and sync it. The `fields` go into the manifest as JSON, and include `episode`."""
+    from msrl.blocks.storage.network_file import write_network
+
+    manifest = {"format": FORMAT, "files": {}, "parts": {}, **json.loads(json.dumps(fields))}
+    folder.mkdir(parents=True)
+    for name, network in networks.items():
+        relative = f"{name}/{name}_{fields['episode']}.ckpt"
+        (folder / name).mkdir()
+        write_network(network, folder / relative)
+        sync(folder / name)
+        manifest["files"][relative] = checksum(folder / relative)
+    for part, parameters in parts.items():
+        arrays = {key: parameter.asnumpy() for key, parameter in parameters.items()}
+        manifest["parts"][part], manifest["files"][f"{part}.bin"] = write_arrays(
+            folder / f"{part}.bin", arrays
+        )
+    write_synced(folder / MANIFEST, json.dumps({**manifest, "crc32": _crc(manifest)}) + "\n")
+    sync(folder)
+
+
 class Checkpoint:
-    """`path` works as a Trainer's `ckpt_path`; `episode` and `extras` are what it was saved with."""
+    """`path` works as a Trainer's `ckpt_path`; `episode` and `extras` are what it was saved with.
+
+    `run_id` and `saved_as`, such as "best/000003", say whose it is. Older checkpoints have None for both.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        file = path / _MANIFEST
+        file = path / MANIFEST
         try:
             self._manifest = json.loads(file.read_bytes())
             intact = self._manifest.pop("crc32") == _crc(self._manifest)
@@ -62,6 +73,8 @@ class Checkpoint:
         check_format(self._manifest["format"], file)
         self.episode: int = self._manifest["episode"]
         self.extras: dict[str, Any] = self._manifest["extras"]
+        self.run_id: str | None = self._manifest.get("run_id")
+        self.saved_as: str | None = self._manifest.get("saved_as")
         self.parts: tuple[str, ...] = tuple(self._manifest["parts"])
         self._verified: set[str] = set()
 
@@ -167,90 +180,3 @@ class Checkpoint:
                 f"{self.path / part}.bin does not fit this trainer: {'; '.join(problems[:4])}{more}. "
                 "Use the settings, model and environment that it was saved with."
             )
-
-
-class CheckpointFolder:
-    """The checkpoints in one folder, numbered in the order of saving. Writing needs the run's lock."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def names(self) -> list[str]:
-        """Oldest first."""
-        return sorted((p.name for p in self.path.glob("*") if re.fullmatch("[0-9]+", p.name)), key=int)
-
-    def newest(self, skip_parts: Collection[str] = ()) -> Checkpoint | None:
-        """The newest intact checkpoint, or None if nothing was saved. It warns of damaged later ones.
-
-        `skip_parts=["buffer"]` spares a reader the check of a file that it will not load.
-        """
-        damage = []
-        for name in reversed(self.names()):
-            try:
-                found = Checkpoint(self.path / name)
-                found.verify(skip_parts)
-            except DamagedError as error:
-                if (
-                    not (self.path / name).exists() and name not in self.names()
-                ):  # a writer pruned it meanwhile
-                    return self.newest(skip_parts)
-                damage.append(str(error))
-                continue
-            for problem in damage:
-                warn(f"{problem} Using {found.path} (episode {found.episode}) instead.")
-            return found
-        if damage:
-            raise DamagedError(f"{' '.join(damage)} No intact checkpoint is left in {self.path}.")
-        return None
-
-    def save(
-        self, episode: int, networks: Mapping[str, "Network"], parts: Parts, extras: Mapping[str, Any]
-    ) -> Checkpoint:
-        """Add a checkpoint. `extras` is any JSON. A failure leaves the others as they were, and no litter."""
-        from msrl.blocks.storage.network_file import write_network
-
-        taken = [int(match[0]) for p in self.path.glob("*") if (match := re.match("[0-9]+", p.name))]
-        final = self.path / f"{max(taken, default=0) + 1:06d}"
-        folder = partial_path(final)
-        manifest: dict[str, Any] = {"format": FORMAT, "episode": episode, "files": {}, "parts": {}}
-        manifest["extras"] = json.loads(json.dumps(dict(extras)))  # as a reader will see it, for the CRC
-        with writing(final):
-            self._clear_partial()
-            try:
-                folder.mkdir(parents=True)
-                for name, network in networks.items():
-                    relative = f"{name}/{name}_{episode}.ckpt"
-                    (folder / name).mkdir()
-                    write_network(network, folder / relative)
-                    sync(folder / name)
-                    manifest["files"][relative] = checksum(folder / relative)
-                for part, parameters in parts.items():
-                    arrays = {key: parameter.asnumpy() for key, parameter in parameters.items()}
-                    index, sums = write_arrays(folder / f"{part}.bin", arrays)
-                    manifest["parts"][part], manifest["files"][f"{part}.bin"] = index, sums
-                write_synced(folder / _MANIFEST, json.dumps({**manifest, "crc32": _crc(manifest)}) + "\n")
-                sync(folder)
-                folder.rename(final)
-            finally:
-                self._clear_partial()
-            sync(self.path)
-            sync(self.path.parent)
-        return Checkpoint(final)
-
-    def remove(self, names: Iterable[str]) -> None:
-        """Each is hidden first, so that a crash leaves no half of a checkpoint under its number."""
-        with writing(self.path):
-            for name in names:
-                (self.path / name).rename(partial_path(self.path / name))
-            self._clear_partial()
-
-    def retire(self, name: str, reason: str) -> Path:
-        """Take a checkpoint out of use and keep it, as `<name>-<reason>`."""
-        with writing(self.path):
-            retired = (self.path / name).rename(self.path / f"{name}-{reason}")
-            sync(self.path)
-        return retired
-
-    def _clear_partial(self) -> None:
-        for folder in self.path.glob(partial_path(Path("*")).name):
-            shutil.rmtree(folder, ignore_errors=True)

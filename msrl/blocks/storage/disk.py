@@ -79,17 +79,26 @@ def lock_folder(folder: Path) -> Any:
                 folder / f".lock-{quote(socket.gethostname(), '')}", thread_local=False
             )
             lock.acquire(timeout=_SECONDS_FOR_A_DEAD_LOCK)
-            warn(f"{folder} is on a mount without file locks: nothing keeps out a training on another host.")
+            place = folder.resolve()
+            warn(f"{place} is on a mount without file locks: nothing keeps out a training on another host.")
         return lock
     return None
 
 
-def delete(path: Path) -> None:
-    """Remove a file or a folder, if it is there. A link goes without its target."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def remove_if_empty(folder: Path) -> None:
+    """Whatever people keep in a folder of ours keeps that folder too."""
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def unshare(file: Path) -> None:
+    """Before `file` is changed in place: if it is a link, hard or symbolic, make it a copy."""
+    if file.is_symlink() and not file.exists():
+        file.unlink()
+    elif file.is_symlink() or (file.exists() and file.stat().st_nlink > 1):
+        partial_path(file).unlink(missing_ok=True)
+        shutil.copyfile(file, partial_path(file))
+        partial_path(file).replace(file)
 
 
 @contextmanager
@@ -101,10 +110,11 @@ def writing(path: Path) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             cause = "the disk is full. Free some space and go on"
         elif error.errno in (errno.EEXIST, errno.ENOTDIR):
-            cause = f"a file stands where a folder is needed ({error.filename})"
+            cause = f"a file stands where a folder is needed ({os.path.realpath(error.filename or path)})"
         else:
             cause = error.strerror or str(error)
-        raise WriteError(f"Cannot write {path}: {cause}. What was saved before is kept.") from error
+        place = os.path.realpath(path)  # a held folder is written through a link
+        raise WriteError(f"Cannot write {place}: {cause}. What was saved before is kept.") from error
 
 
 def sync(path: Path) -> None:
@@ -128,6 +138,7 @@ def partial_path(path: Path) -> Path:
 
 
 def write_synced(path: Path, text: str) -> None:
+    path.unlink(missing_ok=True)  # a link there would lead the text into another file
     path.write_text(text, encoding="utf-8")
     sync(path)
 

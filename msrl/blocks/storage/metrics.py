@@ -6,16 +6,29 @@ the episodes that run again appear once.
 
 import csv
 import io
+import itertools
 import math
 import os
+import shutil
 import struct
 import time
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msrl.blocks.storage.disk import CheckpointError, DamagedError, sync, warn, writing
+from msrl.blocks.storage.disk import (
+    CheckpointError,
+    DamagedError,
+    remove_if_empty,
+    sync,
+    unshare,
+    warn,
+    writing,
+)
+from msrl.blocks.storage.folder import Folder
 
+CSV_FILE, EVENTS_FOLDER = "metrics.csv", "tensorboard"
 _FLUSH_SECONDS = 2.0
 _EVENT_GROWTH = 0.02  # an event when the steps have grown by this share: 116 events for each factor of ten
 _EVENTS_PREFIX = "events.out.tfevents."
@@ -24,7 +37,7 @@ Row = Sequence[float | int | None]
 
 
 class MetricsLog:
-    """Appends rows under `columns`, one of which is "steps". None is an empty cell.
+    """Appends rows under `columns`, one of which is "steps", in the folder of a run. None is an empty cell.
 
     `position` is an earlier result of `sync`; without it the files start anew. In TensorBoard a point is the
     mean since the last point, and a row with a value in one of `marked` always makes a point.
@@ -32,15 +45,15 @@ class MetricsLog:
 
     def __init__(
         self,
-        csv_path: Path,
-        events_folder: Path,
+        folder: Folder,
+        run_id: str,
         columns: Sequence[str],
         position: Mapping[str, Any] | None = None,
         marked: Sequence[str] = (),
     ) -> None:
         self.logged: tuple[str, ...] = tuple(position.get("logged", ())) if position else ()
         self._fixed = tuple(columns)
-        self._path = csv_path
+        self._folder = folder
         self._steps = self.columns.index("steps")
         self._marked = [self.columns.index(name) for name in marked]
         self._rows: list[Row] = []
@@ -48,16 +61,21 @@ class MetricsLog:
         header = _csv([self.columns])
         if position and position["columns"] != list(columns):
             raise CheckpointError(
-                f"{csv_path} has the columns {', '.join(position['columns'])}, and cannot go on with "
-                f"{', '.join(columns)}."
+                f"{folder.path / CSV_FILE} has the columns {', '.join(position['columns'])}, and cannot "
+                f"go on with {', '.join(columns)}."
             )
-        with writing(csv_path):
+        with writing(self._path):
             # With no row yet, the header is written anew: the run may have added columns to it since.
             length = position["csv"] if position and position["csv"] != len(header) else 0
-            self._length = _cut_csv(csv_path, length, header)
-            self._events = _Events(events_folder, position["events"] if position else {})
+            kept = _cut_csv(self._path, length, position.get("crc32") if position else None, header)
+            self._length, self._crc = len(kept), zlib.crc32(kept)
+            self._events = _Events(folder, run_id, position["events"] if position else {})
         self._event_rows: list[Row] = []  # those since the last event
         self._next_event = 0.0
+
+    @property
+    def _path(self) -> Path:
+        return self._folder.anchor / CSV_FILE
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -67,8 +85,13 @@ class MetricsLog:
         """Make `names` the last columns, `logged`, if there is no row yet."""
         if not self._rows and self._length == len(_csv([self.columns])):
             self.logged = tuple(name for name in names if name not in self._fixed)
-            with writing(self._path):
-                self._length = _append(self._path, 0, _csv([self.columns]))
+            self._length = self._crc = 0
+            self._write([self.columns])
+
+    def _write(self, rows: Sequence[Sequence[Any]]) -> None:
+        data = _csv(rows)
+        with writing(self._path):
+            self._length, self._crc = _append(self._path, self._length, data), zlib.crc32(data, self._crc)
 
     def add(self, row: Row) -> None:
         """Cheap: rows reach the files every two seconds."""
@@ -79,8 +102,8 @@ class MetricsLog:
     def flush(self) -> None:
         """Make the rows so far visible to readers."""
         self._due = time.monotonic() + _FLUSH_SECONDS
+        self._write(self._rows)
         with writing(self._path):
-            self._length = _append(self._path, self._length, _csv(self._rows))
             rows, self._rows = self._rows, []
             for row in rows:
                 self._event_rows.append(row)
@@ -98,7 +121,7 @@ class MetricsLog:
             self._events.flush()
             sync(self._path)
             columns = {"columns": list(self._fixed), "logged": list(self.logged)}
-            return {**columns, "csv": self._length, "events": self._events.sync()}
+            return {**columns, "csv": self._length, "crc32": self._crc, "events": self._events.sync()}
 
     def _make_event(self) -> None:
         if not self._event_rows:
@@ -123,6 +146,7 @@ def _csv(rows: Sequence[Sequence[Any]]) -> bytes:
 def _append(path: Path, length: int, data: bytes) -> int:
     """Write after the first `length` bytes, so that a try after a full disk replaces the torn one."""
     if data:
+        unshare(path)
         with path.open("ab") as file:
             if file.tell() > length:
                 file.truncate(length)
@@ -130,33 +154,57 @@ def _append(path: Path, length: int, data: bytes) -> int:
     return length + len(data)
 
 
-def _cut_csv(path: Path, length: int, header: bytes) -> int:
-    with path.open("a+b") as file:
-        size = file.tell()
-        file.seek(max(length - 1, 0))
-        if length and file.read(1) != b"\n":
-            warn(f"{path} was cut or edited after the checkpoint was saved, so its rows may be incomplete.")
-            if size > length:
-                path.with_suffix(".edited.csv").write_bytes(path.read_bytes())
-            file.seek(0)
-            length = file.read(length).rfind(b"\n") + 1
-        file.truncate(length)
-        return length or file.write(header)
+def _cut_csv(path: Path, length: int, crc: int | None, header: bytes) -> bytes:
+    """Keep the first `length` bytes, and return them. A file that someone has edited is copied first."""
+    unshare(path)
+    found = path.read_bytes() if path.exists() else b""
+    kept, later = found[:length], found[length:].split(b"\n")[:-1]
+    is_whole = len(kept) == length and kept.endswith(b"\n") and crc in (None, zlib.crc32(kept))
+    if length and not (is_whole and all(row.count(b",") == header.count(b",") for row in later)):
+        text = f"{path.resolve()} was cut or edited after the checkpoint was saved, so rows may be missing."
+        if len(found) > length:
+            names = (path.with_suffix(f".edited{number or ''}.csv") for number in itertools.count())
+            copy = shutil.copyfile(path, next(name for name in names if not os.path.lexists(name)))
+            text += f" It is kept as {copy.name}."
+        warn(text)
+        kept = kept[: kept.rfind(b"\n") + 1]
+    with path.open("ab") as file:
+        file.truncate(len(kept))
+        file.write(b"" if kept else header)
+    return kept or header
+
+
+def _event_files(folder: Path, run_id: str, lengths: Iterable[str]) -> list[Path]:
+    """The run's own, among those that people copy in to compare. Older ones are known by `lengths` alone."""
+    files = sorted((folder / EVENTS_FOLDER).glob(f"{_EVENTS_PREFIX}*.msrl"))
+    return [file for file in files if file.name.endswith(f".{run_id}.msrl") or file.name in lengths]
+
+
+def delete_events(folder: Path, run_id: str, positions: Iterable[Mapping[str, Any]]) -> None:
+    """`positions` are those that the run's checkpoints hold."""
+    for file in _event_files(folder, run_id, [name for each in positions for name in each["events"]]):
+        file.unlink()
+    remove_if_empty(folder / EVENTS_FOLDER)
 
 
 class _Events:
     """A new event file for each start, since a running TensorBoard does not read a file again."""
 
-    def __init__(self, folder: Path, lengths: Mapping[str, int]) -> None:
+    def __init__(self, folder: Folder, run_id: str, lengths: Mapping[str, int]) -> None:
         self._lengths: dict[str, int] = {}
-        for file in sorted(folder.glob(_EVENTS_PREFIX + "*.msrl")):
+        for file in _event_files(folder.anchor, run_id, lengths):
             if file.name not in lengths:
                 file.unlink()
                 continue
             self._lengths[file.name] = min(lengths[file.name], file.stat().st_size)
+            unshare(file)
             os.truncate(file, self._lengths[file.name])
-        self._path = folder / f"{_EVENTS_PREFIX}{time.time_ns() // 1000}.msrl"
+        self._folder, self._name = folder, f"{_EVENTS_PREFIX}{time.time_ns() // 1000}.{run_id}.msrl"
         self._pending: list[tuple[float, int, dict[str, float]]] = []
+
+    @property
+    def _path(self) -> Path:
+        return self._folder.anchor / EVENTS_FOLDER / self._name
 
     def add(self, steps: int, values: dict[str, float]) -> None:
         self._pending.append((time.time(), steps, values))
@@ -168,7 +216,7 @@ class _Events:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.record_writer import masked_crc32c
 
-        events, length = [], self._lengths.get(self._path.name, 0)
+        events, length = [], self._lengths.get(self._name, 0)
         if not length:
             self._path.parent.mkdir(exist_ok=True)
             now, steps, _ = self._pending[0]
@@ -183,11 +231,11 @@ class _Events:
             data = event.SerializeToString()
             for field in (struct.pack("<Q", len(data)), data):
                 records += [field, struct.pack("<I", masked_crc32c(field))]
-        self._lengths[self._path.name] = _append(self._path, length, b"".join(records))
+        self._lengths[self._name] = _append(self._path, length, b"".join(records))
         self._pending = []
 
     def sync(self) -> dict[str, int]:
-        if self._path.name in self._lengths:
+        if self._name in self._lengths:
             sync(self._path)
         return dict(self._lengths)
 

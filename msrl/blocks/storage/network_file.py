@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,7 +11,11 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from msrl.blocks.state import named_state, numpy_dtype, write
+from msrl.blocks.storage.checkpoints import MANIFEST
+from msrl.blocks.storage.ckpt_note import add_note, read_note
 from msrl.blocks.storage.disk import CheckpointError, DamagedError, sync
+from msrl.blocks.storage.meaning import Meaning, layers_among, meaning_of
+from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError, suggestion
 
 Network: TypeAlias = nn.Cell | Parameter
@@ -71,7 +75,35 @@ def write_network(network: Network, path: Path) -> None:
         path.with_suffix(".tmp").unlink(missing_ok=True)  # MindSpore's half-written file
         raise
     path.chmod(path.parent.stat().st_mode & 0o666)  # MindSpore lets only the owner read it
+    if meaning := meaning_of(network):
+        add_note(path, asdict(meaning))
     sync(path)
+
+
+def run_holding(path: Path) -> RunFolder | None:
+    """The run of which `path` is a network's file, as in RUN/best/000003/policy_net/policy_net_9.ckpt."""
+    above = path.absolute().parents
+    is_inside = len(above) > 3 and (above[1] / MANIFEST).exists() and RunFolder.is_at(above[3])
+    return RunFolder.open(above[3]) if is_inside else None
+
+
+def _stored_meaning(path: Path) -> Meaning | None:
+    """An older file has no note of it, but its run may still be around it."""
+    if note := read_note(path):
+        return Meaning(note["settings"], note["spaces"], note["squashes"])
+    if (run := run_holding(path)) is None:
+        return None
+    return Meaning.of(run.info.get("settings") or run.settings(), run.info["extras"].get("spaces"))
+
+
+def _require_same_meaning(network: Network, path: Path, keys: Iterable[str]) -> None:
+    here = meaning_of(network)
+    there = here and _stored_meaning(path)
+    if here and there and (fault := there.difference(here, layers_among(network, set(keys)))):
+        raise CheckpointError(
+            f"The weights of {path} would be another policy here: {fault}. Nothing was loaded. Use the "
+            "settings and spaces that they were trained with, or leave out the layers concerned (omit_keys)."
+        )
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
@@ -191,6 +223,7 @@ def prepare_load(
         )
     if parameters and not values:
         raise CheckpointError(f"omit_keys leaves nothing to load from {path}.")
+    _require_same_meaning(network, path, values)
     kept = tuple(key for key in parameters if key not in values)
     report = LoadReport(path, tuple(values), kept, tuple(unused))
     return PendingLoad(report, [(parameters[key], value) for key, value in values.items()])
@@ -205,6 +238,7 @@ def load_model(
 ) -> LoadReport:
     """Load a `.ckpt` file into a network, compiled or not. Every key and shape must match, or nothing loads.
 
+    The policy of an algorithm must also have the settings and spaces that give the weights their meaning.
     For a warm start, `replace_prefix={"old": "new"}` renames the file's keys, and then `omit_keys` leaves out
     keys of the network or the file. Both match whole parts of a path: `head` covers `head.weight`.
     """

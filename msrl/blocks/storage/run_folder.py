@@ -4,31 +4,35 @@ import importlib.metadata
 import json
 import os
 import platform
+import uuid
+import zlib
 from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import msrl
-from msrl.blocks.storage.checkpoints import Checkpoint, CheckpointFolder
+from msrl.blocks.storage.checkpoint_folder import CheckpointFolder, Owner
 from msrl.blocks.storage.disk import (
     FORMAT,
     CheckpointError,
     DamagedError,
-    delete,
-    lock_folder,
     partial_path,
     read_versioned,
+    remove_if_empty,
     replace_text,
     sync,
     warn,
     write_synced,
     writing,
 )
+from msrl.blocks.storage.folder import Folder
+from msrl.blocks.storage.metrics import CSV_FILE, EVENTS_FOLDER, delete_events
 from msrl.blocks.yaml_file import Layer, read_yaml, to_yaml
 from msrl.errors import UsageError
 
-_CONTENTS = ("config.yaml", "checkpoints", "best", "metrics.csv", "tensorboard", "workers")
+_INFO, _CONFIG = "run.json", "config.yaml"
+_DRAFT = partial_path(Path(_INFO)).name  # while it exists, the run's other files are litter of ours
 _IDENTITY = ("algorithm", "environment", "seed")
 
 
@@ -36,24 +40,54 @@ class RunLockedError(UsageError):
     """Something else is writing to the run's folder."""
 
 
-class RunFolder:
+class RunFolder(Folder):
     """Made by `create` (locked, for training) or `open` (not locked, for reading). `close` frees the lock.
 
-    `info` is run.json: format, algorithm, environment, seed, versions, created, extras, and a copy of the
+    `info` is run.json: format, id, algorithm, environment, seed, versions, created, extras, and a copy of the
     settings, by which config.yaml is checked.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.config_path = self.path / "config.yaml"
-        self.metrics_path = self.path / "metrics.csv"
-        self.tensorboard_path = self.path / "tensorboard"
-        self.checkpoints = CheckpointFolder(self.path / "checkpoints")
-        self.best = CheckpointFolder(self.path / "best")
+        super().__init__(path)
         self.info: dict[str, Any] = {}
-        self._info_path = self.path / "run.json"
-        self._draft_path = partial_path(self._info_path)  # while it exists, _CONTENTS are litter of ours
-        self._lock: Any = None
+
+    @property
+    def id(self) -> str:
+        """Tells this run from any other. One from before ids is known by the moment that it was made."""
+        if not self.info and self.is_at(self.path):
+            self._read_info()
+        return str(self.info.get("id") or f"{zlib.crc32(str(self.info.get('created')).encode()):08x}")
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.id, predates_ids="id" not in self.info)
+
+    @property
+    def config_path(self) -> Path:
+        return self.path / _CONFIG
+
+    @property
+    def metrics_path(self) -> Path:
+        return self.path / CSV_FILE
+
+    @property
+    def tensorboard_path(self) -> Path:
+        return self.path / EVENTS_FOLDER
+
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return self._checkpoints_in("checkpoints")
+
+    @property
+    def best(self) -> CheckpointFolder:
+        return self._checkpoints_in("best")
+
+    def _checkpoints_in(self, name: str) -> CheckpointFolder:
+        return CheckpointFolder(self.path / name, self.owner, self.anchor / name)
+
+    @staticmethod
+    def is_at(path: Path) -> bool:
+        return (path / _INFO).exists()
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
@@ -81,8 +115,8 @@ class RunFolder:
 
         With `resume`, a run that is there is opened instead. It must have the same algorithm, environment,
         seed and settings, except for the keys in `may_change`. With `overwrite`, a run that is there is
-        deleted; with `replace_untrained`, only one that never finished an episode. Files that are not a
-        run's are never touched.
+        deleted; with `replace_untrained`, only one that never finished an episode. Files that the run did
+        not write are never touched.
         """
         if resume and overwrite:
             raise UsageError("Choose between resuming a run and overwriting it.")
@@ -94,10 +128,12 @@ class RunFolder:
             run.path.mkdir(parents=True, exist_ok=True)
         run.lock()
         try:
+            if cls.is_at(run.anchor):
+                run._read_info()
             overwrite = overwrite or (replace_untrained and not resume and run.is_untrained())
-            if not run._info_path.exists() or overwrite:
-                info = {"format": FORMAT, **identity, **_provenance(), "extras": dict(extras or {})}
-                run._start(info | {"settings": given}, config)
+            if not run.info or overwrite:
+                info = {"format": FORMAT, "id": uuid.uuid4().hex[:16], **identity, **_provenance()}
+                run._start(info | {"extras": dict(extras or {}), "settings": given}, config)
             elif not resume:
                 raise UsageError(
                     f"{run.path} already holds a run. Resume it (--resume, resume=True), replace it "
@@ -105,13 +141,13 @@ class RunFolder:
                 )
             run._read_info()
             stored = run.settings()
-            was_cut = str(run._info_path) in stored.origins.values()
+            was_cut = str(run.path / _INFO) in stored.origins.values()
             was_edited = stored != run.info.get("settings", stored)
             if run._check_same(identity, stored, given, may_change) or was_cut or was_edited:
                 if "settings" in run.info:
                     run.info["settings"] = given
-                    replace_text(run._info_path, _json(run.info))
-                replace_text(run.config_path, config)
+                    replace_text(run.anchor / _INFO, _json(run.info))
+                replace_text(run.anchor / _CONFIG, config)
         except BaseException:
             run.close()
             raise
@@ -130,7 +166,7 @@ class RunFolder:
             fault = f"lacks {', '.join(missing)}" if stored else "is missing or cut short"
             warn(f"{self.config_path} {fault}. Using the copy in run.json for what it lacks.")
             stored.update({key: copy[key] for key in missing})
-            stored.origins.update(dict.fromkeys(missing, str(self._info_path)))
+            stored.origins.update(dict.fromkeys(missing, str(self.path / _INFO)))
         return stored
 
     def _config_is_cut(self) -> bool:
@@ -139,38 +175,27 @@ class RunFolder:
         found = found.rstrip(b"\0")  # after a power cut, a file may have its length but not its data
         return len(found) < len(whole.rstrip()) and whole.startswith(found)
 
-    @property
-    def locked(self) -> bool:
-        return self._lock is not None
-
     def lock(self) -> None:
         """Become the only writer."""
-        self._lock = self._lock or lock_folder(self.path)
-        if not self.locked:
+        if not self.try_lock():
             raise RunLockedError(
                 f"{self.path} is in use by another training. Wait for its end, or choose another folder."
             )
 
-    def close(self) -> None:
-        if self.locked:
-            self._lock.release()
-            self._lock = None
-
-    def __enter__(self) -> "RunFolder":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def note(self, **extras: Any) -> None:
+        """Add to run.json's `extras`. It needs the lock."""
+        self.info["extras"].update(extras)
+        replace_text(self.anchor / _INFO, _json(self.info))
 
     def _check_not_foreign(self, overwrite: bool) -> None:
         # Listed first: another process may be creating the run right now.
         names = sorted(p.name for p in self.path.glob("*") if not p.name.startswith("."))
-        if self._draft_path.exists():
+        if (self.path / _DRAFT).exists():
             return
-        if self._info_path.exists():
-            self._read_info()  # another program's run.json, or a newer format, is not ours to replace
+        if self.is_at(self.path):
+            RunFolder.open(self.path)  # another program's run.json, or a newer format, is not ours to replace
             return
-        if in_the_way := [name for name in names if name in _CONTENTS or not overwrite]:
+        if in_the_way := [name for name in names if name in (_CONFIG, CSV_FILE) or not overwrite]:
             raise UsageError(
                 f"{self.path} is not a run's folder and is not empty (it holds {', '.join(in_the_way[:3])}). "
                 "Choose a new or empty folder."
@@ -178,34 +203,50 @@ class RunFolder:
 
     def is_untrained(self) -> bool:
         """Whether nothing in the folder comes from an episode."""
-        if self.best.path.exists() or (self.metrics_path.exists() and _has_rows(self.metrics_path)):
+        if self.best.names() or (self.metrics_path.exists() and _has_rows(self.metrics_path)):
             return False
-        try:
-            return not any(Checkpoint(path).episode for path in self.checkpoints.path.glob("[0-9]*"))
-        except DamagedError:
-            return False
+        unused = [each for each in self.checkpoints.readable() if not each.episode]
+        return len(unused) == len(self.checkpoints.names())
 
     def _start(self, info: dict[str, Any], config: str) -> None:
         """run.json gets its name last, so a crash leaves a folder that the next `create` takes over."""
-        with writing(self.path):
-            write_synced(self._draft_path, _json(info))
-            self._info_path.unlink(missing_ok=True)
-            sync(self.path)
-            for name in _CONTENTS:
-                delete(self.path / name)
-            write_synced(self.config_path, config)
-            sync(self.path)
-            self._draft_path.replace(self._info_path)
-            sync(self.path)
+        folder = self.anchor
+        with writing(folder):
+            write_synced(folder / _DRAFT, _json(info))
+            self.delete()
+            write_synced(folder / _CONFIG, config)
+            sync(folder)
+            (folder / _DRAFT).replace(folder / _INFO)
+            sync(folder)
+
+    def delete(self) -> None:
+        """Remove what the run wrote, and nothing else. It needs the lock."""
+        folder = self.anchor
+        with writing(folder):
+            (folder / _INFO).unlink(missing_ok=True)
+            sync(folder)
+            for name in (_CONFIG, CSV_FILE):
+                (folder / name).unlink(missing_ok=True)
+            if not self.info:
+                return
+            positions = [each.extras.get("metrics") for each in self.checkpoints.readable()]
+            delete_events(folder, self.id, filter(None, positions))
+            workers = [f"workers/{rank.name}" for rank in folder.glob("workers/[0-9]*")]
+            for name in ("checkpoints", "best", *workers):
+                self._checkpoints_in(name).clear()
+            remove_if_empty(folder / "workers")
 
     def _read_info(self) -> None:
-        file = self._info_path
+        file = self.path / _INFO
         if not os.path.isdir(self.path) or (os.access(self.path, os.X_OK) and not file.exists()):
             cause = "is not a run's folder: it has no run.json" if self.path.exists() else "does not exist"
             raise CheckpointError(f"{self.path} {cause}.")
         info = read_versioned(file)
         if missing := [key for key in (*_IDENTITY, "extras") if key not in info]:
             raise DamagedError(f"{file} is damaged: it lacks {', '.join(missing)}.")
+        names = info["algorithm"], info["environment"] or ""
+        if not (all(isinstance(name, str) for name in names) and isinstance(info["extras"], dict)):
+            raise DamagedError(f"{file} is damaged: its algorithm, environment or extras cannot be read.")
         self.info = info
 
     def _check_same(

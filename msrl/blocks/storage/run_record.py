@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mindspore import nn
@@ -10,7 +10,7 @@ from mindspore import nn
 from msrl.blocks.schema import Schema
 from msrl.blocks.state import named_state
 from msrl.blocks.storage.checkpoints import Checkpoint, Parts
-from msrl.blocks.storage.disk import CheckpointError, DamagedError, warn
+from msrl.blocks.storage.disk import CheckpointError, warn
 from msrl.blocks.storage.metrics import MetricsLog
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -54,7 +54,8 @@ class RunRecord:
     """Joins a Trainer to a RunFolder, which it locks. Making one restores the newest intact checkpoint.
 
     The folder is then as it was when that was saved: later metrics are cut, and later best ones retired.
-    `columns` are metrics beyond COLUMNS. `extras` is JSON of the caller's, kept with each checkpoint.
+    `columns` are metrics beyond COLUMNS. `extras` is JSON of the caller's, kept with each checkpoint, and
+    `gather` gives those of its entries that are to be read at the moment of saving.
     """
 
     def __init__(
@@ -71,16 +72,14 @@ class RunRecord:
         self.seconds: float = saved.get("seconds", 0.0)
         self.best_score: float | None = saved.get("best_score")
         self.extras: dict[str, Any] = dict(saved.get("extras", {}))
+        self.gather: Callable[[], Mapping[str, Any]] = dict
         self._best: str | None = saved.get("best")
         self._saved = self._moment() if self.restored else None
-        self.metrics = MetricsLog(
-            run.metrics_path,
-            run.tensorboard_path,
-            (*COLUMNS, *columns),
-            saved.get("metrics"),
-            ["eval_return"],
-        )
+        self.metrics = MetricsLog(run, run.id, (*COLUMNS, *columns), saved.get("metrics"), ["eval_return"])
         self._retire_later_checkpoints()
+        if self._best is not None and self._best not in run.best.names():
+            warn(f"{run.best.path / self._best} is gone, so the next evaluation becomes the best.")
+            self._best = self.best_score = None
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         load_state(self.trainer, checkpoint)
@@ -103,15 +102,25 @@ class RunRecord:
         if not math.isfinite(score) or (self.best_score is not None and score <= self.best_score):
             return
         self._check_locked()
+        self._gather()
         extras = {"score": float(score), "steps": self.steps, "extras": self.extras}
         networks, parts = self.trainer.trainable_variables(), state_parts(self.trainer, buffer=False)
         self._best = self.run.best.save(self.episode, networks, parts, extras).path.name
         self.best_score = float(score)
         self._prune_best()
 
+    def _gather(self) -> None:
+        self.extras.update(
+            {key: value for key, value in self.gather().items() if value or key in self.extras}
+        )
+
+    def is_saved(self) -> bool:
+        self._gather()
+        return self._saved == self._moment()
+
     def save(self) -> None:
         """Add a checkpoint, unless the newest is up to date, and only then remove the oldest."""
-        if self._saved == self._moment():
+        if self.is_saved():
             return
         self._check_locked()
         extras: Mapping[str, Any] = {
@@ -131,12 +140,7 @@ class RunRecord:
 
     def _prune_best(self) -> None:
         """Keep the best checkpoint of now, and that of every checkpoint that a resume could go back to."""
-        needed = {self._best}
-        for name in self.run.checkpoints.names():
-            try:
-                needed.add(Checkpoint(self.run.checkpoints.path / name).extras["best"])
-            except DamagedError:
-                continue  # no resume goes back to it
+        needed = {self._best, *(each.extras.get("best") for each in self.run.checkpoints.readable())}
         self.run.best.remove([name for name in self.run.best.names() if name not in needed])
 
     def _check_locked(self) -> None:

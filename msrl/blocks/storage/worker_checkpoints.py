@@ -6,14 +6,16 @@ worker 0 has a checkpoint, the others have its counterpart.
 """
 
 import uuid
-from pathlib import Path
 from typing import Any
 
 from mindspore import nn
 
 from msrl.blocks import cluster
-from msrl.blocks.storage.checkpoints import Checkpoint, CheckpointFolder
-from msrl.blocks.storage.disk import DamagedError, warn
+from msrl.blocks.storage.checkpoint_folder import CheckpointFolder, Owner
+from msrl.blocks.storage.checkpoints import Checkpoint
+from msrl.blocks.storage.disk import DamagedError, warn, writing
+from msrl.blocks.storage.folder import Folder
+from msrl.blocks.storage.run_folder import RunLockedError
 from msrl.blocks.storage.run_record import RunRecord, load_state, state_parts
 
 _CHECKPOINTS_KEPT = 3  # the counterparts of worker 0's two, and one that it may not finish
@@ -27,8 +29,11 @@ def broadcast_command(what: str, **details: Any) -> None:
 class DistributedRunRecord(RunRecord):
     """Saves and restores worker 0's checkpoint, after telling the other workers to do so with theirs."""
 
+    def _command(self, what: str, **details: Any) -> None:
+        broadcast_command(what, owner=self.run.owner, **details)
+
     def _restore(self, checkpoint: Checkpoint) -> None:
-        broadcast_command("restore", episode=checkpoint.episode, mark=checkpoint.extras["extras"].get("mark"))
+        self._command("restore", episode=checkpoint.episode, mark=checkpoint.extras["extras"].get("mark"))
         lacking = [str(worker) for worker, found in enumerate(cluster.gather(True)) if not found]
         if lacking and checkpoint.episode:
             warn(
@@ -39,9 +44,9 @@ class DistributedRunRecord(RunRecord):
         load_state(self.trainer, checkpoint, buffer=not lacking)
 
     def save(self) -> None:
-        if self._saved != self._moment():
+        if not self.is_saved():
             self.extras["mark"] = uuid.uuid4().hex  # an episode's number may recur, in another history
-            broadcast_command("save", episode=self.episode, mark=self.extras["mark"], buffer=self.save_buffer)
+            self._command("save", episode=self.episode, mark=self.extras["mark"], buffer=self.save_buffer)
             cluster.gather(True)
             super().save()
 
@@ -49,20 +54,29 @@ class DistributedRunRecord(RunRecord):
 class WorkerCheckpoints:
     """The saved state of a worker other than 0."""
 
-    def __init__(self, run_path: Path, trainer: nn.Cell) -> None:
-        self.checkpoints = CheckpointFolder(run_path / "workers" / str(cluster.rank()))
-        self.trainer = trainer
+    checkpoints: CheckpointFolder  # as the last command gave them an owner
+
+    def __init__(self, folder: Folder, trainer: nn.Cell) -> None:
+        """`folder` is the run's `workers/<rank>`, which this worker holds."""
+        self.folder, self.trainer = folder, trainer
 
     def serve(self) -> dict[str, Any]:
         """Save and restore as worker 0 says. Returns its first command of another kind."""
-        while True:
-            given = cluster.share()
+        while (given := cluster.share())["do"] in ("save", "restore"):
+            if not self.folder.locked:
+                self._hold()
+            self.checkpoints = CheckpointFolder(self.folder.path, Owner(*given["owner"]), self.folder.anchor)
             if given["do"] == "save":
                 self._save(given["episode"], given["mark"], given["buffer"])
-            elif given["do"] == "restore":
-                self._restore(given["episode"], given["mark"])
             else:
-                return dict(given)
+                self._restore(given["episode"], given["mark"])
+        return dict(given)
+
+    def _hold(self) -> None:
+        with writing(self.folder.path):
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+        if not self.folder.try_lock():
+            raise RunLockedError(f"{self.folder.path} is in use by another training. Wait for its end.")
 
     def _save(self, episode: int, mark: str, buffer: bool) -> None:
         self.checkpoints.save(episode, {}, state_parts(self.trainer, buffer), {"mark": mark})

@@ -3,35 +3,37 @@
 import dataclasses
 import json
 import reprlib
+import uuid
 from pathlib import Path
 from typing import Any
 
 import msrl
-from msrl.blocks.storage.disk import DamagedError, delete, lock_folder, read_versioned, replace_text, writing
+from msrl.agent.runs import trust
+from msrl.blocks.storage.disk import DamagedError, read_versioned, remove_if_empty, replace_text, writing
+from msrl.blocks.storage.folder import Folder
+from msrl.blocks.storage.run_folder import RunFolder
 from msrl.cli.sweep.halving import Plan, SuccessiveHalving
 from msrl.errors import UsageError
 
 #: Raise it when an older release would misread sweep.json or scores.json.
 FORMAT = 1
-_CONTENTS = ("scores.json", "results.csv", "best.yaml", "sweep.png", "runs")
+_PLAN, _SCORES = "sweep.json", "scores.json"
+_REPORT = ("results.csv", "best.yaml", "sweep.png")
 
 
-class SweepFolder:
-    """`create` and `open` take the lock, and set `halving`. Only the lock's holder writes here."""
+class SweepFolder(Folder):
+    """`create` and `open` take the lock, and set `halving` and `id`. Only the lock's holder writes here."""
 
     halving: SuccessiveHalving
+    id: str | None
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
-        self.plan_file, self._scores_file = self.path / "sweep.json", self.path / "scores.json"
-        self._lock: Any = None
+    @property
+    def plan_file(self) -> Path:
+        return self.path / _PLAN
 
-    def __enter__(self) -> "SweepFolder":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._lock is not None:
-            self._lock.release()
+    @property
+    def _scores_file(self) -> Path:
+        return self.path / _SCORES
 
     def run_path(self, configuration: int, seed: int | None = None) -> Path:
         runs = self.path / "runs" / str(configuration)
@@ -54,12 +56,30 @@ class SweepFolder:
         self._take()
         if self.holds_sweep() and not overwrite:
             raise UsageError(f"Another sweep has just been made in {self.path}. Choose another folder.")
-        with writing(self.path):
-            for name in _CONTENTS:
-                delete(self.path / name)
-        content = {"msrl": msrl.__version__, "request": request, "plan": dataclasses.asdict(plan)}
-        replace_text(self.plan_file, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+        if self.plan_file.exists():
+            self._delete(read_versioned(self.plan_file, FORMAT).get("plan", {}))
+        self.id = uuid.uuid4().hex[:16]
+        content = {
+            "id": self.id,
+            "msrl": msrl.__version__,
+            "request": request,
+            "plan": dataclasses.asdict(plan),
+        }
+        replace_text(self.anchor / _PLAN, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
         self.halving = SuccessiveHalving(plan)
+
+    def _delete(self, plan: dict[str, Any]) -> None:
+        """What the sweep of this plan wrote, and nothing else."""
+        with writing(self.anchor):
+            for index in range(len(plan.get("configurations", ()))):
+                runs = self.anchor / "runs" / str(index)
+                for seed in map(int, plan["seeds"]):
+                    (runs / f"seed-{seed}-error.txt").unlink(missing_ok=True)
+                    _delete_run(runs / f"seed-{seed}")
+                remove_if_empty(runs)
+            remove_if_empty(self.anchor / "runs")
+            for name in (_SCORES, *_REPORT):
+                (self.anchor / name).unlink(missing_ok=True)
 
     def open(self, request: dict[str, Any]) -> None:
         """The stored plan holds, even if a recipe or a default has changed since."""
@@ -73,6 +93,17 @@ class SweepFolder:
             raise UsageError(
                 f"{self.path} holds another sweep: {'; '.join(clashes[:3])}. "
                 "Use its values, or choose another folder."
+            )
+        self.id, plan = stored.get("id"), self.halving.plan
+        trust.remember(trust.names_in(request))
+        names = trust.untrusted(trust.names_in(plan.configurations))
+        names += [
+            name for name in (plan.algorithm, plan.environment) if name not in (asked["ALGO"], asked["ENV"])
+        ]
+        if names:
+            raise trust.UntrustedError(
+                f"{self.plan_file} names code that this command does not: {', '.join(map(repr, names))}. "
+                "Start the sweep in another folder."
             )
         if self._scores_file.exists():
             try:
@@ -95,14 +126,25 @@ class SweepFolder:
             ],
             "failures": [{"configuration": c, "error": text} for c, text in sorted(halving.failures.items())],
         }
-        replace_text(self._scores_file, json.dumps(content) + "\n")
+        replace_text(self.anchor / _SCORES, json.dumps(content) + "\n")
 
     def _take(self) -> None:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = lock_folder(self.path)
-        if self._lock is None:
+        if not self.try_lock():
             raise UsageError(f"{self.path} is in use by a sweep that is running.")
+
+
+def _delete_run(path: Path) -> None:
+    """A link goes without its target."""
+    if path.is_symlink():
+        path.unlink()
+    elif RunFolder.is_at(path):
+        with RunFolder.open(path) as run:
+            run.lock()
+            run.delete()
+            (run.anchor / ".lock").unlink(missing_ok=True)
+        remove_if_empty(path)
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Any:

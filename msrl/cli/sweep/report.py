@@ -89,10 +89,10 @@ def write(folder: SweepFolder) -> dict[str, Any]:
         "not_told_from_best": _rivals(rows),
         "configurations": rows,
     }
-    replace_text(folder.path / "results.csv", _csv(rows, plan.seeds))
-    replace_text(folder.path / "best.yaml", _recipe(halving, rows[0]))
+    replace_text(folder.anchor / "results.csv", _csv(rows, plan.seeds))
+    replace_text(folder.anchor / "best.yaml", _recipe(halving, rows[0]))
     labels = [label(row["id"], row["settings"]) for row in rows]
-    draw(halving, standings, labels, folder.path / "sweep.png")
+    draw(halving, standings, labels, folder.anchor / "sweep.png")
     return summary
 
 

@@ -1,6 +1,7 @@
 """What a worker does: take one run to the end of a round, from wherever its folder has it."""
 
 import gc
+import json
 import math
 import os
 import traceback
@@ -10,7 +11,7 @@ from typing import Any
 
 from msrl.blocks.storage.disk import WriteError
 from msrl.blocks.storage.metrics import read_metrics
-from msrl.blocks.storage.run_folder import RunLockedError
+from msrl.blocks.storage.run_folder import RunFolder, RunLockedError
 from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.errors import MsrlError, UsageError
 
@@ -31,6 +32,10 @@ def run_trial(task: dict[str, Any]) -> dict[str, Any]:
     """Gives "returns" at the marks, an "error" of this configuration, or an "obstacle" to the whole sweep."""
     if not Path(task["plan_file"]).exists():
         return {"obstacle": f"A node cannot see {task['plan_file']}. Put --out on storage that all share."}
+    if json.loads(Path(task["plan_file"]).read_bytes()).get("id") != task.get("sweep_id"):
+        return {
+            "obstacle": f"{task['plan_file']} is another sweep's now. Resume this one where it was moved to."
+        }
     if os.path.isdir(task["cwd"]):  # the user's modules and relative paths are found from there
         os.chdir(task["cwd"])
     os.environ["MSRL_THREADS"] = str(task["threads"])
@@ -58,7 +63,11 @@ def _train(task: dict[str, Any]) -> list[float]:
     # A plan has every setting that there was when its sweep began.
     known = kind._trainer_class().Settings.model_fields
     cfg = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in known} | task["agent"]["cfg"]
-    with kind(task["environment"], resume=True, **task["agent"] | {"cfg": cfg}) as agent:
+    # People may keep files of their own where a run is yet to be made.
+    is_made = RunFolder.is_at(Path(task["agent"]["exp_name"]))
+    with kind(
+        task["environment"], resume=is_made, overwrite=not is_made, **task["agent"] | {"cfg": cfg}
+    ) as agent:
         agent.train(marks[-1], _Marks(task["all_marks"], agent.trainer), eval_every=0, progress=False)
     table = read_metrics(agent.path / "metrics.csv")
     rows = list(zip(table["steps"], table["eval_return"], strict=True))

@@ -78,6 +78,7 @@ class _Rounds(tune.search.Searcher):
             "all_marks": plan.marks,
             "threads": self.resources.cores,
             "plan_file": str(self.folder.plan_file),
+            "sweep_id": self.folder.id,
             "cwd": os.getcwd(),
         }
         return {"task": json.dumps(task)}

@@ -36,6 +36,10 @@ def values(cell):
     return {key: parameter.asnumpy().copy() for key, parameter in named_state(cell).items()}
 
 
+def contents(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
 def assert_same(first, second):
     assert first.keys() == second.keys()
     assert [key for key in first if not np.array_equal(first[key], second[key])] == []
@@ -162,7 +166,9 @@ def test_a_run_whose_checkpoints_are_gone_keeps_its_history(unbroken):
     shutil.copytree(unbroken.path, "run", ignore=shutil.ignore_patterns("checkpoints"))
     files = {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
     with pytest.raises(ValueError, match="its checkpoints are gone"):
-        msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run", resume=True).train()
+        msrl.DQNAgent("CartPole-v1", seed=3, exp_name="run", resume=True)
+    with pytest.raises(ValueError, match="its checkpoints are gone"):
+        msrl.load("run")
     assert files == {file: file.read_bytes() for file in Path("run").rglob("*") if file.is_file()}
     with pytest.raises(ValueError, match="Its best policy is in"):
         msrl.load_policy("run")
@@ -222,6 +228,39 @@ def test_the_folder_is_locked_only_while_training(spare):
     with RunFolder.open(spare.path) as run:
         run.lock()
     assert_rows_whole(spare)
+
+
+def test_a_run_that_is_moved_while_it_trains_goes_on_where_it_is(spare, unbroken, tmp_path):
+    place, goal = spare.path, spare.steps + 900
+
+    def move(params):
+        place.rename(tmp_path / "moved")
+        shutil.copytree(unbroken.path, place)
+
+    spare.train(goal, After(move), eval_every=100, save_every=100, progress=False)
+    assert contents(place) == contents(unbroken.path)
+    assert spare.path == tmp_path / "moved" and msrl.load_policy(spare.path).steps == goal
+    assert_rows_whole(spare)
+
+
+def test_an_agent_never_takes_the_run_that_replaced_its_own(spare, small, tmp_path):
+    spare.path.rename(tmp_path / "moved")
+    twin = msrl.DQNAgent("CartPole-v1", exp_name=spare.path, cfg={**small, "total_steps": FAR})
+    before = contents(twin.path)
+    for use in (spare.train, lambda: spare.best, lambda: spare.fork("fork"), spare.export):
+        with pytest.raises(ValueError, match="holds another run now"):
+            use()
+    assert contents(twin.path) == before
+
+
+def test_a_best_that_is_gone_is_not_replaced_by_the_newest_in_silence(spare):
+    spare.train(spare.steps + 100, eval_every=50, progress=False)
+    shutil.rmtree(spare.path / "best")
+    with pytest.raises(ValueError, match="best is gone"):
+        msrl.load_policy(spare.path, best=True)
+    with pytest.warns(StorageWarning, match="the next evaluation becomes the best"):
+        result = spare.train(spare.steps + 1, eval_every=1, progress=False)
+    assert result.best_return == result.eval_return and spare.best.steps == spare.steps
 
 
 def test_progress_is_plain_lines_outside_a_terminal(spare, capsys):
@@ -301,8 +340,10 @@ def test_load_asks_for_what_a_run_cannot_name(doorman, doors):
     own.train(0, progress=False)
     with pytest.raises(ValueError, match=r"msrl\.load\(path, model=\.\.\.\)"):
         msrl.load(own.path)
-    with pytest.warns(UserWarning, match="untrained"):
-        assert_same(values(msrl.load(own.path, model=nn.Dense(4, 7)).policy), values(own.policy))
+    with pytest.raises(ValueError, match=r"no trained checkpoint yet.*resume=True"):
+        msrl.load(own.path, model=nn.Dense(4, 7))
+    resumed = msrl.DQNAgent("CartPole-v1", exp_name=own.path, model=nn.Dense(4, 7), resume=True)
+    assert_same(values(resumed.policy), values(own.policy))
 
 
 def test_a_warm_start_is_strict_reports_and_is_kept(unbroken):
@@ -312,8 +353,10 @@ def test_a_warm_start_is_strict_reports_and_is_kept(unbroken):
     report = student.load_weights(unbroken.path, omit_keys=["net.layers.4"])
     assert set(report.kept) >= {"net.layers.4.weight", "net.layers.4.bias"}
     student.train(0, progress=False)
-    with pytest.warns(UserWarning, match="untrained"):
-        stored = msrl.load(student.path)
+    stored = msrl.load(student.path)
+    (source,) = RunFolder.open(student.path).info["extras"]["warm_starts"]
+    assert (source["run"], source["steps"], source["at_step"]) == (str(unbroken.path), 4000, 0)
+    assert source["changed"]["buffer_size"][0] == 3000 and source["left_out"] == list(report.kept)
     key = "net.layers.0.weight"
     assert np.array_equal(values(stored.policy)[key], values(unbroken.policy)[key])
     assert np.array_equal(values(stored.trainer.msrl.learner.target.net)[key], values(unbroken.policy)[key])

@@ -97,8 +97,8 @@ def test_another_seed_has_other_random_numbers_and_the_same_weights(sac):
     ("arguments", "cause"),
     [
         ({"cfg": {"net_arch": [16]}}, "Changed: net_arch"),
-        ({"cfg": {"activation": "tanh"}}, "cannot change activation"),
-        ({"cfg": {"normalize_observations": False}}, "Changed: normalize_observations"),
+        ({"cfg": {"activation": "tanh"}}, "activation is 'relu' there and 'tanh' here"),
+        ({"cfg": {"normalize_observations": False}}, "normalize_observations is True there"),
         ({"cfg": {"lerning_rate": 1}}, "Did you mean learning_rate"),
         ({"env": "MountainCarContinuous-v0"}, "another shape"),
     ],
@@ -125,8 +125,8 @@ def test_a_schedule_that_is_over_is_pointed_out(unbroken):
 def test_a_fork_that_was_cut_off_does_not_start_from_nothing(sac):
     new = sac.fork("new")
     new._manager.run.checkpoints.remove(["000001"])
-    with pytest.warns(UserWarning, match="untrained"), pytest.raises(msrl.MsrlError, match="Fork it again"):
-        msrl.load("new").train(**QUIET)
+    with pytest.raises(msrl.MsrlError, match="Fork it again"):
+        msrl.load("new")
 
 
 def test_the_command_forks_and_resumes(sac):

@@ -48,6 +48,16 @@ def test_an_old_run_is_replaced_only_on_request(tmp_path):
     assert sorted(p.name for p in tmp_path.glob("[!.]*")) == ["config.yaml", "notes.txt", "run.json"]
 
 
+def test_links_in_a_folder_from_elsewhere_lead_no_write_outside(tmp_path):
+    create(tmp_path / "run").close()
+    (mine := tmp_path / "mine").write_text("mine")
+    for name in (".partial-run.json", ".partial-config.yaml", "metrics.csv"):
+        (tmp_path / "run" / name).symlink_to(mine)
+    create(tmp_path / "run", resume=True, settings={"gamma": 0.5}, may_change=["gamma"]).close()
+    create(tmp_path / "run", overwrite=True).close()
+    assert mine.read_text() == "mine"
+
+
 def test_resume_needs_the_same_run(tmp_path):
     create(tmp_path).close()
     with pytest.raises(UsageError, match="seed is 3 there and 4 here"):
