@@ -18,7 +18,7 @@ from msrl.engine.cuda import residence
 from msrl.engine.errors import CardError, NativeUnavailable
 from tests.bundle.kernels import Products, Sums
 from tests.fuzz.generate import generate
-from tests.fuzz.trial import attempt
+from tests.fuzz.worker import Worker
 
 
 def on_card(cell):
@@ -27,7 +27,8 @@ def on_card(cell):
 
 
 def test_generated_programs_are_right(tmp_path):
-    outcomes = {seed: attempt(generate(seed), tmp_path, "cuda") for seed in range(30)}
+    with Worker(tmp_path, "cuda") as worker:
+        outcomes = {seed: worker.attempt(generate(seed)) for seed in range(30)}
     assert {seed: outcome for seed, outcome in outcomes.items() if outcome.kind == "wrong"} == {}
     assert [outcome.kind for outcome in outcomes.values()].count("right") >= 28
 

@@ -8,13 +8,17 @@ python -m tests.fuzz --shrink 1234    # prints the few lines that make program 1
 import argparse
 import collections
 import contextlib
-import json
 import os
-import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
+
+from tests.fuzz.faults import FAULTS
+from tests.fuzz.generate import generate
+from tests.fuzz.trial import shrunk
+from tests.fuzz.worker import TIME_LIMIT, Worker
 
 _BATCH = 200  # programs in a process: MindSpore keeps a little of each graph for ever
 
@@ -22,32 +26,14 @@ _BATCH = 200  # programs in a process: MindSpore keeps a little of each graph fo
 @contextlib.contextmanager
 def _attempts(options):
     """Gives a function from a program to its outcome."""
-    # Only here, so that the process that deals out the seeds does not load MindSpore.
-    from tests.fuzz.faults import FAULTS
-    from tests.fuzz.trial import attempt
-
-    # The folder takes sources, builds, and the reports that MindSpore leaves in the working folder.
     with (
-        tempfile.TemporaryDirectory() as name,
-        FAULTS[options.fault]() if options.fault else contextlib.nullcontext(),
+        tempfile.TemporaryDirectory() as folder,
+        Worker(folder, options.engine, MSRL_CACHE_DIR=folder) as worker,
     ):
-        os.environ["MSRL_CACHE_DIR"] = name
-        os.chdir(name)
-        yield lambda program: attempt(program, Path(name), options.engine)
-
-
-def _work(options):
-    from tests.fuzz.generate import generate
-
-    with _attempts(options) as attempt:
-        for seed in range(options.first, options.first + options.count):
-            print(json.dumps([seed, *attempt(generate(seed))]), flush=True)
+        yield partial(worker.attempt, fault=options.fault, seconds=options.seconds)
 
 
 def _shrink(options):
-    from tests.fuzz.generate import generate
-    from tests.fuzz.trial import shrunk
-
     with _attempts(options) as attempt:
         program = generate(options.shrink)
         if attempt(program).kind == "wrong":
@@ -55,24 +41,17 @@ def _shrink(options):
         print(program.source(), *attempt(program), sep="\n")
 
 
-def _batch(seeds):
-    """The kind of each outcome. A program that takes its process down is wrong, and the rest go on."""
+def _batch(options, interrupted, seeds):
+    """The kind of each outcome."""
     kinds = []
-    while seeds:
-        options = [*sys.argv[1:], "--worker", f"--first={seeds.start}", f"--count={len(seeds)}"]
-        command = [sys.executable, "-m", "tests.fuzz", *options]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        ) as worker:
-            for seed, kind, message in (json.loads(line) for line in worker.stdout if line.startswith("[")):
-                kinds.append(kind)
-                seeds = range(seed + 1, seeds.stop)
-                if kind != "right":
-                    print(f"{seed} {kind}: {message}", flush=True)
-        if seeds:
-            print(f"{seeds.start} wrong: the process ended with status {worker.returncode}", flush=True)
-            kinds.append("wrong")
-            seeds = seeds[1:]
+    with _attempts(options) as attempt:
+        for seed in seeds:
+            if interrupted.is_set():
+                break
+            kind, message = attempt(generate(seed))
+            kinds.append(kind)
+            if kind != "right":
+                print(f"{seed} {kind}: {message}", flush=True)
     return kinds
 
 
@@ -82,24 +61,24 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--engine", choices=["native", "graph", "cuda"], default="native")
-    parser.add_argument("--fault", help="break the engine first, in a way that faults.py names")
+    parser.add_argument("--fault", choices=FAULTS, help="break the engine first, in this way")
+    parser.add_argument("--seconds", type=int, default=TIME_LIMIT, help="a slower program counts as wrong")
     parser.add_argument("--shrink", type=int, metavar="SEED")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ.setdefault("GLOG_v", "3")
     if options.shrink is not None:
         return _shrink(options)
-    if options.worker:
-        return _work(options)
     seeds, counts = range(options.first, options.first + options.count), collections.Counter()
-    size = min(_BATCH, -(-options.count // options.jobs))
+    size, interrupted = min(_BATCH, -(-options.count // options.jobs)), threading.Event()
+    batches = [seeds[k : k + size] for k in range(0, len(seeds), size)]
     with ThreadPoolExecutor(options.jobs) as pool:
-        for kinds in pool.map(_batch, (seeds[k : k + size] for k in range(0, len(seeds), size))):
-            counts.update(kinds)
-            print(
-                ", ".join(f"{counts[kind]:,} {kind}" for kind in ("right", "wrong", "refused", "invalid")),
-                flush=True,
-            )
+        try:
+            for kinds in pool.map(partial(_batch, options, interrupted), batches):
+                counts.update(kinds)
+                totals = (f"{counts[kind]:,} {kind}" for kind in ("right", "wrong", "refused", "invalid"))
+                print(", ".join(totals), flush=True)
+        finally:
+            interrupted.set()  # Ctrl-C reaches this thread alone
     return int(counts["wrong"] > 0)
 
 

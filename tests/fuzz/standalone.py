@@ -12,6 +12,7 @@ from msrl.engine.c import render as rendering
 from msrl.engine.c.build import FLAGS
 from msrl.engine.ir import Role
 from msrl.engine.passes.arena import buffers_of
+from tests.fuzz.worker import TIME_LIMIT
 
 # Each buffer, and each temporary too, is an allocation of its own, so that a sanitizer sees any overrun.
 _MAIN = """
@@ -54,7 +55,9 @@ class Standalone:
         """Builds and runs it, and compares the results and the Parameters with those of the first call."""
         command = [compiler, *FLAGS, *flags, "main.c", runtime, "-o", "main", "-lm"]
         subprocess.run(command, cwd=self.folder, check=True)
-        done = subprocess.run([*emulator, "./main"], cwd=self.folder, capture_output=True, text=True)
+        done = subprocess.run(
+            [*emulator, "./main"], cwd=self.folder, capture_output=True, text=True, timeout=TIME_LIMIT
+        )
         assert done.returncode == 0, done.stderr
         with (self.folder / "after").open("rb") as file:
             for buffer, content in zip(self.buffers, self.contents, strict=True):

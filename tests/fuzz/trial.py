@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 from unittest import mock
 
 import mindspore as ms
@@ -24,13 +23,7 @@ from msrl.engine.errors import (
 )
 from msrl.errors import first_line
 from tests.fuzz.program import Line, load
-
-
-class Outcome(NamedTuple):
-    """`kind` is right, wrong (a crash too), refused, or invalid where MindSpore's eager mode fails."""
-
-    kind: str
-    message: str = ""
+from tests.fuzz.worker import Outcome
 
 
 def _write_in_place(parameter, index, value):
@@ -76,7 +69,8 @@ def _fails_in_mindspore_too(module, error):
 @mock.patch.object(ops.Tanh, "__call__", _tanh)
 @mock.patch.object(Tensor, "__getitem__", _read)
 @mock.patch.object(Parameter, "__setitem__", _write_in_place)
-def attempt(program, folder, engine="native"):
+def attempt(program, folder, engine):
+    """In this process, which a wrong program may never give back. Call it through a `Worker`."""
     module = load(program.source(), folder)
     with mock.patch.dict(os.environ, MSRL_THREADS=str(module.THREADS), MSRL_ENGINE=engine, MSRL_VERIFY="1"):
         try:

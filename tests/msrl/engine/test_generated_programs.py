@@ -6,15 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from msrl.engine import native
 from msrl.engine.c.build import FLAGS
 from tests.fuzz.faults import FAULTS
 from tests.fuzz.generate import generate
-from tests.fuzz.program import load
+from tests.fuzz.program import Line, Method, Program, load
 from tests.fuzz.standalone import Standalone
-from tests.fuzz.trial import attempt, shrunk
+from tests.fuzz.trial import shrunk
+from tests.fuzz.worker import Worker
 
 # A program that each fault makes wrong. After a change to the generator, find them again with
 # `python -m tests.fuzz --fault NAME`.
@@ -36,8 +38,14 @@ def _in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_programs_are_right(tmp_path):
-    outcomes = {seed: attempt(generate(seed), tmp_path) for seed in range(60)}
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    with Worker(tmp_path_factory.mktemp("programs")) as worker:
+        yield worker
+
+
+def test_programs_are_right(worker):
+    outcomes = {seed: worker.attempt(generate(seed)) for seed in range(60)}
     assert {seed: outcome for seed, outcome in outcomes.items() if outcome.kind == "wrong"} == {}
     assert [outcome.kind for outcome in outcomes.values()].count("right") >= 57
 
@@ -56,29 +64,43 @@ def test_programs_are_clean_under_the_address_sanitizer(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", sorted(FAULTS.keys() - {"no_lock"}))
-def test_a_fault_that_is_put_back_is_caught(fault, tmp_path):
+def test_a_fault_that_is_put_back_is_caught(fault, worker):
     program = generate(CAUGHT_BY[fault])
-    assert attempt(program, tmp_path).kind == "right"
-    with FAULTS[fault]():
-        assert attempt(program, tmp_path).kind == "wrong"
+    assert worker.attempt(program).kind == "right"
+    assert worker.attempt(program, fault).kind == "wrong"
+
+
+def test_a_program_that_hangs_in_native_code_is_wrong_and_leaves_nothing_behind(tmp_path):
+    def counting_to(end):
+        """Adding 1 to a float32 gets no further than 2**24."""
+        loop = Line(f"while x.sum() < {end}:", blocks=[[Line("x + 1", "x")]])
+        run = Method([], [loop], ["x"], is_compiled=True)
+        return Program(threads=1, methods={"run": run}, inputs={"x": "data(0, 1)"})
+
+    before = set(psutil.Process().children(recursive=True))
+    with Worker(tmp_path) as worker:
+        assert worker.attempt(counting_to(5)).kind == "right"
+        assert worker.attempt(counting_to(1e9), seconds=4) == ("wrong", "it did not end within 4 s")
+        assert set(psutil.Process().children(recursive=True)) <= before
+        assert worker.attempt(counting_to(5)).kind == "right"
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_compiling_without_the_lock_is_caught():
-    """In a process of its own, since this fault may take the process down."""
-    options = ["--fault=no_lock", f"--first={CAUGHT_BY['no_lock']}", "--count=1"]
+    """Through the command. As the race falls out, the program is wrong, crashes, hangs or is refused."""
+    options = ["--fault=no_lock", f"--first={CAUGHT_BY['no_lock']}", "--count=1", "--seconds=60"]
     done = subprocess.run(
         [sys.executable, "-m", "tests.fuzz", *options],
         cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
     )
-    assert re.search("0 right, (1 wrong|0 wrong, 1 refused)", done.stdout)  # as the race falls out
+    assert re.search("0 right, (1 wrong|0 wrong, 1 refused)", done.stdout)
 
 
-def test_a_failure_shrinks_to_a_few_lines(tmp_path):
+def test_a_failure_shrinks_to_a_few_lines(worker):
     program = generate(CAUGHT_BY["lost_writes"])
-    with FAULTS["lost_writes"]():
-        small = shrunk(program, lambda twin: attempt(twin, tmp_path).kind == "wrong")
+    small = shrunk(program, lambda twin: worker.attempt(twin, "lost_writes").kind == "wrong")
     lines = small.source().partition("@msrl.jit")[2].strip().splitlines()
     assert len(lines) <= 5 < len(program.source().partition("@msrl.jit")[2].strip().splitlines())
     assert any("] = " in line or "] += " in line for line in lines)
