@@ -10,7 +10,8 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 from numpy.typing import ArrayLike, DTypeLike
 
-from msrl.engine.memory import make_contiguous
+from msrl.engine.memory import make_contiguous, memory_of
+from msrl.engine.private import finish_eager_work
 
 CheckpointKeys = dict[str, Any]  # what a Cell's `checkpoint_keys()` returns
 _assign_add = ops.AssignAdd()
@@ -117,19 +118,25 @@ def free(*cells: nn.Cell | None) -> None:
             parameter.assign_value(Tensor.from_numpy(np.zeros(parameter.shape, numpy_dtype(parameter))))
 
 
+def in_place(parameter: Parameter) -> np.ndarray:
+    """On the CPU, an array on the Parameter's own memory, to write at once and not to keep."""
+    finish_eager_work()
+    return memory_of(make_contiguous(parameter)).view(numpy_dtype(parameter)).reshape(parameter.shape)
+
+
 def write(parameter: Parameter, value: ArrayLike) -> None:
     """Overwrite a Parameter in place. On a GPU or Ascend, compiled graphs do not see `set_data`."""
     array = np.asarray(value, numpy_dtype(parameter)).reshape(parameter.shape)
     if ms.get_context("device_target") == "CPU":
-        make_contiguous(parameter).asnumpy()[...] = array
+        in_place(parameter)[...] = array
     else:
         ops.assign(parameter, Tensor(array))  # `copy_` is documented for Ascend alone
 
 
 def write_rows(parameter: Parameter, source: np.ndarray, rows: np.ndarray) -> None:
     """Begin a Parameter full of zeros with these rows of `source`. On the CPU, the rest takes no memory."""
-    in_place = ms.get_context("device_target") == "CPU"
-    array = make_contiguous(parameter).asnumpy() if in_place else np.zeros(parameter.shape, source.dtype)
+    on_cpu = ms.get_context("device_target") == "CPU"
+    array = in_place(parameter) if on_cpu else np.zeros(parameter.shape, source.dtype)
     source.take(rows, 0, out=array[: len(rows)], mode="clip")  # the default mode would go through a copy
-    if not in_place:
+    if not on_cpu:
         write(parameter, array)

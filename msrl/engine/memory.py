@@ -1,9 +1,12 @@
 """Follows the memory of a graph's Parameters, which Python may move, reshape or share between two calls."""
 
+import ctypes
 import math
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from mindspore import Parameter, Tensor
 
 from msrl.engine import private
@@ -17,6 +20,28 @@ def make_contiguous(parameter: Parameter) -> Parameter:
     if (parameter.size and list(parameter.stride()) != row_major) or parameter.storage_offset():
         parameter.set_data(Tensor(parameter.asnumpy()))
     return parameter
+
+
+def _address(tensor: Tensor) -> int:
+    """Reading a tensor that is still lazy zeros gives it memory."""
+    return int(tensor.data_ptr() or tensor.asnumpy().ctypes.data)
+
+
+def memory_of(tensor: Tensor) -> np.ndarray:
+    """The bytes of a row-major tensor on the CPU, as a flat array that must not outlive it.
+
+    `asnumpy` gives a copy where the tensor is a view, as is a Parameter after `set_data(x.reshape(...))`.
+    """
+    return np.frombuffer((ctypes.c_uint8 * tensor.nbytes).from_address(_address(tensor)), np.uint8)
+
+
+_held: weakref.WeakValueDictionary[tuple[Any, ...], Tensor] = weakref.WeakValueDictionary()
+
+
+def held_memory(parameter: Parameter) -> Tensor:
+    """A Tensor on the Parameter's present memory. The engine has only this one, so any other is a view."""
+    key = id(parameter), _address(parameter), parameter.dtype, parameter.shape
+    return _held.setdefault(key, Tensor(parameter))
 
 
 class Binding:
@@ -53,9 +78,8 @@ class _CpuBinding(Binding):
             return True
         if not super().refresh():
             return False
-        # Reading a Parameter that is still lazy zeros gives it memory.
-        self._moved([make_contiguous(p).data_ptr() or p.asnumpy().ctypes.data for p in self.parameters])
-        self._places, self._memory = self._present_places(), list(map(Tensor, self.parameters))
+        self._moved([_address(make_contiguous(parameter)) for parameter in self.parameters])
+        self._places, self._memory = self._present_places(), list(map(held_memory, self.parameters))
         return True
 
     def _moved(self, addresses: list[int]) -> None:
@@ -69,7 +93,7 @@ class GraphBinding(_CpuBinding):
         if self._places is not None:
             for parameter, home, address in zip(self.parameters, self._memory, addresses, strict=True):
                 if address != home.data_ptr():
-                    home.asnumpy()[...] = parameter.asnumpy()
+                    memory_of(home)[:] = memory_of(parameter)
                     parameter.assign_value(home)
 
 

@@ -61,7 +61,7 @@ def test_the_replay_buffer_stays_on_the_card_between_episodes(driver):
             moved.append(driver["uploaded"].value + driver["downloaded"].value)
 
     with msrl.DQNAgent("CartPole-v1", cfg=DQN | {"buffer_size": 100_000}, exp_name="run", **GPU) as agent:
-        agent.train(120, callbacks=Watch(), eval_every=0, progress=False)
+        agent.train(120, callbacks=Watch(), eval_every=0, save_every=1000, progress=False)
     assert len(moved) > 2 and moved[-1] - moved[0] < 100_000
 
 

@@ -1,7 +1,8 @@
 """The native engine on a card: a Cell's graph in, a function on its Parameters out."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mindspore import Tensor, nn
@@ -11,7 +12,7 @@ from msrl.engine.cuda.build import build, open_card
 from msrl.engine.cuda.driver import Card
 from msrl.engine.cuda.launcher import Launcher
 from msrl.engine.cuda.render import ForCard, backend
-from msrl.engine.cuda.residence import resident
+from msrl.engine.cuda.residence import resident, update_views
 from msrl.engine.ir import Role
 from msrl.engine.memory import NativeBinding
 from msrl.engine.plans import Plan, plan_for
@@ -50,12 +51,17 @@ class Executable:
         self._calls = [ports.caller(call, memory) for call in rendered.host_calls]
         self._lock = threading.Lock()
 
-    def _send_parameters(self) -> None:
-        for each in self._residents:
-            if not each.is_on_card:
+    @contextlib.contextmanager
+    def _parameters_on_card(self) -> Iterator[None]:
+        absent = [each for each in self._residents if not each.is_on_card]
+        try:
+            for each in absent:
                 each.send()
-        for each in self._written:
-            each.is_written = True
+            for each in self._written:
+                each.is_written = True
+            yield
+        finally:
+            update_views(absent)
 
     def _copy_back_small(self) -> None:
         with self._launcher.card.held():
@@ -68,7 +74,7 @@ class Executable:
             for memory, argument in zip(self._arguments, arguments, strict=True):
                 memory[...] = argument.asnumpy()
             try:
-                self._launcher.run(lambda number: self._calls[number](), self._send_parameters)
+                self._launcher.run(lambda number: self._calls[number](), self._parameters_on_card)
             finally:
                 self._copy_back_small()
             return self._result()

@@ -1,6 +1,7 @@
 """Runs a compiled program on a card, from one call into Python to the next. It needs no MindSpore."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ ARENA, CONSTANTS, INCOMING, OUTGOING, FIRST_OWN = range(5)
 _STATUS, _FAILURE, _RESUME, _SLOTS = range(4)
 _FINISHED, _FAILED = 0, -1
 _NO_FAILURE = np.full(1, 2**64 - 1, np.uint64)
+
+Around = Callable[[], AbstractContextManager[None]]
 
 
 class Checked(NamedTuple):
@@ -68,18 +71,17 @@ class Launcher:
     def bind(self, slot: int, address: int) -> None:
         self._arguments[_SLOTS + slot] = address
 
-    def run(self, call_host: Callable[[int], None], before_launch: Callable[[], None] = lambda: None) -> None:
+    def run(self, call_host: Callable[[int], None], around_launch: Around = nullcontext) -> None:
         """`call_host` gets the number of a call, from 0. Others may use the card meanwhile."""
-        status = self._launch(0, before_launch)
+        status = self._launch(0, around_launch)
         while status != _FINISHED:
             call_host(status - 1)
-            status = self._launch(status, before_launch)
+            status = self._launch(status, around_launch)
 
-    def _launch(self, resume: int, prepare: Callable[[], None]) -> int:
+    def _launch(self, resume: int, around: Around) -> int:
         card, (start, end) = self.card, self._manifest.uploads[resume]
         self._arguments[_RESUME] = resume
-        with card.held():
-            prepare()
+        with card.held(), around():
             card.upload_pinned(self._memory[INCOMING].handle + start, self.host[INCOMING][start:end])
             card.run(self._kernel, self.blocks, self._manifest.threads, self._arguments)
             if self._status[0] == _FAILED:
