@@ -37,6 +37,7 @@ from msrl.engine.errors import NativeUnavailable
 from msrl.engine.private.corrections import Parsed as Parsed
 from msrl.engine.private.corrections import corrected, note_effect
 from msrl.engine.private.corrections import for_bprop as for_bprop
+from msrl.errors import UsageError
 
 # By default `total += r` in a graph overwrites the constant that `total` started from, so each call
 # begins where the last one ended. So `+=` gets the operator of `+`. MindSpore has a setting for that, but it
@@ -127,6 +128,8 @@ def export(cell: nn.Cell, arguments: tuple[Tensor, ...], syntax: str = "STRICT")
 class GraphExecutable:
     """`cell.construct` as `mindspore.jit` would run it, but compiled now."""
 
+    _is_any_running = False
+
     def __init__(self, cell: nn.Cell, arguments: Sequence[Tensor]) -> None:
         config = JitConfig(jit_level="O0", jit_syntax_level="LAX", backend="", options="{}")  # as `jit` has
         self._cell, self._executor = (
@@ -144,8 +147,17 @@ class GraphExecutable:
 
     def __call__(self, *arguments: Tensor) -> Any:
         with taking_turns():
+            if GraphExecutable._is_any_running:
+                raise UsageError(
+                    "On the graph engine, a PyFunc cannot call a compiled method: it would wait for ever. "
+                    "Call that method from the graph itself, or give its Cell the native engine."
+                )
             inputs = self._executor._generate_run_args(arguments, {}, self._executor.sequence_modified)
-            return _convert_python_data(self._executor._graph_executor(tuple(inputs), self._graph_id))
+            try:
+                GraphExecutable._is_any_running = True
+                return _convert_python_data(self._executor._graph_executor(tuple(inputs), self._graph_id))
+            finally:
+                GraphExecutable._is_any_running = False
 
     def release(self) -> None:
         """MindSpore would keep the graph, and the memory of its Parameters, until the process ends."""

@@ -6,7 +6,6 @@ graphs compiles, it finds corrected ones in their place, and our parser in the p
 
 import ast
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -15,11 +14,11 @@ from typing import Any, ClassVar
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.graph import _parse
 from mindspore.graph._parse import parser
-from mindspore.ops import tensor_method
+from mindspore.ops import _grad_experimental, tensor_method
 from mindspore.ops.composite.multitype_ops import _compile_utils
 
 from msrl.engine.errors import AmbiguousParameter
-from msrl.engine.private import indexing, rewrites
+from msrl.engine.private import indexing, omissions, rewrites
 from msrl.engine.private.effects import without_stray_marks
 from msrl.engine.private.optimizer import without_merged_reads
 
@@ -46,7 +45,7 @@ class _Parser(parser.Parser):
     def __init__(self, function: Any, *others: Any) -> None:
         super().__init__(function, *others)
         self.owner = getattr(function, "__self__", None)
-        _warn_of_dropped_decorators(getattr(function, "__func__", function))
+        rewrites.refusals.extend(omissions.dropped_decorators(getattr(function, "__func__", function)))
 
     def parse(self) -> Any:
         code = self.filename, self.fn.__code__  # equal code may come from two files
@@ -65,19 +64,13 @@ class _Parser(parser.Parser):
             return tokens, tree
 
 
-def _warn_of_dropped_decorators(function: Any) -> None:
-    """MindSpore compiles what `functools.wraps` points to. To refuse would also stop a harmless timer."""
-    while inner := getattr(function, "__wrapped__", None):
-        home = getattr(function, "__globals__", {}).get("__name__", "functools")
-        if home.partition(".")[0] not in ("mindspore", "msrl", "functools"):
-            code = function.__code__
-            warnings.warn(
-                f"A graph runs {function.__qualname__} without its decorator, at {code.co_filename}:"
-                f"{code.co_firstlineno}, since that uses functools.wraps. "
-                "If it changes the result, remove `wraps`.",
-                stacklevel=1,
-            )
-        function = inner
+def _noting_python(original: Callable[..., Any]) -> Callable[..., Any]:
+    def get_bprop_fn(operator: Any, *others: Any) -> Any:
+        if getattr(operator, "name", operator) == "PyExecute":
+            rewrites.refusals.extend(omissions.lost_gradients(_Parser.parsed.functions))
+        return original(operator, *others)
+
+    return get_bprop_fn
 
 
 def _evaluating(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -166,6 +159,7 @@ def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield _parse, "get_object_key", _by_generation(_parse.get_object_key)
     yield _parse, "get_module_namespace", _with_public_names(_parse.get_module_namespace)
     yield _parse, "eval_script", _evaluating(_parse.eval_script)
+    yield _grad_experimental, "get_bprop_fn", _noting_python(_grad_experimental.get_bprop_fn)
     yield (
         tensor_method,
         "deprecated_tensor_transpose",

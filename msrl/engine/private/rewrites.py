@@ -11,8 +11,9 @@ from msrl.engine import aliases
 from msrl.engine.errors import AmbiguousParameter
 from msrl.engine.private.indexing import is_parameter, present
 from msrl.engine.scope import Scope, is_users
+from msrl.errors import MsrlError
 
-refusals: list[AmbiguousParameter] = []  # of the graph that is being compiled
+refusals: list[MsrlError] = []  # of the graph that is being compiled
 lent_globals: list[tuple[dict[str, Any], str]] = []  # and the names that it has added to modules
 
 

@@ -209,6 +209,16 @@ def test_a_host_functions_exception_surfaces_as_it_is():
         Host(lambda x: np.zeros(2)).run(np.float32([1]))
 
 
+def test_a_graph_that_would_wait_for_itself_is_refused():
+    inner = Counter("graph")
+    inner.accumulate()
+    outer = Host(lambda x: x + inner.accumulate().asnumpy())
+    outer.engine = "graph"
+    with pytest.raises(MsrlError, match="a PyFunc cannot call a compiled method"):
+        outer.run(np.float32([1])).asnumpy()
+    assert float(inner.accumulate()) == 4
+
+
 def test_python_keeps_its_denormals():
     tiny = np.float32([1e-30])
     assert Host(lambda x: np.float32(x * np.float32(1e-10) > 0)).run(tiny).asnumpy().tolist() == [1]

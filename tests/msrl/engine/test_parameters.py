@@ -319,17 +319,7 @@ def test_a_parameter_of_booleans_is_sliced_masks_and_is_written(engine):
 
 
 HELD = """
-    import functools, types
-
-    def tripled(function):
-        @functools.wraps(function)
-        def wrapper(x):
-            return 3 * function(x)
-        return wrapper
-
-    @tripled
-    def decorated(x):
-        return x + 1
+    import types
 
     class Holder(nn.Cell):
         def __init__(self):
@@ -345,10 +335,6 @@ HELD = """
         def by_another_name(self):
             box = self.box
             return box.count * 2
-
-        @jit
-        def through_a_decorator(self):
-            return decorated(self.box.count)
 """
 
 
@@ -363,6 +349,85 @@ def test_a_parameter_in_a_plain_object_is_no_constant(engine, module_from):
         cell.by_another_name()
 
 
-def test_a_decorator_that_mindspore_drops_is_pointed_out(module_from):
-    with pytest.warns(UserWarning, match="runs decorated without its decorator"):
-        module_from(HELD).Holder().through_a_decorator()
+WRAPPED = """
+    import functools, time
+
+    def decorator(function):
+        @functools.wraps(function)
+        def wrapper(*arguments):
+            {}
+        return wrapper
+
+    @decorator
+    def increased(x):
+        return x + 1
+
+    @jit
+    def run(x):
+        return increased(x)
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return 3 * function(*arguments)",
+        "return function(arguments[0] * 2)",
+        "y = function(*arguments); y = y.abs(); return y",
+        "function(*arguments); return function(*arguments)",
+        "with ms._no_grad(): return function(*arguments)",
+    ],
+)
+def test_a_decorator_that_mindspore_would_drop_is_refused(body, module_from):
+    with pytest.raises(
+        MsrlError, match=r"runs increased without its decorator, at .*\.py:\d+.*remove `wraps`"
+    ):
+        module_from(WRAPPED.format(body)).run(np.float32([1]))
+
+
+def test_a_decorator_that_changes_nothing_is_only_pointed_out(module_from):
+    timer = "t = time.time(); y = function(*arguments); print(function.__name__, time.time() - t); return y"
+    with pytest.warns(UserWarning, match="runs increased without its decorator"):
+        assert module_from(WRAPPED.format(timer)).run(np.float32([1])).item() == 2
+
+
+RECORDS = """
+    import dataclasses, typing
+
+    class Terms(typing.NamedTuple):
+        square: Tensor
+
+    @dataclasses.dataclass
+    class Parts:
+        square: Tensor
+
+    def loss(x):
+        return {}(x * x).square.sum()
+
+    def square(x):
+        return (x * x).sum()
+
+    @jit
+    def slope(x):
+        return ms.grad(loss)(x)
+
+    @jit
+    def record_of_a_slope(x):
+        return Terms(ms.grad(square)(x)).square
+"""
+
+
+@pytest.mark.parametrize(("record", "engine"), [("Terms", "auto"), ("Parts", "graph")])
+def test_a_gradient_through_a_record_is_refused(record, engine, module_from, monkeypatch):
+    monkeypatch.setenv("MSRL_ENGINE", engine)
+    module = module_from(RECORDS.format(record))
+    with pytest.raises(MsrlError, match=rf"\.py:\d+, a graph makes a {record} .* Use a dict"):
+        module.slope(np.float32([3]))
+    assert module.record_of_a_slope(np.float32([3])).item() == 6
+
+
+def test_a_write_reaches_a_parameter_that_is_a_view():
+    parameter = Parameter(np.zeros((2, 3), np.float32))
+    parameter.set_data(ops.ones(6).reshape(2, 3))
+    write(parameter, np.arange(6))
+    assert parameter.asnumpy().tolist() == [[0, 1, 2], [3, 4, 5]]
