@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from msrl import algorithms
+from msrl.algorithms.actor_critic import ActorCriticSettings
 from msrl.algorithms.parts import AlgorithmSettings
 from msrl.blocks import cluster
 from msrl.blocks.bounds import has_bounds, may_be_nominal
@@ -39,6 +40,9 @@ def open_environments(
     if run and run.spaces:
         require_same(run.spaces, train.given_spaces(), s, masked)
     _check_statistics(train)
+    _check_returns(train)
+    if not train.compiled:  # the value of a state does not depend on its mask, unlike that of its best action
+        train.runner.needs_final_masks = not isinstance(s, ActorCriticSettings)
     if s.info_keys and train.compiled:
         raise UsageError("info_keys is set, but a compiled environment has no info. Leave it out.")
     check_actions(algorithm, train.action_spec, s)
@@ -53,12 +57,20 @@ def open_environments(
     if is_given:
         how["env_kwargs"] = None  # they may well name the training data
     evaluation = make_eval_envs(
-        eval_env if is_given else env, train, s.eval_episodes, seed, options, is_given=is_given, **how
+        eval_env if is_given else env,
+        train,
+        s.eval_episodes,
+        seed,
+        options,
+        is_given=is_given,
+        max_steps=s.eval_max_steps,
+        **how,
     )
     release.callback(evaluation.close)
     if is_given:
         require_same(spaces, evaluation.given_spaces(), s, masked)
         _check_statistics(evaluation)
+        _check_returns(evaluation)
     return train, evaluation
 
 
@@ -76,6 +88,16 @@ def _check_statistics(batch: EnvBatch) -> None:
     if not predates_record():
         raise UsageError(statistics_advice(wrapper))
     warnings.warn(f"{statistics_advice(wrapper)} This run goes on as it began.", EnvWarning, stacklevel=1)
+
+
+def _check_returns(batch: EnvBatch) -> None:
+    if batch.compiled or not (advice := batch.runner.hidden_returns):
+        return
+    if stored_run.get() is None:
+        raise UsageError(advice)
+    warnings.warn(
+        f"{advice} This run's training goes on reporting them as it began.", EnvWarning, stacklevel=1
+    )
 
 
 def usable_actions(actions: ActionSpec, s: Any) -> ActionSpec:

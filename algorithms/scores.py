@@ -6,6 +6,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.evaluation import EvaluationBatch
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import CheckpointKeys, clear, variable, zeros
 
@@ -15,10 +16,14 @@ class Scores(nn.Cell):
 
     def __init__(self, env: EnvBatch, settings: AlgorithmSettings) -> None:
         super().__init__()
-        self.quota = float(settings.eval_episodes // env.n_envs)
-        self.max_steps = min(env.max_episode_steps or settings.eval_max_steps, MAX_STEPS)
-        self.total = zeros((env.n_envs,))
-        self.ended = zeros((env.n_envs,))
+        # A host evaluation scores its first row alone, and ends long episodes itself.
+        on_host = isinstance(env, EvaluationBatch)
+        self.rows = 1 if on_host else env.n_envs
+        self.quota = float(settings.eval_episodes // self.rows)
+        limit = env.max_episode_steps or settings.eval_max_steps
+        self.max_steps = MAX_STEPS if on_host else min(limit, MAX_STEPS)
+        self.total = zeros((self.rows,))
+        self.ended = zeros((self.rows,))
         self.steps = variable(0, np.int32)  # of the present episodes
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -31,8 +36,10 @@ class Scores(nn.Cell):
     def count(self, transition: Fields) -> Tensor:
         """Count a step, and tell whether another is needed."""
         playing = (self.ended < self.quota).astype(ms.float32)
-        done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)
-        ops.assign(self.total, self.total + playing * transition["reward"])
+        done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)[
+            : self.rows
+        ]
+        ops.assign(self.total, self.total + playing * transition["reward"][: self.rows])
         ops.assign(self.ended, self.ended + playing * done)
         ops.assign(self.steps, (self.steps + 1) * (1.0 - ops.amin(done)).astype(ms.int32))
         return ops.logical_and(ops.amin(self.ended) < self.quota, self.steps < self.max_steps)

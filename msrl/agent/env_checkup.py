@@ -142,6 +142,8 @@ class _Examination:
     def _wrappers(self, runner: Runner) -> Iterator[Finding]:
         if runner.running_statistics:
             yield Finding("wrappers", "problem", environments.statistics_advice(runner.running_statistics))
+        if runner.hidden_returns:
+            yield Finding("rewards", "problem", runner.hidden_returns)
         if self.settings.raw_returns and raw_reward_layer(self.made) is not None:
             text = "Reported returns are those before the reward wrappers, unless raw_returns is false."
             yield Finding("wrappers", "ok", text)

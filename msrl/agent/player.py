@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msrl.agent.acting.episodes import play, seeded_globals
+from msrl.agent.acting.episodes import score, seeded_globals
 from msrl.agent.acting.evaluator import EvalResult, Evaluator
 from msrl.agent.acting.predictor import Predictor
 from msrl.errors import UsageError, flag, whole_number
@@ -60,7 +60,7 @@ class Player(Predictor):
             raise UsageError("deploy needs at least one seed.")
         if not enable_save_replay and replay_save_path is None:
             with seeded_globals(seeds[0]), self.make_eval_env() as env:
-                return Evaluator("deploy").summarize(play(self, [env], seeds, deterministic=deterministic))
+                return Evaluator("deploy").summarize(score(self, [env], seeds, deterministic=deterministic))
 
         from msrl.agent.acting.video import film
 

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from msrl.agent.acting.dataset_file import DatasetWriter
-from msrl.agent.acting.episodes import play, seeded_globals, step_limit
+from msrl.agent.acting.episodes import play, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.runs.stored import as_path
 from msrl.blocks import extras
@@ -113,13 +113,18 @@ def collect(
     try:
         with seeded_globals(seed), player.make_env() as env:
             storage = DatasetWriter(draft, env)
-            recorder, limit = _Recorder(env, player), step_limit(player, env)
+            recorder = _Recorder(env, player)
             waiting: list[Any] = []
             done_steps = done_episodes = stored_steps = 0
             while done_steps != steps and done_episodes != episodes:
-                left = limit if steps is None else min(limit, steps - done_steps)
+                left = None if steps is None else steps - done_steps
                 (episode,) = play(
-                    player, [recorder], [int(rng.integers(2**31))], limit=left, deterministic=deterministic
+                    player,
+                    [recorder],
+                    [int(rng.integers(2**31))],
+                    limit=left,
+                    deterministic=deterministic,
+                    first=done_episodes,
                 )
                 waiting.append(recorder.episode(episode.seed))
                 done_steps, done_episodes = done_steps + episode.length, done_episodes + 1

@@ -12,10 +12,13 @@ import numpy as np
 
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks.envs import protocol
+from msrl.blocks.envs.encoder import Encoder
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.generators import GlobalGenerators, InnerGenerators, seed_globals
-from msrl.blocks.envs.returns import RAW_REWARD
+from msrl.blocks.envs.returns import RAW_REWARD, hidden_returns
+from msrl.blocks.envs.slots import slots_of
 from msrl.blocks.random import seed_sequence
+from msrl.errors import UsageError
 
 
 @contextlib.contextmanager
@@ -29,47 +32,51 @@ def seeded_globals(seed: int) -> Iterator[None]:
 @dataclass
 class Episode:
     seed: int
+    number: int = 0  # which decides its slot in a vector
     total: float = 0.0
     length: int = 0
+    was_cut: bool = False  # by a limit that is not the environment's
     outputs: dict[str, list[Any]] = field(default_factory=dict)  # of the policy, at each step
 
 
 class _Runner:
-    """One environment and the episodes that it has yet to play. `episode` is None once they are done."""
+    """One environment and the episodes that it has yet to play. `episode` is None once they are done.
+
+    `observations` and `state` have a row for the episode, and then one for each other slot of a vector.
+    """
 
     def __init__(self, player: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
-        self.player, self.env, self.waiting = player, env, iter(episodes)
-        self.limit = limit or step_limit(player, env)
+        self.player, self.env, self.waiting, self.limit = player, env, iter(episodes), limit
+        self.slots = slots_of(env)
+        self.encoder = Encoder(protocol.name_of(env), player.observation_spec, player.action_spec)
         self.is_recurrent = getattr(player, "state_size", 0) > 0
         self.generators = InnerGenerators()  # so that an episode does not depend on those beside it
         self._begin()
 
     def _begin(self) -> None:
-        self.episode = next(self.waiting, None)
-        self.state: Any = self.player.begin_episode().state if self.is_recurrent else None
-        if self.episode:
-            self.rng = np.random.default_rng(seed_sequence(self.episode.seed, "sampled actions"))
+        self.episode = episode = next(self.waiting, None)
+        if self.is_recurrent:
+            self.state: Any = np.repeat(self.player.begin_episode().state, 1 + self.slots.companions, 0)
+        if episode:
+            self.slots.deal(episode.number)
+            episode.seed = self.slots.usable_seed(episode.seed)
+            self.own_limit = protocol.time_limit(self.env)
+            self.rng = np.random.default_rng(seed_sequence(episode.seed, "sampled actions"))
             with self.generators:
-                seed_globals(self.episode.seed)
-                self._see(*protocol.reset(self.env, seed=self.episode.seed))
+                seed_globals(episode.seed)
+                self._see(self.encoder.first(*protocol.reset(self.env, seed=episode.seed)))
 
-    def _see(self, observation: Any, info: Any) -> None:
-        mask = info.get(protocol.MASK_KEY) if isinstance(info, Mapping) else None
-        if (
-            mask is not None
-            and self.player.action_spec.choices
-            and not self.player.observation_spec.mask_size
-        ):
-            text = (
-                f"{protocol.name_of(self.env)} gives action masks, but this policy was trained to take none."
-            )
-            warnings.warn(text, EnvWarning, stacklevel=1)
-        try:
-            self.observation = self.player.observation_spec.encode(observation, mask)
-        except EnvError as error:
-            raise EnvError(f"{protocol.name_of(self.env)}: {error}") from None
+    def _see(self, observation: np.ndarray) -> None:
+        self.observations = observation[None]
+        if self.slots.companions:
+            others, first = self.slots.companion_observations(self.player.observation_spec)
+            self.observations = np.concatenate([self.observations, others])
+            if self.is_recurrent:
+                self.state[1:][first] = 0.0
 
-    def step(self, episode: Episode, action: Any) -> None:
+    def step(self, episode: Episode, actions: np.ndarray) -> None:
+        action, *others = map(self.player.action_spec.decode, actions)
+        self.slots.give_companions(others)
         try:
             with self.generators:
                 observation, reward, terminated, truncated, info = self.env.step(action)
@@ -81,21 +88,18 @@ class _Runner:
         episode.length += 1
         if not math.isfinite(episode.total):
             raise EnvError(f"{protocol.name_of(self.env)}: The reward is {reward}.")
-        if terminated or truncated or episode.length >= self.limit:
+        limit = min(self.own_limit or self.player.settings.eval_max_steps, self.limit or math.inf)
+        episode.was_cut = not (terminated or truncated) and episode.length >= limit
+        if terminated or truncated or episode.was_cut:
             self._begin()
         else:
-            self._see(observation, info)
+            self._see(self.encoder.following(observation, info, ended=False))
 
 
 def _outputs(player: Predictor, runners: list[_Runner], **more: Any) -> dict[str, np.ndarray]:
     if runners[0].is_recurrent:
         more["state"] = np.concatenate([runner.state for runner in runners])
-    return player.outputs_for(np.stack([runner.observation for runner in runners]), **more)
-
-
-def step_limit(player: Predictor, env: gymnasium.Env) -> int:
-    """The steps after which an episode is cut, so that an endless environment is no hang."""
-    return protocol.time_limit(env) or int(player.settings.eval_max_steps)
+    return player.outputs_for(np.concatenate([runner.observations for runner in runners]), **more)
 
 
 def play(
@@ -105,25 +109,50 @@ def play(
     outputs: Sequence[str] = (),
     limit: int | None = None,
     deterministic: bool = True,
+    first: int = 0,
 ) -> list[Episode]:
-    """An episode for each seed, keeping the policy's `outputs`.
+    """An episode for each seed, numbered from `first`, keeping the policy's `outputs`.
 
+    One is cut after `limit` steps, and without a time limit after `eval_max_steps`, so that none is endless.
     The episodes are dealt to the environments beforehand. Taking the first to end would favour short ones.
     """
-    episodes = [Episode(int(seed), outputs={name: [] for name in outputs}) for seed in seeds]
+    episodes = [
+        Episode(int(seed), number, outputs={name: [] for name in outputs})
+        for number, seed in enumerate(seeds, first)
+    ]
     with GlobalGenerators():
         runners = [_Runner(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
         while any(runner.episode for runner in runners):
             if deterministic:  # a runner that is done keeps its row, since another size would compile again
                 results = _outputs(player, runners)
-            for row, runner in enumerate(runners):
+            for place, runner in enumerate(runners):
                 if episode := runner.episode:
                     if not deterministic:  # alone, so that its draws follow from the episode's seed
-                        results, row = _outputs(player, [runner], rng=runner.rng), 0
+                        results, place = _outputs(player, [runner], rng=runner.rng), 0
+                    width = len(runner.observations)
+                    rows = slice(place * width, (place + 1) * width)
                     if runner.is_recurrent:
-                        runner.state = results["next_state"][row : row + 1]
+                        runner.state = results["next_state"][rows].copy()
                     for name, values in episode.outputs.items():
-                        value = results[name][row]
+                        value = results[name][rows.start]
                         values.append(player.action_spec.decode(value) if name == "action" else value)
-                    runner.step(episode, player.action_spec.decode(results["action"][row]))
+                    runner.step(episode, results["action"][rows])
+    return episodes
+
+
+def score(
+    player: Predictor, envs: Sequence[gymnasium.Env], seeds: Sequence[int], **how: Any
+) -> list[Episode]:
+    """`play`, for returns that will be reported."""
+    if player.settings.raw_returns and (advice := hidden_returns(envs[0])):
+        raise UsageError(advice)
+    episodes = play(player, envs, seeds, **how)
+    if cut := [episode for episode in episodes if episode.was_cut]:
+        warnings.warn(
+            f"{len(cut)} of {len(episodes)} episodes of {protocol.name_of(envs[0])} had not ended after "
+            f"{cut[0].length:,} steps, and count with their return so far. "
+            "If they would end, raise eval_max_steps.",
+            EnvWarning,
+            stacklevel=1,
+        )
     return episodes

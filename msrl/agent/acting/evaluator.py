@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 
-from msrl.agent.acting.episodes import Episode, play, seeded_globals
+from msrl.agent.acting.episodes import Episode, score, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.acting.statistics import STATISTICS
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.layers import innermost, layers
+from msrl.blocks.envs.slots import Slots
 from msrl.blocks.envs.sources import another
 from msrl.blocks.random import seed_sequence
 from msrl.errors import UsageError, flag, suggestion, whole_number
@@ -98,7 +98,9 @@ class Evaluator:
                     if innermost(env) is innermost(envs[0]):  # there is only that one
                         break
                     envs.append(env)
-            return self.summarize(play(player, envs, seeds, self.outputs, deterministic=self.deterministic))
+            return self.summarize(
+                score(player, envs, seeds, outputs=self.outputs, deterministic=self.deterministic)
+            )
 
     def summarize(self, episodes: list[Episode], videos: Iterable[Path] = ()) -> EvalResult:
         returns, lengths = [each.total for each in episodes], [each.length for each in episodes]
@@ -110,8 +112,8 @@ class Evaluator:
 
 
 def _may_have_company(env: Any) -> bool:
-    """Each adapter would compile anew, and each vector's first member would bring a whole vector."""
-    return not any(isinstance(layer, GymnasiumAdapter | VectorEnv) for layer in layers(env))
+    """Each adapter would compile anew, and each slot of a vector would bring a whole vector."""
+    return not any(isinstance(layer, GymnasiumAdapter | Slots) for layer in layers(env))
 
 
 def _rows(values: list[Any]) -> np.ndarray:

@@ -37,7 +37,8 @@ class Venue:
         if self._evaluation.compiled:
             return self.other(self._evaluation.rules.env if is_set_up else source, render_mode)
         if is_set_up or (given is not None and (self.settings.exclusive or sources.is_instance(source))):
-            return self._borrow(self._evaluation.single, source, render_mode)
+            with self._evaluation.playing():  # which first passes on what the user has done to an instance
+                return self._borrow(self._evaluation.single, source, render_mode)
         return self.own(render_mode) if given is None else self.other(source, render_mode)
 
     def other(self, env: Any, render_mode: str | None) -> gymnasium.Env:

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from msrl.agent.acting.episodes import Episode, play, seeded_globals
+from msrl.agent.acting.episodes import Episode, score, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks import extras
 from msrl.blocks.envs.errors import EnvError
@@ -101,7 +101,9 @@ def film(
             camera = _Camera(env, partial_path(file))
             try:
                 try:
-                    episodes += play(player, [camera], [seed], deterministic=deterministic)
+                    episodes += score(
+                        player, [camera], [seed], deterministic=deterministic, first=len(episodes)
+                    )
                 finally:
                     camera.cut()
                 with writing(file):

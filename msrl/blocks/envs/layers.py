@@ -1,5 +1,6 @@
 """The layers of a wrapped environment, and ways to look between them. MindSpore is not imported here."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterator
@@ -26,10 +27,20 @@ class Transparent(gymnasium.Wrapper):
         return self.env.spec
 
 
+def is_instance(source: Any) -> bool:
+    """Whether `source` is an environment, as opposed to something that makes one."""
+    return not isinstance(source, type) and hasattr(source, "step") and hasattr(source, "reset")
+
+
+def class_names(env: Any) -> set[str]:
+    """Of its class and all bases, to recognise those of an optional package without importing it."""
+    return {f"{kind.__module__}.{kind.__name__}" for kind in type(env).__mro__}
+
+
 def layers(env: Any) -> Iterator[Any]:
     """`env` and all that it wraps, outermost first."""
     yield env
-    kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(env).__mro__}
+    kinds = class_names(env)
     if kinds & _WRAPPERS or isinstance(env, Converter):
         yield from layers(env.env)
     elif any(kind.startswith("shimmy.openai_gym_compatibility.") for kind in kinds):
@@ -66,6 +77,17 @@ class Tap:
         self._above.env = _Listener(layer, self)
         try:
             return method(*arguments, **keywords)
+        finally:
+            self._above.env = layer
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Like `through`, for a layer under a wrapper that something else calls."""
+        assert self._above is not None
+        layer = self._above.env
+        self._above.env = _Listener(layer, self)
+        try:
+            yield
         finally:
             self._above.env = layer
 

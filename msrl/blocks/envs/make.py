@@ -1,6 +1,5 @@
 """Make environments from whatever names one: an id, a class, a factory or an instance."""
 
-import functools
 import itertools
 from dataclasses import dataclass
 from numbers import Integral
@@ -17,10 +16,13 @@ from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv
 from msrl.blocks.envs.evaluation import EvaluationBatch, EvaluationRunner
 from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
 from msrl.blocks.envs.host import HostBatch, env_seeds
+from msrl.blocks.envs.instance_batch import InstanceBatch
 from msrl.blocks.envs.options import PLAIN, EnvOptions
-from msrl.blocks.envs.prepare import open_runner, prepare
+from msrl.blocks.envs.originals import Originals
+from msrl.blocks.envs.prepare import open_runner
 from msrl.blocks.envs.protocol import describe, time_limit
 from msrl.blocks.envs.sharing import SingleEnv, unshared, using
+from msrl.blocks.envs.slots import as_one
 from msrl.blocks.envs.space_record import predates_record
 from msrl.blocks.envs.workers import WorkerPool
 from msrl.errors import UsageError, suggestion
@@ -119,14 +121,28 @@ def make_envs(
         if not workers:
             runner.release.callback(single.close)
         try:
-            batch = HostBatch(runner, int(n_envs), seed, purpose, generators)
+            is_followed = is_users and (workers or first is source) and not options.exclusive
+            if is_followed:
+                _follow(source, runner)
+            batch = (InstanceBatch if is_followed else HostBatch)(
+                runner, int(n_envs), seed, purpose, generators
+            )
         except BaseException:
             runner.close()
             raise
-    # A vector is never copied, since it may hold processes, or a handle that a copy would share.
-    is_only_vector = isinstance(source, VectorEnv) and vector.member_factory(source) is None
+    # Such a vector may hold processes, or a handle that a copy would share.
+    is_only_vector = isinstance(source, VectorEnv) and vector.copyable_part(source) is None
     batch.single = single if options.exclusive or is_only_vector else None
     return batch
+
+
+def _follow(instance: Any, runner: Any) -> None:
+    """Have the copies of `instance` keep up with what its user does to it."""
+    if not isinstance(instance, VectorEnv):
+        runner.originals = Originals([instance])
+        runner.originals.followers.append(runner.follow)
+    elif (part := vector.copyable_part(instance)) is not None:
+        runner.originals = Originals(part.envs)
 
 
 def _not_compiled(env: Any, host_only: list[str]) -> UsageError:
@@ -151,7 +167,15 @@ def open_vector(env: VectorEnv, frame_stack: int, options: EnvOptions) -> Any:
 
 
 def make_eval_envs(
-    env: Any, train: EnvBatch, episodes: int, seed: int, options: EnvOptions, *, is_given: bool, **how: Any
+    env: Any,
+    train: EnvBatch,
+    episodes: int,
+    seed: int,
+    options: EnvOptions,
+    *,
+    is_given: bool,
+    max_steps: int,
+    **how: Any,
 ) -> EnvBatch:
     """The batch to evaluate in. `env` is what `train` was made from, unless it `is_given` for evaluation.
 
@@ -164,7 +188,7 @@ def make_eval_envs(
     with (generators := GlobalGenerators()):
         seed_globals(env_seeds(seed, "making eval", 1)[0])
         if not is_given:
-            single = train.single or SingleEnv(functools.partial(_spare, plan.source, plan.factory))
+            single = train.single or _spare(plan, train)
         elif sources.is_instance(plan.source):
             single = SingleEnv(None, plan.source)
         else:
@@ -173,18 +197,24 @@ def make_eval_envs(
             return plan.compiled(made, episodes, seed, "eval", options)
         counted = episodes if is_given or train.single else None
         try:
-            runner = EvaluationRunner(single, train, plan.frame_stack, options, counted)
+            runner = EvaluationRunner(single, train, plan.frame_stack, options, counted, max_steps)
         except BaseException:
             single.close()
             raise
-    return EvaluationBatch(runner, seed, generators)
+    if not is_given and not train.single:
+        train.runner.originals.followers.append(runner.follow)
+    return EvaluationBatch(runner, train, seed, generators)
 
 
-def _spare(source: Any, factory: sources.Factory) -> Any:
-    """One more environment, beside those that are training."""
-    if isinstance(source, VectorEnv):
-        factory = vector.member_factory(source) or factory
-    return unshared(sources.another(factory))
+def _spare(plan: _Plan, train: EnvBatch) -> SingleEnv:
+    """One more environment, beside those that are training. A vector that has no copy is lent instead."""
+    spare = SingleEnv(lambda: unshared(sources.another(plan.factory)))
+    if isinstance(plan.source, VectorEnv):
+        try:
+            spare.get()
+        except UsageError:
+            spare = train.single = SingleEnv(None, plan.source)
+    return spare
 
 
 def make_gymnasium(
@@ -203,10 +233,9 @@ def make_gymnasium(
     _check_counts(frame_stack=(frame_stack, 1))
     source = sources.resolve(env)
     frames = atari.frames_to_stack(source, frame_stack, env_kwargs)
-    if isinstance(source, VectorEnv) and vector.member_factory(source) is None:
+    if isinstance(source, VectorEnv) and vector.copyable_part(source) is None:
         return lend(SingleEnv(None, source), frames, render_mode, options)
     factory = factory_for(source, env_kwargs, render_mode)
-    factory = (isinstance(source, VectorEnv) and vector.member_factory(source)) or factory
     made = unshared(source if training and sources.is_instance(source) else factory(), options.exclusive)
     if isinstance(made, VectorEnv):
         return lend(SingleEnv(lambda: made), frames, render_mode, options)
@@ -224,7 +253,7 @@ def _playable(env: Any, frame_stack: int, render_mode: str | None, options: EnvO
             raise UsageError(f"{type(env).__name__} is a compiled environment, which cannot be rendered.")
         adapter, limit = GymnasiumAdapter(env), env.max_episode_steps
         env = gymnasium.wrappers.TimeLimit(adapter, int(limit)) if limit else adapter
-    return prepare(vector.lone(env, options), frame_stack, render_mode, options)
+    return as_one(env, frame_stack, render_mode, options)
 
 
 def _check_counts(**counts: tuple[Any, int]) -> None:
@@ -267,6 +296,7 @@ def factory_for(
     source: Any, env_kwargs: dict[str, Any] | None, render_mode: str | None = None
 ) -> sources.Factory:
     if not isinstance(source, CompiledEnv):
+        source = vector.copyable_part(source) or source
         return sources.factory_of(source, dict(env_kwargs or {}), render_mode)
     if env_kwargs:
         raise UsageError("env_kwargs cannot change an environment that is already made. Pass its class.")

@@ -113,7 +113,7 @@ def prepare(
     if not isinstance(env, gymnasium.Env):
         old = "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env)
         env = _from_old_gym(env, render_mode) if old else _Lookalike(env)
-    if not isinstance(innermost(env), gymnasium.vector.VectorEnv):  # its FirstMember gives both already
+    if not isinstance(innermost(env), gymnasium.vector.VectorEnv):  # a slot of it gives both already
         env = with_raw_rewards(env) if options.raw_returns else env
         env = with_masks(env) if options.action_masks == "auto" else env
     env = atari.with_rules(env, options, training)

@@ -1,12 +1,15 @@
 """Wrappers that change rewards or keep statistics, and what is reported. MindSpore is not imported here."""
 
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
 
+from msrl.blocks.envs import simulators
 from msrl.blocks.envs.attributes import members_have
-from msrl.blocks.envs.layers import Tap, Transparent, innermost, layers
+from msrl.blocks.envs.layers import Tap, Transparent, class_names, innermost, layers
 
 #: Keys of `info` and of a step: the reward before any wrapper, and whether the whole episode has ended.
 RAW_REWARD, GAME_OVER = "msrl_raw_reward", "msrl_game_over"
@@ -17,6 +20,7 @@ _CHANGE_REWARDS = (
     gymnasium.vector.VectorRewardWrapper,
     wrappers.vector.NormalizeReward,
 )
+_OLD_CHANGE_REWARDS = {"gym.core.RewardWrapper", "gym.wrappers.normalize.NormalizeReward"}
 _COUNT_RETURNS = (wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics)
 
 
@@ -29,9 +33,31 @@ def raw_reward_layer(env: Any) -> Any:
     found = [
         layer
         for layer in chain
-        if isinstance(layer, _CHANGE_REWARDS) or (isinstance(layer, _COUNT_RETURNS) and layer is not chain[0])
+        if isinstance(layer, _CHANGE_REWARDS)
+        or class_names(layer) & _OLD_CHANGE_REWARDS
+        or (isinstance(layer, _COUNT_RETURNS) and layer is not chain[0])
     ]
     return found[-1].env if found else None
+
+
+def _with_subclasses(kinds: Iterable[type]) -> Iterator[type]:
+    for kind in kinds:
+        yield kind
+        yield from _with_subclasses(kind.__subclasses__())
+
+
+def hidden_returns(env: Any) -> str | None:
+    """If the task's own returns cannot be read from outside `env`: why not, and the ways out."""
+    base, cause = innermost(env), simulators.hidden_score(env)
+    if isinstance(base, gymnasium.vector.AsyncVectorEnv):
+        # A subprocess can safely be asked only for the names of its wrappers: "<ClipReward<TimeLimit<...".
+        names = set(re.findall(r"<(\w+)(?=<)", "".join(base.call("__str__"))))
+        if found := names & {kind.__name__ for kind in _with_subclasses(_CHANGE_REWARDS)}:
+            cause = (
+                f"{min(found)} changes rewards within the subprocesses of an AsyncVectorEnv. "
+                "Pass the function that makes one environment, with n_envs and env_workers"
+            )
+    return cause and f"{cause}. Or set raw_returns: false, to have returns reported as they come."
 
 
 class Reporting(Transparent):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,12 +10,14 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from msrl.blocks.envs import attributes, protocol, returns
+from msrl.blocks.envs.encoder import Encoder
 from msrl.blocks.envs.episode_info import InfoSums
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import seed_globals
 from msrl.blocks.envs.layers import layers
 from msrl.blocks.envs.masks import MASK_KEY
 from msrl.blocks.envs.options import PLAIN, EnvOptions
+from msrl.blocks.envs.originals import Change, Originals
 from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.envs.sharing import Use
 from msrl.blocks.envs.spaces import ActionSpec
@@ -33,6 +35,12 @@ def _decoder(spec: ActionSpec) -> Callable[[np.ndarray], Any]:
     return lambda actions: [spec.decode(action) for action in actions]
 
 
+def _with_divergence(message: str, action: Any) -> EnvError:
+    if not np.isfinite(action).all():
+        message += f" The action was {action}, so the policy has diverged: try a lower learning_rate."
+    return EnvError(message)
+
+
 class Runner:
     """Environments that step one after another. Each result is overwritten by the next call.
 
@@ -41,10 +49,14 @@ class Runner:
     """
 
     resets_late = False  # see VectorRunner
+    hidden_returns: str | None = None  # see `returns.hidden_returns`
+    needs_final_masks = (
+        False  # whether the learner looks at the actions after a truncated episode's last step
+    )
 
     def __init__(self, envs: Sequence[gymnasium.Env], options: EnvOptions = PLAIN) -> None:
         self.envs = list(envs)
-        self.use, self.release = Use(), contextlib.ExitStack()
+        self.use, self.release, self.originals = Use(), contextlib.ExitStack(), Originals()
         self.name = protocol.name_of(envs[0])
         self.observation_spec, self.action_spec = protocol.describe(envs[0], options)
         self.spaces = envs[0].observation_space, envs[0].action_space  # the specs may have another order
@@ -60,8 +72,7 @@ class Runner:
         self.info_keys, self.info_sums = info_keys, InfoSums()
         spec = self.observation_spec
         self.decode = _decoder(self.action_spec)
-        self.discrete = bool(self.action_spec.choices)
-        self.mask_starts = np.cumsum((0, *self.action_spec.choices[:-1]))
+        self.encoder = Encoder(self.name, spec, self.action_spec)
         # A vector is copied as it is and checked afterwards; anything else goes through `encode`.
         vector = isinstance(spec.space, Box) and spec.space.shape == spec.shape and not spec.images
         self.vector_shape = spec.shape if vector else None
@@ -81,7 +92,7 @@ class Runner:
         self._check_open()
         for index, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
             seed_globals(seed)
-            self.following_obs[index] = self._encode(*protocol.reset(env, seed=seed), ended=False)
+            self.following_obs[index] = self.encoder.first(*protocol.reset(env, seed=seed))
         self.use.disturbed = False
         return self.following_obs
 
@@ -93,7 +104,7 @@ class Runner:
         results, reports = self.results, self.reports
         next_obs, rewards, terminations, truncations = results[:4]
         decoded = self.decode(actions)
-        any_ended = False
+        any_ended, self.originals.stepped = False, True
         index = -1
         for index, env in enumerate(self.envs):
             try:
@@ -132,7 +143,7 @@ class Runner:
         next_obs, rewards, terminations, truncations, _, *report = self.results
         self.following_obs[:] = next_obs
         for index in np.flatnonzero(terminations | truncations).tolist():
-            self.following_obs[index] = self._encode(*protocol.reset(self.envs[index]), ended=False)
+            self.following_obs[index] = self.encoder.first(*protocol.reset(self.envs[index]))
         return next_obs, rewards, terminations, truncations, self.following_obs, *report
 
     def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
@@ -147,27 +158,22 @@ class Runner:
         sums, self.info_sums = self.info_sums, InfoSums()
         return sums
 
+    def follow(self, change: Change) -> None:
+        """Do to the copies of an instance what its user has done to it."""
+        for env in self.envs:
+            change.apply(env)
+        self.use.disturbed |= change.ends_episodes
+
     def needs_restart(self) -> bool:
         """Whether the episodes under way are lost."""
+        self.originals.pass_on_changes()
         return self.use.disturbed
 
     def _encode(self, obs: Any, info: Any, ended: bool, action: Any = 0) -> np.ndarray:
-        spec = self.observation_spec
-        mask = info.get(MASK_KEY) if self.discrete and isinstance(info, Mapping) else None
         try:
-            encoded = spec.encode(obs, mask)
+            return self.encoder.following(obs, info, ended)
         except EnvError as error:
-            raise self._fault(str(error), action) from None
-        if mask is None:
-            return encoded
-        if not spec.mask_size:
-            raise self._fault(f"It gave info[{MASK_KEY!r}], but not from its first reset(), which must too.")
-        flags = encoded[-spec.mask_size :]
-        if not np.maximum.reduceat(flags, self.mask_starts).all():
-            if not ended:
-                raise self._fault(f"The action mask {mask!r:.120} allows no action, yet the episode goes on.")
-            flags[:] = 1  # Nothing acts on a final observation, but a maximum over no actions is NaN.
-        return encoded
+            raise _with_divergence(str(error), action) from None
 
     def _explain_floats(self, actions: np.ndarray) -> None:
         self._check_open()
@@ -176,19 +182,15 @@ class Runner:
             if self.vector_shape:
                 self._encode(obs, {}, True, action)
             if not math.isfinite(reward):
-                raise self._fault(f"The reward is {'NaN' if math.isnan(reward) else 'infinite'}.", action)
-
-    def _fault(self, message: str, action: Any = 0) -> EnvError:
-        if not np.isfinite(action).all():
-            message += f" The action was {action}, so the policy has diverged: try a lower learning_rate."
-        return EnvError(f"{self.name}: {message}")
+                fault = f"{self.name}: The reward is {'NaN' if math.isnan(reward) else 'infinite'}."
+                raise _with_divergence(fault, action)
 
     def _check_open(self) -> None:
         if not self.envs:
             raise EnvError(f"The {self.name} environments have been closed.")
 
     def close(self) -> None:
-        self.envs = []
+        self.envs, self.originals = [], Originals()
         self.release.close()
 
 

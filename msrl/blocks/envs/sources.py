@@ -1,6 +1,5 @@
 """From what a user names as the environment to a function that makes it. MindSpore is not imported here."""
 
-import copy
 import dataclasses
 import functools
 import importlib
@@ -21,11 +20,12 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from msrl.blocks import extras
 from msrl.blocks.envs import atari, ids
-from msrl.blocks.envs.generators import reseed_copies, seed_globals
+from msrl.blocks.envs.copies import ONLY_ONE, duplicate
+from msrl.blocks.envs.generators import seed_globals
+from msrl.blocks.envs.layers import is_instance
 from msrl.errors import MsrlError, UsageError, first_line, suggestion
 
 Factory = Callable[[], Any]
-ONLY_ONE = "If there can be only one, set exclusive: true."
 
 
 def resolve(env: Any) -> Any:
@@ -104,11 +104,6 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def is_instance(source: Any) -> bool:
-    """Whether `source` is an environment, as opposed to something that makes one."""
-    return not isinstance(source, type) and hasattr(source, "step") and hasattr(source, "reset")
-
-
 def factory_of(source: Any, env_kwargs: dict[str, Any], render_mode: str | None = None) -> Factory:
     """A function that makes a new environment from a resolved `source`, and can be sent to a worker."""
     if isinstance(source, EnvSpec):
@@ -134,21 +129,6 @@ def factory_of(source: Any, env_kwargs: dict[str, Any], render_mode: str | None 
             f"{name}{signature} cannot be called with env_kwargs={env_kwargs}: {error}."
         ) from None
     return functools.partial(source, **env_kwargs)
-
-
-def duplicate(env: Any) -> Any:
-    """A deep copy, whose generators have seeds of their own."""
-    copied: dict[int, Any] = {}
-    try:
-        result = copy.deepcopy(env, copied)
-    except Exception as error:
-        raise UsageError(
-            f"Evaluation and n_envs above 1 need copies of the environment, and {type(env).__name__} cannot "
-            f"be copied ({error}). Pass a factory, a function that makes a new one: env=lambda: MyEnv(...). "
-            f"{ONLY_ONE}"
-        ) from error
-    reseed_copies(copied.values())
-    return result
 
 
 def another(factory: Factory) -> Any:

@@ -1,10 +1,9 @@
-"""A `gymnasium.vector.VectorEnv` as a Runner, and as one environment. MindSpore is not imported here."""
+"""A `gymnasium.vector.VectorEnv`, read slot by slot, and as a Runner. MindSpore is not imported here."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -13,16 +12,16 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from msrl.blocks.envs import protocol, returns
+from msrl.blocks.envs import protocol, returns, simulators
 from msrl.blocks.envs.attributes import members_have
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import seed_globals
-from msrl.blocks.envs.layers import Converter, Tap, innermost, layers
+from msrl.blocks.envs.layers import Tap, innermost, layers
 from msrl.blocks.envs.masks import MASK_KEY, MASK_METHOD, layer_with_mask, method_owner
 from msrl.blocks.envs.options import EnvOptions
+from msrl.blocks.envs.originals import Originals
 from msrl.blocks.envs.runner import Arrays, Runner
 from msrl.blocks.envs.sharing import Use, using
-from msrl.blocks.envs.sources import Factory, duplicate
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.errors import UsageError
 
@@ -35,31 +34,50 @@ def members(env: Any) -> list[gymnasium.Env] | None:
     return list(env.envs) if type(env) is SyncVectorEnv else None
 
 
-def member_factory(env: Any) -> Factory | None:
-    """What makes an environment like a vector's first, where nothing on top of it changes a step."""
+def copyable_part(env: Any) -> SyncVectorEnv | None:
+    """The SyncVectorEnv that `env` is, if nothing on top of it changes a step. No other is copied."""
     *outer, base = layers(env)
     harmless = all(type(layer) is wrappers.vector.RecordEpisodeStatistics for layer in outer)
-    if not harmless or type(base) not in _OF_LONE_ENVS:
-        return None
-    return base.env_fns[0] if isinstance(base, AsyncVectorEnv) else functools.partial(_like_first, base)
+    return base if harmless and type(base) is SyncVectorEnv else None
 
 
-def _like_first(vector: SyncVectorEnv) -> Any:
-    try:
-        return duplicate(vector.envs[0])  # with whatever its user has set since
-    except UsageError:
-        return vector.env_fns[0]()
+def takes_seed_list(env: VectorEnv) -> bool:
+    return type(innermost(env)) in _OF_LONE_ENVS
+
+
+def usable_seed(seed: int, env: VectorEnv) -> int:
+    """`seed`, or a smaller one if a simulator might not take it."""
+    return seed if seed + env.num_envs < 2**31 else seed % _SEEDS
+
+
+def time_limit(env: VectorEnv) -> int | None:
+    """The most steps that an episode can have in any slot, where that is known."""
+    base = innermost(env)
+    if isinstance(base, _OF_LONE_ENVS):
+        limits = base.call("_max_episode_steps") if members_have(env, "_max_episode_steps") else [None]
+        return max(limits) if all(limits) else None
+    given = simulators.pool_config(env) or getattr(env.spec, "kwargs", {})
+    return given.get("max_episode_steps", getattr(env.spec, "max_episode_steps", None))
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    base = innermost(env)
+    # ALE writes its mode into the metadata of the base class, which all of its vectors share.
+    if env.metadata is VectorEnv.metadata and hasattr(base, "autoreset_mode"):
+        return AutoresetMode(base.autoreset_mode)
     return AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
-def _row(space: gymnasium.Space, batch: Any, index: int) -> Any:
+def batch_of(space: gymnasium.Space, members: Sequence[Any]) -> Any:
+    out: Any = create_empty_array(space, len(members))
+    return concatenate(space, members, out)
+
+
+def row(space: gymnasium.Space, batch: Any, index: int) -> Any:
     if isinstance(space, Dict):
-        return {key: _row(child, batch[key], index) for key, child in space.spaces.items()}
+        return {key: row(child, batch[key], index) for key, child in space.spaces.items()}
     if isinstance(space, Tuple):
-        return tuple(_row(child, part, index) for child, part in zip(space.spaces, batch, strict=True))
+        return tuple(row(child, part, index) for child, part in zip(space.spaces, batch, strict=True))
     return batch[index]
 
 
@@ -88,14 +106,31 @@ def _own_info(info: Any, index: int) -> Any:
     return own
 
 
-class _Reader:
+class Step(NamedTuple):
+    """A vector's step. The last two are what is reported: before any wrapper, and of whole games."""
+
+    obs: Any
+    rewards: np.ndarray
+    terminations: np.ndarray
+    truncations: np.ndarray
+    info: Any
+    raw_rewards: np.ndarray
+    games_over: np.ndarray
+
+
+class Reader:
     """Resets and steps a vector, and gives each environment's part of the results."""
 
     def __init__(self, env: VectorEnv, options: EnvOptions) -> None:
-        self.env, self.name = env, getattr(env.spec, "id", type(innermost(env)).__name__)
+        self.name = getattr(env.spec, "id", type(innermost(env)).__name__)
         for key in ("num_envs", "single_observation_space", "single_action_space"):
             if getattr(env, key, None) is None:
                 raise UsageError(f"The vector environment {self.name} has no {key}. Set it in __init__.")
+        if simulators.batch_size(env) != env.num_envs:
+            raise UsageError(
+                f"{self.name} steps only some of its environments at a time. Leave out batch_size."
+            )
+        self.env = env = simulators.taking_seeds(env)
         self.mode = autoreset_mode(env)
         self.mask_source, self._mask_tap = "info", None
         self.actions = actions = ActionSpec.of(env.single_action_space)
@@ -106,11 +141,22 @@ class _Reader:
                 self.mask_source = "method"
             elif (layer := layer_with_mask(env, "single_observation_space", actions)) is not None:
                 self.mask_source, self._mask_tap = "observation", Tap(env, layer)
-        layer = returns.raw_reward_layer(env) if options.raw_returns else None
-        self.reward_tap = None if layer is None else Tap(env, layer)
+        self._reward_tap, self._member_taps = None, dict[int, Tap]()
+        config = simulators.pool_config(env) if options.raw_returns else {}
+        self._clips, self.has_lives = bool(config.get("reward_clip")), bool(config.get("episodic_life"))
+        if options.raw_returns:
+            self._tap_rewards()
+        self.reports = self._reward_tap is not None or self._clips or self.has_lives
+
+    def _tap_rewards(self) -> None:
+        base, layer = innermost(self.env), returns.raw_reward_layer(self.env)
+        for index, member in enumerate(base.envs if isinstance(base, SyncVectorEnv) else ()):
+            if (within := returns.raw_reward_layer(member)) is not None:
+                self._member_taps[index], layer = Tap(member, within), base
+        self._reward_tap = None if layer is None else Tap(self.env, layer)
 
     def _tapped(self, method: Any) -> Any:
-        for tap in filter(None, (self._mask_tap, self.reward_tap)):
+        for tap in filter(None, (self._mask_tap, self._reward_tap)):
             method = functools.partial(tap.through, method)
         return method
 
@@ -132,16 +178,28 @@ class _Reader:
             return getattr(self._mask_owner, MASK_METHOD)()
         return innermost(self.env).call(MASK_METHOD)
 
-    def step(self, actions: Any) -> tuple[Any, ...]:
-        """Observations, rewards, terminations, truncations, info, and the rewards before any wrapper."""
-        if self.reward_tap:
-            self.reward_tap.reward = 0.0
-        obs, *rows, info = self._tapped(self.env.step)(actions)
-        rewards, terminations, truncations = (np.reshape(row, self.env.num_envs) for row in rows)
+    def _step_members_tapped(self, actions: Any) -> Any:
+        with contextlib.ExitStack() as listening:
+            for tap in self._member_taps.values():
+                tap.reward = 0.0
+                listening.enter_context(tap.listening())
+            return self.env.step(actions)
+
+    def step(self, actions: Any) -> Step:
+        if self._reward_tap:
+            self._reward_tap.reward = 0.0
+        move = self._step_members_tapped if self._member_taps else self.env.step
+        obs, *rows, info = self._tapped(move)(actions)
+        rewards, terminations, truncations = (np.reshape(each, self.env.num_envs) for each in rows)
         if self.mode != AutoresetMode.SAME_STEP and ("final_obs" in info or "final_observation" in info):
             raise self.wrong_mode("its info has final observations")
-        raw = self.reward_tap.reward if self.reward_tap else rewards
-        return obs, rewards, terminations, truncations, info, raw
+        terminations, truncations = np.asarray(terminations, np.bool_), np.asarray(truncations, np.bool_)
+        raw = np.ravel(self._reward_tap.reward) if self._reward_tap else rewards
+        for index, tap in self._member_taps.items():
+            raw[index] = np.asarray(tap.reward).item()
+        raw = info["reward"] if self._clips else raw
+        over = (info["terminated"] > 0 if self.has_lives else terminations) | truncations
+        return Step(obs, rewards, terminations, truncations, info, raw, over)
 
     def final(self, info: Any, index: int) -> tuple[Any, Any]:
         """In the same-step mode, the last observation of an episode that has ended, and its mask."""
@@ -159,61 +217,6 @@ class _Reader:
             "Set its metadata['autoreset_mode'] to the gymnasium.vector.AutoresetMode that it has."
         )
 
-    def batch_of(self, actions: Sequence[Any]) -> Any:
-        space = self.env.single_action_space
-        out: Any = create_empty_array(space, len(actions))
-        return concatenate(space, actions, out)
-
-
-class FirstMember(Converter):
-    """The first environment of a vector, for evaluation. The others take the same actions, unseen."""
-
-    def __init__(self, env: VectorEnv, options: EnvOptions) -> None:
-        self.env, self._reader = env, _Reader(env, options)
-        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
-        self.metadata, self.render_mode = env.metadata, env.render_mode
-        self._max_episode_steps = getattr(env.spec, "max_episode_steps", None)
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        obs, info = self._reader.reset(seed=seed and seed % _SEEDS)
-        self._masks = self._reader.masks(info)
-        return _row(self.observation_space, obs, 0), {MASK_KEY: self._masks[0]}
-
-    def _allowed(self, action: Any, mask: Any) -> Any:
-        """An action for an unseen environment, whose mask may forbid the first one's."""
-        if mask is None:
-            return action
-        spec = self._reader.actions
-        return spec.decode(spec.best(np.hstack([*map(np.ravel, mask)])))
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        reader, others = self._reader, [self._allowed(action, mask) for mask in self._masks[1:]]
-        batch, rewards, terminations, truncations, info, raw = reader.step(reader.batch_of([action, *others]))
-        ended = np.logical_or(terminations, truncations)
-        self._masks = list(reader.masks(info))
-        obs, mask = copy.deepcopy((_row(self.observation_space, batch, 0), self._masks[0]))
-        if reader.mode == AutoresetMode.DISABLED and ended.any() and not ended[0]:
-            fresh = reader.masks(reader.reset(options={"reset_mask": ended.copy()})[1])
-            self._masks = [(fresh if done else self._masks)[index] for index, done in enumerate(ended)]
-        if ended[0] and reader.mode == AutoresetMode.SAME_STEP:
-            obs, mask = reader.final(info, 0)
-        own = {MASK_KEY: mask, returns.RAW_REWARD: np.ravel(raw)[0]}
-        return obs, rewards[0], bool(terminations[0]), bool(truncations[0]), own
-
-    def render(self) -> Any:
-        frames = self.env.render()
-        return None if frames is None else frames[0]
-
-    def close(self) -> None:
-        self.env.close()
-
-
-def lone(env: Any, options: EnvOptions) -> Any:
-    """`env`, or the first environment in it if it is a vector."""
-    if not isinstance(env, VectorEnv):
-        return env
-    return (members(env) or [FirstMember(env, options)])[0]
-
 
 class VectorRunner(Runner):
     """Steps a vector as a Runner steps lone environments, whichever way the vector resets.
@@ -223,21 +226,24 @@ class VectorRunner(Runner):
     """
 
     def __init__(self, env: VectorEnv, options: EnvOptions) -> None:
-        self.reader = reader = _Reader(env, options)
+        self.reader = reader = Reader(env, options)
         self.envs: list[Any] = [env]
+        self.originals = Originals()
         self.name, self.use, self.release = reader.name, Use(), contextlib.ExitStack()
         masked = reader.masks(info := reader.reset(seed=0)[1])[0] is not None
         source = "info" if _info_row(info, MASK_KEY, 0) is not None else reader.mask_source
         self.spaces = spaces = env.single_observation_space, env.single_action_space
         self.observation_spec, self.action_spec = protocol.specs(spaces, source if masked else "", 1, options)
-        self.max_episode_steps = getattr(env.spec, "max_episode_steps", None)
-        self.reports = reader.reward_tap is not None
+        self.max_episode_steps, self.reports = time_limit(env), reader.reports
+        self.hidden_returns = returns.hidden_returns(env) if options.raw_returns else None
         self.running_statistics = returns.running_statistics(env)
         # Gymnasium's own two can reset a part of their environments, but a wrapper may lose count then.
         self.resets_late = reader.mode == AutoresetMode.NEXT_STEP and type(env) not in _OF_LONE_ENVS
         self.resetting = np.zeros(env.num_envs, np.bool_)
+        self.scores = np.zeros(env.num_envs)  # of the games under way, where a lost life ends an episode
         self._allocate(env.num_envs, options.info_keys)
         self.release.enter_context(using(env, self.use))
+        self.release.callback(delattr, self, "reader")
 
     def _actions(self, actions: np.ndarray) -> Any:
         space = self.action_spec.space
@@ -245,10 +251,12 @@ class VectorRunner(Runner):
             return actions.astype(space.dtype) + space.start
         if isinstance(space, Box) and space.dtype == np.float32:
             return actions.reshape(len(actions), *space.shape).copy()
-        return self.reader.batch_of([self.action_spec.decode(action) for action in actions])
+        return batch_of(
+            self.reader.env.single_action_space, [self.action_spec.decode(action) for action in actions]
+        )
 
     def _read(self, out: np.ndarray, obs: Any, info: Any, rows: Any, ended: Any = None) -> None:
-        """Encode the `rows` of a batch of observations into `out`."""
+        """Encode the `rows` of a batch of observations into `out`. Without `ended`, a reset gave them."""
         if self.vector_shape and np.shape(obs) == out.shape and MASK_KEY not in info:
             chosen = np.asarray(obs, np.float32)[rows]
             if np.isfinite(chosen).all():
@@ -256,8 +264,8 @@ class VectorRunner(Runner):
                 return
         masks, space = self.reader.masks(info), self.observation_spec.space
         for index in np.arange(len(out))[rows].tolist():
-            is_last = ended is not None and ended[index]
-            out[index] = self._encode(_row(space, obs, index), {MASK_KEY: masks[index]}, is_last)
+            own = row(space, obs, index), {MASK_KEY: masks[index]}
+            out[index] = self.encoder.first(*own) if ended is None else self._encode(*own, ended[index])
 
     def restart(self, seeds: Sequence[int]) -> np.ndarray:
         self._check_open()
@@ -266,20 +274,26 @@ class VectorRunner(Runner):
         seed = list(seeds) if type(env) in _OF_LONE_ENVS else seeds[0] % _SEEDS
         obs, info = self.reader.reset(seed=seed)
         self._read(self.following_obs, obs, info, slice(None))
-        self.resetting[:], self.use.disturbed = False, False
+        self.resetting[:], self.scores[:], self.use.disturbed = False, 0.0, False
         return self.following_obs
 
     def step(self, actions: np.ndarray) -> Arrays:
         self._check_open()
         next_obs, rewards, terminations, truncations = self.results[:4]
-        reader, stepped = self.reader, self.reader.step(self._actions(actions))
-        obs, rewards[:], terminations[:], truncations[:], info, raw = stepped
+        reader, self.originals.stepped = self.reader, True
+        obs, rewards[:], terminations[:], truncations[:], info, raw, over = reader.step(
+            self._actions(actions)
+        )
         ended = terminations | truncations
         self._read(next_obs, obs, info, slice(None), ended)
         if not np.isfinite(rewards).all():
             self._explain_floats(actions)
-        self.raw_rewards[:], self.games_over[:] = np.ravel(raw), ended
-        for index in np.flatnonzero(ended).tolist():
+        if reader.has_lives:
+            # A Backlog gives a game's lives to different rows, so its score is reported in one piece.
+            self.scores += raw
+            raw, self.scores = self.scores * over, self.scores * ~over
+        self.raw_rewards[:], self.games_over[:] = raw, over
+        for index in np.flatnonzero(over).tolist():
             own = _own_info(info, index)
             self.info_sums.add(own.get("final_info", own), self.info_keys, self.name)
         if self.resets_late:
@@ -292,8 +306,19 @@ class VectorRunner(Runner):
         if reader.mode == AutoresetMode.SAME_STEP:
             for index in np.flatnonzero(ended).tolist():
                 final, mask = reader.final(info, index)
+                if mask is None and not terminations[index]:
+                    self._do_without_final_mask()
                 next_obs[index] = self._encode(final, {MASK_KEY: mask}, True)
         else:
             obs, info = reader.reset(options={"reset_mask": ended.copy()})
             self._read(self.following_obs, obs, info, ended)
         return (*self.results[:4], self.following_obs, *self.results[5:])
+
+    def _do_without_final_mask(self) -> None:
+        spec = self.observation_spec
+        if self.needs_final_masks and spec.mask_size and spec.mask_source != "info":
+            raise EnvError(
+                f"{self.name} resets in the same step, so the action mask of a truncated episode's last "
+                "observation is lost, and this algorithm would learn from forbidden actions. "
+                f"Give the mask in info[{MASK_KEY!r}], or give the vector another autoreset_mode."
+            )

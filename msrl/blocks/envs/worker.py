@@ -6,7 +6,6 @@ memory, and all other requests, and errors, through the pipe.
 """
 
 import contextlib
-import io
 import os
 import pickle
 import select
@@ -22,10 +21,11 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from msrl.blocks.envs import sources
+from msrl.blocks.envs import copies, sources
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.exchange import Bell, Layout, arrays_in
-from msrl.blocks.envs.generators import reseed_copies, seed_globals
+from msrl.blocks.envs.generators import seed_globals
+from msrl.blocks.envs.originals import Change
 from msrl.blocks.envs.prepare import open_runner
 from msrl.blocks.envs.runner import Runner
 
@@ -177,9 +177,7 @@ def _failure(error: Exception) -> tuple[bytes, str, str]:
 
 def _open(pickled: bytes, frame_stack: int, options: bytes, seeds: list[int]) -> Runner:
     seed_globals(seeds[0])
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    factory = unpickler.load()
-    reseed_copies(unpickler.memo.copy().values())
+    factory = copies.unpack(pickled)
     return open_runner(sources.seeded(factory, seeds, True), frame_stack, None, pickle.loads(options))
 
 
@@ -247,6 +245,8 @@ def serve(descriptor: str, parent: str, memory: str = "-1") -> None:
                     answer: Any = (cloudpickle.dumps([getattr(runner, key) for key in _FACTS]), None)
                 elif method == "share":
                     stepper, answer = _Stepper(runner, int(memory), *argument), (None, None)
+                elif method == "follow":
+                    answer = (runner.follow(Change.unpack(argument, runner.envs[0])), None)
                 elif method == "apply":
                     answer = (cloudpickle.dumps(runner.apply(*pickle.loads(argument))), None)
                 else:

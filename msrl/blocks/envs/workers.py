@@ -1,24 +1,22 @@
 """Share Gymnasium environments out among subprocesses. MindSpore is not imported here."""
 
 import contextlib
-import io
-import marshal
 import os
 import pickle
 import sys
 import time
 import warnings
-from collections.abc import Sequence
-from types import CodeType
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from msrl.blocks.envs import exchange, sources
+from msrl.blocks.envs import copies, exchange, sources
 from msrl.blocks.envs.episode_info import InfoSums
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.options import PLAIN, EnvOptions
+from msrl.blocks.envs.originals import Change, Originals
 from msrl.blocks.envs.runner import Arrays, check_same_spaces
 from msrl.blocks.envs.sharing import Use
 from msrl.blocks.envs.sources import Factory
@@ -28,13 +26,15 @@ from msrl.errors import MsrlError, UsageError
 __all__ = ["WorkerPool", "WorkerTraceback", "serve"]
 
 
-class _FactoryPickler(cloudpickle.Pickler):
-    """Keeps the file names of the code that it sends. cloudpickle drops them, and tracebacks need them."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, CodeType):
-            return marshal.loads, (marshal.dumps(obj),)
-        return super().reducer_override(obj)
+@contextlib.contextmanager
+def _sending() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UsageError(
+            f"The environment cannot be sent to a worker ({error}). Pass a factory, a function that "
+            f"makes it from nothing, or set env_workers=0. {copies.ONLY_ONE}"
+        ) from error
 
 
 class WorkerPool:
@@ -43,7 +43,8 @@ class WorkerPool:
     `seeds` has one for each environment, which the global generators get before it is made.
     """
 
-    resets_late = False
+    resets_late = needs_final_masks = False
+    hidden_returns = None
 
     def __init__(
         self,
@@ -56,15 +57,10 @@ class WorkerPool:
     ) -> None:
         if sys.platform == "win32":
             raise UsageError("env_workers needs Linux or macOS. On Windows, set it to 0 or use WSL.")
-        pickled = io.BytesIO()
-        try:
-            _FactoryPickler(pickled).dump(factory)
-        except Exception as error:
-            raise UsageError(
-                f"The environment cannot be sent to a worker ({error}). Pass a factory, a function that "
-                f"makes it from nothing, or set env_workers=0. {sources.ONLY_ONE}"
-            ) from error
-        self._making = pickled.getvalue(), frame_stack, cloudpickle.dumps(options)
+        with _sending():
+            self._making = copies.pack(factory), frame_stack, cloudpickle.dumps(options)
+        self._changes: list[bytes] = []  # what the user has done to the instance since, for a new worker
+        self.originals = Originals()
         self._seeds = list(seeds or range(n_envs))
         self._values: dict[str, Any] = {}  # the attributes that were set, for a new worker
         self._called: set[str] = set()
@@ -124,7 +120,17 @@ class WorkerPool:
         self._counters, self._actions, *arrays = exchange.arrays_in(self._memory.fileno(), self._layout)
         self._results = tuple(arrays)
 
+    def follow(self, change: Change) -> None:
+        """See `Runner.follow`."""
+        with _sending():
+            self._changes.append(change.pack())
+        for worker in (worker for worker in self.workers if not worker.reaped):
+            worker.ask("follow", self._changes[-1])
+            worker.answer()
+        self.use.disturbed |= change.ends_episodes
+
     def needs_restart(self) -> bool:
+        self.originals.pass_on_changes()
         return self.use.disturbed or any(worker.reaped for worker in self.workers)
 
     def find_dead(self) -> None:
@@ -142,6 +148,9 @@ class WorkerPool:
             worker = self.workers[place] = Worker(dead.rows, self._memory.fileno())
             try:
                 self._open([worker])
+                for change in self._changes:
+                    worker.ask("follow", change)
+                    worker.answer()
                 for name, value in self._values.items():
                     worker.ask("apply", cloudpickle.dumps(("set", name, (value,), {})))
                     worker.answer()
@@ -196,7 +205,7 @@ class WorkerPool:
         self._check_open()
         for worker in self.workers:
             worker.settle()
-        self._actions[...] = actions
+        self._actions[...], self.originals.stepped = actions, True
         for worker in self.workers:
             worker.begin_step()
         for worker in self.workers:
@@ -210,7 +219,7 @@ class WorkerPool:
         return sums
 
     def close(self) -> None:
-        workers, self.workers = self.workers, []
+        workers, self.workers, self.originals = self.workers, [], Originals()
         for worker in workers:
             with contextlib.suppress(OSError):
                 worker.send("close", None)
