@@ -56,7 +56,7 @@ class _Runner:
     def _begin(self) -> None:
         self.episode = episode = next(self.waiting, None)
         if self.is_recurrent:
-            self.state: Any = np.repeat(self.player.begin_episode().state, 1 + self.slots.companions, 0)
+            self.state = np.zeros((1 + self.slots.companions, self.player.state_size), np.float32)
         if episode:
             self.slots.deal(episode.number)
             episode.seed = self.slots.usable_seed(episode.seed)

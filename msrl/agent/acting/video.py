@@ -95,7 +95,8 @@ def film(
     if not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     ending = ".mp4" if deterministic else "-sampled.mp4"
-    episodes, files = [], [folder.absolute() / f"step{player.steps}-seed{seed}{ending}" for seed in seeds]
+    episodes: list[Episode] = []
+    files = [folder.absolute() / f"step{player.steps}-seed{seed}{ending}" for seed in seeds]
     with seeded_globals(seeds[0]), player.make_eval_env(render_mode="rgb_array") as env:
         for seed, file in zip(seeds, files, strict=True):
             camera = _Camera(env, partial_path(file))

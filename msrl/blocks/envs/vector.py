@@ -54,7 +54,7 @@ def time_limit(env: VectorEnv) -> int | None:
     """The most steps that an episode can have in any slot, where that is known."""
     base = innermost(env)
     if isinstance(base, _OF_LONE_ENVS):
-        limits = base.call("_max_episode_steps") if members_have(env, "_max_episode_steps") else [None]
+        limits: Any = base.call("_max_episode_steps") if members_have(env, "_max_episode_steps") else [None]
         return max(limits) if all(limits) else None
     given = simulators.pool_config(env) or getattr(env.spec, "kwargs", {})
     return given.get("max_episode_steps", getattr(env.spec, "max_episode_steps", None))
@@ -141,7 +141,8 @@ class Reader:
                 self.mask_source = "method"
             elif (layer := layer_with_mask(env, "single_observation_space", actions)) is not None:
                 self.mask_source, self._mask_tap = "observation", Tap(env, layer)
-        self._reward_tap, self._member_taps = None, dict[int, Tap]()
+        self._reward_tap: Tap | None = None
+        self._member_taps: dict[int, Tap] = {}  # by slot
         config = simulators.pool_config(env) if options.raw_returns else {}
         self._clips, self.has_lives = bool(config.get("reward_clip")), bool(config.get("episodic_life"))
         if options.raw_returns:

@@ -246,7 +246,8 @@ def serve(descriptor: str, parent: str, memory: str = "-1") -> None:
                 elif method == "share":
                     stepper, answer = _Stepper(runner, int(memory), *argument), (None, None)
                 elif method == "follow":
-                    answer = (runner.follow(Change.unpack(argument, runner.envs[0])), None)
+                    runner.follow(Change.unpack(argument, runner.envs[0]))
+                    answer = (None, None)
                 elif method == "apply":
                     answer = (cloudpickle.dumps(runner.apply(*pickle.loads(argument))), None)
                 else:
