@@ -233,6 +233,17 @@ def test_copies_follow_an_instance_that_changes_later(workers):
     trainer.close()
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_copies_follow_a_later_change_within_mujoco(workers):
+    pytest.importorskip("mujoco")
+    env = gymnasium.make("Reacher-v5")
+    envs = make_envs(env, 2, 0, workers=workers)
+    assert not envs.runner.needs_restart()
+    env.unwrapped.model.dof_damping[0] = 7
+    assert [model.dof_damping[0] for model in envs.apply("get", "model", (), {})] == [7, 7]
+    envs.close()
+
+
 def test_playing_in_an_instance_by_hand_restarts_training():
     env = kit.Steps()
     envs = make_envs(env, 2, 0)

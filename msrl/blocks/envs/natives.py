@@ -46,7 +46,9 @@ def _fields(struct: Any) -> dict[str, Any]:
             value = getattr(struct, name)
             if name in ("opt", "stat"):
                 fields[name] = _fields(value)
-            elif isinstance(value, np.ndarray) or (member.fset and isinstance(value, int | float)):
+            elif isinstance(value, np.ndarray):
+                fields[name] = value.copy()
+            elif member.fset and isinstance(value, int | float):
                 fields[name] = value
     return fields
 
