@@ -10,8 +10,9 @@ from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import CheckpointKeys
 
-# The score of a masked action. It is finite, so that a probability of 0 times it is 0 and not NaN.
-FORBIDDEN = -1e9
+# The least score of an allowed action, and the score of a masked one. They are finite, and so are their
+# squares, so that a probability of 0 times one is 0 and not NaN.
+_LOWEST, FORBIDDEN = -1e18, -2e18
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 _argmax = ops.Argmax(1, ms.int32)
 
@@ -46,10 +47,10 @@ def apply_mask(scores: Tensor, obs: Tensor, mask_size: int) -> Tensor:
     if scores.shape[1] > mask_size:  # the means of mixed actions come first
         means = scores.shape[1] - mask_size
         return ops.concat((scores[:, :means], apply_mask(scores[:, means:], obs, mask_size)), 1)
-    allowed = obs[:, obs.shape[1] - mask_size :]
-    allowed = allowed + (1.0 - ops.amax(allowed, 1, True))
+    flags = obs[:, obs.shape[1] - mask_size :]
     # Not by arithmetic: a diverged policy's NaN would reach the forbidden scores, and could win there.
-    return ops.select(allowed > 0.0, scores, FORBIDDEN * (1.0 - allowed))
+    allowed = flags >= ops.amax(flags, 1, True)
+    return ops.select(allowed, ops.maximum(scores, _LOWEST), ops.zeros_like(flags) + FORBIDDEN)
 
 
 def normal_log_density(noise: Tensor, log_std: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Action masks in each of the three conventions."""
 
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
@@ -11,8 +13,12 @@ import msrl
 from msrl.algorithms import PPOTrainer
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.make import make_envs, make_gymnasium
+from msrl.blocks.envs.mask_flags import flat_mask
+from msrl.blocks.envs.masks import with_masks
 from msrl.blocks.envs.options import EnvOptions
+from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.state import named_state
+from msrl.errors import UsageError
 from tests.environments import kit
 
 AUTO = EnvOptions(action_masks="auto")
@@ -100,8 +106,15 @@ def test_training_scoring_and_predicting_obey_it(name, env):
         assert own.free[agent.predict(observation)]
         return
     assert own.free[agent.predict(observation, own.action_masks())]
-    with pytest.warns(EnvWarning, match=r"got none.*action_mask=env.action_masks\(\)"):
-        agent.predict(observation)
+    for forgetful in (
+        lambda: agent.predict(observation),
+        lambda: agent.encode(observation),
+        lambda: agent.begin_episode().predict(observation, deterministic=False),
+        lambda: agent.predict_batch(observation[None]),
+        lambda: agent.predict_batch([observation] * 2, [own.free, None]),
+    ):
+        with pytest.raises(UsageError, match=r"action_mask=env.action_masks\(\), or 4 ones"):
+            forgetful()
 
 
 @pytest.mark.parametrize("screen", [False, True])
@@ -121,16 +134,118 @@ def test_a_mask_changes_no_network(screen):
     assert layout("auto") == layout("info")
 
 
-@pytest.mark.parametrize("env", [ByMethod, InObservation])
+@pytest.mark.parametrize("env", [InInfo, ByMethod, InObservation])
 def test_a_mask_follows_a_wrapper_that_changes_the_actions(env):
     doubled = TransformAction(env(), lambda action: 3 - (action - 1) % 4, Discrete(8, start=1))
     with make_gymnasium(doubled, options=AUTO) as played:
         for seed in range(4):
             allowed = np.flatnonzero(played.reset(seed=seed)[1]["action_mask"])
             assert len(allowed) == 2 and played.step(allowed[seed % 2] + 1)[1] == 1
-    paired = TransformAction(env(), lambda pair: 2 * pair[0] + pair[1], MultiDiscrete([2, 2]))
-    with pytest.warns(EnvWarning, match="TransformAction changes the actions"):
-        assert not make_envs(paired, 1, 0, options=AUTO).observation_spec.mask_size
+
+
+def paired(env):
+    return TransformAction(env(), lambda pair: 2 * pair[0] + pair[1], MultiDiscrete([2, 2]))
+
+
+def scored(env):
+    return TransformAction(env(), np.argmax, Box(0, 1, (4,)))
+
+
+class Short(Shelves):
+    observation_space = Dict(action_mask=MultiBinary(3))
+
+    def _deal(self):
+        super()._deal()
+        return {"action_mask": self.free[:3].astype(np.int8)}
+
+
+@pytest.mark.parametrize(
+    ("make", "fault"),
+    [
+        *(
+            (partial(wrap, env), "TransformAction changes the actions")
+            for wrap in (paired, scored)
+            for env in (InInfo, ByMethod, InObservation)
+        ),
+        (Short, "3 entries for 4 choices"),
+    ],
+)
+def test_a_mask_that_cannot_be_used_is_refused_unless_the_run_began_without_it(make, fault):
+    with pytest.raises(EnvError, match=f"{fault}.*action_masks: info"):
+        make_envs(make, 1, 0, options=AUTO)
+    with pytest.warns(EnvWarning, match="goes on as it began"):
+        info = with_masks(make(), is_stored=True).reset(seed=0)[1]
+    assert info.keys() == make().reset(seed=0)[1].keys()
+
+
+class Translating(gymnasium.ActionWrapper):
+    """Turns the mask round itself, in place."""
+
+    def action(self, action):
+        return 3 - action
+
+    def reset(self, **arguments):
+        observation, info = self.env.reset(**arguments)
+        info["action_mask"][:] = info["action_mask"][::-1].copy()
+        return observation, info
+
+
+class Slipping(gymnasium.ActionWrapper):
+    def action(self, action):
+        return int(self.np_random.integers(4)) if self.np_random.random() < 0.3 else action
+
+
+class PairedWithMasks(TransformAction):
+    def action_masks(self):
+        return np.eye(2)[list(divmod(self.unwrapped.free.argmax(), 2))]
+
+
+def test_a_mask_that_fits_the_outer_actions_stays_as_it_is():
+    def mask_of(env, seed):
+        return np.ravel(with_masks(env).reset(seed=seed)[1]["action_mask"]).tolist()
+
+    class ShortWithInfo(Short, InInfo):
+        pass
+
+    for seed in range(6):
+        plain, slipping, geared = InInfo(), Slipping(InInfo()), InInfo()
+        free = mask_of(plain, seed)
+        assert mask_of(Translating(InInfo()), seed) == free[::-1]
+        assert mask_of(ShortWithInfo(), seed) == mask_of(slipping, seed) == free
+        assert slipping.np_random.random() == plain.np_random.random()
+        geared.action_space = Dict(gear=Discrete(4), throttle=Box(0, 9))
+        scaled = TransformAction(geared, lambda action: action | {"throttle": action["throttle"] / 2}, None)
+        assert mask_of(scaled, seed) == free
+        own = PairedWithMasks(InInfo(), lambda pair: 2 * pair[0] + pair[1], MultiDiscrete([2, 2]))
+        assert mask_of(own, seed) == own.action_masks().ravel().tolist()
+
+
+def test_only_a_mask_of_the_policys_own_actions_is_read_from_an_observation():
+    turned = make_envs(lambda: TransformAction(InObservation(), lambda a: 3 - a, None), 1, 0, options=AUTO)
+    assert turned.observation_spec.mask_in(InObservation().reset()[0]) is None
+    stacked = make_envs(InObservation, 1, 0, options=AUTO, frame_stack=2).observation_spec
+    assert stacked.mask_in({"action_mask": np.eye(4)[:2]}).tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (Discrete(3), [0.5, 0.5, 0]),
+        (Discrete(3), [0, 0, -np.inf]),
+        (Discrete(3), [0, 1]),
+        (Discrete(3), [0, 1, 2]),
+        (Discrete(3), {0, 1}),
+        (MultiDiscrete([3, 3]), np.ones((3, 2))),
+        (Dict(a=Discrete(3), b=Discrete(2)), [[1, 0], [0, 1, 1]]),
+    ],
+)
+def test_what_only_looks_like_a_mask_is_refused(space, mask):
+    with pytest.raises(EnvError, match="The action mask"):
+        flat_mask(mask, sum(ActionSpec.of(space).choices), space)
+
+
+def test_flags_by_number_may_come_in_any_order():
+    assert flat_mask({2: True, 0: False, 1: False}, 3, Discrete(3)) == [0, 0, 1]
 
 
 def test_a_nested_mask_is_read_as_the_space_is():

@@ -1,7 +1,5 @@
 """Asking a policy for actions from Python."""
 
-import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ from mindspore import Tensor, nn
 from msrl.agent.acting import batches
 from msrl.agent.acting.venue import Venue
 from msrl.agent.runs.naming import Environment
-from msrl.blocks.envs.errors import EnvError, EnvWarning
+from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.masks import MASK_KEY
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream, seed_sequence
@@ -73,8 +71,8 @@ class Predictor:
     def predict(self, observation: Any, action_mask: Any = None, *, deterministic: bool = True) -> Any:
         """The action for one observation, as the environment takes it: the greedy one, or else a sample.
 
-        `action_mask` is the environment's present mask, unless the observation holds that. Without one, a
-        policy that was trained with masks warns, and allows every action.
+        `action_mask` is the environment's present mask, unless the observation holds that. A policy that was
+        trained with masks needs one.
         """
         self._refuse_if_recurrent()
         return self._act(self.encode(observation, action_mask), None, deterministic)[0]
@@ -114,8 +112,7 @@ class Predictor:
         spec = self.observation_spec
         if action_mask is not None and not spec.mask_size:
             raise UsageError("This policy takes no action_mask: its environment gave none in training.")
-        if action_mask is None and spec.mask_size:
-            action_mask = self._mask_in(observation)
+        action_mask = spec.mask_in(observation) if action_mask is None else action_mask
         try:
             encoded = spec.encode(observation, action_mask)
         except EnvError as error:
@@ -123,23 +120,12 @@ class Predictor:
             hint = hint or " This is a batch: give it to predict_batch." * batches.is_batch(spec, observation)
             raise UsageError(f"{error}{hint}") from None
         if spec.mask_size:
+            if action_mask is None:
+                raise _missing_mask(spec)
             starts = np.cumsum((0, *self.action_spec.choices[:-1]))
             if not np.maximum.reduceat(encoded[-spec.mask_size :], starts).all():
                 raise UsageError(f"The action mask {action_mask!r:.120} allows no action.")
         return encoded
-
-    def _mask_in(self, observation: Any) -> Any:
-        spec = self.observation_spec
-        if spec.mask_source == "observation" and isinstance(observation, Mapping) and MASK_KEY in observation:
-            return np.ravel(observation[MASK_KEY])[-spec.mask_size :]  # of a stack, the newest
-        given = "env.action_masks()" if spec.mask_source == "method" else f"info[{MASK_KEY!r}]"
-        warnings.warn(
-            "This policy was trained with action masks and got none, so it may choose a forbidden action. "
-            f"Pass action_mask={given}.",
-            EnvWarning,
-            stacklevel=4,
-        )
-        return None
 
     def outputs_for(
         self, batch: np.ndarray, rng: np.random.Generator | None = None, state: np.ndarray | None = None
@@ -191,6 +177,15 @@ class OngoingEpisode:
         encoded = self._predictor.encode(observation, action_mask)
         action, self.state = self._predictor._act(encoded, self.state, deterministic)
         return action
+
+
+def _missing_mask(spec: ObservationSpec) -> UsageError:
+    given = "env.action_masks()" if spec.mask_source == "method" else f"info[{MASK_KEY!r}]"
+    return UsageError(
+        "This policy was trained with action masks, and without one it may choose a forbidden action. "
+        f"Pass action_mask={given}, or {spec.mask_size} ones where every action is allowed. "
+        f"An environment from make_env() has the right mask in info[{MASK_KEY!r}], whatever wraps it."
+    )
 
 
 def _is_reset_result(value: Any) -> bool:

@@ -1,13 +1,16 @@
 """An action mask, however it is nested, as one flag for each choice."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.leaves import leaf_choices, leaves
+
+MASK_KEY = "action_mask"
 
 
 def flat_mask(mask: Any, size: int, actions: Space | None) -> list[Any]:
@@ -32,17 +35,27 @@ def _numbers(nested: Any, space: Any) -> list[Any]:
                 f"The action mask has the keys {list(nested)}, and the action {list(space.spaces)}."
             )
         return [flag for key, child in space.spaces.items() for flag in _of_part(nested.get(key), child, key)]
-    if isinstance(nested, Mapping):
-        nested = list(nested.values())
+    if isinstance(nested, Mapping):  # by the action's number, or else in the order given
+        by_number = all(isinstance(key, int | np.integer) for key in nested)
+        nested = [nested[key] for key in (sorted(nested) if by_number else nested)]
     if not isinstance(nested, tuple | list):
-        return np.ravel(nested).tolist()
+        if (array := np.asarray(nested)).ndim > 1 and array.size and space is not None:
+            _check_pieces([array.shape[-1]] * (array.size // array.shape[-1]), space)
+        return array.ravel().tolist()
     if isinstance(space, Tuple) and len(space) == len(nested) and not all(map(np.isscalar, nested)):
         return [flag for key, child in enumerate(space) for flag in _of_part(nested[key], child, key)]
     pieces = [_numbers(piece, None) for piece in nested]
-    sizes = list(map(len, pieces))
-    if isinstance(space, MultiDiscrete) and len(sizes) == space.nvec.size and sizes != leaf_choices(space):
-        raise EnvError(f"The action mask has pieces of {sizes} flags, for {leaf_choices(space)} choices.")
+    if space is not None and len(pieces) > 1:
+        _check_pieces(list(map(len, pieces)), space)
     return [number for piece in pieces for number in piece]
+
+
+def _check_pieces(sizes: list[int], space: Space) -> None:
+    """The pieces must split the elements' flags or join them. Others are in another order, or transposed."""
+    choices = _choices(space)
+    ends, due = set(accumulate(sizes)), set(accumulate(choices))
+    if sum(sizes) == sum(choices) and not (ends <= due or due <= ends):
+        raise EnvError(f"The action mask has pieces of {sizes} flags, for {choices} choices.")
 
 
 def _of_part(mask: Any, part: Space, key: Any) -> list[Any]:
@@ -54,5 +67,9 @@ def _of_part(mask: Any, part: Space, key: Any) -> list[Any]:
     return flags
 
 
+def _choices(space: Space) -> list[int]:
+    return [n for _, leaf in leaves(space, "action") if not isinstance(leaf, Box) for n in leaf_choices(leaf)]
+
+
 def _flag_count(space: Space) -> int:
-    return sum(sum(leaf_choices(leaf)) for _, leaf in leaves(space, "action") if not isinstance(leaf, Box))
+    return sum(_choices(space))

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
 
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.leaves import Keys, Leaf, leaf_choices, leaf_name, leaf_size, leaves
-from msrl.blocks.envs.mask_flags import flat_mask
+from msrl.blocks.envs.mask_flags import MASK_KEY, flat_mask
 from msrl.errors import UsageError
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -122,6 +123,12 @@ class _Part:
         return rows.reshape(-1, *self.shape).astype(self.leaf.dtype)
 
 
+def _last_frame(stack: Any, space: Space) -> Any:
+    if isinstance(space, Dict):
+        return {key: _last_frame(stack[key], child) for key, child in space.items()}
+    return tuple(map(_last_frame, stack, space)) if isinstance(space, Tuple) else stack[-1]
+
+
 @dataclass(frozen=True)
 class ObservationSpec:
     """An observation as one array.
@@ -138,7 +145,8 @@ class ObservationSpec:
     mask_size: int
     frame_stack: int
     _parts: tuple[_Part, ...] = field(repr=False, compare=False)
-    mask_source: str = "info"  # or "method", or "observation"
+    #: Or "method", or "observation", or "wrapper" for one of those two beneath an action wrapper.
+    mask_source: str = "info"
     masked_actions: Space | None = field(default=None, repr=False, compare=False)  # to read a nested mask by
 
     @classmethod
@@ -205,6 +213,15 @@ class ObservationSpec:
     def image_axes(self) -> tuple[int, ...] | None:
         """For a space that is one image, the transposition that puts its height and width last."""
         return self._parts[0].axes if isinstance(self.space, Box) else None
+
+    def mask_in(self, observation: Any) -> Any:
+        """The observation's own mask, if the policy's masks come from there. Otherwise None."""
+        space = self.space.get(MASK_KEY) if isinstance(self.space, Dict) else None
+        mask = observation.get(MASK_KEY) if isinstance(observation, Mapping) else None
+        if self.mask_source != "observation" or space is None or mask is None:
+            return None
+        is_stacked = sum(leaf_size(leaf) for _, leaf in leaves(space, "observation")) > self.mask_size
+        return _last_frame(mask, space) if is_stacked else mask
 
     def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """A new array of `shape` and `dtype`. Without `action_mask`, every action is allowed."""

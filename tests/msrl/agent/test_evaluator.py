@@ -34,7 +34,7 @@ def test_the_episodes_follow_from_name_and_seed_and_not_from_the_environments(do
 
 
 def test_predict_keeps_to_the_mask_and_to_the_spaces_start(doorman):
-    assert [doorman.predict(row) for row in np.eye(3)] == [10, 11, 12]
+    assert [doorman.predict(row, [1, 1, 1]) for row in np.eye(3)] == [10, 11, 12]
     assert doorman.predict([1, 0, 0], action_mask=[0, 0, 1]) == 12
     for observation, mask, cause in [
         ([1, 0, 0], [0, 0, 0], "allows no action"),
