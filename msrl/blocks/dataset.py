@@ -11,15 +11,18 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from msrl.blocks import extras
+from msrl.blocks.dataset_files import DatasetFiles
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.masks import MASK_KEY
 from msrl.blocks.envs.space_record import difference, in_order_of
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces import NO_BOUND, ActionSpec, ObservationSpec
 from msrl.errors import MsrlError, UsageError, first_line
 
 #: obs, next_obs, action, reward, terminated and first, with a row for each step.
 Steps = dict[str, np.ndarray]
-_ENOUGH_ACTIONS = 100  # to say what most of them are like
+# An environment clips the noise that a policy adds to its actions. It goes so far, in widths of the range:
+# up to half of the actions lie further out than the first, and up to a tenth further than the second.
+_NEAR, _FAR = 0.05, 1.0
 
 
 def dataset_name(given: Any) -> Any:
@@ -38,24 +41,6 @@ def dataset_name(given: Any) -> Any:
         raise ValueError("should be a Minari id or a path")
     path = os.path.expanduser(text)
     return os.path.realpath(path) if os.path.exists(path) else text
-
-
-def _folder(name: str) -> Path:
-    """The one that has metadata.json."""
-    from minari.storage import get_dataset_path
-
-    given = Path(name)
-    is_path = os.path.exists(name) or given.is_absolute()
-    place = (given.parent if os.path.isfile(name) else given) if is_path else Path(get_dataset_path(name))
-    for folder in (place / "data", place):
-        if os.path.isfile(folder / "metadata.json"):
-            return folder
-    if is_path:
-        raise UsageError(f"There is no Minari dataset in {name}: it has no data/metadata.json.")
-    raise UsageError(
-        f"There is no dataset {name!r}, as a folder or in Minari's store ({place}). "
-        "`minari list local` shows those that are there, and `minari download ID` fetches one."
-    )
 
 
 def _narrowed(space: Any) -> Space:
@@ -84,20 +69,55 @@ def _require_rows(batch: Any, count: int, what: str) -> None:
         raise EnvError(f"It has {len(batch)} {what} for {count - 1} steps, and needs {count}.")
 
 
+class _Clipping:
+    """Counts, for each entry of the action, the steps that clipping would change."""
+
+    def __init__(self, spec: ActionSpec, action_limit: Any) -> None:
+        self.spec, self.limit = spec, action_limit if isinstance(action_limit, float) else np.inf
+        width = spec.high.astype(float) - spec.low
+        self.width = np.where((width > 0) & (width < NO_BOUND), width, 2.0)
+        self.steps, self.counts = 0, np.zeros((3, len(width)), int)
+
+    def clipped(self, action: np.ndarray) -> np.ndarray:
+        """Actions [steps, entries] within the bounds, as the environment would have taken them."""
+        spec, taken = self.spec, action.clip(self.spec.low, self.spec.high)
+        excess = np.abs(action - taken) / self.width
+        over_limit = (np.abs(taken) > self.limit * (1 + 2 * _NEAR)) & ~spec.is_choice
+        self.steps += len(action)
+        self.counts += np.sum([excess > _NEAR, excess > _FAR, over_limit], 1)
+        return taken.astype(spec.dtype).reshape(len(action), *spec.shape)
+
+    def fault(self) -> str | None:
+        for entry, (outside, far, over_limit) in enumerate(self.counts.T / self.steps):
+            if outside > 0.5 or far > 0.1:
+                return (
+                    f"In {outside:.0%} of its steps, entry {entry} of the action lies outside "
+                    f"[{self.spec.low[entry]:g}, {self.spec.high[entry]:g}], and would be clipped. Is it in "
+                    "other units? Store the actions as the environment took them, within its bounds."
+                )
+            if over_limit > 0.01:  # the environment took these as they are, so each would be learnt wrongly
+                return (
+                    f"In {over_limit:.0%} of its steps, entry {entry} of the action exceeds "
+                    f"action_limit={self.limit:g}, and would be clipped. Raise that setting."
+                )
+        return None
+
+
 class Dataset:
     """Making one reads only the dataset's description, and refuses it if its spaces are others."""
 
+    #: Set it for a run that has learnt from this dataset before. That run goes on in spite of its faults.
+    is_in_use = False
+
     def __init__(self, name: str, observations: ObservationSpec, actions: ActionSpec, settings: Any) -> None:
         extras.require("minari", "data", "A dataset")
-        from minari.dataset.minari_storage import MinariStorage
-
         self.name, self.observations, self.actions = name, observations, actions
-        self._entries = self._far_outside = 0  # of the actions read so far
-        with self._reading("its description"):
-            self.storage = MinariStorage.read(_folder(name))
-            self.steps = int(self.storage.total_steps)
+        self._action_limit = settings.action_limit
         own = observations.space, actions.space
-        found = self.storage.observation_space, self.storage.action_space
+        with self._reading("its description"):
+            self.files = DatasetFiles(name, own)
+        self.steps = self.files.steps
+        found = self.files.observation_space, self.files.action_space
         faults = [
             difference(own, (seen, in_order_of(found[1], own[1])), settings)
             for seen in (found[0], _narrowed(found[0]))
@@ -123,19 +143,35 @@ class Dataset:
                 f"The dataset {self.name} cannot be read, in {what}. {first_line(error)}"
             ) from error
 
+    def _refuse(self, fault: str) -> None:
+        text = f"The dataset {self.name} would be learnt wrongly. {fault}"
+        if not self.is_in_use:
+            raise UsageError(text)
+        warnings.warn(f"{text} This run goes on as it began.", EnvWarning, stacklevel=1)
+
     def streams(self, count: int) -> list[Iterator[Steps]]:
         """The steps, cut into `count` equal lengths, each an episode at a time. A remainder is left out."""
         with self._reading("its list of episodes"):
-            found = self.storage.get_episode_metadata(range(self.storage.total_episodes))
-            starts = np.cumsum([0, *(each["total_steps"] for each in found)])
+            starts = np.cumsum([0, *self.files.episode_lengths()])
+        if starts[-1] > self.steps:
+            self._refuse(f"It has {starts[-1]:,} steps: correct total_steps={self.steps} in metadata.json.")
         length = min(self.steps, int(starts[-1])) // count
-        return [self._between(starts, k * length, (k + 1) * length) for k in range(count)]
+        clipping = _Clipping(self.actions, self._action_limit)
+
+        def stream(start: int) -> Iterator[Steps]:
+            for steps in self._between(starts, start, start + length):
+                steps["action"] = clipping.clipped(steps["action"])
+                if clipping.steps == count * length and (fault := clipping.fault()):
+                    self._refuse(fault)
+                yield steps
+
+        return [stream(k * length) for k in range(count)]
 
     def _between(self, starts: np.ndarray, start: int, stop: int) -> Iterator[Steps]:
         numbers = np.flatnonzero(
             (starts[1:] > np.maximum(start, starts[:-1])) & (starts[:-1] < stop)
         ).tolist()
-        episodes = iter(self.storage.get_episodes(numbers))
+        episodes = self.files.episodes(numbers)
         for number in numbers:
             with self._reading(f"episode {number}"):
                 steps = self._steps(next(episodes), int(starts[number + 1] - starts[number]))
@@ -171,29 +207,25 @@ class Dataset:
         _require_rows(given, count, "observations")
         if (encoded := spec.encode_array(given)) is not None:
             return encoded
-        masks = self._masks(episode) if spec.mask_size else None
-        if masks is not None:
-            _require_rows(masks, count, "action masks")
-        rows = range(count)
-        return np.stack(
-            [spec.encode(_row(given, t), None if masks is None else _row(masks, t)) for t in rows]
-        )
+        rows = [_row(given, t) for t in range(count)]
+        masks = self._masks(episode.get("infos"), rows) if spec.mask_size else [None] * count
+        return np.stack(list(map(spec.encode, rows, masks)))
 
-    def _masks(self, episode: dict[str, Any]) -> Any:
-        in_observation = self.observations.mask_source == "observation"
-        for place in (episode.get("infos"), episode["observations"] if in_observation else None):
-            if isinstance(place, Mapping) and MASK_KEY in place:
-                return place[MASK_KEY]
-        warnings.warn(
-            f"The environment has masks, and the dataset {self.name} has no {MASK_KEY!r} in its infos. "
-            "So every action counts as allowed there.",
-            EnvWarning,
-            stacklevel=1,
-        )
-        return None
+    def _masks(self, infos: Any, observations: list[Any]) -> list[Any]:
+        if isinstance(infos, Mapping) and MASK_KEY in infos:
+            _require_rows(infos[MASK_KEY], len(observations), "action masks")
+            return [_row(infos[MASK_KEY], t) for t in range(len(observations))]
+        masks = list(map(self.observations.mask_in, observations))
+        if masks[0] is None:
+            self._refuse(
+                f"The environment has masks, and an episode has no {MASK_KEY!r} in its infos, so forbidden "
+                "actions would count as allowed. Store a mask with each observation, as collect_data does, "
+                "and Minari's DataCollector with record_infos=True around an agent's make_env()."
+            )
+        return masks
 
     def _actions(self, given: Any, obs: np.ndarray) -> np.ndarray:
-        """In the environment's units, and within its bounds, as it would have taken them."""
+        """As float64 [steps, entries], in the environment's units."""
         spec = self.actions
         action = spec.encode(given, len(obs))
         if not np.isfinite(action).all():
@@ -205,15 +237,4 @@ class Dataset:
             flags = chosen.astype(int) + np.cumsum((0, *spec.choices[:-1]))
             if not np.take_along_axis(obs[:, -size:], flags, 1).all():
                 raise EnvError("An action is one that its mask forbids.")
-        self._entries += action.size
-        self._far_outside += int(
-            (np.maximum(spec.low - action, action - spec.high) > spec.high - spec.low).sum()
-        )
-        if self._entries >= _ENOUGH_ACTIONS and self._far_outside > self._entries / 2:
-            warnings.warn(
-                f"Most actions of the dataset {self.name} lie far outside {spec.space}, and are clipped. "
-                "Are they in other units?",
-                EnvWarning,
-                stacklevel=1,
-            )
-        return action.clip(spec.low, spec.high).astype(spec.dtype).reshape(len(obs), *spec.shape)
+        return action

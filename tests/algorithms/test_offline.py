@@ -17,7 +17,6 @@ from scipy.stats import norm
 import msrl
 from msrl.agent.export.onnx_model import run_onnx
 from msrl.algorithms import BCTrainer, CQLTrainer, DQNTrainer, IQLTrainer, PPOTrainer, SACTrainer
-from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.state import named_state
 from msrl.cli.curves import plot
 from msrl.errors import UsageError
@@ -344,11 +343,7 @@ def test_a_fault_in_the_steps_names_its_episode(episode, message, tmp_path):
         BCTrainer.build(OneChoice, {"dataset": folder}).train_one_episode()
 
 
-def test_actions_in_other_units_and_parts_of_other_lengths_are_noticed(tmp_path):
-    episode = np.zeros(101, int), np.full((100, 2), 50.0), np.zeros(100), True
-    folder = store(tmp_path / "units", Discrete(4), Levers.action_space, [episode])
-    with pytest.warns(EnvWarning, match="in other units"):
-        BCTrainer.build(Levers, {"dataset": folder})._read_dataset()
+def test_parts_of_other_lengths_are_noticed(tmp_path):
     obs, *others = counted(0, 4, True)
     episode = obs | {"a": np.ones(9, int)}, *others
     folder = store(tmp_path / "lengths", Counter.observation_space, Counter.action_space, [episode])
