@@ -198,7 +198,7 @@ class Network(nn.Cell):
             self.layers: Any = architecture.mlp(width + action_size, outputs, gain, first)
         else:
             shapes = [self.inputs.shape, *([(action_size,)] if action_size else [])]
-            if masks is not None and isinstance(model, nn.Cell):
+            if isinstance(model, nn.Cell):
                 model.set_train(False)
             width = _width_of(model, *shapes)
             if masks is not None:

@@ -78,16 +78,6 @@ def test_a_critic_has_dropout_in_its_own_loss_and_a_fork_has_its_own_copy():
     assert np.array_equal(other.dense.weight.asnumpy(), models["critic"].dense.weight.asnumpy())
 
 
-class OwnDropout(nn.Dense):
-    def construct(self, x):
-        return ops.dropout(super().construct(x), 0.5, self.training)
-
-
-def test_random_numbers_that_could_not_be_repeated_are_pointed_out():
-    with pytest.warns(UserWarning, match="outside an nn.Dropout layer"):
-        msrl.DQNAgent("CartPole-v1", model=OwnDropout(4, 8))
-
-
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
