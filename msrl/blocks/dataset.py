@@ -219,8 +219,7 @@ class Dataset:
         if masks[0] is None:
             self._refuse(
                 f"The environment has masks, and an episode has no {MASK_KEY!r} in its infos, so forbidden "
-                "actions would count as allowed. Store a mask with each observation, as collect_data does, "
-                "and Minari's DataCollector with record_infos=True around an agent's make_env()."
+                "actions would count as allowed. Store a mask with each observation, as collect_data does."
             )
         return masks
 

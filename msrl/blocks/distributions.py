@@ -48,9 +48,9 @@ def apply_mask(scores: Tensor, obs: Tensor, mask_size: int) -> Tensor:
         means = scores.shape[1] - mask_size
         return ops.concat((scores[:, :means], apply_mask(scores[:, means:], obs, mask_size)), 1)
     flags = obs[:, obs.shape[1] - mask_size :]
-    # Not by arithmetic: a diverged policy's NaN would reach the forbidden scores, and could win there.
-    allowed = flags >= ops.amax(flags, 1, True)
-    return ops.select(allowed, ops.maximum(scores, _LOWEST), ops.zeros_like(flags) + FORBIDDEN)
+    # MindSpore's Argmax passes over a diverged policy's NaN. Infinity wins there, and still shows in a loss.
+    scores = ops.select(scores < math.inf, ops.maximum(scores, _LOWEST), flags + math.inf)
+    return ops.select(flags >= ops.amax(flags, 1, True), scores, flags + FORBIDDEN)
 
 
 def normal_log_density(noise: Tensor, log_std: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def set_scores(trainer, flags, allowed, forbidden):
 def test_no_score_gets_one_chosen(name, actions, settings, tmp_path):
     trainer, flags, obs = build(name, actions, tmp_path, **settings)
     policy, random, spec = trainer.policy, RandomStream(0, "test"), trainer.msrl.env.action_spec
-    for allowed, forbidden in [(0, 1e30), (-1e12, 0), (-1e30, 0), (1e30, 3e38), (-np.inf, 0)]:
+    for allowed, forbidden in [(0, 1e30), (-1e12, 0), (-1e30, 0), (1e30, 3e38), (-np.inf, 0), (np.nan, 0)]:
         set_scores(trainer, flags, allowed, forbidden)
         chosen = [policy.greedy(obs), policy.explore(obs, random, SCHEDULED)["action"]]
         if hasattr(trainer.settings, "learning_starts"):

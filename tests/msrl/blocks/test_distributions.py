@@ -4,7 +4,7 @@ from mindspore import Tensor
 from scipy import stats
 from scipy.special import softmax
 
-from msrl.blocks.distributions import FORBIDDEN, Categorical, Gaussian, MultiCategorical, apply_mask
+from msrl.blocks.distributions import FORBIDDEN, Categorical, Gaussian, MultiCategorical, apply_mask, best
 from msrl.blocks.random import RandomStream
 
 DRAWS = 20_000
@@ -52,4 +52,4 @@ def test_a_mask_that_allows_nothing_leaves_the_values_alone():
 
 def test_a_diverged_policy_still_keeps_to_the_mask():
     masked = apply_mask(Tensor(np.full((1, 3), np.nan, np.float32)), Tensor([[0.0, 1.0, 0.0]]), 3)
-    assert np.argmax(masked.asnumpy()) == 1
+    assert best(masked).asnumpy() == 1 and not np.isfinite(masked.asnumpy()[0, 1])
