@@ -1,5 +1,6 @@
 """Typed, flat tables of hyperparameters, the same from YAML, a dict and the command line."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -105,7 +106,7 @@ class Settings(pydantic.BaseModel):
         for layer in layers:
             table = _as_mapping(layer)
             origins = getattr(table, "origins", {})
-            for key, value in {**cls._implied(table), **table}.items():
+            for key, value in {**cls._ends_passed(values, table), **cls._implied(table), **table}.items():
                 places[key] = f"{origins[key]}: " if key in origins else ""
                 if key in cls.model_fields:
                     values[key] = _overlay(values.get(key), value)
@@ -125,6 +126,19 @@ class Settings(pydantic.BaseModel):
     def _implied(cls, layer: Mapping[str, Any]) -> dict[str, Any]:
         """Values that follow from a layer. They replace those of the layers below, but not its own."""
         return {}
+
+    @classmethod
+    def _ends_passed(cls, below: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, None]:
+        """None for the `_final` value of each falling schedule that `layer` would turn into a rising one."""
+        ends: dict[str, None] = {}
+        for key, start in layer.items():
+            final = cls.model_fields.get(f"{key}_final")
+            if key in cls.model_fields and final and final.default is None:
+                end = below.get(f"{key}_final")
+                with contextlib.suppress(ValueError):  # validation reports what is no number
+                    if _real(start) < _real(end) < _real(below.get(key, cls.model_fields[key].default)):
+                        ends[f"{key}_final"] = None
+        return ends
 
     @classmethod
     def _advice(cls, unknown: str) -> str:
