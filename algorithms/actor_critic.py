@@ -8,7 +8,7 @@ from pydantic import Field
 
 from msrl.algorithms.learner import Learner, grad_norm, inherits
 from msrl.algorithms.parts import AlgorithmSettings, Setup
-from msrl.blocks.bounds import Stretch, may_be_nominal
+from msrl.blocks.bounds import Stretch, may_be_nominal, unscaled
 from msrl.blocks.distributions import VaryingGaussian, action_spread, apply_mask, distribution_for
 from msrl.blocks.losses import same_shape, squared_error, standardize
 from msrl.blocks.noise import SdeNetwork
@@ -33,6 +33,9 @@ class ActorCriticSettings(AlgorithmSettings):
     )
     ortho_init: bool = Field(True, description="Orthogonal first weights, with small ones for the actions")
     log_std_init: Real = Field(0.0, description="First log spread of continuous actions, whose bounds are ±1")
+    scale_actions: bool = Field(
+        True, description="false: those actions and log_std_init are in the space's own units"
+    )
 
 
 class ActorCriticPolicy(Policy):
@@ -43,6 +46,7 @@ class ActorCriticPolicy(Policy):
         self.normalizer = setup.normalizer()
         stretched = may_be_nominal(setup.actions, setup.settings.action_limit)
         self.stretch = Stretch(setup.actions.low, setup.actions.high) if stretched else None
+        self.unscaled = unscaled(setup.actions, setup.settings.scale_actions)
         self.distribution: Any = (
             VaryingGaussian(self.action_size)
             if getattr(setup.settings, "use_sde", False)
@@ -62,13 +66,14 @@ class ActorCriticPolicy(Policy):
         if use_sde and not self.continuous:
             raise UsageError(f"use_sde is for continuous actions, and these are {setup.actions.space}.")
         if use_sde:
-            return SdeNetwork(actor, s.log_std_init, trains_features=False, limit=None), critic, False
-        return actor, critic, shares
+            actor = SdeNetwork(actor, s.log_std_init, trains_features=False, limit=None, floor=s.noise_floor)
+        return actor, critic, shares and not use_sde
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {
             "normalizer": self.normalizer,
             "action_limit_auto": self.stretch,
+            "unscaled_actions": self.unscaled,
             "distribution": self.distribution,
             "actor": self.actor,
             "critic": self.critic,
@@ -102,7 +107,8 @@ class ActorCriticPolicy(Policy):
 
     def _in_units(self, action: Tensor) -> Tensor:
         linear = self.centre + self.radius * action  # in a graph, super() would recur in a subclass
-        return linear if self.stretch is None else self.stretch(action, linear)
+        scaled = linear if self.stretch is None else self.stretch(action, linear)
+        return scaled if self.unscaled is None else self.unscaled(action, scaled)
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         head, value = self.head_and_value(obs)

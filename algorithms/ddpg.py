@@ -7,17 +7,17 @@ from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
+from msrl.algorithms.environments import usable_actions
 from msrl.algorithms.learner import grad_norm, inherits
 from msrl.algorithms.parts import Setup
-from msrl.blocks.bounds import clip
 from msrl.blocks.commander import Schedule
-from msrl.blocks.noise import DriftingNoise
+from msrl.blocks.noise import AddNoise, DriftingNoise
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
 from msrl.blocks.state import CheckpointKeys, borrow, unstored
-from msrl.trainer.handler import COLLECT, MSRL
+from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 
 class DDPGSettings(CriticSettings):
@@ -26,6 +26,8 @@ class DDPGSettings(CriticSettings):
     noise_type: Literal["normal", "ornstein-uhlenbeck"] = Field(
         "normal", description="normal is new at each step; ornstein-uhlenbeck drifts, for tasks with inertia"
     )
+    noise_floor: bool = Field(True, description="The noise keeps its size where it would vanish")
+    noise_at_warmup: bool = Field(False, description="Add it to the actions before learning_starts too")
 
     def schedules(self) -> dict[str, Schedule]:
         noise = Schedule(self.action_noise, self.action_noise_final, self.total_steps)
@@ -36,6 +38,7 @@ class DeterministicPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
         self.net = setup.network("policy", self.action_size)
+        self.add_noise = AddNoise(setup.actions, floor=getattr(setup.settings, "noise_floor", True))
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"net": self.net}
@@ -45,7 +48,7 @@ class DeterministicPolicy(Policy):
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         action = self.greedy(obs)
-        return {"action": clip(action + settings["action_noise"] * random.normal(action.shape), -1.0, 1.0)}
+        return {"action": self.add_noise(action, settings["action_noise"] * random.normal(action.shape))}
 
 
 class DDPGLearner(CriticLearner):
@@ -103,19 +106,38 @@ class DeterministicTrainer(CriticTrainer):
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)
-        drifts = getattr(self.settings, "noise_type", "normal") != "normal"
-        self.drift = DriftingNoise((self.n_envs, *msrl.env.action_spec.shape)) if drifts else None
+        s, actions = self.settings, usable_actions(msrl.env.action_spec, self.settings)
+        drifts, floor = getattr(s, "noise_type", "normal") != "normal", getattr(s, "noise_floor", True)
+        self.drift = DriftingNoise((self.n_envs, *actions.shape), floor=floor) if drifts else None
+        self.add_noise = AddNoise(actions, floor=floor)
+        self.noise_at_warmup = getattr(s, "noise_at_warmup", False)
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return super().checkpoint_keys() | {"drift": self.drift}
 
+    def choose(self, obs: Tensor) -> Fields:
+        if self.msrl.actor.commander.steps < self.learning_starts:
+            choice = self._warm_up(obs)
+        else:
+            choice = self._explore(obs)
+        return choice
+
+    def _warm_up(self, obs: Tensor) -> Fields:
+        choice = self.msrl.agent_act(INIT, obs)
+        if self.noise_at_warmup:
+            choice["action"] = self._noisy(choice["action"])
+        return choice
+
     def _explore(self, obs: Tensor) -> Fields:
         if self.drift is None:
             return self.msrl.agent_act(COLLECT, obs)
-        actor = self.msrl.actor
-        action = actor.policy.greedy(obs)
-        noise = self.drift(actor.random.normal(action.shape), self.msrl.env.first)
-        return {"action": clip(action + actor.commander()["action_noise"] * noise, -1.0, 1.0)}
+        return {"action": self._noisy(self.msrl.actor.policy.greedy(obs))}
+
+    def _noisy(self, action: Tensor) -> Tensor:
+        noise = self.msrl.actor.random.normal(action.shape)
+        if self.drift is not None:
+            noise = self.drift(noise, self.msrl.env.first)
+        return self.add_noise(action, self.msrl.actor.commander()["action_noise"] * noise)
 
 
 class DDPGTrainer(DeterministicTrainer):

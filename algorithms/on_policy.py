@@ -90,6 +90,9 @@ class OnPolicyTrainer(Algorithm):
         self.rollout_size = s.n_steps * self.n_envs
         self.batch_size = s.rows_in_update()
         self.n_epochs, self.n_minibatches = getattr(s, "n_epochs", 1), self.rollout_size // self.batch_size
+        self.partial_minibatch = getattr(s, "partial_minibatch", False) and (
+            self.rollout_size % self.batch_size > 0
+        )
         self.rewards = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
         self.shuffle = RandomStream(worker_seed(self.seed), "shuffle")
         self.epoch = variable(0, np.int32)
@@ -219,22 +222,29 @@ class OnPolicyTrainer(Algorithm):
 
     def _run_epochs(self, advantage: Tensor) -> Tensor:
         clear(self.epoch)
-        # The remainder sits out, another one each epoch.
         count, each = self.rollout_size // self._sequence_length, self.batch_size // self._sequence_length
         while self.epoch < self.n_epochs:
-            order = self.shuffle.permutation(count)[: self.n_minibatches * each].reshape(-1, each)
+            shuffled = self.shuffle.permutation(count)
+            order = shuffled[: self.n_minibatches * each].reshape(-1, each)
             clear(self.minibatch)
             while self.minibatch < self.n_minibatches:
-                rows = self._rows_of(ops.gather(order, self.minibatch, 0))
-                batch = self.msrl.buffer.table.read(rows)
-                if self.has_moved_too_far(batch):
-                    ops.assign(self.minibatch, Tensor(self.n_minibatches, ms.int32))
-                    ops.assign(self.epoch, Tensor(self.n_epochs, ms.int32))
-                else:
-                    self._update(batch, ops.gather(advantage, rows, 0))
+                self._run_minibatch(ops.gather(order, self.minibatch, 0), advantage)
                 increase(self.minibatch, 1)
+            # Otherwise rows that do not fill a minibatch are skipped; the shuffle picks others each epoch.
+            if self.partial_minibatch and self.epoch < self.n_epochs:
+                self._run_minibatch(shuffled[self.n_minibatches * each :], advantage)
             increase(self.epoch, 1)
         return self.epoch
+
+    def _run_minibatch(self, sequences: Tensor, advantage: Tensor) -> Tensor:
+        rows = self._rows_of(sequences)
+        batch = self.msrl.buffer.table.read(rows)
+        if self.has_moved_too_far(batch):
+            ops.assign(self.minibatch, Tensor(self.n_minibatches, ms.int32))
+            ops.assign(self.epoch, Tensor(self.n_epochs, ms.int32))
+        else:
+            self._update(batch, ops.gather(advantage, rows, 0))
+        return self.minibatch
 
     def _rows_of(self, sequences: Tensor) -> Tensor:
         """The first steps of all, then the second ones, and so on. Without a memory, each is one row."""

@@ -54,6 +54,10 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "her": False,
     "n_sampled_goal": 4,
     "dataset": None,
+    "noise_floor": False,
+    "noise_at_warmup": False,
+    "scale_actions": True,
+    "partial_minibatch": False,
 }
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
@@ -146,6 +150,7 @@ class SdeSettings(Settings):
         le=MAX_STEPS,
         description="Steps until that function is drawn anew; -1: n_steps or train_freq",
     )
+    noise_floor: bool = Field(True, description="The noise keeps its size where it would vanish")
 
 
 class Setup:

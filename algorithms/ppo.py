@@ -32,6 +32,7 @@ class PPOSettings(RecurrentSettings, SdeSettings, ClipSettings, OnPolicySettings
     n_envs: Count = Field(8, ge=1, le=65_536, description="Environments stepped at once")
     n_epochs: Count = Field(10, ge=1, le=1 << 20, description="Passes over a rollout")
     batch_size: Count = Field(64, ge=1, description="Steps in a minibatch; at most the whole rollout")
+    partial_minibatch: bool = Field(False, description="End an epoch with the steps that fill no minibatch")
     gae_lambda: Real = Field(0.95, ge=0, le=1, description="From one-step (0) to Monte Carlo (1) advantages")
     clip_range_vf: Real | None = Field(None, gt=0, description="How far a value may move from the rollout's")
     target_kl: Real | None = Field(

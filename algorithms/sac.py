@@ -60,9 +60,11 @@ class SquashedPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
         self.net: Any
-        if getattr(setup.settings, "use_sde", False):
+        if getattr(s := setup.settings, "use_sde", False):
             means = setup.network("policy", self.action_size, always_head=True)
-            self.net = SdeNetwork(means, setup.settings.log_std_init, trains_features=True, limit=_SDE_LIMIT)
+            self.net = SdeNetwork(
+                means, s.log_std_init, trains_features=True, limit=_SDE_LIMIT, floor=s.noise_floor
+            )
         else:
             self.net = setup.network("policy", 2 * self.action_size)
 

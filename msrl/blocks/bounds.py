@@ -1,5 +1,6 @@
 """Which entries of a space have bounds, and keeping tensors within bounds."""
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
@@ -47,3 +48,33 @@ class Stretch(nn.Cell):
         """`linear` is the action for the other entries."""
         output = clip(output, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
         return self.chosen * 0.5 * (ops.exp(output) - ops.exp(-output)) + (1.0 - self.chosen) * linear
+
+
+class Unscaled(nn.Cell):
+    """Takes a policy's output u to the action `origin` + u, for the `chosen` entries."""
+
+    def __init__(self, chosen: np.ndarray, origin: np.ndarray) -> None:
+        super().__init__()
+        self.chosen, self.origin = variable(chosen), Tensor(origin, ms.float32)
+        self.chosen.zero_if_absent = True  # a file without it was trained with none chosen
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"chosen": self.chosen}
+
+    def construct(self, output: Tensor, scaled: Tensor) -> Tensor:
+        """`scaled` is the action for the other entries."""
+        return self.chosen * (self.origin + output) + (1.0 - self.chosen) * scaled
+
+
+def unscaled(actions: ActionSpec, scale_actions: bool) -> Unscaled | None:
+    """For the entries that count in their own units: those without bounds, or all without `scale_actions`.
+
+    They count from 0. Where the space excludes 0, all noise around it would be clipped away, so they count
+    from its middle, or from its only bound. None if a Policy's own scaling does just that.
+    """
+    bounded = has_bounds(actions.low, actions.high)
+    low, high = np.where(bounded, actions.low, -1.0), np.where(bounded, actions.high, 1.0)
+    centre, radius = (high + low) / 2, (high - low) / 2
+    origin = np.where((actions.low > 0) | (actions.high < 0), np.clip(centre, actions.low, actions.high), 0.0)
+    chosen = ((origin != centre) | (radius != 1)) & ~(bounded & scale_actions)
+    return Unscaled(chosen, origin) if actions.dtype == np.float32 and chosen.any() else None

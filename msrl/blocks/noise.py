@@ -1,4 +1,4 @@
-"""Exploration noise that is correlated in time. Noise that is new at each step cancels out under inertia."""
+"""Noise for continuous actions. Most of it lasts, since noise that is new at each step cancels out."""
 
 from typing import Any
 
@@ -8,21 +8,50 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import worker_seed
+from msrl.blocks.envs.leaves import leaf_size, leaves
+from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.networks import Network
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import CheckpointKeys, increase, variable, zeros
 from msrl.errors import UsageError
 
 _LEAST_VARIANCE = 1e-6
+_LEAST_RADIUS = 4.0  # in whole numbers: a spread of 0.1 then changes an action at one step in five
+_TINY = 1e-12  # keeps the gradient of a square root finite
 _product = ops.MatMul()  # the wheel shows no Ascend kernel for `ops.matmul`
 
 
-class DriftingNoise(nn.Cell):
-    """An Ornstein-Uhlenbeck process for each environment, from 0 in each episode, with SB3's constants."""
+class AddNoise(nn.Cell):
+    """Adds noise to actions that span ±1.
 
-    def __init__(self, shape: tuple[int, ...], theta: float = 0.15, dt: float = 0.01) -> None:
+    Rounding would undo it where a Box has only a few whole numbers. With `floor`, it is larger there.
+    """
+
+    def __init__(self, actions: ActionSpec, *, floor: bool) -> None:
+        super().__init__()
+        ends = [leaf for _, leaf in leaves(actions.space, "action")]
+        is_rounded = np.repeat([leaf.dtype.kind != "f" for leaf in ends], [leaf_size(leaf) for leaf in ends])
+        radius = np.clip(actions.high / 2 - actions.low / 2, 0.5, _LEAST_RADIUS)
+        gain = np.where(is_rounded, _LEAST_RADIUS / radius, 1.0)
+        self.gain = Tensor(gain, ms.float32) if floor and (gain > 1).any() else None
+
+    def construct(self, action: Tensor, noise: Tensor) -> Tensor:
+        return clip(action + (noise if self.gain is None else self.gain * noise), -1.0, 1.0)
+
+
+class DriftingNoise(nn.Cell):
+    """An Ornstein-Uhlenbeck process for each environment, with Stable-Baselines3's constants.
+
+    There it begins each episode at 0, and takes 100 steps to reach a spread of 1. With `floor`, it begins
+    with that spread.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], theta: float = 0.15, dt: float = 0.01, *, floor: bool = True
+    ) -> None:
         super().__init__()
         self.decay, self.step = 1 - theta * dt, dt**0.5
+        self.first_step = 1.0 if floor else self.step
         self.value = zeros(shape)
 
     def checkpoint_keys(self) -> CheckpointKeys:
@@ -30,9 +59,21 @@ class DriftingNoise(nn.Cell):
 
     def construct(self, normal: Tensor, first: Tensor) -> Tensor:
         kept = self.decay * (1.0 - first.astype(ms.float32)).reshape(-1, 1)
-        value = kept * self.value + self.step * normal
+        old = kept * self.value
+        begins = (old == 0.0).astype(ms.float32)  # also within an episode, where the warm-up ends
+        value = old + (self.step + (self.first_step - self.step) * begins) * normal
         ops.assign(self.value, value)
         return value
+
+
+def lengthen(features: Tensor) -> Tensor:
+    """`features` [B, F]. A row that is shorter than 1 gets the same added to each entry, until it is not."""
+    mean = ops.mean(features, 1, True)
+    missing = ops.relu(1.0 - (features * features).sum(1).reshape(-1, 1))
+    shift = (
+        ops.sqrt(mean * mean + missing / features.shape[1] + _TINY) - mean
+    )  # solves |features + shift|² = 1
+    return features + shift * (missing > 0.0).astype(features.dtype)
 
 
 class SdeNetwork(nn.Cell):
@@ -42,14 +83,23 @@ class SdeNetwork(nn.Cell):
     weights are held, it is a smooth function of the observation. Over their draws, it is normal.
     """
 
-    def __init__(self, net: Network, log_std: float, *, trains_features: bool, limit: float | None) -> None:
-        """With `trains_features`, the spread's gradient reaches the hidden layers. `limit` bounds a mean."""
+    def __init__(
+        self, net: Network, log_std: float, *, trains_features: bool, limit: float | None, floor: bool = True
+    ) -> None:
+        """With `trains_features`, the spread's gradient reaches the hidden layers. `limit` bounds a mean.
+
+        Without `floor`, there is no noise where that layer is 0, as it is at first for an observation of 0.
+        """
         super().__init__()
-        self.net, self.trains_features, self.limit = net, trains_features, limit
+        self.net, self.trains_features, self.limit, self.floor = net, trains_features, limit, floor
         self.log_std = Parameter(Tensor(np.full(net.last_layer().weight.shape[::-1], log_std, np.float32)))
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"net": self.net, "log_std": self.log_std}
+
+    def _for_noise(self, features: Tensor) -> Tensor:
+        features = features if self.trains_features else ops.stop_gradient(features)
+        return lengthen(features) if self.floor else features
 
     def _variance(self, features: Tensor) -> Tensor:
         return _product(features * features, ops.exp(2.0 * self.log_std)) + _LEAST_VARIANCE
@@ -58,12 +108,11 @@ class SdeNetwork(nn.Cell):
         features = self.net.last_hidden(obs)
         mean = self.net.last_layer()(features)
         mean = mean if self.limit is None else clip(mean, -self.limit, self.limit)
-        variance = self._variance(features if self.trains_features else ops.stop_gradient(features))
-        return ops.concat((mean, 0.5 * ops.log(variance)), 1)
+        return ops.concat((mean, 0.5 * ops.log(self._variance(self._for_noise(features)))), 1)
 
     def standard_noise(self, obs: Tensor, draws: Tensor) -> Tensor:
         """The noise [B, D], in units of its spread, that standard normal `draws` [B, F, D] give."""
-        features = self.net.last_hidden(obs)
+        features = self._for_noise(self.net.last_hidden(obs))
         noise = (features.expand_dims(2) * ops.exp(self.log_std) * draws).sum(1)
         return noise / ops.sqrt(self._variance(features))
 
