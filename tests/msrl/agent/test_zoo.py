@@ -2,13 +2,17 @@
 
 import textwrap
 
+import numpy as np
 import pytest
+from gymnasium.spaces import Box
+from mindspore import Tensor
 
 import msrl
 from msrl import algorithms
 from msrl.agent import zoo
 from msrl.agent.runs.naming import Environment
 from msrl.errors import UsageError
+from tests.environments import kit
 
 FILE = """
 default:
@@ -30,6 +34,8 @@ CartPole-v1:
   <<: *shared
   n_steps: 8
 """
+ATARI = "stable_baselines3.common.atari_wrappers.AtariWrapper"
+GAME = {"policy": "CnnPolicy", "env_wrapper": [ATARI], "frame_stack": 4}
 
 
 def settings(algo, env="CartPole-v1", name=None, **section):
@@ -45,6 +51,7 @@ def test_a_file_gives_its_section_over_the_defaults_of_stable_baselines3(tmp_pat
     expected = {"total_steps": 20_000, "n_envs": 2, "n_steps": 8, "net_arch": [16], "activation": "relu"}
     expected |= {"learning_rate": 5e-4, "learning_rate_final": 0, "clip_range": 0.3, "clip_range_final": 0}
     expected |= {"normalize_rewards": True, "ortho_init": False, "gamma": 0.5}
+    expected |= {"scale_actions": False, "partial_minibatch": True}
     assert found == type(found).resolve(expected)  # and so nothing of our recipe
     with pytest.warns(UserWarning, match="no section for MountainCar-v0"):
         found = msrl.PPOAgent("MountainCar-v0", cfg="ppo.yml").settings
@@ -82,7 +89,16 @@ def test_a_file_gives_its_section_over_the_defaults_of_stable_baselines3(tmp_pat
             {"her": True, "n_sampled_goal": 2},
         ),
         ("TD3", {}, {"action_noise": 0, "net_arch": (400, 300), "learning_starts": 100}),
-        ("DDPG", {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.5}, {"action_noise": 0.5}),
+        (
+            "DDPG",
+            {"noise_type": "ornstein-uhlenbeck", "noise_std": 0.5},
+            {"action_noise": 0.5, "noise_floor": False, "noise_at_warmup": True},
+        ),
+        ("DQN", {"n_envs": 8, "target_update_interval": 30}, {"target_update_interval": 24}),
+        ("DQN", {"n_envs": 8, "target_update_interval": 3}, {"target_update_interval": 8}),
+        ("DQN", {"n_envs": 3}, {"target_update_interval": 9999}),
+        ("PPO", {"gamma": 0.9, "normalize": "dict(gamma=0.5)"}, {"gamma": 0.9, "normalize_rewards": True}),
+        ("SAC", {"policy_kwargs": "dict(use_expln=False, optimizer_kwargs=dict(eps=1e-8))"}, {"tau": 0.005}),
         (
             "SAC",
             {"ent_coef": "auto_0.1", "normalize": True},
@@ -101,18 +117,98 @@ def test_keys_mean_what_they_meant(algo, section, expected):
 
 
 def test_a_game_takes_the_section_called_atari():
-    wrappers = ["stable_baselines3.common.atari_wrappers.AtariWrapper"]
-    found = settings(
-        "PPO", "PongNoFrameskip-v4", "atari", policy="CnnPolicy", env_wrapper=wrappers, frame_stack=4
-    )
+    found = settings("PPO", "PongNoFrameskip-v4", "atari", **GAME)
     assert found["net_arch"] == (512,) and found["activation"] == "relu"
     assert all(found[key] for key in ("clip_reward", "terminal_on_life_loss", "share_features_extractor"))
+
+
+@pytest.mark.filterwarnings("error:.*skips frames")
+@pytest.mark.parametrize(
+    ("env", "section", "expected"),
+    [
+        ("BreakoutNoFrameskip-v4", {}, {"env_kwargs": {}}),
+        ("ALE/Breakout-v5", {"env_kwargs": {"frameskip": 1}}, {"env_kwargs": {"frameskip": 4}}),
+        (
+            "BreakoutNoFrameskip-v4",
+            {"env_kwargs": {"max_episode_steps": 401, "obs_type": "rgb"}},
+            {"env_kwargs": {"max_episode_steps": 101, "obs_type": "grayscale"}},
+        ),
+        (
+            "BreakoutNoFrameskip-v4",
+            {"env_wrapper": [{ATARI: {"frame_skip": 3, "clip_reward": False, "noop_max": 30}}]},
+            {"env_kwargs": {"frameskip": 3}, "clip_reward": False, "terminal_on_life_loss": True},
+        ),
+    ],
+)
+def test_the_wrapper_of_a_game_is_outside_its_arguments(env, section, expected):
+    found = settings("DQN", env, **GAME | section)
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_a_game_that_skips_frames_itself_skips_them_twice():
+    with pytest.warns(UserWarning, match="a step is 16 frames"):
+        assert settings("A2C", "ALE/Breakout-v5", **GAME)["env_kwargs"] == {"frameskip": 16}
+
+
+@pytest.mark.parametrize(
+    ("env", "section", "cause"),
+    [
+        ("Breakout-v4", {}, r"frameskip: \(2, 5\)"),
+        ("CartPole-v1", {}, "only for a game"),
+        ("BreakoutNoFrameskip-v4", {"env_wrapper": None}, "add AtariWrapper"),
+        ("BreakoutNoFrameskip-v4", {"env_wrapper": [ATARI, ATARI]}, "env_wrapper"),
+        ("BreakoutNoFrameskip-v4", {"env_wrapper": {ATARI: {"screen_size": 64}}}, "screen_size"),
+    ],
+)
+def test_other_preprocessing_of_a_game_is_refused(env, section, cause):
+    with pytest.raises(UsageError, match=cause):
+        settings("PPO", env, **GAME | section)
+
+
+@pytest.mark.parametrize(
+    ("algo", "section", "spread"),
+    [
+        ("PPO", {}, 1),
+        ("A2C", {"policy_kwargs": "dict(log_std_init=-1.5)"}, np.exp(-1.5)),
+        ("PPO", {"use_sde": True, "policy_kwargs": "dict(log_std_init=-3, net_arch=[])"}, 2 * np.exp(-3)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*action_limit")
+def test_a_gaussian_counts_in_the_actions_own_units(algo, section, spread):
+    low, high = np.float32([[-4.5, -4, -900, 20, -np.inf], [4.5, 30, 900, 40, np.inf]])
+    env = kit.with_spaces(Box(0, 2, (1,)), Box(low, high))
+    with msrl.supported_algo[algo](
+        env=env, cfg={"n_timesteps": 1, "policy": "MlpPolicy", **section}
+    ) as agent:
+        chosen = agent.policy.explore(
+            Tensor(np.full((4000, 1), 2, np.float32)), agent.trainer.msrl.actor.random, {}
+        )
+        actions = agent.policy.to_env(chosen["action"]).asnumpy()
+    np.testing.assert_allclose(actions.mean(0), [0, 0, 0, 30, 0], atol=0.1)
+    np.testing.assert_allclose(actions.std(0), spread, rtol=0.06)
+
+
+@pytest.mark.parametrize(("more", "updates"), [({}, 3 * 3), ({"target_kl": 1e-12}, 1)])
+def test_ppo_learns_from_the_rows_that_fill_no_minibatch(more, updates):
+    section = {"n_timesteps": 20, "policy": "MlpPolicy", "n_steps": 20, "batch_size": 8, "n_epochs": 3}
+    with msrl.PPOAgent("CartPole-v1", cfg=section | more | {"learning_rate": 0.1}) as agent:
+        agent.train(**kit.QUIET)
+        assert agent.trainer.msrl.actor.commander.updates == updates
+
+
+def test_a_silent_section_undoes_the_recipe_that_a_fork_would_inherit():
+    table = algorithms.DQNTrainer.Settings
+    section = {"n_timesteps": 1e4, "policy": "MlpPolicy"}
+    (layer,) = zoo.read_layers(section, table, Environment.of("CartPole-v1", None))
+    old = {"n_step": 3, "gradient_steps": 8, "double_q": True, "tau": 0.5, "prioritized_replay": True}
+    assert table.resolve(old, layer.defaults, layer) == table.resolve(layer.defaults, layer)
 
 
 @pytest.mark.parametrize(
     ("section", "cause"),
     [
         ({"policy_kwargs": "dict(use_expln=True)"}, "use_expln"),
+        ({"policy_kwargs": "dict(optimizer_kwargs=dict(eps=1e-5))"}, "eps"),
         ({"env_wrapper": "mine.Wrapper"}, "env_wrapper"),
         ({"train_freq": [1, "episode"]}, "train_freq"),
         ({"replay_buffer_class": "MyBuffer"}, "replay_buffer_class"),
