@@ -70,9 +70,8 @@ def lengthen(features: Tensor) -> Tensor:
     """`features` [B, F]. A row that is shorter than 1 gets the same added to each entry, until it is not."""
     mean = ops.mean(features, 1, True)
     missing = ops.relu(1.0 - (features * features).sum(1).reshape(-1, 1))
-    shift = (
-        ops.sqrt(mean * mean + missing / features.shape[1] + _TINY) - mean
-    )  # solves |features + shift|² = 1
+    # The root of |features + shift|² = 1. By exp and log, whose gradients devices need anyway.
+    shift = ops.exp(0.5 * ops.log(mean * mean + missing / features.shape[1] + _TINY)) - mean
     return features + shift * (missing > 0.0).astype(features.dtype)
 
 
