@@ -58,6 +58,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "noise_at_warmup": False,
     "scale_actions": True,
     "partial_minibatch": False,
+    "features_dim": None,
 }
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
@@ -99,6 +100,9 @@ class AlgorithmSettings(Settings):
     net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
     activation: Literal["relu", "tanh", "elu", "silu"] = Field(
         "relu", description="Of the hidden layers: relu, tanh, elu or silu"
+    )
+    features_dim: Count | None = Field(
+        None, ge=1, le=_WIDEST_LAYER, description="Units of a ReLU layer that ends each CNN, before net_arch"
     )
     precision: Literal["float32", "bfloat16"] = Field(
         "float32", description="bfloat16 rounds the sides of large matrix products; sums stay float32"
@@ -180,6 +184,7 @@ class Setup:
             rng,
             orthogonal and getattr(settings, "ortho_init", True),
             settings.scale_observations,
+            settings.features_dim,
         )
 
     def normalizer(self) -> ObservationNormalizer | None:

@@ -133,8 +133,8 @@ class Agent(Player):
         with building_for(run):
             trainer = self._build(environment, [base, *layers], seed, model, engine, device, device_id)
         try:
-            if section:
-                section.warn_of_other_network(bool(trainer.msrl.env.observation_spec.images))
+            if section and run is None and model is None:
+                section.check_images(trainer)
             identity["extras"] = environment_record(trainer, environment) | trainer.given_model.record()
             if path is None:  # worker 0 chooses for all
                 new = cluster.rank() or default_folder(self.algorithm, environment.title, seed, resume=False)

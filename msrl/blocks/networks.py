@@ -34,6 +34,7 @@ class Architecture:
     rng: np.random.Generator
     orthogonal: bool = False
     scale_observations: bool = False
+    features_dim: int | None = None  # of a ReLU layer that ends each CNN
 
     def _weights(self, shape: tuple[int, ...], gain: float) -> dict[str, Tensor]:
         rows, fan_in = shape[0], math.prod(shape[1:])
@@ -72,7 +73,9 @@ class Architecture:
             conv = nn.Conv2d(channels, filters, kernel, stride, pad_mode="valid", has_bias=True, **weights)
             layers += [conv, nn.ReLU()]
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-        return nn.SequentialCell([*layers, nn.Flatten()]), channels * height * width
+        flat = channels * height * width
+        last = [self.dense(flat, self.features_dim), nn.ReLU()] if self.features_dim else []
+        return nn.SequentialCell([*layers, nn.Flatten(), *last]), self.features_dim or flat
 
 
 class Inputs(nn.Cell):
@@ -190,11 +193,11 @@ class Network(nn.Cell):
         self.images: ImageFeatures | None = None if shared is None else shared.images
         if spec.images and model is None and shared is None:
             self.images = ImageFeatures(spec, architecture)
-        # How many of `layers` can be shared: the first hidden one and its activation.
-        self.shareable = 2 if architecture.widths else 0
+        # How many of `layers` can be shared: the first hidden one and its activation, unless the CNNs end so.
+        self.shareable = 2 if architecture.widths and not architecture.features_dim else 0
         if model is None:
             width = self.inputs.shape[0] if self.images is None else self.images.width
-            first = None if shared is None else shared.layers[0]
+            first = shared.layers[0] if shared is not None and self.shareable else None
             self.layers: Any = architecture.mlp(width + action_size, outputs, gain, first)
         else:
             shapes = [self.inputs.shape, *([(action_size,)] if action_size else [])]

@@ -98,6 +98,7 @@ CASES = {
             "train_mode": False,
             "exclusive": True,
             "float_images": True,
+            "features_dim": 8,
             **NORMALIZED,
         },
     ),

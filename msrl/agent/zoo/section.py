@@ -1,9 +1,9 @@
 """What a section of a Zoo file becomes."""
 
-import warnings
 from typing import Any
 
 from msrl.blocks.yaml_file import Layer
+from msrl.errors import UsageError
 
 
 class Section(Layer):
@@ -13,10 +13,20 @@ class Section(Layer):
         super().__init__()
         self.place, self.defaults, self.policy = place, defaults, "MlpPolicy"
 
-    def warn_of_other_network(self, has_images: bool) -> None:
-        """`policy` is the one key that the observation space overrules."""
-        if self.policy != "MultiInputPolicy" and has_images != (self.policy == "CnnPolicy"):
-            fact = "an image, so it gets a CNN" if has_images else "no image, so it gets no CNN"
-            warnings.warn(
-                f"{self.place}: policy is {self.policy}, but the observation is {fact}.", stacklevel=3
+    def check_images(self, trainer: Any) -> None:
+        """Refuse keys that would mean something else here, where a CNN takes each image as it is."""
+        has_images = bool(trainer.msrl.env.observation_spec.images)
+        if self.policy == "CnnPolicy" and not has_images:
+            raise UsageError(
+                f"{self.place}: policy is CnnPolicy, but the observation is no image. Write MlpPolicy."
+            )
+        if self.policy == "MlpPolicy" and has_images:
+            raise UsageError(
+                f"{self.place}: policy is MlpPolicy, but the observation has an image, and msrl gives that a "
+                "CNN. Write CnnPolicy, or wrap the environment in FlattenObservation."
+            )
+        if has_images and self.get("normalize_observations") and trainer.settings.normalize_observations:
+            raise UsageError(
+                f"{self.place}: normalize would standardise the pixels, which msrl never does. "
+                'Write normalize: "dict(norm_obs=False)".'
             )

@@ -44,7 +44,9 @@ _ACTIVATIONS = {"ReLU": "relu", "Tanh": "tanh", "ELU": "elu", "SiLU": "silu"}
 _OPTIMIZERS = {"Adam": "adam", "RMSprop": "rmsprop", "RMSpropTFLike": "rmsprop_tf"}
 _FRAME_SKIP = 4  # AtariWrapper's, a game's own unless its id has another, and ours
 _FLAGS = {"true": True, "1": True, "false": False, "0": False, "none": False, "": False}
-_CNN_FEATURES = 512  # the layer that ends Stable-Baselines3's CNN
+_SAME_IN_POLICY = {"log_std_init", "ortho_init", "share_features_extractor"}
+# The argument for the width of the layer that ends a CNN, and its default.
+_CNN_FEATURES = {"CnnPolicy": ("features_dim", 512), "MultiInputPolicy": ("cnn_output_dim", 256)}
 
 
 class Translation:
@@ -169,24 +171,36 @@ class Translation:
         if policy not in ("MlpPolicy", "CnnPolicy", "MultiInputPolicy"):
             raise self.lacking("policy", policy, "Use MlpPolicy, CnnPolicy or MultiInputPolicy.")
         given = self.arguments("policy_kwargs")
-        first_layers = [_CNN_FEATURES] * (policy == "CnnPolicy")
-        if policy == "CnnPolicy":
-            self.out.defaults["net_arch"] = first_layers + [256, 256] * (self.kind in ("DDPG", "TD3", "SAC"))
-            if not {"net_arch", "activation_fn"} & given.keys():
-                self.out.defaults["activation"] = "relu"
         if self.on_policy:
             self.out.defaults["share_features_extractor"] = policy != "MlpPolicy"
-        if (layers := given.pop("net_arch", None)) is not None:
-            self.put("net_arch", first_layers + self.widths(layers))
+        self.layers(policy, given)
         self.optimizer(given)
-        if last_name(given.get("activation_fn")) in _ACTIVATIONS:
-            self.put("activation", _ACTIVATIONS[last_name(given.pop("activation_fn"))])
-        for key in (
-            given.keys() & self.known.keys() & {"log_std_init", "ortho_init", "share_features_extractor"}
-        ):
+        for key in given.keys() & self.known.keys() & _SAME_IN_POLICY:
             self.put(key, given.pop(key))
         critics = 1 if self.kind == "DDPG" else 2
         self.require_idle("policy_kwargs'", given, _IDLE_IN_POLICY | {"n_critics": critics})
+
+    def layers(self, policy: str, given: dict[str, Any]) -> None:
+        """There, each CNN ends in a ReLU layer of its own, whatever `activation_fn` is."""
+        defaults, written = self.out.defaults, given.pop("net_arch", None)
+        has_q_critics = self.kind in ("DDPG", "TD3", "SAC")
+        if policy == "CnnPolicy":
+            defaults["net_arch"] = [256, 256] if has_q_critics else []
+            defaults["activation"] = "relu" if written is None else defaults["activation"]
+        if last_name(given.get("activation_fn")) in _ACTIVATIONS:
+            self.put("activation", _ACTIVATIONS[last_name(given.pop("activation_fn"))])
+        key, usual = _CNN_FEATURES.get(policy, (None, None))
+        options = given.pop("features_extractor_kwargs", None) or {}
+        if not isinstance(options, Mapping) or options.keys() - {key}:
+            raise self.lacking("policy_kwargs' features_extractor_kwargs", options)
+        features, first = options.get(key, usual), []
+        is_relu = (defaults | self.out | self.left)["activation"] == "relu"
+        if policy == "CnnPolicy" and is_relu and not has_q_critics:  # the network of our Atari recipes
+            defaults["net_arch"] = first = [features]
+        else:
+            defaults["features_dim"] = features
+        if written is not None:
+            self.put("net_arch", first + self.widths(written))
 
     def widths(self, written: Any) -> list[Any]:
         layers = written[0] if isinstance(written, list) and len(written) == 1 else written  # an older form

@@ -137,7 +137,7 @@ class Request:
             )
         listed = list(configurations.values())
         if try_building:
-            self._build_one(trainer, listed)
+            self._build_one(trainer, listed, section)
         plan = Plan(agent.algorithm, self.environment, self.seeds, self.rounds, self.keep, self.score, listed)
         _warn_of_an_early_cut(plan)
         return plan
@@ -165,12 +165,17 @@ class Request:
             if isinstance(default, bool | tuple):
                 raise UsageError(f"{place}: {name} is no number, so it takes a grid or a choice.")
 
-    def _build_one(self, trainer: Any, configurations: list[dict[str, Any]]) -> None:
+    def _build_one(
+        self, trainer: Any, configurations: list[dict[str, Any]], section: zoo.Section | None
+    ) -> None:
         """Raise if the algorithm and the environment go together in no configuration."""
         errors = []
         for configuration in configurations:
             try:
-                trainer.build(self.environment, configuration["settings"]).close()
+                built = trainer.build(self.environment, configuration["settings"])
+                built.close()
+                if section:
+                    section.check_images(built)
                 return
             except UsageError as error:
                 errors.append(error)

@@ -4,8 +4,8 @@ import textwrap
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box
-from mindspore import Tensor
+from gymnasium.spaces import Box, Dict, Discrete
+from mindspore import Tensor, nn
 
 import msrl
 from msrl import algorithms
@@ -240,6 +240,49 @@ def test_a_file_without_the_environment_points_at_another_version():
         settings("DQN", name="CartPole-v0")
 
 
-def test_a_policy_that_the_observation_overrules_is_pointed_out():
-    with pytest.warns(UserWarning, match="policy is CnnPolicy, but the observation is no image"):
-        msrl.DQNAgent("CartPole-v1", cfg={"n_timesteps": 100, "policy": "CnnPolicy"})
+SCREEN = Box(0, 255, (36, 36, 1), np.uint8)  # its CNN gives 64 numbers
+
+
+def agent_for(algo, observations, actions, **section):
+    cfg = {"n_timesteps": 1, **section} | ({"buffer_size": 10} if algo == "SAC" else {})
+    return msrl.supported_algo[algo](env=kit.with_spaces(observations, actions), cfg=cfg)
+
+
+@pytest.mark.parametrize(
+    ("observations", "section", "cause"),
+    [
+        (Box(0, 1, (3,)), {"policy": "CnnPolicy"}, "Write MlpPolicy"),
+        (SCREEN, {"policy": "MlpPolicy"}, "Write CnnPolicy"),
+        (SCREEN, {"policy": "CnnPolicy", "normalize": True}, "norm_obs=False"),
+    ],
+)
+def test_a_key_that_the_observation_would_overrule_is_refused(observations, section, cause):
+    with pytest.raises(UsageError, match=cause):
+        agent_for("A2C", observations, Discrete(2), **section)
+
+
+def layers_of(network):
+    """After the convolutions: the inputs and outputs of each linear layer, and each activation."""
+    cells = [*list(network.images.cnns[0])[7:], *network.layers]
+    return [each.weight.shape[::-1] if isinstance(each, nn.Dense) else type(each).__name__ for each in cells]
+
+
+def test_a_cnn_ends_in_a_relu_layer_that_is_all_the_networks_share():
+    both = Dict(screen=SCREEN, speed=Box(0, 1, (3,)))
+    with agent_for("PPO", both, Discrete(2), policy="MultiInputPolicy") as agent:
+        actor, critic = agent.policy.actor, agent.policy.critic
+        assert layers_of(actor) == [(64, 256), "ReLU", (259, 64), "Tanh", (64, 64), "Tanh", (64, 2)]
+        assert actor.images is critic.images and actor.layers[0] is not critic.layers[0]
+        obs = Tensor(agent.encode(both.sample())[None])
+        assert agent.policy.head_and_value(obs)[1].item() == pytest.approx(agent.policy.value(obs).item())
+    with agent_for(
+        "A2C", SCREEN, Discrete(2), policy="CnnPolicy", policy_kwargs="dict(net_arch=[7])"
+    ) as agent:
+        assert layers_of(agent.policy.critic) == [(64, 512), "ReLU", (512, 7), "Tanh", (7, 1)]
+
+
+def test_a_critic_takes_the_action_after_that_layer():
+    narrow = "dict(net_arch=[7], features_extractor_kwargs=dict(features_dim=20))"
+    with agent_for("SAC", SCREEN, Box(-1, 1, (2,)), policy="CnnPolicy", policy_kwargs=narrow) as agent:
+        critic = agent.trainer.msrl.learner.critics.nets[0]
+        assert layers_of(critic) == [(64, 20), "ReLU", (22, 7), "ReLU", (7, 1)]
