@@ -190,6 +190,8 @@ class ActorCriticLearner(Learner):
         """The parts of the loss, for each row."""
         head, value = self._head_and_value(policy, batch)
         log_prob = policy.distribution.log_prob(head, batch["action"])
+        if "acting_log_prob" in batch:  # its value, with the gradient of the model in training mode
+            log_prob = batch["acting_log_prob"] + (log_prob - ops.stop_gradient(log_prob))
         return {
             "entropy": policy.distribution.entropy(head),
             "policy_loss": self.policy_loss(log_prob, advantage, batch, scheduled),

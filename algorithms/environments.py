@@ -30,7 +30,7 @@ def open_environments(
 ) -> tuple[EnvBatch, EnvBatch]:
     """The batches for training and for evaluation. `release` gets the calls that close them."""
     run = stored_run.get()
-    options = EnvOptions.of(s, run.spaces if run else None)
+    options = EnvOptions.of(s, run.spaces if run else None, is_stored=run is not None)
     how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
     train = make_envs(
         env, s.n_envs, cluster.worker_seed(seed), "train", workers=s.env_workers, options=options, **how

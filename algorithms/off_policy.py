@@ -231,7 +231,7 @@ class OffPolicyTrainer(Algorithm):
 
     def _episode_from_python(self) -> Any:
         if self.has_dataset and not self.msrl.buffer.size.asnumpy():
-            self._add_dataset()
+            self._add_dataset(is_in_use=self.steps > 0)
         return self._episode_in_stretches() if self._takes_stretches() else super()._episode_from_python()
 
     def _takes_stretches(self) -> bool:
@@ -246,8 +246,9 @@ class OffPolicyTrainer(Algorithm):
     def _episode_in_stretches(self) -> Any:
         return self._stretches.run(self)
 
-    def _add_dataset(self) -> None:
+    def _add_dataset(self, is_in_use: bool = False) -> None:
         dataset = _dataset_that_fits(self.msrl.env, self.settings, self.msrl.schema)
+        dataset.is_in_use = is_in_use
         fill_buffer(self, dataset, self.reward_normalizer)
         # Otherwise the dataset's last episode would run on into the one under way.
         if not self.msrl.env.first.asnumpy().all():

@@ -105,6 +105,7 @@ class OfflineTrainer(Algorithm):
         # A trainer that went back to its first checkpoint has lost the dataset's statistics too.
         if self._read_checksum is None or not any(stored):
             buffer.free_memory()
+            buffer.dataset.is_in_use = any(stored)
             self._read_checksum = [buffer.dataset.steps, fill_buffer(self, buffer.dataset) >> 1]
         if any(stored) and stored != self._read_checksum:
             raise UsageError(

@@ -60,17 +60,31 @@ class PPOLearner(ActorCriticLearner):
     def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
         super().__init__(policy, setup)
         set_hyperparameters(self, clip_range_vf=getattr(setup.settings, "clip_range_vf", None))
+        self._has_modes = self.acting is not self.policy
+
+    def _diagnosed_update(self, batch: Fields, scheduled: Fields) -> Fields:
+        if self._has_modes:
+            # The rollout saw no Dropout and no batch statistics. Their noise must not pass for a change.
+            head, batch["acting_value"] = self._head_and_value(self.acting, batch)
+            batch["acting_log_prob"] = self.acting.distribution.log_prob(head, batch["action"])
+        return ActorCriticLearner._diagnosed_update(self, batch, scheduled)
 
     def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, scheduled: Fields) -> Tensor:
         return clipped_loss(log_prob, batch["log_prob"], advantage, scheduled["clip_range"])
 
     def value_loss(self, value: Tensor, batch: Fields) -> Tensor:
-        if self.clip_range_vf is not None:
+        if self.clip_range_vf is not None and "acting_value" in batch:
+            moved = batch["acting_value"] - batch["value"]
+            inside = (ops.abs(moved) <= self.clip_range_vf).astype(value.dtype)
+            value = inside * value + (1.0 - inside) * (batch["value"] + ops.sign(moved) * self.clip_range_vf)
+        elif self.clip_range_vf is not None:
             value = batch["value"] + clip(value - batch["value"], -self.clip_range_vf, self.clip_range_vf)
         return squared_error(value, batch["return"])
 
     def log_ratio(self, batch: Fields) -> Tensor:
         """Of each action's probability now, to that when it was taken."""
+        if "acting_log_prob" in batch:
+            return batch["acting_log_prob"] - batch["log_prob"]
         head = self._head_and_value(self.acting, batch)[0]
         return self.acting.distribution.log_prob(head, batch["action"]) - batch["log_prob"]
 

@@ -29,7 +29,12 @@ from msrl.errors import MsrlError, first_line
 
 _LARGE = 50.0  # an input or a reward beyond this slows learning
 _DIM = 16  # an image whose brightest pixel is below this holds codes, or next to nothing
-_MASKS = {"info": 'info["action_mask"]', "method": "action_masks()", "observation": "the observation"}
+_MASKS = {
+    "info": 'info["action_mask"]',
+    "method": "action_masks()",
+    "observation": "the observation",
+    "wrapper": "beneath its action wrapper",
+}
 # What Gymnasium's checker remarks on, and is fine here or has a trial of its own.
 _COVERED = re.compile(
     "unwrapped version|not having a spec|[Dd]etermini|infinity|symmetric and normalized|not within the obs|"

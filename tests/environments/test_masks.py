@@ -16,6 +16,7 @@ from msrl.blocks.envs.make import make_envs, make_gymnasium
 from msrl.blocks.envs.mask_flags import flat_mask
 from msrl.blocks.envs.masks import with_masks
 from msrl.blocks.envs.options import EnvOptions
+from msrl.blocks.envs.space_record import StoredRun, building_for
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.state import named_state
 from msrl.errors import UsageError
@@ -264,3 +265,11 @@ def test_a_nested_mask_is_read_as_the_space_is():
 def test_something_else_of_that_name_is_no_mask(other):
     env = type("Other", (Shelves,), {"action_masks": other})
     assert not make_envs(env, 1, 0, options=AUTO).observation_spec.mask_size
+
+
+@pytest.mark.parametrize("env", [Short, lambda: AsyncVectorEnv([Short] * 2)])
+def test_a_stored_run_opens_in_spite_of_a_mask_that_cannot_be_used(env):
+    with pytest.raises(EnvError, match="3 entries for 4 choices"):
+        PPOTrainer.build(env, {"n_envs": 2})
+    with building_for(StoredRun(None)), pytest.warns(EnvWarning, match="goes on as it began"):
+        PPOTrainer.build(env, {"n_envs": 2}).close()

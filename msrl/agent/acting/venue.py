@@ -19,7 +19,7 @@ class Venue:
     def __init__(self, trainer: Any, environment: Environment) -> None:
         self.environment, self.settings = environment, trainer.settings
         self._train, self._evaluation = trainer.msrl.env, trainer.msrl.eval_env
-        self._options = EnvOptions.of(self.settings)
+        self._options = EnvOptions.of(self.settings, is_stored=getattr(trainer, "is_stored", False))
         self.groups: tuple[Any, ...] = ()  # an agent's `envs` and `eval_envs`
 
     def own(self, render_mode: str | None) -> gymnasium.Env:

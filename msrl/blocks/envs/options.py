@@ -8,7 +8,7 @@ from gymnasium import Space
 
 @dataclass(frozen=True)
 class EnvOptions:
-    """Each but `key_order` stands for a setting of the algorithms. The defaults change nothing."""
+    """Each but `key_order` and `is_stored` stands for a setting. The defaults change nothing."""
 
     exclusive: bool = False
     action_masks: str = "info"
@@ -19,9 +19,13 @@ class EnvOptions:
     #: An observation and an action space. Dicts with the same keys as these are read in their order.
     key_order: tuple[Space, Space] | None = None
     info_keys: tuple[str, ...] = ()
+    #: The run is a stored one, which may have begun without a mask that cannot be used.
+    is_stored: bool = False
 
     @classmethod
-    def of(cls, settings: Any, key_order: tuple[Space, Space] | None = None) -> "EnvOptions":
+    def of(
+        cls, settings: Any, key_order: tuple[Space, Space] | None = None, *, is_stored: bool = False
+    ) -> "EnvOptions":
         return cls(
             settings.exclusive,
             settings.action_masks,
@@ -31,6 +35,7 @@ class EnvOptions:
             settings.fire_on_reset,
             key_order,
             settings.info_keys,
+            is_stored=is_stored,
         )
 
 

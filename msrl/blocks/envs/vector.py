@@ -17,7 +17,7 @@ from msrl.blocks.envs.attributes import members_have
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import seed_globals
 from msrl.blocks.envs.layers import Tap, innermost, layers
-from msrl.blocks.envs.masks import MASK_KEY, MASK_METHOD, layer_with_mask, method_owner
+from msrl.blocks.envs.masks import MASK_KEY, MASK_METHOD, layer_with_mask, method_owner, misfit, refuse_mask
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.originals import Originals
 from msrl.blocks.envs.runner import Arrays, Runner
@@ -232,6 +232,9 @@ class VectorRunner(Runner):
         self.originals = Originals()
         self.name, self.use, self.release = reader.name, Use(), contextlib.ExitStack()
         masked = reader.masks(info := reader.reset(seed=0)[1])[0] is not None
+        may_lack_mask = not masked and options.action_masks == "auto"
+        if may_lack_mask and (fault := misfit(env, "single_observation_space", reader.actions)):
+            refuse_mask(fault, options.is_stored)
         source = "info" if _info_row(info, MASK_KEY, 0) is not None else reader.mask_source
         self.spaces = spaces = env.single_observation_space, env.single_action_space
         self.observation_spec, self.action_spec = protocol.specs(spaces, source if masked else "", 1, options)

@@ -8,6 +8,7 @@ from mindspore import Tensor, nn, ops
 from typer.testing import CliRunner
 
 import msrl
+from msrl.algorithms import PPOTrainer
 from msrl.blocks.state import named_state
 from msrl.cli import app
 from msrl.errors import UsageError
@@ -102,3 +103,19 @@ def test_a_frozen_encoder_keeps_its_statistics():
     agent.trainer.msrl.learner.policy.q_values(Tensor(np.random.default_rng(0).random((9, 4), np.float32)))
     changed = [key for key, value in values(model).items() if not np.array_equal(value, before[key])]
     assert changed == ["2.moving_mean", "2.moving_variance"]
+
+
+@pytest.mark.parametrize("more", [{"clip_range_vf": 0.01}, {"recurrent": "gru", "lstm_hidden_size": 4}])
+def test_dropout_and_batch_norm_put_no_noise_into_ppos_ratio(more):
+    def noisy():
+        return nn.SequentialCell(nn.Dense(4, 8), nn.BatchNorm1d(8), nn.Dropout(p=0.5), nn.Dense(8, 2))
+
+    cfg = {"n_envs": 2, "n_steps": 16, "batch_size": 32, "n_epochs": 1, "normalize_advantage": True}
+    models = {"policy": noisy(), "critic": noisy()}
+    trainer = PPOTrainer.build("CartPole-v1", cfg | more | {"vf_coef": 0, "ortho_init": False}, model=models)
+    before = values(models["policy"])
+    loss = trainer.train_one_episode()[0]
+    # In a rollout's first update each ratio is 1, and the standardised advantages have a mean of 0.
+    assert float(loss) == pytest.approx(0, abs=1e-5) and trainer.logged_values()["clip_fraction"] == 0
+    after = values(models["policy"])
+    assert all((after[key] != before[key]).any() for key in ("0.weight", "1.moving_mean"))
