@@ -18,7 +18,7 @@ from msrl.algorithms.scores import Scores
 from msrl.blocks import cluster
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.space_record import stored_run, to_json
+from msrl.blocks.envs.space_record import predates_checks, to_json
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import Schema, StepField, as_fields
@@ -91,7 +91,7 @@ class Algorithm(Trainer):
         self.settings: Any = msrl.settings
         spaces = dict(zip(("observation", "action"), map(to_json, msrl.env.policy_spaces()), strict=True))
         give_meaning(self.policy, Meaning.of(self.settings.model_dump(), spaces, self.needs_bounds))
-        self.seed, self.is_stored = msrl.seed, stored_run.get() is not None
+        self.seed, self.predates_checks = msrl.seed, predates_checks()
         self.n_envs, self.n_workers = msrl.env.n_envs, cluster.size()
         self.clip_reward, self.matmul_precision = self.settings.clip_reward, self.settings.precision
         self._stop, self.step_limit = MAX_STEPS, variable(MAX_STEPS, np.int32)
@@ -239,6 +239,8 @@ class Algorithm(Trainer):
         if self.settings.env_workers and not self.msrl.env.compiled:
             self.msrl.env.runner.find_dead()
         super().train(episodes, callbacks, ckpt_path)
+        if not self.msrl.env.compiled:  # so that any change that the user now makes to an instance is seen
+            self.msrl.env.runner.originals.read_fully()
 
     @jit
     def _compiled_evaluation(self) -> Tensor:

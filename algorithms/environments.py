@@ -18,7 +18,7 @@ from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.make import make_envs, make_eval_envs
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.sources import is_instance
-from msrl.blocks.envs.space_record import predates_record, require_same, stored_run
+from msrl.blocks.envs.space_record import predates_checks, predates_record, require_same, stored_run
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
 
@@ -30,7 +30,7 @@ def open_environments(
 ) -> tuple[EnvBatch, EnvBatch]:
     """The batches for training and for evaluation. `release` gets the calls that close them."""
     run = stored_run.get()
-    options = EnvOptions.of(s, run.spaces if run else None, is_stored=run is not None)
+    options = EnvOptions.of(s, run.spaces if run else None, predates_checks=predates_checks())
     how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
     train = make_envs(
         env, s.n_envs, cluster.worker_seed(seed), "train", workers=s.env_workers, options=options, **how
@@ -93,7 +93,7 @@ def _check_statistics(batch: EnvBatch) -> None:
 def _check_returns(batch: EnvBatch) -> None:
     if batch.compiled or not (advice := batch.runner.hidden_returns):
         return
-    if stored_run.get() is None:
+    if not predates_checks():
         raise UsageError(advice)
     warnings.warn(
         f"{advice} This run's training goes on reporting them as it began.", EnvWarning, stacklevel=1

@@ -36,9 +36,8 @@ class Scores(nn.Cell):
     def count(self, transition: Fields) -> Tensor:
         """Count a step, and tell whether another is needed."""
         playing = (self.ended < self.quota).astype(ms.float32)
-        done = ops.logical_or(transition["terminated"], transition["truncated"]).astype(ms.float32)[
-            : self.rows
-        ]
+        done = ops.logical_or(transition["terminated"], transition["truncated"])
+        done = done.astype(ms.float32)[: self.rows]
         ops.assign(self.total, self.total + playing * transition["reward"][: self.rows])
         ops.assign(self.ended, self.ended + playing * done)
         ops.assign(self.steps, (self.steps + 1) * (1.0 - ops.amin(done)).astype(ms.int32))

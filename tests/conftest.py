@@ -1,9 +1,14 @@
 import os
 import signal
+import tempfile
 
 import pytest
 
 os.environ.setdefault("MSRL_VERIFY", "1")  # every program of every test, after each pass
+
+# The names that tests give must not become names that their user trusts.
+DATA_HOME = tempfile.TemporaryDirectory()
+os.environ["XDG_DATA_HOME"] = DATA_HOME.name
 
 # A shell starts a background job with SIGINT ignored, and child processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -184,14 +184,16 @@ class Agent(Player):
     ) -> None:
         super().__init__(trainer, trainer.policy, environment, path)
         self.trainer, self.seed = trainer, trainer.seed
-        self._manager = manager_class()(path, trainer, environment, identity, save_buffer)
-        self.envs, self.eval_envs = self._venue.groups = (
-            self._manager.envs.training,
-            self._manager.envs.evaluation,
-        )
+        envs = self._venue.envs
+        self.envs, self.eval_envs = envs.training, envs.evaluation
+        self._manager = manager_class()(path, trainer, envs, identity, save_buffer)
         self._best: Player | None = None
         self._warned: set[str] = set()
         self._closed = False
+
+    def _own_folder(self) -> Path:
+        self.path, self._run_id = self._manager.run.path, self._manager.run.id
+        return super()._own_folder()
 
     @property
     def steps(self) -> int:
@@ -282,7 +284,7 @@ class Agent(Player):
             policy = copy.deepcopy(self.policy)
             load_model(policy, found.network_file())
             self._best = Player(self.trainer, policy, self._environment, self.path, found.extras["steps"])
-            self._best._venue = self._venue
+            self._best._venue, self._best._run_id = self._venue, self._manager.run.id
         return self._best
 
     def fork(

@@ -50,7 +50,9 @@ def start(
     section = zoo.section_in(layers)
     # Arguments for one environment would mean nothing to another.
     base = before if same_env or old.name is None else before | {"env_kwargs": {}}
-    with building_for(stored_spaces(origin.run)):
+    built_for = stored_spaces(origin.run)
+    built_for = replace(built_for, predates_checks=built_for.predates_checks and same_env)
+    with building_for(built_for):
         trainer = agent_class._build(
             environment,
             [base, section.defaults if section else None, *layers],
@@ -76,6 +78,7 @@ def start(
         extras = (
             environment_record(trainer, environment) | trainer.given_model.record() | {"forked_from": source}
         )
+        extras |= {"predates_checks": True} if built_for.predates_checks else {}
         identity = {"algorithm": agent_class.algorithm, "environment": environment.name, "seed": seed}
         folder = (
             folder or default_folder(agent_class.algorithm, environment.title, seed, resume=False).absolute()

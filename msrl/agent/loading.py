@@ -12,11 +12,11 @@ from msrl.agent.agent import Agent
 from msrl.agent.player import PathLike, Player
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.origin import Origin
-from msrl.agent.runs.run_envs import RunEnvs, env_changes
+from msrl.agent.runs.run_envs import env_changes
 from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, same_source, stored_settings
 from msrl.agent.runs.stored_environment import eval_env_difference, stored_spaces, with_stored_eval_env
 from msrl.agent.runs.trust import require_for_run
-from msrl.blocks.envs.space_record import StoredRun, building_for
+from msrl.blocks.envs.space_record import building_for
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.network_file import load_model
 from msrl.blocks.storage.run_folder import RunFolder
@@ -107,7 +107,8 @@ def load_policy(
             f"env_kwargs are the training environment's, so it plays there, not in {title}.", stacklevel=2
         )
     # Leaving keys out is a way to move a policy to other spaces on purpose.
-    with building_for(StoredRun(None) if omit_keys else stored_spaces(run)):
+    built_for = stored_spaces(run)
+    with building_for(dataclasses.replace(built_for, spaces=None) if omit_keys else built_for):
         trainer = agent_class._build(environment, layers, run.info["seed"], model, engine, device, device_id)
     with contextlib.ExitStack() as release:
         release.callback(trainer.close)
@@ -115,10 +116,10 @@ def load_policy(
             trainer.policy, found.network_file(), omit_keys=omit_keys, replace_prefix=replace_prefix
         )
         player = Player(trainer, trainer.policy, environment, run.path, found.extras["steps"])
-        envs = RunEnvs(trainer, environment)
-        player._venue.groups = envs.training, envs.evaluation
-        if is_as_it_was and eval_env_difference(run, trainer, environment) is None:
-            envs.evaluation.restore(env_changes(found).get("eval_envs"))
+        player._run_id, changes = run.id, env_changes(found) if is_as_it_was else {}
+        if eval_env_difference(run, trainer, environment):
+            changes = {key: value for key, value in changes.items() if key != "eval_envs"}
+        player._venue.envs.restore(changes)
         if trainer.settings.exclusive:  # its one environment stays, for the policy to play in
             player._release = weakref.finalize(player, release.pop_all().close)
     if report.kept or report.unused:

@@ -64,7 +64,9 @@ class Player(Predictor):
 
         from msrl.agent.acting.video import film
 
-        folder = self.path / "videos" if replay_save_path is None else Path(replay_save_path).expanduser()
+        folder = (
+            self._own_folder() / "videos" if replay_save_path is None else Path(replay_save_path).expanduser()
+        )
         return Evaluator("deploy").summarize(*film(self, seeds, folder, deterministic))
 
     def collect_data(
@@ -92,4 +94,4 @@ class Player(Predictor):
         """Write the policy as `.onnx` or `.mindir`, by default to the run's `policy.onnx`."""
         from msrl.agent.export import export
 
-        return export(self, self.path / "policy.onnx" if path is None else Path(path).expanduser())
+        return export(self, self._own_folder() / "policy.onnx" if path is None else Path(path).expanduser())

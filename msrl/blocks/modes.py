@@ -13,7 +13,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, nn, ops
 
-from msrl.blocks.envs.space_record import stored_run
+from msrl.blocks.envs.space_record import predates_checks
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import borrow, named_state, variable, write
 from msrl.errors import UsageError
@@ -143,7 +143,7 @@ def training_twin(
     state = [*named_state(model).values(), *(named_state(random()).values() if draws else ())]
     inputs = [Tensor(np.random.default_rng(0).random((_PROBES, *shape)), ms.float32) for shape in shapes]
     if not _alike(_outcome(twin, inputs, state), _outcome(twin, inputs, state)):
-        if stored_run.get() is None:
+        if not predates_checks():
             raise UsageError(_UNREPEATABLE)
         warnings.warn(
             f"{_UNREPEATABLE} This run goes on as it began: those operators stay off in updates.",

@@ -175,7 +175,7 @@ def test_a_mask_that_cannot_be_used_is_refused_unless_the_run_began_without_it(m
     with pytest.raises(EnvError, match=f"{fault}.*action_masks: info"):
         make_envs(make, 1, 0, options=AUTO)
     with pytest.warns(EnvWarning, match="goes on as it began"):
-        info = with_masks(make(), is_stored=True).reset(seed=0)[1]
+        info = with_masks(make(), predates_checks=True).reset(seed=0)[1]
     assert info.keys() == make().reset(seed=0)[1].keys()
 
 

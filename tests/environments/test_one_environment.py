@@ -116,8 +116,10 @@ def test_a_test_set_plays_each_day_once():
         assert scores == [2, 5]
         assert agent.batch_evaluate(4, 5).returns == [7, 8, 9, 10, 11]
     assert agent.deploy(seed=[0, 1]).returns == [12, 13] and not days.closed
-    with pytest.warns(EnvWarning, match=r"cannot name \(Days\). Give it again as eval_env="):
-        assert msrl.load_policy(agent.path).deploy().eval_value == 5
+    without = msrl.load_policy(agent.path)
+    assert without.predict(np.float32([0])) == agent.predict(np.float32([0]))
+    with pytest.raises(UsageError, match=r"cannot name \(Days\). Give it again as eval_env="):
+        without.deploy()
     assert msrl.load_policy(agent.path, eval_env=Days).batch_evaluate(4, 4).returns == [1, 2, 3, 4]
     assert msrl.load_policy(agent.path, eval_env=days).deploy().eval_value == 14
     with pytest.raises(UsageError, match="the observation has another shape"):
@@ -143,5 +145,7 @@ def test_a_named_test_set_stays_with_the_run(tmp_path, capsys):
         == [3] * 10
     )
     assert min(msrl.load_policy("run", "CartPole-v1").batch_evaluate().lengths) > 3
-    with pytest.warns(EnvWarning, match="do not compare"):
-        assert msrl.load("run", eval_env="CartPole-v0").trainer.msrl.eval_env.compiled
+    elsewhere = msrl.load("run", eval_env="CartPole-v0")
+    assert elsewhere.trainer.msrl.eval_env.compiled
+    with pytest.raises(UsageError, match=r"another eval_env: it is .*short.py:make there and CartPole-v0"):
+        elsewhere.train(400)

@@ -48,6 +48,7 @@ def test_what_was_set_or_called_is_there_after_a_resume(workers):
         agent.train(30, eval_every=30, progress=False)
     with msrl.PPOAgent(env=Course, exp_name="run", resume=True) as again:
         assert again.envs.get_attr("weather") == [{"wind": 0.5}] * 2
+        assert len(set(map(id, again.envs.get_attr("weather")))) == 2, "each has its own"
         assert again.train(60, eval_every=30, progress=False).eval_return == 35
         assert returns(again) == [15, 15]
         with again.make_env() as env:
@@ -95,6 +96,22 @@ def test_a_change_that_no_checkpoint_can_hold_must_be_made_again():
                 again.train(60, **kit.QUIET)
             change(again)
         assert again.train(60, **kit.QUIET).steps == 60
+
+
+def test_a_new_worker_has_what_calls_changed_or_they_must_be_made_again():
+    with msrl.PPOAgent(env=Course, cfg=CFG | {"env_workers": 1}) as agent:
+        agent.envs.call("raise_level", by=2)
+        agent.envs.call("tell_the_simulator", "rain")
+        agent.train(30, **kit.QUIET)
+        (worker,) = agent.trainer.msrl.env.runner.workers
+        worker.process.kill()
+        worker.process.wait()
+        with pytest.raises(UsageError, match="tell_the_simulator"):
+            agent.train(60, **kit.QUIET)
+        with pytest.warns(UserWarning, match="A new one takes its place"):
+            agent.envs.call("tell_the_simulator", "rain")
+        agent.train(60, **kit.QUIET)
+        assert returns(agent) == [15, 15]
 
 
 def test_values_come_back_with_their_types():

@@ -82,7 +82,7 @@ def _destination(player: Predictor, path: Any, dataset_id: str | None, kind: str
     elif dataset_id is not None:
         folder = Path(get_dataset_path(dataset_id))
     else:
-        folders = (player.path / "datasets" / f"{kind}-v{n}" for n in itertools.count())
+        folders = (player._own_folder() / "datasets" / f"{kind}-v{n}" for n in itertools.count())
         folder = next(each for each in folders if not each.exists())
         dataset_id = folder.name
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

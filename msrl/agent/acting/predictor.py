@@ -10,11 +10,13 @@ from mindspore import Tensor, nn
 from msrl.agent.acting import batches
 from msrl.agent.acting.venue import Venue
 from msrl.agent.runs.naming import Environment
+from msrl.agent.runs.stored import open_run
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.masks import MASK_KEY
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.state import borrow
+from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.interrupts import Interrupts
 from msrl.engine.jit import compiled_methods, jit
 from msrl.errors import UsageError, flag
@@ -47,6 +49,8 @@ class _Outputs(nn.Cell):
 class Predictor:
     """Gives a policy's outputs for observations as an environment gives them, and makes that environment."""
 
+    _run_id: str
+
     def __init__(
         self, trainer: Any, policy: Any, environment: Environment, path: Path, steps: int = 0
     ) -> None:
@@ -64,6 +68,10 @@ class Predictor:
     def steps(self) -> int:
         """The environment steps that the policy was trained for."""
         return self._steps
+
+    def _own_folder(self) -> Path:
+        """The run's, to write to. Another run may have taken its name since."""
+        return open_run(self.path, self._run_id).path if RunFolder.is_at(self.path) else self.path
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self._environment.title}, {self.steps:,} steps, in {self.path}>"

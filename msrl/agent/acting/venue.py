@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 
 from msrl.agent.runs.naming import Environment
+from msrl.agent.runs.run_envs import RunEnvs
 from msrl.blocks.envs import atari, sources
 from msrl.blocks.envs.make import lend, make_gymnasium
 from msrl.blocks.envs.options import EnvOptions
@@ -19,21 +20,27 @@ class Venue:
     def __init__(self, trainer: Any, environment: Environment) -> None:
         self.environment, self.settings = environment, trainer.settings
         self._train, self._evaluation = trainer.msrl.env, trainer.msrl.eval_env
-        self._options = EnvOptions.of(self.settings, is_stored=getattr(trainer, "is_stored", False))
-        self.groups: tuple[Any, ...] = ()  # an agent's `envs` and `eval_envs`
+        self._options = EnvOptions.of(
+            self.settings, predates_checks=getattr(trainer, "predates_checks", False)
+        )
+        self.envs = RunEnvs(trainer, environment)
 
     def own(self, render_mode: str | None) -> gymnasium.Env:
         if self._train.single is not None:
             return self._borrow(self._train.single, self.environment.source, render_mode)
         make = partial(self.other, self.environment.source, render_mode)
         is_training = not self._train.compiled and self._train.closer.alive
-        return sources.another(make) if is_training else make()
+        env = sources.another(make) if is_training else make()
+        if not self._train.compiled:
+            self.envs.training.repeat_in(env)
+        return env
 
     def for_scoring(self, render_mode: str | None) -> gymnasium.Env:
         """It is the trainer's very evaluation environment where a new one might be unlike it."""
+        self.envs.evaluation.require()
         given = self.environment.for_evaluation
         source = self.environment.source if given is None else given.source
-        is_set_up = any(group.changed for group in self.groups)
+        is_set_up = self.envs.training.changed or self.envs.evaluation.changed
         if self._evaluation.compiled:
             return self.other(self._evaluation.rules.env if is_set_up else source, render_mode)
         if is_set_up or (given is not None and (self.settings.exclusive or sources.is_instance(source))):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from msrl.blocks.envs import attributes
 from msrl.blocks.envs.attributes import NoSuchAttribute
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.plain_values import from_text, to_text
@@ -26,6 +27,7 @@ class EnvGroup:
         self._values: dict[str, str] = {}  # of the attributes that were changed, as text
         self._unstored: set[str] = set()  # the other changes, such as "call('load_map', ...)"
         self._made: set[str] = set()  # every change that was made to these very environments
+        self._restarts = 0  # of workers, when `_made` was last true
         self._recent: set[str] = set()  # the attributes that were changed since `settle`
 
     def __len__(self) -> int:
@@ -54,6 +56,8 @@ class EnvGroup:
         # A method that gives nothing back is called for its effect, even where that cannot be seen.
         if values or all(result is None for result in results):
             self._note(f"call({name!r}, ...)", values)
+            for key in values.keys() & self._values.keys():
+                self._batch.remember(key, from_text(self._values[key]))
         return results
 
     def _apply(self, operation: str, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
@@ -73,6 +77,7 @@ class EnvGroup:
         return None
 
     def _note(self, change: str, values: Mapping[str, str | None]) -> None:
+        self._forget_lost_calls()
         self._made.add(change)
         self._recent.update(values)
         stored = {name: text for name, text in values.items() if text is not None}
@@ -82,6 +87,18 @@ class EnvGroup:
         else:
             self._values = {name: text for name, text in self._values.items() if name not in values}
             self._unstored.add(change)
+
+    def _forget_lost_calls(self) -> None:
+        """A new worker gets the attributes that were set, but no method is called again."""
+        if self._restarts != (restarts := self._batch.restarts()):
+            self._made = {change for change in self._made if not change.startswith("call")}
+            self._restarts = restarts
+
+    def repeat_in(self, env: Any) -> None:
+        """Give another such environment the values that these have got."""
+        for name, text in (self.record() or {}).get("values", {}).items():
+            with contextlib.suppress(NoSuchAttribute):
+                attributes.apply(env, "set", name, (from_text(text),), {"copy": True})
 
     # For the run's checkpoints.
 
@@ -95,12 +112,13 @@ class EnvGroup:
         """Set what `record` holds, unless it was changed recently. Returns whether anything was set."""
         if record is None or self._refusal:
             return False
-        present = (self.record() or {}).get("values", {})
-        behind = {k: x for k, x in record["values"].items() if k not in self._recent and present.get(k) != x}
+        stored = {name: text for name, text in record["values"].items() if name not in self._recent}
+        behind = {name: text for name, text in stored.items() if self._shared_value(name) != text}
+        self._values |= stored
+        self.changed = True
         for name, text in behind.items():
             with contextlib.suppress(NoSuchAttribute):  # what its author has removed has no effect
-                self._apply("set", name, from_text(text))
-                self._values[name] = text
+                self._apply("set", name, from_text(text), copy=True)
         self._unstored |= set(record["unstored"]) - self._made
         return bool(behind)
 
@@ -112,9 +130,10 @@ class EnvGroup:
         """Refuse to go on with environments that are not as the run had them."""
         if self._refusal:
             raise UsageError(self._refusal)
+        self._forget_lost_calls()
         if missing := sorted(self._unstored - self._made):
             listed = " and ".join(f"{self._name}.{change}" for change in missing)
             raise UsageError(
-                f"This run's environments were changed by {listed}, which a checkpoint cannot hold. Make "
-                f"that change again first, as in: agent = msrl.load(path); agent.{self._name}.{missing[0]}."
+                f"This run's environments were changed by {listed}, which no checkpoint and no new worker "
+                f"can get. Do that again first, on the agent: agent.{self._name}.{missing[0]}."
             )

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.origin import Origin
 from msrl.agent.runs.run_envs import ENV_CHANGES, RunEnvs, env_changes
-from msrl.agent.runs.stored import find_checkpoint
+from msrl.agent.runs.stored import find_checkpoint, open_run
 from msrl.agent.runs.stored_environment import require_same_task
 from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks.state import named_state, write
@@ -40,10 +39,10 @@ class RunManager:
     record_class = RunRecord
 
     def __init__(
-        self, path: Path, trainer: Any, environment: Environment, identity: dict[str, Any], save_buffer: bool
+        self, path: Path, trainer: Any, envs: RunEnvs, identity: dict[str, Any], save_buffer: bool
     ) -> None:
         self.run, self.trainer, self.save_buffer = RunFolder(path), trainer, save_buffer
-        self.environment, self.envs = environment, RunEnvs(trainer, environment)
+        self.envs = envs
         self._identity = {**identity, "settings": trainer.settings.model_dump()}
         self._record: RunRecord | None = None
         self._left: Any = None  # the folder as the record left it
@@ -73,13 +72,7 @@ class RunManager:
 
     def opened(self) -> RunFolder:
         """The folder as it is now, which must still hold this run."""
-        run = RunFolder.open(self.run.path)
-        if run.id != self.run.id:
-            raise CheckpointError(
-                f"{run.path} holds another run now: this agent's was moved or replaced. If it was moved, "
-                "open it there with msrl.load."
-            )
-        return run
+        return open_run(self.run.path, self.run.id)
 
     def origin(self, buffer_was_freed: bool) -> Origin:
         """Where a fork would begin: where training would go on."""
@@ -102,7 +95,7 @@ class RunManager:
         """Before training, and on every worker."""
         self.envs.require()
         if self.run.info:
-            require_same_task(self.run, self.trainer, self.environment)
+            require_same_task(self.run, self.trainer, self.envs.environment)
 
     @contextmanager
     def training(self) -> Iterator[RunRecord]:

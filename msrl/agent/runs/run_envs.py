@@ -22,6 +22,7 @@ class RunEnvs:
                 f"This run is evaluated in an environment that it cannot name ({given.title}). Give it "
                 "again as eval_env=. On the command line, that is --eval-env to train and --env to evaluate."
             )
+        self.environment = environment
         self.training = EnvGroup(trainer.msrl.env, "envs")
         self.evaluation = EnvGroup(trainer.msrl.eval_env, "eval_envs", refusal)
         self._groups = {"envs": self.training, "eval_envs": self.evaluation}

@@ -20,6 +20,16 @@ def as_path(path: object, what: str) -> Path:
     return Path(path).expanduser().absolute()
 
 
+def open_run(path: Path, run_id: str) -> RunFolder:
+    """The run that has been at `path`, if it still is."""
+    run = RunFolder.open(path)
+    if run.id != run_id:
+        raise CheckpointError(
+            f"{path} holds another run now: this one was moved or replaced. If it was moved, open it there."
+        )
+    return run
+
+
 def environment_title(run: RunFolder) -> str:
     return str(run.info["extras"].get("environment_title", run.info["environment"]))
 

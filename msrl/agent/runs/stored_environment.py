@@ -39,8 +39,9 @@ def _task(batch: EnvBatch) -> dict[str, Any]:
 
 def stored_spaces(run: RunFolder) -> StoredRun:
     record = run.info["extras"].get("spaces")
+    is_older = "id" not in run.info or run.info["extras"].get("predates_checks", False)
     try:
-        return StoredRun(record and (from_json(record["observation"]), from_json(record["action"])))
+        return StoredRun(record and (from_json(record["observation"]), from_json(record["action"])), is_older)
     except (KeyError, TypeError, ValueError, AssertionError) as error:
         raise DamagedError(f"{run.path / 'run.json'} is damaged: its spaces cannot be read.") from error
 

@@ -1,5 +1,6 @@
 """Getting, setting and calling attributes under an environment's wrappers. MindSpore is not imported here."""
 
+import copy
 import inspect
 import itertools
 import numbers
@@ -63,12 +64,15 @@ def _mark(value: Any, depth: int) -> int:
 
 
 def apply(env: Any, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
-    """Do "get", "set" or "call". To set, `arguments` holds the value. Or "survey" all attributes.
+    """Do "get", "set" or "call". Or "survey" all attributes.
 
+    To set, `arguments` holds the value. With the keyword `copy`, the environment gets a copy of its own.
     There is one result, unless `env` is a vector of lone environments that have the attribute.
     """
     if operation == "survey":
         return [_survey(env)]
+    if operation == "set" and keywords.get("copy"):
+        arguments, keywords = copy.deepcopy(arguments), {}
     owner = owner_of(env, name)
     in_wrapper = owner is not None and not isinstance(owner, SyncVectorEnv | AsyncVectorEnv)
     if not in_wrapper and members_have(env, name):  # asking a subprocess for what it lacks would end it

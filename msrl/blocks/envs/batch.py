@@ -103,6 +103,13 @@ class EnvBatch(nn.Cell):
         """Do "get", "set" or "call" for an attribute of each environment. Call it from Python."""
         raise NotImplementedError
 
+    def remember(self, name: str, value: Any) -> None:
+        """Give this attribute to any environment that has to be made again."""
+
+    def restarts(self) -> int:
+        """How many workers have died."""
+        return 0
+
     def policy_spaces(self) -> tuple[Any, Any]:
         """The spaces of observations and actions, with Dicts in the order that the policy has them in."""
         return self.observation_spec.space, self.action_spec.space

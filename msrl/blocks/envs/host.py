@@ -157,9 +157,17 @@ class HostBatch(EnvBatch):
             self.runner.use.disturbed = True
         with self.playing():
             results = self.runner.apply(operation, name, arguments, keywords)
-        if operation == "set" and self.single is not None:
-            self.single.remember(name, *arguments)
+        if operation == "set":
+            self.remember(name, *arguments)
         return results
+
+    def remember(self, name: str, value: Any) -> None:
+        self.runner.remember(name, value)
+        if self.single is not None:
+            self.single.remember(name, value)
+
+    def restarts(self) -> int:
+        return self.runner.restarts()
 
     def close(self) -> None:
         try:

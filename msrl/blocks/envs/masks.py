@@ -62,9 +62,9 @@ def _hidden_by(wrapper: Any) -> str:
     )
 
 
-def refuse_mask(fault: str, is_stored: bool) -> None:
+def refuse_mask(fault: str, predates_checks: bool) -> None:
     """A stored run began in spite of the fault, and its checkpoints have no room for another mask."""
-    if not is_stored:
+    if not predates_checks:
         raise EnvError(fault)
     warnings.warn(f"{fault} This run goes on as it began.", EnvWarning, stacklevel=1)
 
@@ -115,10 +115,10 @@ class MasksInInfo(Transparent):
     """
 
     def __init__(
-        self, env: gymnasium.Env, owner: Any, mask_source: str, fault: str | None, is_stored: bool
+        self, env: gymnasium.Env, owner: Any, mask_source: str, fault: str | None, predates_checks: bool
     ) -> None:
         super().__init__(env)
-        self._owner, self._fault, self._is_stored = owner, fault, is_stored
+        self._owner, self._fault, self._predates_checks = owner, fault, predates_checks
         self._tap = Tap(env, owner) if mask_source == "observation" and owner is not None else None
         self._mappings = [MaskMapping(wrapper) for wrapper in reversed(action_wrappers(env, None))]
         self._info_taps = [_InfoTap(env, each.wrapper.env) for each in self._mappings]
@@ -145,7 +145,7 @@ class MasksInInfo(Transparent):
                 self.mask_source = "info"  # as stored runs have it
                 return None
             else:
-                refuse_mask(_hidden_by(mapping.wrapper), self._is_stored)
+                refuse_mask(_hidden_by(mapping.wrapper), self._predates_checks)
         return mask
 
     def _call(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -169,7 +169,7 @@ class MasksInInfo(Transparent):
         if self._owner is not None:
             return result[0], {**result[1], MASK_KEY: self._owners_mask()}
         if self._fault:
-            refuse_mask(self._fault, self._is_stored)
+            refuse_mask(self._fault, self._predates_checks)
         return result
 
     def step(self, action: Any) -> Any:
@@ -183,7 +183,7 @@ class MasksInInfo(Transparent):
         return observation, reward, terminated, truncated, info
 
 
-def with_masks(env: gymnasium.Env, is_stored: bool = False) -> gymnasium.Env:
+def with_masks(env: gymnasium.Env, predates_checks: bool = False) -> gymnasium.Env:
     """`env`, wrapped if a mask may have to be fetched, renumbered or refused."""
     changes_choices = any(choices_of(wrapper.env) for wrapper in action_wrappers(env, None))
     actions, fault = ActionSpec.of(env.action_space), None
@@ -198,7 +198,7 @@ def with_masks(env: gymnasium.Env, is_stored: bool = False) -> gymnasium.Env:
         owner, fault = None, _hidden_by(wrappers[0])
     if owner is None and not (fault or changes_choices):
         return env
-    return MasksInInfo(env, owner, source, fault, is_stored)
+    return MasksInInfo(env, owner, source, fault, predates_checks)
 
 
 def mask_source(env: gymnasium.Env) -> str:

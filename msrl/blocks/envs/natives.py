@@ -15,9 +15,8 @@ _ALE = {
 
 
 def class_name(value: Any) -> str:
-    return (
-        f"{getattr(type(value), '__module__', '')}.{type(value).__name__}"  # SWIG's pointers have no module
-    )
+    module = getattr(type(value), "__module__", "")  # SWIG's pointers have none
+    return f"{module}.{type(value).__name__}"
 
 
 def is_native(value: Any) -> bool:

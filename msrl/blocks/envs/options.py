@@ -8,7 +8,7 @@ from gymnasium import Space
 
 @dataclass(frozen=True)
 class EnvOptions:
-    """Each but `key_order` and `is_stored` stands for a setting. The defaults change nothing."""
+    """Each but `key_order` and `predates_checks` stands for a setting. The defaults change nothing."""
 
     exclusive: bool = False
     action_masks: str = "info"
@@ -19,12 +19,12 @@ class EnvOptions:
     #: An observation and an action space. Dicts with the same keys as these are read in their order.
     key_order: tuple[Space, Space] | None = None
     info_keys: tuple[str, ...] = ()
-    #: The run is a stored one, which may have begun without a mask that cannot be used.
-    is_stored: bool = False
+    #: See `StoredRun`.
+    predates_checks: bool = False
 
     @classmethod
     def of(
-        cls, settings: Any, key_order: tuple[Space, Space] | None = None, *, is_stored: bool = False
+        cls, settings: Any, key_order: tuple[Space, Space] | None = None, *, predates_checks: bool = False
     ) -> "EnvOptions":
         return cls(
             settings.exclusive,
@@ -35,7 +35,7 @@ class EnvOptions:
             settings.fire_on_reset,
             key_order,
             settings.info_keys,
-            is_stored=is_stored,
+            predates_checks=predates_checks,
         )
 
 

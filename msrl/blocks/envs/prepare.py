@@ -115,7 +115,7 @@ def prepare(
         env = _from_old_gym(env, render_mode) if old else _Lookalike(env)
     if not isinstance(innermost(env), gymnasium.vector.VectorEnv):  # a slot of it gives both already
         env = with_raw_rewards(env) if options.raw_returns else env
-        env = with_masks(env, options.is_stored) if options.action_masks == "auto" else env
+        env = with_masks(env, options.predates_checks) if options.action_masks == "auto" else env
     env = atari.with_rules(env, options, training)
     already = protocol.stacked_frames(env)
     if frame_stack in (1, already):

@@ -50,9 +50,7 @@ class Runner:
 
     resets_late = False  # see VectorRunner
     hidden_returns: str | None = None  # see `returns.hidden_returns`
-    needs_final_masks = (
-        False  # whether the learner looks at the actions after a truncated episode's last step
-    )
+    needs_final_masks = False  # whether the learner looks at the actions that follow a truncation
 
     def __init__(self, envs: Sequence[gymnasium.Env], options: EnvOptions = PLAIN) -> None:
         self.envs = list(envs)
@@ -152,6 +150,12 @@ class Runner:
         return [
             each for env in self.envs for each in attributes.apply(env, operation, name, arguments, keywords)
         ]
+
+    def remember(self, name: str, value: Any) -> None:
+        """These environments are never made again, unlike a WorkerPool's."""
+
+    def restarts(self) -> int:
+        return 0
 
     def take_info(self, _: Any = None) -> InfoSums:
         """Of the episodes that have ended since the last call of this."""

@@ -125,9 +125,13 @@ def require_same(trained: Spaces, found: Spaces, settings: Any, masked: bool = F
 
 @dataclass(frozen=True)
 class StoredRun:
-    """The run that a trainer is being built for. `spaces` is None for one that has no record of them."""
+    """The run that a trainer is being built for. `spaces` is None for one that has no record of them.
+
+    One that `predates_checks` may have begun with what a new run is refused, such as an unusable mask.
+    """
 
     spaces: Spaces | None
+    predates_checks: bool = True
 
 
 # It passes by `build` and `handler`, whose arguments are fixed since users override them.
@@ -145,4 +149,8 @@ def building_for(run: StoredRun | None) -> Iterator[None]:
 
 def predates_record() -> bool:
     """Whether a trainer is being built for a run from before spaces were stored."""
-    return stored_run.get() == StoredRun(None)
+    return (run := stored_run.get()) is not None and run.spaces is None
+
+
+def predates_checks() -> bool:
+    return (run := stored_run.get()) is not None and run.predates_checks

@@ -234,7 +234,7 @@ class VectorRunner(Runner):
         masked = reader.masks(info := reader.reset(seed=0)[1])[0] is not None
         may_lack_mask = not masked and options.action_masks == "auto"
         if may_lack_mask and (fault := misfit(env, "single_observation_space", reader.actions)):
-            refuse_mask(fault, options.is_stored)
+            refuse_mask(fault, options.predates_checks)
         source = "info" if _info_row(info, MASK_KEY, 0) is not None else reader.mask_source
         self.spaces = spaces = env.single_observation_space, env.single_action_space
         self.observation_spec, self.action_spec = protocol.specs(spaces, source if masked else "", 1, options)

@@ -63,7 +63,7 @@ class WorkerPool:
         self.originals = Originals()
         self._seeds = list(seeds or range(n_envs))
         self._values: dict[str, Any] = {}  # the attributes that were set, for a new worker
-        self._called: set[str] = set()
+        self._replaced = 0
         self.use = Use()
         self.workers: list[Worker] = []
         self._memory = exchange.shared_file()
@@ -152,18 +152,19 @@ class WorkerPool:
                     worker.ask("follow", change)
                     worker.answer()
                 for name, value in self._values.items():
-                    worker.ask("apply", cloudpickle.dumps(("set", name, (value,), {})))
+                    worker.ask("apply", cloudpickle.dumps(("set", name, (value,), {"copy": True})))
                     worker.answer()
             except BaseException:
                 worker.reap(0.0)
                 raise
-            if self._called:
-                warnings.warn(
-                    f"The new worker's environments have what set_attr gave the old ones, but no call of "
-                    f"{', '.join(sorted(self._called))} was repeated.",
-                    EnvWarning,
-                    stacklevel=1,
-                )
+            self._replaced += 1
+
+    def restarts(self) -> int:
+        """How many workers have died, whether or not they have been replaced yet."""
+        return self._replaced + sum(each.reaped or each.process.poll() is not None for each in self.workers)
+
+    def remember(self, name: str, value: Any) -> None:
+        self._values[name] = value
 
     def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
         """See `Runner.apply`. Arguments and results travel by cloudpickle."""
@@ -177,12 +178,7 @@ class WorkerPool:
             raise UsageError(f"What was given for {name!r} cannot be sent to a worker ({error}).") from error
         for worker in self.workers:
             worker.ask("apply", request)
-        results = [result for worker in self.workers for result in pickle.loads(worker.answer())]
-        if operation == "set":
-            self._values[name] = arguments[0]
-        elif operation == "call":
-            self._called.add(name)
-        return results
+        return [result for worker in self.workers for result in pickle.loads(worker.answer())]
 
     def _check_open(self) -> None:
         if not self.workers:

@@ -116,7 +116,7 @@ class Checkpoint:
         """
         import mindspore as ms
 
-        from msrl.blocks.state import numpy_dtype, write
+        from msrl.blocks.state import in_place, numpy_dtype, write
 
         skipped: tuple[str, ...] = ()
         stored = {key for index in self._manifest["parts"].values() for key in index}
@@ -140,10 +140,8 @@ class Checkpoint:
                 for key, entry in self._manifest["parts"][part].items():
                     if key.startswith(skipped):
                         read_array(files[part], entry, np.zeros(entry["shape"], entry["dtype"]))
-                        continue
-                    array = parameters[key].asnumpy() if shares_memory else None
-                    if array is not None and array.flags.c_contiguous:
-                        read_array(files[part], entry, array)
+                    elif shares_memory:
+                        read_array(files[part], entry, in_place(parameters[key]))
                     else:
                         array = np.zeros(entry["shape"], entry["dtype"])
                         read_array(files[part], entry, array)
