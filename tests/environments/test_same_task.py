@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import msrl
+from msrl.agent.runs.env_group import EnvGroup
+from msrl.blocks.envs.make import make_envs
 from msrl.blocks.envs.plain_values import from_text, to_text
 from msrl.blocks.storage.metrics import read_metrics
 from msrl.callbacks import Callback
@@ -112,6 +114,21 @@ def test_a_new_worker_has_what_calls_changed_or_they_must_be_made_again():
             agent.envs.call("tell_the_simulator", "rain")
         agent.train(60, **kit.QUIET)
         assert returns(agent) == [15, 15]
+
+
+class Moon(gymnasium.Wrapper):
+    gravity = -9.81
+
+    def land(self):
+        self.gravity = self.unwrapped.model.opt.gravity[2] = -1.6
+        return self.gravity
+
+
+@pytest.mark.parametrize(("method", "unstored"), [("land", ["call('land', ...)"]), ("class_name", None)])
+def test_a_call_that_also_changes_a_simulator_is_not_taken_for_stored(method, unstored):
+    group = EnvGroup(make_envs(lambda: Moon(gymnasium.make("InvertedPendulum-v5")), 2, 0), "envs")
+    group.call(method)
+    assert group.record() == (unstored and {"values": {}, "unstored": unstored})
 
 
 def test_values_come_back_with_their_types():

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from msrl.blocks.envs import contents, natives
 from msrl.blocks.envs.layers import Converter, Transparent, innermost, layers, owner_of
 from msrl.errors import UsageError, suggestion
 
@@ -51,6 +52,8 @@ def _mark(value: Any, depth: int) -> int:
         return hash(str(value))
     if isinstance(value, np.ndarray):
         return hash(value.tobytes()) if value.nbytes <= _MOST_BYTES else id(value)
+    if natives.is_native(value):
+        return hash((id(value), contents.digest(natives.read(value))))
     if callable(value):
         return 0 if inspect.ismethod(value) else id(value)
     is_environment = isinstance(value, gymnasium.Env | gymnasium.Space)
