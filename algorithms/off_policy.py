@@ -95,7 +95,7 @@ class OffPolicyLearner(Learner):
 
 def _goals(env: Any, s: Any) -> Goals:
     require_goals(env.observation_spec)
-    return Goals(env.runner, np.sign if s.clip_reward else None)
+    return Goals(env, s.clip_reward)
 
 
 def _dataset_that_fits(env: EnvBatch, s: Any, schema: Schema | None) -> Dataset:
@@ -148,6 +148,7 @@ class OffPolicyTrainer(Algorithm):
         self.reward_normalizer = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
         borrow(self, normalizers=normalizers_in(msrl), call_limit=unstored(self.longest_call, np.int32))
         self.has_hindsight, self.has_dataset = _has(s, "her"), _has(s, "dataset")
+        self.clips_when_drawn = self.has_hindsight and s.clip_reward  # a sign cannot be relabelled
         if self.has_hindsight and not isinstance(msrl.buffer, HindsightBuffer):
             raise UsageError(f"her needs a HindsightBuffer, and {type(self).__name__} makes another kind.")
         # An update needs the environment's rewards, and Python drives the loop where a graph cannot ask.
@@ -194,12 +195,14 @@ class OffPolicyTrainer(Algorithm):
         return self._learn_if_due()
 
     def _store(self, transition: Fields) -> None:
-        transition["reward"] = self.learning_reward(transition["reward"])
+        reward = self.learning_reward(transition["reward"])
+        if not self.clips_when_drawn:
+            transition["reward"] = reward
         self.msrl.replay_buffer_insert(transition)
         for normalizer in self.normalizers:
             normalizer.add(transition["obs"])
         if self.reward_normalizer is not None:
-            returns = self.reward_normalizer.track(transition["reward"], transition["first"])
+            returns = self.reward_normalizer.track(reward, transition["first"])
             self.reward_normalizer.moments.add(returns)
 
     def _learn_if_due(self) -> Tensor:
@@ -291,10 +294,13 @@ class OffPolicyTrainer(Algorithm):
     def settings_changed(self, names: list[str]) -> None:
         if "dataset" in names and self.has_dataset and self.msrl.buffer.size.asnumpy():
             self._add_dataset()
-        size = int(self.msrl.buffer.size.asnumpy()) if "clip_reward" in names else 0
-        if size and self.clip_reward:
+        if not self.msrl.buffer.size.asnumpy():
+            return
+        had_hindsight = self.has_hindsight != ("her" in names)
+        was_clipped = self.clip_reward != ("clip_reward" in names) and not had_hindsight
+        if self.clip_reward and not self.has_hindsight and not was_clipped:
             self.msrl.buffer.table.change("reward", np.sign)
-        elif size:
+        elif was_clipped and not self.clip_reward:
             warnings.warn("The buffer's rewards stay clipped, until new steps replace them.", stacklevel=5)
 
     def networks_loaded(self) -> None:

@@ -128,7 +128,7 @@ STEPS = np.float32([[5, 2, 5, 4, -1, -1, -3, 0], [5, 2, 5, 2, -1, -1, -3, 0], [5
 def test_methods_that_take_no_batch_are_called_for_each_row():
     class OneByOne(Track):
         def compute_reward(self, achieved_goal, desired_goal, info):
-            return -np.linalg.norm(achieved_goal - desired_goal)
+            return -np.linalg.norm((achieved_goal - desired_goal)[1:])
 
         def compute_terminated(self, achieved_goal, desired_goal, info):
             return np.array_equal(achieved_goal, desired_goal)
@@ -149,21 +149,27 @@ def without(name):
     return type("Lacking", (gymnasium.Env,), members)
 
 
-def test_what_cannot_be_computed_anew_is_said():
-    _trainer, judge = goals_of(without("compute_terminated"))
-    with pytest.warns(EnvWarning, match="no compute_terminated"):
-        assert judge(STEPS).tolist() == [[-2, 0], [0, 0], [-3, 1]]
-    _trainer, judge = goals_of(lambda: gymnasium.wrappers.TransformReward(Track(), lambda r: r / 10))
-    with pytest.warns(EnvWarning, match="other rewards than compute_reward"):
-        judge(np.tile(STEPS[2] * [1, 1, 1, 1, 1, 1, 0.1, 0], (100, 1)))
+class Generous(Track):
+    """Its goal jumps at the third step, and each step pays 1.5 more than compute_reward says."""
+
+    def _observation(self):
+        return super()._observation() | {"desired_goal": np.float32([-1, -1 - (self.time >= 3)])}
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward - (self.time > 3) + 1.5, *rest
 
 
-def test_a_rare_reward_that_compute_reward_lacks_is_noticed():
-    _trainer, judge = goals_of(Track)
-    steps = np.tile(STEPS[2], (1000, 1))
-    steps[:5, -2] = -100
-    with pytest.warns(EnvWarning, match="other rewards than compute_reward"):
-        judge(steps)
+def test_rewards_are_clipped_once_relabelled_and_a_step_whose_goal_jumped_stays_real(make_rig):
+    rig = make_rig("DQN", Generous, TRACK | {"clip_reward": True})
+    rig.run(30)
+    buffer = rig.trainer.msrl.buffer
+    batch = {name: value.asnumpy() for name, value in buffer.sample().items()}
+    time, is_new = batch["next_obs"][:, 1], batch["next_obs"][:, 2] >= 0
+    assert set(time[is_new]) == set(time) - {3} != set(time)
+    distance = np.abs(batch["next_obs"][:, 3] - time)
+    np.testing.assert_array_equal(batch["reward"], np.sign(1.5 - distance))
+    assert set(batch["reward"][is_new]) == {-1, 1}
 
 
 @pytest.mark.filterwarnings("error:.*for each row")

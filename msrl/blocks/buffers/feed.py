@@ -70,7 +70,8 @@ class Feed:
         self.observations, self.returns, self.checksum = Moments(), Moments(), 0
 
     def into(self, buffer: ReplayBuffer, policy: Policy, engine: Any) -> None:
-        adder = Adder(buffer, policy, self.settings.clip_reward, engine)
+        clips = self.settings.clip_reward and not getattr(self.settings, "her", False)  # that clips later
+        adder = Adder(buffer, policy, clips, engine)
         row = buffer.n_envs * int(np.prod(self.dataset.observations.shape))
         size = min(max(_NUMBERS_IN_CHUNK // row, 1), _LONGEST_CHUNK)
         streams = [_chunks(map(self._noted, each), size) for each in self.dataset.streams(buffer.n_envs)]

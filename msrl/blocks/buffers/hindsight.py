@@ -12,11 +12,14 @@ from msrl.blocks.integers import divide, wrap
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import borrow, set_hyperparameters, unstored, write
 
+_NEARLY_ALL = 0.9
+
 
 class HindsightBuffer(ReplayBuffer):
     """In `share` of a batch's rows, the goal is one that was achieved at that step or later in its episode.
 
-    It stores what a ReplayBuffer does. Where each episode ends follows from that: see `find_episodes`.
+    It stores what a ReplayBuffer does, but rewards before `clip_reward`: `goals` clips them once relabelled.
+    Where each episode ends follows from the rows: see `find_episodes`.
     Where a graph cannot call Python, set `asked_from_python`, and call `pose` and `answer` before `sample`.
     """
 
@@ -79,7 +82,8 @@ class HindsightBuffer(ReplayBuffer):
         uniform = self.random.uniform((2, self.batch_size))
         step, later = self.table.read(rows), self.table.read(self.later_rows(rows, uniform[0]))
         real = step["next_obs"][:, self.desired[0] : self.desired[1]]
-        is_new = ops.broadcast_to((uniform[1] < self.share).reshape(-1, 1), real.shape)
+        chosen = ops.logical_and(uniform[1] < self.share, self._has_one_goal(step))
+        is_new = ops.broadcast_to(chosen.reshape(-1, 1), real.shape)
         goal = ops.select(is_new, self._achieved(later["next_obs"]), real)
         ops.assign(self.drawn, rows)
         ops.assign(self.goal, goal)
@@ -87,6 +91,15 @@ class HindsightBuffer(ReplayBuffer):
             ops.assign(self.weight, weight)
         outcome = ops.stack((step["reward"], step["terminated"]), 1)
         return ops.concat((self._achieved(step["next_obs"]), goal, real, outcome), 1)
+
+    def _has_one_goal(self, step: Fields) -> Tensor:
+        """False where the goal jumped, as it does after a success: the reward may have been for either goal.
+
+        A goal that moves at nearly every step is taken to be rewarded where the step left it.
+        """
+        start, stop = self.desired
+        moves = ops.amax(ops.abs(step["next_obs"][:, start:stop] - step["obs"][:, start:stop]), 1) > 0.0
+        return ops.logical_or(ops.logical_not(moves), moves.astype(ms.float32).mean() > _NEARLY_ALL)
 
     def answer(self, posed: Tensor) -> None:
         write(self.answers, self.judge(posed.asnumpy()))

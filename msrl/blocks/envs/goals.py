@@ -2,21 +2,21 @@
 
 import copy
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Dict
 
-from msrl.blocks.envs.attributes import NoSuchAttribute
 from msrl.blocks.envs.errors import EnvError, EnvWarning
-from msrl.blocks.envs.layers import owner_of
+from msrl.blocks.envs.generators import GlobalGenerators
+from msrl.blocks.envs.goal_methods import FROM_ARGUMENTS, GoalEnv, GoalMethod
+from msrl.blocks.envs.goal_rules import Endings, RewardScale, Wavering
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.errors import UsageError, first_line
+from msrl.errors import UsageError
 
 _KEYS = ("observation", "achieved_goal", "desired_goal")
-# Of the real rewards, so many may differ from the computed ones: float32 can round across a goal's edge.
-_UNLIKE_COUNT, _UNLIKE_SHARE = 2, 1e-4
+_BATCHES_BETWEEN_SCALES = 100  # a wrapper's factor may be changed during a run
+_ROWS_TO_MATTER = 200  # among so many relabelled steps, a goal must have made some difference
 
 
 def _part(spec: ObservationSpec, key: str) -> tuple[slice, Any]:
@@ -42,127 +42,138 @@ def require_goals(spec: ObservationSpec) -> None:
         )
 
 
-class _Function:
-    """One of the environment's `compute_` methods. It gets a batch in one call, if it can take one."""
+class _Answers(NamedTuple):
+    """What a method gives for the two probes, and for each step under its new goal and its real one."""
 
-    def __init__(self, runner: Any, name: str) -> None:
-        self.runner, self.name, self.batched = runner, name, False
-        envs = getattr(runner, "envs", None)
-        self.method = getattr(owner_of(envs[0], name), name, None) if envs else None
-        if self.method is not None:  # MindSpore keeps this object for ever
-            runner.release.callback(setattr, self, "method", None)
+    hit: float
+    miss: float
+    new: np.ndarray
+    real: np.ndarray
 
-    def _call(self, *arguments: Any) -> np.ndarray:
-        if self.method is not None:
-            return np.asarray(self.method(*arguments), np.float32)
-        return np.asarray(self.runner.apply("call", self.name, arguments, {})[0], np.float32)
+    @classmethod
+    def of(cls, values: np.ndarray) -> "_Answers":
+        return cls(*values[:2].tolist(), *values[2:].reshape(2, -1))
 
-    def try_on(self, achieved: np.ndarray, desired: np.ndarray) -> None:
-        """Find out whether a batch gives what its rows do. Many such methods sum over all axes."""
-        try:
-            by_row = self(achieved, desired)
-        except (NoSuchAttribute, NotImplementedError):
-            raise
-        except Exception as error:
-            try:  # it may be written for batches alone
-                self.batched = True
-                self(achieved, desired)
-                return
-            except Exception:
-                raise UsageError(
-                    f"her calls {self.name}(achieved_goal, desired_goal, info) with an empty info, and needs "
-                    f"one number, but that failed: {type(error).__name__}: {first_line(error)}"
-                ) from error
-        try:
-            self.batched = True
-            self.batched = bool(np.allclose(self(achieved, desired), by_row, 1e-4, 1e-6, equal_nan=True))
-        except Exception:
-            self.batched = False
-
-    def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        achieved, desired = achieved.copy(), desired.copy()  # the method may work in place
-        if self.batched:
-            return self._call(achieved, desired, np.full(len(achieved), {})).reshape(len(achieved))
-        rows = [self._call(*goals, {}) for goals in zip(achieved, desired, strict=True)]
-        return np.array(rows).reshape(len(achieved))
+    def differ(self) -> bool:
+        return self.hit != self.miss or bool((self.new != self.real).any())
 
 
 class Goals:
-    """Asks an environment what steps would have been worth with other goals.
+    """Works out what steps would have been worth with other goals.
 
-    `achieved` and `desired` are the goals' places in an encoded observation. `clip` is how rewards are
-    changed before they are stored.
+    A reward changes by as much as compute_reward does, so an action's cost or a crash's penalty stays in it.
+    `achieved` and `desired` are the goals' places in an encoded observation of the batch `env`.
     """
 
-    def __init__(self, runner: Any, clip: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
-        spec, self.name, self.clip = runner.observation_spec, getattr(runner, "name", "the environment"), clip
-        (self.achieved, self.part), (self.desired, other) = (_part(spec, key) for key in _KEYS[1:])
+    def __init__(self, env: Any, clip_reward: bool = False) -> None:
+        self.clip_reward = clip_reward
+        (self.achieved, self.part), (self.desired, other) = (
+            _part(env.observation_spec, k) for k in _KEYS[1:]
+        )
         if any(getattr(self.part, key) != getattr(other, key) for key in ("shape", "one_hot", "axes")):
             raise UsageError(
                 f"her needs one kind of goal, but achieved_goal is {self.part.leaf}, "
                 f"and desired_goal {other.leaf}."
             )
+        self.generators = GlobalGenerators()
+        with self.generators:
+            self.env = GoalEnv(env.runner)
+            self._try_methods()
+        self.scale, self.endings = RewardScale(self.env.name), Endings(self.ends.exists)
+        self.waverings = {self.reward: Wavering(), self.ends: Wavering()}
+        self.batches, self.rows_without_effect, self.goal_matters = 0, 0, False
+        if not self.reward.batched:
+            text = "compute_reward takes no batch of goals, so her calls it for each row, which is slow."
+            warnings.warn(f"{self.env.name}: {text}", EnvWarning, stacklevel=1)
+
+    def _try_methods(self) -> None:
         space = copy.deepcopy(self.part.leaf)
         space.seed(0)
-        samples = np.array([space.sample() for _ in range(7 if 6 in self.part.shape else 6)])
-        examples = samples, samples[[0, *range(2, len(samples)), 1]]  # the first has reached its goal
-        self.reward, self.ends = (_Function(runner, f"compute_{name}") for name in ("reward", "terminated"))
-        try:
-            self.reward.try_on(*examples)
-        except (NoSuchAttribute, NotImplementedError):
+        achieved = np.array([space.sample() for _ in range(7 if 6 in self.part.shape else 6)])
+        desired = achieved[[0, 1, *range(3, len(achieved)), 2]]  # the first two have reached their goals
+        self.reward = GoalMethod(self.env, "compute_reward", achieved, desired)
+        if not self.reward.exists:
             raise UsageError(
-                f"her needs compute_reward(achieved_goal, desired_goal, info), which {self.name} lacks."
-            ) from None
-        try:
-            self.ends.try_on(*examples)
-            self.knows_ends = True
-        except (NoSuchAttribute, NotImplementedError):
-            self.knows_ends = False
-        self._compared = self._unlike = 0
-        self._warned: set[str] = set()
-        if not self.reward.batched:
-            self._warn("compute_reward takes no batch of goals, so her calls it for each row, which is slow.")
+                f"her needs compute_reward(achieved_goal, desired_goal, info), which {self.env.name} lacks."
+            )
+        self.ends = GoalMethod(self.env, "compute_terminated", achieved, desired)
+        # Each batch begins with one place under two goals: itself, and the farthest of the others.
+        far = np.abs(achieved.astype(float) - achieved[0]).reshape(len(achieved), -1).sum(1).argmax()
+        self.probes = achieved[[0, 0]], achieved[[0, far]]
+        self._measure_wrappers(self.reward(*self.probes))
+
+    def _measure_wrappers(self, rewards: np.ndarray) -> None:
+        rewards = np.nan_to_num(rewards, posinf=0, neginf=0)
+        self.wrappers_scale = self.env.reward_scale(rewards.min(), rewards.max())
 
     def judge(self, steps: np.ndarray) -> np.ndarray:
         """The reward and whether it is terminal [B, 2], for each step under its new goal.
 
-        A row of `steps` is the achieved goal after it, the new goal, the real one, the real reward and
-        whether it really was terminal.
+        A row of `steps` is the achieved goal after it, the new goal, the real one, the real reward before
+        `clip_reward` and whether it really was terminal.
         """
-        achieved, new, real = np.split(steps[:, :-2], 3, 1)
-        is_real, was_terminal = (new == real).all(1), steps[:, -1] > 0
-        decode = self.part.decode
-        reward = self.reward(decode(achieved), decode(new))
-        if not np.isfinite(reward).all():
-            raise EnvError(f"{self.name}: compute_reward gave NaN or infinity.")
-        reward = reward if self.clip is None else self.clip(reward)
-        self._compare(reward[is_real], steps[is_real, -2])
-        terminal = was_terminal
-        if self.knows_ends:
-            both = (
-                np.concatenate([achieved, achieved[was_terminal]]),
-                np.concatenate([new, real[was_terminal]]),
-            )
-            ends = self.ends(*map(decode, both)) > 0
-            terminal = ends[: len(steps)]
-            terminal[was_terminal] |= ~ends[len(steps) :]  # such as a fall, which no goal changes
-        elif was_terminal.any():
-            self._warn(
-                "Episodes terminate, and there is no compute_terminated(achieved_goal, desired_goal, info). "
-                "So her takes a step to be terminal where it really was, whatever its new goal."
-            )
-        return np.where(is_real[:, None], steps[:, -2:], np.stack([reward, terminal], 1)).astype(np.float32)
+        size, outcomes = self.part.size, steps[:, -2:].astype(np.float32)
+        rows = np.flatnonzero((steps[:, size : 2 * size] != steps[:, 2 * size : 3 * size]).any(1))
+        if len(rows):
+            outcomes[rows, 0], outcomes[rows, 1] = self._relabel(steps[rows])
+        if self.clip_reward:
+            outcomes[:, 0] = np.sign(outcomes[:, 0])
+        return outcomes
 
-    def _compare(self, computed: np.ndarray, real: np.ndarray) -> None:
-        self._compared += len(real)
-        self._unlike += int((np.abs(computed - real) > 1e-3 * (1 + np.abs(real))).sum())
-        if self._unlike > max(_UNLIKE_COUNT, _UNLIKE_SHARE * self._compared):
-            self._warn(
-                "step() gives other rewards than compute_reward does, so her learns from a mix of the two. "
-                "compute_reward should give all of it, a wrapper's part too, from its arguments alone."
-            )
+    def _relabel(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rewards, ends = self._ask(steps)
+        self._require_goal_alone(rewards, ends, steps)
+        real_steps = np.delete(steps, np.s_[self.part.size : 2 * self.part.size], 1)
+        return self._rewards(real_steps, rewards), self._terminals(real_steps, rewards, ends)
 
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            warnings.warn(f"{self.name}: {text}", EnvWarning, stacklevel=1)
+    def _rewards(self, steps: np.ndarray, rewards: _Answers) -> np.ndarray:
+        paid, real, scale = steps[:, -2].astype(float), rewards.real, self.wrappers_scale
+        if self.clip_reward:  # a buffer that was filled without her has only the signs
+            paid = np.where(paid == np.sign(real), scale * real, paid)
+        if self.env.has_changed:
+            # After a curriculum has moved the tolerance, an older step may have been paid as a hit and now be
+            # a miss, or the reverse. That difference belongs to the goal.
+            for level in (rewards.hit, rewards.miss):
+                real = np.where(steps[:, -2] == np.float32(scale * level), level, real)
+        scale = self.scale.update(steps, real, paid, real == rewards.hit, scale)
+        rounding = 1e-6 * (np.abs(paid) + np.abs(scale * real))
+        other = paid - scale * real
+        reward = scale * rewards.new + other * (np.abs(other) > rounding)
+        return reward * (np.abs(reward) > rounding)  # or `clip_reward` would give a 0 a sign
+
+    def _terminals(self, steps: np.ndarray, rewards: _Answers, ends: _Answers) -> np.ndarray:
+        ended, real = steps[:, -1] > 0, (ends.real > 0, rewards.real - rewards.hit)
+        self.endings.update(steps, *real, ended)
+        fell = ended & ~self.endings(*real)  # no goal changes that
+        return fell | self.endings(ends.new > 0, rewards.new - rewards.hit)
+
+    def _ask(self, steps: np.ndarray) -> tuple[_Answers, _Answers]:
+        size = self.part.size
+        achieved, new, real = (self.part.decode(steps[:, i * size : (i + 1) * size]) for i in range(3))
+        achieved = np.concatenate([self.probes[0], achieved, achieved])
+        desired = np.concatenate([self.probes[1], new, real])
+        self.env.refresh()
+        with self.generators:
+            rewards, ends = self.reward(achieved, desired), self.ends(achieved, desired)
+            if self.batches % _BATCHES_BETWEEN_SCALES == 0:
+                self._measure_wrappers(rewards[:2])
+        self.batches += 1
+        if not np.isfinite(rewards[2:]).all():
+            raise EnvError(f"{self.env.name}: compute_reward gave NaN or infinity.")
+        return _Answers.of(rewards), _Answers.of(ends)
+
+    def _require_goal_alone(self, rewards: _Answers, ends: _Answers, steps: np.ndarray) -> None:
+        """Refuse methods that look at the episode under way in place of their arguments."""
+        for method, answers in ((self.reward, rewards), (self.ends, ends)):
+            if not method.is_random and self.waverings[method].update(answers.hit, answers.miss):
+                raise method.dependence("the episode under way")
+        self.goal_matters = self.goal_matters or rewards.differ() or ends.differ()
+        if self.goal_matters:
+            return
+        if self.env.numbers or steps[:, -1].any() or (steps[:, -2] != rewards.real).any():
+            self.rows_without_effect += len(steps)  # otherwise the reward may truly be constant
+        if self.rows_without_effect >= _ROWS_TO_MATTER:
+            raise UsageError(
+                f"her cannot replay {self.env.name}: compute_reward gives the same for every desired_goal. "
+                f"Does it read the environment's own goal, or info? {FROM_ARGUMENTS}"
+            )
