@@ -8,45 +8,104 @@ from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable, write, zeros
+from msrl.blocks.sums import accumulate
 
 _CLIP = 10.0
-_EPSILON = 1e-8
+_SMALLEST = 1e-37  # that a float32 can be divided by
+_LARGEST_ROOT = 1e19  # whose square is a float32
+_ROUNDING = 2.0**-24  # of a float32, as a share of its value
+_OLD_EPSILON = 1e-8
 
 
 class RunningMoments(nn.Cell):
-    """The mean and variance of all rows seen so far, on any worker."""
+    """The mean and the standard deviation of all rows seen so far, on any worker.
+
+    Devices have no float64. So the sums are compensated, and nothing is squared in the data's own units.
+    """
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.mean = zeros(shape)
-        self.variance = variable(np.ones(shape))
+        self.variance = variable(np.ones(shape))  # the square of `std`, as far as float32 reaches
         self.count = variable(0.0)
+        self.std = zeros(shape)
+        self.mean_remainder, self.std_remainder, self.count_remainder = zeros(shape), zeros(shape), zeros(())
+        # `scale` multiplies by `factor`. A file without one was trained with 1 / sqrt(variance + epsilon).
+        self.factor, self.has_factor = variable(np.ones(shape)), variable(1.0)
+        for key, parameter in self.checkpoint_keys().items():
+            parameter.zero_if_absent = key not in ("mean", "variance", "count")
         self.average = Average()
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        return {"mean": self.mean, "variance": self.variance, "count": self.count}
+        return {
+            "mean": self.mean,
+            "variance": self.variance,
+            "count": self.count,
+            "std": self.std,
+            "mean_remainder": self.mean_remainder,
+            "std_remainder": self.std_remainder,
+            "count_remainder": self.count_remainder,
+            "factor": self.factor,
+            "has_factor": self.has_factor,
+        }
 
     def add(self, rows: Tensor) -> None:
-        """Take in rows [N, *shape]."""
-        count = self.count + float(rows.shape[0])
-        share = float(rows.shape[0]) / count
-        (mean,) = self.average((rows.mean(0),))
-        (variance,) = self.average((ops.square(rows - mean).mean(0),))
-        shift = mean - self.mean
-        ops.assign(self.variance, (1.0 - share) * (self.variance + share * shift * shift) + share * variance)
-        ops.assign(self.mean, self.mean + share * shift)
-        ops.assign(self.count, count)
+        """Take in rows [N, *shape], by the formula of Chan et al. (1979) for joining two samples."""
+        size = float(rows.shape[0])
+        # An older file has only the variance, and the 1 that it begins with is of no rows.
+        std = ops.select(self.std > 0.0, self.std, ops.sqrt(self.variance * ops.minimum(self.count, 1.0)))
+        share = size / accumulate(self.count, self.count_remainder, size)
+
+        # Deviations from `centre`, in a `unit` of about their size, can be squared at any offset and scale.
+        centre = rows[0] + ((rows - rows[0]) / size).sum(0)
+        centre, reach = self.average((centre, ops.amax(ops.abs(rows - self.mean), 0)))
+        unit = ops.maximum(ops.maximum(reach, std), _SMALLEST)
+        deviations = (rows - centre) / unit
+        bias, square = self.average((deviations.mean(0), ops.square(deviations).mean(0)))
+
+        shift = (centre - self.mean - self.mean_remainder) + bias * unit
+        old = std / unit
+        growth = share * (square - bias * bias + (1.0 - share) * ops.square(shift / unit) - old * old)
+        new = ops.sqrt(ops.maximum(old * old + growth, 0.0))
+        ops.assign(self.std, std)
+        # This is new - old, without the digits that such a difference would lose.
+        change = ops.maximum(growth, -old * old) / ops.maximum(new + old, _SMALLEST)
+        std = accumulate(self.std, self.std_remainder, change * unit)
+        mean = accumulate(self.mean, self.mean_remainder, share * shift)
+        ops.assign(self.variance, ops.square(ops.minimum(std, _LARGEST_ROOT)))
+        ops.assign(self.factor, self.has_factor * self.factor_for(mean, std))
+
+    def factor_for(self, mean: Tensor, std: Tensor) -> Tensor:
+        """1 / std, or 0 for a value that has only varied by rounding: nothing was learnt about that one."""
+        return (std > _ROUNDING * ops.abs(mean)).astype(ms.float32) / ops.maximum(std, _SMALLEST)
 
     def begin_with(self, mean: np.ndarray, variance: np.ndarray, count: int) -> bool:
-        """From Python: take a dataset's moments, unless rows have been seen. Returns whether it did."""
-        if is_new := not self.count.asnumpy():
-            for parameter, value in ((self.mean, mean), (self.variance, variance), (self.count, count)):
-                write(parameter, np.ravel(value)[: parameter.size])  # a mask at the end may have none
-        return is_new
+        """From Python: values that have not varied take a dataset's moments. Returns whether any did."""
+        size, shape = self.mean.size, self.mean.shape  # a mask at the end may have no moments
+        mean, std = (np.ravel(x)[:size].astype(np.float32).reshape(shape) for x in (mean, np.sqrt(variance)))
+        factor = (self.has_factor * self.factor_for(Tensor(mean), Tensor(std))).asnumpy()
+        is_new = not self.count.asnumpy()
+        taken = is_new | ((self.factor.asnumpy() == 0) & (factor > 0))
+        variance = np.minimum(std, _LARGEST_ROOT) ** 2
+        for parameter, value in zip(
+            (self.mean, self.std, self.variance, self.factor), (mean, std, variance, factor), strict=True
+        ):
+            write(parameter, np.where(taken, value, parameter.asnumpy()))
+        if is_new:
+            write(self.count, count)
+        return bool(taken.any())
 
     def scale(self, x: Tensor) -> Tensor:
         """`x` in standard deviations, clipped."""
-        return clip(x / ops.sqrt(self.variance + _EPSILON), -_CLIP, _CLIP)
+        old_factor = (1.0 - self.has_factor) / ops.sqrt(self.variance + _OLD_EPSILON)
+        return clip(x * (self.factor + old_factor), -_CLIP, _CLIP)
+
+
+class _ReturnMoments(RunningMoments):
+    def factor_for(self, mean: Tensor, std: Tensor) -> Tensor:
+        """Rewards are not centred, so a spread far below their mean would put all of them beyond the clip."""
+        spread = ops.maximum(std, ops.abs(mean) * (2.0 / _CLIP))
+        return 1.0 / (spread + (spread < _SMALLEST).astype(ms.float32))  # 1 until there has been a reward
 
 
 class ObservationNormalizer(nn.Cell):
@@ -82,7 +141,7 @@ class RewardNormalizer(nn.Cell):
     def __init__(self, n_envs: int, gamma: float) -> None:
         super().__init__()
         set_hyperparameters(self, gamma=gamma)
-        self.moments = RunningMoments(())
+        self.moments = _ReturnMoments(())
         self.discounted = zeros((n_envs,))
 
     def checkpoint_keys(self) -> CheckpointKeys:

@@ -7,7 +7,9 @@ from mindspore import Tensor, nn, ops
 from msrl.blocks.envs.batch import anywhere
 from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import CheckpointKeys, clear, increase, zeros
+from msrl.blocks.state import CheckpointKeys, clear, increase, snapshot, zeros
+
+_LONG = 1000.0  # steps
 
 
 class EpisodeStatistics(nn.Cell):
@@ -17,8 +19,11 @@ class EpisodeStatistics(nn.Cell):
         super().__init__()
         self.has_collector = False
         self.ones = Tensor(np.ones(n_envs, np.float32))
+        # Of the episodes under way. A long one's sums move on to `earlier`, or float32 would drift.
         self.running_return = zeros((n_envs,))
         self.running_length = zeros((n_envs,))
+        self.earlier = zeros((2, n_envs))  # returns and lengths
+        self.earlier.zero_if_absent = True
         # Of the episodes that ended since the last report.
         self.ended = zeros((n_envs,))
         self.ended_return = zeros((n_envs,))
@@ -30,6 +35,7 @@ class EpisodeStatistics(nn.Cell):
         return {
             "running_return": self.running_return,
             "running_length": self.running_length,
+            "earlier": self.earlier,
             "ended": self.ended,
             "ended_return": self.ended_return,
             "ended_length": self.ended_length,
@@ -60,12 +66,26 @@ class EpisodeStatistics(nn.Cell):
 
     def end_episodes(self, where: Tensor) -> None:
         done = where.astype(ms.float32)
-        total, length = done * self.running_return, done * self.running_length
+        total, length = ops.unstack(done * (self.earlier + self._running()))
         increase(self.ended, done)
         increase(self.ended_return, total)
         increase(self.ended_length, length)
-        increase(self.running_return, -total)
-        increase(self.running_length, -length)
+        goes_on = 1.0 - done
+        ops.assign(self.running_return, goes_on * self.running_return)
+        ops.assign(self.running_length, goes_on * self.running_length)
+        ops.assign(self.earlier, goes_on * self.earlier)
+
+    def _running(self) -> Tensor:
+        return ops.stack((snapshot(self.running_return), snapshot(self.running_length)))
+
+    def _carry(self) -> None:
+        """Move long running sums to `earlier`, but for what rounding would lose there."""
+        running = self._running()
+        earlier = self.earlier + running * (running[1:] >= _LONG).astype(ms.float32)
+        total, length = ops.unstack(running - (earlier - self.earlier))
+        ops.assign(self.earlier, earlier)
+        ops.assign(self.running_return, total)
+        ops.assign(self.running_length, length)
 
     def report(self) -> tuple[Tensor, Tensor, Tensor]:
         """How many episodes ended since the last report, their mean return and their mean length.
@@ -82,11 +102,12 @@ class EpisodeStatistics(nn.Cell):
         ops.assign(self.mean_return, mean_return)
         ops.assign(self.mean_length, mean_length)
         clear(self.ended, self.ended_return, self.ended_length)
+        self._carry()
         return episodes, mean_return, mean_length
 
     def forget_running(self) -> None:
         """Drop the episodes in flight."""
-        clear(self.running_return, self.running_length)
+        clear(self.running_return, self.running_length, self.earlier)
 
     def reset(self) -> None:
         """Drop everything."""

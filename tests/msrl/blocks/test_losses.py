@@ -4,7 +4,7 @@ import pytest
 from mindspore import Tensor
 
 from msrl import jit
-from msrl.blocks.losses import advantages, huber, squared_error, standardize, td_target
+from msrl.blocks.losses import advantages, explained_variance, huber, squared_error, standardize, td_target
 
 
 def tensor(values):
@@ -47,3 +47,12 @@ def test_advantages_equal_the_backward_recursion(length, gae_lambda):
         expected[t] = reward[t] + 0.9 * next_value[t] - value[t] + 0.9 * gae_lambda * later
     found = advantages(*map(tensor, (reward, value, next_value, done)), 0.9, gae_lambda)
     np.testing.assert_allclose(found.asnumpy(), expected[:-1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1e-25), (0, 1e30), (3e5, 1), (0.7, 0), (1234.567, 0)])
+def test_spreads_hold_at_any_offset_and_scale(offset, scale):
+    signs = np.resize([-1.0, 0.0, 1.0], 999)
+    x = tensor(offset + scale * signs)
+    assert standardize(x).asnumpy() == pytest.approx(bool(scale) * signs / signs.std(ddof=1), abs=1e-5)
+    explained, is_defined = map(float, explained_variance(tensor(scale * signs / 2), x))
+    assert is_defined == bool(scale) and explained * is_defined == pytest.approx(0.75 * is_defined, abs=1e-5)
