@@ -40,20 +40,18 @@ def standardize(x: Tensor) -> Tensor:
     """`x` [B] with mean 0 and standard deviation 1. Equal values give 0; a batch of one stays as it is."""
     if x.shape[0] == 1:
         return x
-    x = x - x[:1]  # exactly 0 for equal values, which a rounded mean would not give
-    x = x / (ops.amax(ops.abs(x)) + _SMALLEST)  # at most 1, so that squares neither overflow nor vanish
+    x = x - ops.amin(x)  # exactly 0 for equal values, which a rounded mean would not give
+    x = x / (ops.amax(x) + _SMALLEST)  # at most 1, so that squares neither overflow nor vanish
     centred = x - x.mean()
     return centred / (ops.sqrt((centred * centred).sum() / (x.shape[0] - 1.0)) + 1e-8)
 
 
 def explained_variance(error: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """1 - var(error) / var(target), and whether that is defined: the targets may all be equal."""
-    both = ops.stack((error.reshape(-1), target.reshape(-1)))
-    shifted = both - both[:, :1]  # shifted and scaled as in `standardize`
-    unit = ops.amax(ops.abs(shifted)) + _SMALLEST
-    scaled = shifted / unit
-    missed, whole = ops.unstack(ops.square(scaled - scaled.mean(1, True)).mean(1))
-    varies = (ops.sqrt(whole) * unit > 1e-6 * ops.amax(ops.abs(target))).astype(ms.float32)  # beyond rounding
+    """1 - var(error) / var(target), both [B], and whether that is defined: the targets may all be equal."""
+    both = ops.stack((error, target))
+    both = (both - both[:, :1]) / (ops.amax(ops.abs(both)) + _SMALLEST)  # for the reasons of `standardize`
+    missed, whole = ops.unstack(ops.square(both - both.mean(1, True)).mean(1))
+    varies = (whole > 1e-12).astype(ms.float32)  # by more than rounding
     return 1.0 - missed / (whole + (1.0 - varies)), varies
 
 

@@ -1,5 +1,7 @@
 """Running statistics that scale observations and rewards. They change in `add` and nowhere else."""
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -32,9 +34,16 @@ class RunningMoments(nn.Cell):
         self.mean_remainder, self.std_remainder, self.count_remainder = zeros(shape), zeros(shape), zeros(())
         # `scale` multiplies by `factor`. A file without one was trained with 1 / sqrt(variance + epsilon).
         self.factor, self.has_factor = variable(np.ones(shape)), variable(1.0)
+        self.average = Average()
+        self._mark_newer_state()
+
+    def _mark_newer_state(self) -> None:
         for key, parameter in self.checkpoint_keys().items():
             parameter.zero_if_absent = key not in ("mean", "variance", "count")
-        self.average = Average()
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._mark_newer_state()  # a Parameter's copy, as in a target network, loses its attributes
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {
@@ -51,25 +60,24 @@ class RunningMoments(nn.Cell):
 
     def add(self, rows: Tensor) -> None:
         """Take in rows [N, *shape], by the formula of Chan et al. (1979) for joining two samples."""
-        size = float(rows.shape[0])
+        size, first = float(rows.shape[0]), rows[0]
         # An older file has only the variance, and the 1 that it begins with is of no rows.
         std = ops.select(self.std > 0.0, self.std, ops.sqrt(self.variance * ops.minimum(self.count, 1.0)))
+        ops.assign(self.std, std)
         share = size / accumulate(self.count, self.count_remainder, size)
 
         # Deviations from `centre`, in a `unit` of about their size, can be squared at any offset and scale.
-        centre = rows[0] + ((rows - rows[0]) / size).sum(0)
+        centre = first + ((rows - first) / size).sum(0)
         centre, reach = self.average((centre, ops.amax(ops.abs(rows - self.mean), 0)))
-        unit = ops.maximum(ops.maximum(reach, std), _SMALLEST)
+        unit = reach + std + _SMALLEST
         deviations = (rows - centre) / unit
         bias, square = self.average((deviations.mean(0), ops.square(deviations).mean(0)))
 
         shift = (centre - self.mean - self.mean_remainder) + bias * unit
-        old = std / unit
-        growth = share * (square - bias * bias + (1.0 - share) * ops.square(shift / unit) - old * old)
-        new = ops.sqrt(ops.maximum(old * old + growth, 0.0))
-        ops.assign(self.std, std)
-        # This is new - old, without the digits that such a difference would lose.
-        change = ops.maximum(growth, -old * old) / ops.maximum(new + old, _SMALLEST)
+        own_variance, old = ops.maximum(square - bias * bias, 0.0), std / unit
+        growth = share * (own_variance + (1.0 - share) * ops.square(shift / unit) - old * old)
+        # This is the new root less the old one, without the digits that such a difference would lose.
+        change = growth / (ops.sqrt(old * old + growth) + old + _SMALLEST)
         std = accumulate(self.std, self.std_remainder, change * unit)
         mean = accumulate(self.mean, self.mean_remainder, share * shift)
         ops.assign(self.variance, ops.square(ops.minimum(std, _LARGEST_ROOT)))

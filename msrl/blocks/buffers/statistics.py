@@ -79,9 +79,9 @@ class EpisodeStatistics(nn.Cell):
         return ops.stack((snapshot(self.running_return), snapshot(self.running_length)))
 
     def _carry(self) -> None:
-        """Move long running sums to `earlier`, but for what rounding would lose there."""
+        """Move the running sums to `earlier`, but for what rounding would lose there."""
         running = self._running()
-        earlier = self.earlier + running * (running[1:] >= _LONG).astype(ms.float32)
+        earlier = self.earlier + running
         total, length = ops.unstack(running - (earlier - self.earlier))
         ops.assign(self.earlier, earlier)
         ops.assign(self.running_return, total)
@@ -102,7 +102,8 @@ class EpisodeStatistics(nn.Cell):
         ops.assign(self.mean_return, mean_return)
         ops.assign(self.mean_length, mean_length)
         clear(self.ended, self.ended_return, self.ended_length)
-        self._carry()
+        if ops.amax(self.running_length) >= _LONG:
+            self._carry()
         return episodes, mean_return, mean_length
 
     def forget_running(self) -> None:
