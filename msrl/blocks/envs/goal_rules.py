@@ -79,7 +79,7 @@ class Endings:
         if not self.heeded:
             self.heeded, self.ignored = (said & ended).any(), self.ignored or (said & ~ended).any()
         self.closest_going_on = closeness[~ended].max(initial=self.closest_going_on)
-        rows = np.flatnonzero(ended & ~said & (closeness > self.closest_going_on))
+        rows = (ended & ~said & (closeness > self.closest_going_on)).nonzero()[0]
         if len(rows) or self.closer:
             found = self.closer | {steps[row].tobytes(): closeness[row] for row in rows}
             kept = [item for item in found.items() if item[1] > self.closest_going_on]

@@ -1,7 +1,11 @@
 """Environments with goals, by Gymnasium-Robotics' convention. MindSpore is not imported here."""
 
+import contextlib
 import copy
+import pickle
+import random
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +19,7 @@ from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.errors import UsageError
 
 _KEYS = ("observation", "achieved_goal", "desired_goal")
-_BATCHES_BETWEEN_SCALES = 100  # a wrapper's factor may be changed during a run
+_BATCHES_BETWEEN_CHECKS = 100  # of what may change during a run, such as a wrapper's factor
 _ROWS_TO_MATTER = 200  # among so many relabelled steps, a goal must have made some difference
 
 
@@ -40,6 +44,10 @@ def require_goals(spec: ObservationSpec) -> None:
             f"her needs a Dict observation with the keys {', '.join(_KEYS)}. "
             f"This environment's lacks {' and '.join(missing)}: it is {spec.space!r:.200}."
         )
+
+
+def _global_state() -> tuple[bytes, Any]:
+    return pickle.dumps(np.random.get_state()), random.getstate()
 
 
 class _Answers(NamedTuple):
@@ -75,11 +83,15 @@ class Goals:
                 f"her needs one kind of goal, but achieved_goal is {self.part.leaf}, "
                 f"and desired_goal {other.leaf}."
             )
-        self.generators = GlobalGenerators()
+        self.generators, self.draws = GlobalGenerators(), False
         with self.generators:
             self.env = GoalEnv(env.runner)
+        with self._own_generators():
             self._try_methods()
+            rewards = self.reward(*self.probes)
+        self._measure_wrappers(rewards)
         self.scale, self.endings = RewardScale(self.env.name), Endings(self.ends.exists)
+        self.pays_more = False  # whether `step` has been seen to add anything to the goal's reward
         self.waverings = {self.reward: Wavering(), self.ends: Wavering()}
         self.batches, self.rows_without_effect, self.goal_matters = 0, 0, False
         if not self.reward.batched:
@@ -100,11 +112,19 @@ class Goals:
         # Each batch begins with one place under two goals: itself, and the farthest of the others.
         far = np.abs(achieved.astype(float) - achieved[0]).reshape(len(achieved), -1).sum(1).argmax()
         self.probes = achieved[[0, 0]], achieved[[0, far]]
-        self._measure_wrappers(self.reward(*self.probes))
+
+    @contextlib.contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """Keeps the methods off the environments' `numpy.random` and `random`, and notes if they draw."""
+        with self.generators:
+            before = self.draws or _global_state()
+            yield
+            self.draws = self.draws or _global_state() != before
 
     def _measure_wrappers(self, rewards: np.ndarray) -> None:
         rewards = np.nan_to_num(rewards, posinf=0, neginf=0)
-        self.wrappers_scale = self.env.reward_scale(rewards.min(), rewards.max())
+        with self.generators:
+            self.wrappers_scale = self.env.reward_scale(rewards.min(), rewards.max())
 
     def judge(self, steps: np.ndarray) -> np.ndarray:
         """The reward and whether it is terminal [B, 2], for each step under its new goal.
@@ -123,8 +143,10 @@ class Goals:
     def _relabel(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rewards, ends = self._ask(steps)
         self._require_goal_alone(rewards, ends, steps)
-        real_steps = np.delete(steps, np.s_[self.part.size : 2 * self.part.size], 1)
-        return self._rewards(real_steps, rewards), self._terminals(real_steps, rewards, ends)
+        steps[:, self.part.size : 2 * self.part.size] = (
+            0  # so that a step's rows are alike under any new goal
+        )
+        return self._rewards(steps, rewards), self._terminals(steps, rewards, ends)
 
     def _rewards(self, steps: np.ndarray, rewards: _Answers) -> np.ndarray:
         paid, real, scale = steps[:, -2].astype(float), rewards.real, self.wrappers_scale
@@ -135,6 +157,9 @@ class Goals:
             # a miss, or the reverse. That difference belongs to the goal.
             for level in (rewards.hit, rewards.miss):
                 real = np.where(steps[:, -2] == np.float32(scale * level), level, real)
+        self.pays_more = self.pays_more or bool((np.float32(scale * real) != np.float32(paid)).any())
+        if not self.pays_more:
+            return scale * rewards.new
         scale = self.scale.update(steps, real, paid, real == rewards.hit, scale)
         rounding = 1e-6 * (np.abs(paid) + np.abs(scale * real))
         other = paid - scale * real
@@ -153,10 +178,13 @@ class Goals:
         achieved = np.concatenate([self.probes[0], achieved, achieved])
         desired = np.concatenate([self.probes[1], new, real])
         self.env.refresh()
-        with self.generators:
+        is_check = self.batches % _BATCHES_BETWEEN_CHECKS == 0
+        # Swapping the global generators takes as long as both calls, so it stops if they never draw.
+        is_guarded = self.draws or is_check or self.batches < _BATCHES_BETWEEN_CHECKS
+        with self._own_generators() if is_guarded else contextlib.nullcontext():
             rewards, ends = self.reward(achieved, desired), self.ends(achieved, desired)
-            if self.batches % _BATCHES_BETWEEN_SCALES == 0:
-                self._measure_wrappers(rewards[:2])
+        if is_check:
+            self._measure_wrappers(rewards[:2])
         self.batches += 1
         if not np.isfinite(rewards[2:]).all():
             raise EnvError(f"{self.env.name}: compute_reward gave NaN or infinity.")

@@ -39,7 +39,7 @@ class Scratch:
         return self._copies[id(value)]
 
     def _new(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is MethodType:
             return MethodType(value.__func__, self.copy(value.__self__))
         if kind is FunctionType:
@@ -101,7 +101,7 @@ def _lazy_class(kind: Any) -> type | None:
         object.__setattr__(object.__new__(lazy), "_scratch_source", None)
     except (TypeError, AttributeError):  # a class of an extension module
         return None
-    return lazy  # type: ignore[no-any-return]
+    return lazy
 
 
 def _stored(original: Any, name: str) -> Any:
