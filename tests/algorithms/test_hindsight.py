@@ -235,3 +235,12 @@ def test_a_goal_reaches_the_environment_as_it_gave_it(leaf):
     found = spec._parts[0].decode(np.stack([spec.encode({"goal": each}) for each in members]))
     assert found.dtype == members.dtype
     np.testing.assert_allclose(found, members, rtol=1e-6)
+
+
+def test_a_fork_that_drops_hindsight_clips_the_stored_rewards():
+    trainer = DQNTrainer.build(Track, {"clip_reward": True, "buffer_size": 2})
+    table = trainer.msrl.buffer.table
+    write(table.floats, np.full(table.floats.shape, -4))
+    write(trainer.msrl.buffer.size, 2)
+    trainer.settings_changed(["her"])
+    assert table.floats.asnumpy()[:, table.place("reward")].tolist() == [-1, -1]
