@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
 
-from msrl.blocks.envs import protocol, sources
+from msrl.blocks.envs import copies, protocol, sources
 from msrl.blocks.envs.generators import seed_globals
 from msrl.blocks.envs.layers import innermost, layers, owner_of
 from msrl.blocks.envs.prepare import prepare
@@ -36,7 +36,7 @@ class GoalEnv:
         self.numbers: dict[tuple[int, str], bytes] = {}
         self._fetched: dict[str, bool] = {}
         if isinstance(runner, WorkerPool):
-            self.envs = [self._make_spare(pickle.loads(runner._making[0]))]
+            self.envs = [self._make_spare(copies.unpack(runner._making[0]))]
         else:
             runner.release.callback(self._let_go)
             self.envs, base = runner.envs[:1], innermost(runner.envs[0])
