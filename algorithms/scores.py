@@ -8,7 +8,8 @@ from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.evaluation import EvaluationBatch
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import CheckpointKeys, clear, variable, zeros
+from msrl.blocks.state import CheckpointKeys, borrow, clear, unstored, variable, zeros
+from msrl.blocks.sums import accumulate
 
 
 class Scores(nn.Cell):
@@ -23,6 +24,7 @@ class Scores(nn.Cell):
         limit = env.max_episode_steps or settings.eval_max_steps
         self.max_steps = MAX_STEPS if on_host else min(limit, MAX_STEPS)
         self.total = zeros((self.rows,))
+        borrow(self, remainder=unstored(np.zeros(self.rows)))
         self.ended = zeros((self.rows,))
         self.steps = variable(0, np.int32)  # of the present episodes
 
@@ -30,7 +32,7 @@ class Scores(nn.Cell):
         return {"total": self.total, "ended": self.ended, "steps": self.steps}
 
     def begin(self) -> Tensor:
-        clear(self.total, self.ended, self.steps)
+        clear(self.total, self.remainder, self.ended, self.steps)
         return self.steps < self.max_steps
 
     def count(self, transition: Fields) -> Tensor:
@@ -38,7 +40,7 @@ class Scores(nn.Cell):
         playing = (self.ended < self.quota).astype(ms.float32)
         done = ops.logical_or(transition["terminated"], transition["truncated"])
         done = done.astype(ms.float32)[: self.rows]
-        ops.assign(self.total, self.total + playing * transition["reward"][: self.rows])
+        accumulate(self.total, self.remainder, playing * transition["reward"][: self.rows])
         ops.assign(self.ended, self.ended + playing * done)
         ops.assign(self.steps, (self.steps + 1) * (1.0 - ops.amin(done)).astype(ms.int32))
         return ops.logical_and(ops.amin(self.ended) < self.quota, self.steps < self.max_steps)

@@ -1,7 +1,5 @@
 """Running statistics that scale observations and rewards. They change in `add` and nowhere else."""
 
-from typing import Any
-
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -35,15 +33,8 @@ class RunningMoments(nn.Cell):
         # `scale` multiplies by `factor`. A file without one was trained with 1 / sqrt(variance + epsilon).
         self.factor, self.has_factor = variable(np.ones(shape)), variable(1.0)
         self.average = Average()
-        self._mark_newer_state()
-
-    def _mark_newer_state(self) -> None:
         for key, parameter in self.checkpoint_keys().items():
             parameter.zero_if_absent = key not in ("mean", "variance", "count")
-
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)
-        self._mark_newer_state()  # a Parameter's copy, as in a target network, loses its attributes
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {

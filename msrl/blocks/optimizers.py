@@ -8,6 +8,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.cluster import Average
+from msrl.blocks.normalizers import RunningMoments
 from msrl.blocks.state import (
     CheckpointKeys,
     borrow,
@@ -41,10 +42,15 @@ def _adam_step(
     return _adam(weight, first, second, *scalars, gradient)
 
 
-def _move(share: Tensor, replaces: Tensor, own: Tensor, source: Tensor) -> Tensor:
-    """`replaces` says that the share is 1, where `own + (source - own)` would round."""
+def _move(share: Tensor, replaces: Tensor, own: Tensor, source: Tensor, at_once: Any) -> Tensor:
+    """`replaces` says that the share is 1, where `own + (source - own)` would round.
+
+    `at_once` is False, or a flag that makes it so for this Parameter.
+    """
     if not ops.is_floating_point(own):
         return ops.assign(own, source)
+    if not isinstance(at_once, bool):
+        replaces = ops.logical_or(replaces, at_once > 0.0)
     # Every operator follows from `source`, so the native engine fuses them all with the step that wrote it.
     moved = (own + share * (source - own)).astype(own.dtype)
     return ops.assign(own, ops.select(ops.broadcast_to(replaces, own.shape), source, moved))
@@ -165,15 +171,21 @@ class Target(nn.Cell):
         borrow(
             self, sources=tuple(named_state(source).values()), copies=tuple(named_state(self.net).values())
         )
-        for parameter in self.copies:
+        for original, parameter in zip(self.sources, self.copies, strict=True):
             parameter.requires_grad = False
+            parameter.zero_if_absent = getattr(original, "zero_if_absent", False)  # a copy loses attributes
+        # A slow copy of a mean or a scale would be far off at first, and stall short of a large one.
+        # A run whose normaliser has no factor began with slow copies, and keeps them.
+        moments = [cell for _, cell in source.cells_and_names() if isinstance(cell, RunningMoments)]
+        flags = {id(each): cell.has_factor for cell in moments for each in named_state(cell).values()}
+        borrow(self, at_once=tuple(flags.get(id(each), False) for each in self.sources))
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"net": self.net}
 
     def follow(self) -> Any:
-        """Move a share `tau` of the way to the source."""
-        return _each(ops.partial(_move, self.tau, self.tau >= 1.0), self.copies, self.sources)
+        """Move a share `tau` of the way to the source. A normaliser's statistics go all the way."""
+        return _each(ops.partial(_move, self.tau, self.tau >= 1.0), self.copies, self.sources, self.at_once)
 
     def match(self) -> None:
         """Become equal to the source. Call it from Python, not from a graph."""

@@ -24,7 +24,7 @@ FIRST = cases.FIXTURES / "format-1"
 
 
 def assert_close(found, expected, tolerance):
-    assert found.keys() == expected.keys()
+    assert found.keys() >= expected.keys()
     for key, values in expected.items():
         np.testing.assert_allclose(found[key], values, rtol=tolerance, atol=tolerance, err_msg=key)
 

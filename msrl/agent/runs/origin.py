@@ -128,6 +128,8 @@ class Origin:
     def _copy(
         self, old: Arrays, new: Mapping[str, Parameter], afresh: tuple[str, ...], changed: list[str]
     ) -> None:
+        # State that the fork adds as a whole begins as in a new run, not with the zeros of an older file.
+        afresh += tuple(prefix for prefix in _OPTIONAL if not any(key.startswith(prefix) for key in old))
         for key in (key for key in {**old, **new} if not key.startswith(afresh)):
             there, here = (tuple(side[key].shape) if key in side else "absent" for side in (old, new))
             if there == here:

@@ -8,6 +8,7 @@ import msrl
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
+from msrl.blocks.optimizers import Target
 from msrl.blocks.state import named_state, write
 
 
@@ -133,3 +134,11 @@ def test_a_long_episodes_return_and_length_lose_nothing():
     statistics.end_episodes(Tensor([True]))
     assert [float(each) for each in statistics.report()] == [1, 2**25 + 4, 2**25 + 16]
     assert not statistics.earlier.asnumpy().any()
+
+
+def test_a_target_network_standardises_as_its_source_does():
+    source = ObservationNormalizer(ObservationSpec.of(Box(0, 1e9, (1,))))
+    target, obs = Target(source, 0.005), Tensor(np.float32([[5e6 - 8], [5e6 + 8]]))
+    source.add(obs)
+    target.follow()
+    np.testing.assert_allclose(target.net(obs).asnumpy(), [[-1], [1]], rtol=1e-5)
