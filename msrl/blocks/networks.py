@@ -14,7 +14,7 @@ from msrl.blocks.bounds import has_bounds
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.modes import training_twin
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, borrow
+from msrl.blocks.state import CheckpointKeys, borrow, variable
 from msrl.errors import UsageError, first_line
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
@@ -81,7 +81,7 @@ class Architecture:
 class Inputs(nn.Cell):
     """An observation as a network takes it: float32, pixels from 0 to 1, without the action mask.
 
-    `by_bounds` also takes each bounded entry of a Box to the range from -1 to 1.
+    `by_bounds` also takes each bounded entry of a Box to the range from -1 to 1, or to 0 if it is fixed.
     """
 
     def __init__(self, spec: ObservationSpec, by_bounds: bool = False) -> None:
@@ -91,11 +91,14 @@ class Inputs(nn.Cell):
         self.shape = spec.input_shape
         self.width = math.prod(self.shape)
         self.pixels = spec.image_size
-        self.scale = self.centre = None
+        self.scale = self.centre = self.constants = None
         if by_bounds:
             if self.pixels or not isinstance(spec.space, Box):
                 raise UsageError(f"scale_observations needs a Box that is no image, not {spec.space}.")
             low, high = spec.space.low.ravel().astype(float), spec.space.high.ravel().astype(float)
+            if (constants := np.where((low == high) & has_bounds(low, high), low, 0)).any():
+                self.constants = variable(constants)
+                self.constants.zero_if_absent = True  # a file without it was trained on them as they are
             bounded = (low < high) & has_bounds(low, high)
             low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
             self.centre, self.scale = (
@@ -106,11 +109,15 @@ class Inputs(nn.Cell):
             sizes = [*map(math.prod, spec.images), self.width - self.pixels]
             self.scale = Tensor(np.repeat([*spec.image_scale, 1], sizes), ms.float32)
 
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"constants": self.constants}
+
     def construct(self, obs: Tensor) -> Tensor:
         if self.lone_image:
             return obs.astype(ms.float32) * (1 / 255)
         if self.masked:
             obs = obs[:, : self.width]
+        obs = obs if self.constants is None else obs - self.constants
         obs = obs if self.centre is None else obs - self.centre
         obs = obs if self.scale is None else obs * self.scale
         return obs if len(self.shape) == 1 else obs.reshape((-1,) + self.shape)

@@ -61,7 +61,7 @@ def test_inputs_scale_pixels_and_drop_the_mask():
 def test_inputs_scale_what_has_bounds():
     spec = ObservationSpec.of(Box(np.float32([2, -np.inf, 0, 5]), np.float32([6, 0, 3e38, 5])))
     assert Inputs(spec, by_bounds=True)(Tensor(np.float32([[5, -7, 9, 5]]))).asnumpy().tolist() == [
-        [0.5, -7, 9, 5]
+        [0.5, -7, 9, 0]
     ]
 
 
