@@ -3,6 +3,7 @@
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 from msrl.blocks.storage.disk import warn, writing
 from msrl.callbacks.callback import Callback, CallbackParam
@@ -12,8 +13,8 @@ from msrl.errors import UsageError, whole_number
 class CheckpointCallback(Callback):
     """Every `save_per_episode` episodes (0: never), saves `<directory>/<name>/<name>_<episodes done>.ckpt`.
 
-    It keeps the newest `max_ckpt_nums` of each network. The files of another run move to
-    `<directory>/earlier-<n>/` at the first save. `save_at_end` also saves after the last episode.
+    It keeps the newest `max_ckpt_nums` of each network. Numbered files that are not this run's move to
+    `<directory>/earlier-<n>/`. `save_at_end` also saves after the last episode.
     """
 
     first_worker_only = True
@@ -32,7 +33,7 @@ class CheckpointCallback(Callback):
         self.directory = Path("ckpt" if directory is None else directory).expanduser().absolute()
         self.max_ckpt_nums = whole_number("max_ckpt_nums", max_ckpt_nums, least=1)
         self.save_at_end = save_at_end
-        self._last_own = 0  # files with higher numbers are from another run
+        self._own: set[Any] = set()  # the stamps of the files that this run wrote, or goes on from
         self._unsaved = False
 
     def begin(self, params: CallbackParam) -> None:
@@ -43,7 +44,8 @@ class CheckpointCallback(Callback):
             )
         with writing(self.directory):
             self.directory.mkdir(parents=True, exist_ok=True)
-        self._last_own = params.cur_episode if self.directory.resolve() in params._own_folders else -1
+        is_own = self.directory.resolve() in params._own_folders
+        self._own = self._folder(params).stamps(until=params.cur_episode) if is_own else set()
         self._unsaved = False
 
     def episode_end(self, params: CallbackParam) -> None:
@@ -55,19 +57,23 @@ class CheckpointCallback(Callback):
         if self.save_at_end and self._unsaved:
             self._save(params)
 
-    def _save(self, params: CallbackParam) -> None:
-        # Imported here, since these import MindSpore and the other callbacks need none.
-        from msrl.blocks.storage.network_file import find_non_finite
+    def _folder(self, params: CallbackParam) -> Any:
+        # Imported here, since it imports MindSpore and the other callbacks need none.
         from msrl.blocks.storage.network_folder import NetworkFolder
+
+        return NetworkFolder(self.directory, params.vars)
+
+    def _save(self, params: CallbackParam) -> None:
+        from msrl.blocks.storage.network_file import find_non_finite
 
         episode, self._unsaved = params.cur_episode + 1, False
         bad = find_non_finite(params.vars) if math.isfinite(params.loss) else "the loss"
         if bad:
             warn(f"Episode {episode} is not saved: {bad} is NaN or infinite.")
             return
-        folder = NetworkFolder(self.directory, params.vars)
-        folder.set_aside(above=self._last_own)
+        folder = self._folder(params)
+        folder.set_aside(self._own)
         folder.save(episode)
         folder.prune(self.max_ckpt_nums)
-        self._last_own = episode
+        self._own = folder.stamps(until=episode)
         params._own_folders.add(self.directory.resolve())

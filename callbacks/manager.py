@@ -1,6 +1,5 @@
 """Several callbacks as one."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -25,7 +24,7 @@ class CallbackManager(Callback):
                 raise UsageError(f"A callback is an instance: write {callback.__name__}().")
             if not isinstance(callback, Callback):
                 raise UsageError(f"A callback must subclass msrl.callbacks.Callback, unlike {callback!r}.")
-            _warn_of_foreign_hooks(type(callback))
+            _refuse_foreign_hooks(type(callback))
             listed += callback.callbacks if type(callback) is CallbackManager else [callback]
         self.callbacks: list[Callback] = sorted(listed, key=lambda callback: callback.order)
         self._timing_last = sorted(self.callbacks, key=lambda callback: callback.order < 0)
@@ -62,12 +61,12 @@ class CallbackManager(Callback):
             callback.end(params)
 
 
-def _warn_of_foreign_hooks(kind: type) -> None:
+def _refuse_foreign_hooks(kind: type) -> None:
     """Other libraries' names for hooks would be passed over in silence."""
     foreign = [name for name in dir(kind) if name.lstrip("_").startswith("on_")]
     if foreign and all(getattr(kind, hook) is getattr(Callback, hook) for hook in _HOOKS):
-        warnings.warn(
-            f"{kind.__name__}.{foreign[0]} is never called. The hooks are {', '.join(_HOOKS)}.", stacklevel=1
+        raise UsageError(
+            f"{kind.__name__}.{foreign[0]} would never be called. The hooks are {', '.join(_HOOKS)}."
         )
 
 

@@ -159,6 +159,20 @@ def test_an_older_run_is_moved_aside_whole(tmp_path):
     assert Scripted().load_and_eval(tmp_path / "earlier-1") == 106
 
 
+def test_files_that_turn_up_during_training_are_neither_pruned_nor_replaced(tmp_path):
+    class Copies(Callback):
+        def episode_begin(self, params):
+            if params.cur_episode == 3:
+                for number in (1, 3, 4):
+                    (tmp_path / f"net/net_{number}.ckpt").write_text(f"mine {number}")
+
+    with pytest.warns(StorageWarning, match="earlier-1"):
+        Scripted().train(6, [Copies(), CheckpointCallback(1, tmp_path, 2)])
+    assert episodes(tmp_path) == [5, 6]
+    kept = sorted((tmp_path / "earlier-1/net").iterdir())
+    assert [file.read_text() for file in kept] == ["mine 1", "mine 3", "mine 4"]
+
+
 def test_non_finite_weights_never_replace_good_ones(tmp_path):
     trainer = Scripted(weights={2: np.nan, 3: np.inf}, losses={4: math.nan})
     with pytest.warns(StorageWarning, match="is not saved"):
@@ -178,7 +192,7 @@ def test_full_disk_keeps_what_was_there(tmp_path, monkeypatch):
     assert episodes(tmp_path) == [1]
 
 
-def test_a_hook_under_another_librarys_name_is_named(recwarn):
+def test_a_hook_under_another_librarys_name_is_refused():
     class Foreign(Callback):
         def _on_step(self):
             pass
@@ -187,5 +201,6 @@ def test_a_hook_under_another_librarys_name_is_named(recwarn):
         def episode_end(self, params):
             self._on_step()
 
-    Scripted().train(1, [Bridged(), Foreign()])
-    assert [str(each.message).split(". ")[0] for each in recwarn] == ["Foreign._on_step is never called"]
+    Scripted().train(1, Bridged())
+    with pytest.raises(UsageError, match=r"Foreign\._on_step would never be called"):
+        Scripted().train(1, Foreign())

@@ -92,10 +92,12 @@ def _check_whole(run: RunFolder, known: set[str], trainer_class: Any) -> None:
             f"{run.config_path} is cut short: it lacks {', '.join(missing[:5])}{', ...' * (len(missing) > 5)}"
             ". Put it back from a backup, or add the values that the run began with."
         )
+    if not run.config_path.read_bytes().endswith(b"\n"):
+        raise DamagedError(
+            f"{run.config_path} ends within a line. If its last value is whole, end that line."
+        )
     if missing:  # a user's algorithm may have gained settings since
         warn(f"{run.config_path} lacks {', '.join(missing)}. Going on with the defaults.")
-    elif not run.config_path.read_bytes().endswith(b"\n"):
-        warn(f"{run.config_path} ends within a line. Check that its last value is whole.")
 
 
 def same_source(one: str | None, other: str | None) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,14 @@ class NothingSavedError(CheckpointError):
 class Loaded(NamedTuple):
     episode: int  # 0 if the files have no number
     files: dict[str, Path]
+
+
+Stamp = tuple[Path, int, int]  # tells a file from one that has taken its name
+
+
+def _stamp(file: Path) -> Stamp:
+    found = file.stat()
+    return file, found.st_size, found.st_mtime_ns
 
 
 def _number(file: Path) -> int | None:
@@ -59,7 +67,7 @@ class NetworkFolder:
                     partial_path(file).replace(file)
             finally:
                 for file in files:  # also those that a killed process left
-                    for leftover in file.parent.glob(partial_path(Path("*")).name):
+                    for leftover in file.parent.glob(partial_path(Path("*_[0-9]*")).name):
                         leftover.unlink()
             for folder in [*(file.parent for file in files), self.path]:
                 sync(folder)
@@ -71,14 +79,18 @@ class NetworkFolder:
                 for episode in sorted(files)[:-keep]:
                     files[episode].unlink()
 
-    def set_aside(self, above: int) -> None:
-        """Move the files with higher numbers to `earlier-<n>/`, where they load as they did."""
-        later = [(n, file) for files in self._saved().values() for n, file in files.items() if n > above]
-        if not later:
+    def stamps(self, until: int) -> set[Stamp]:
+        """Of the files of the episodes up to `until`."""
+        return {_stamp(file) for files in self._saved().values() for n, file in files.items() if n <= until}
+
+    def set_aside(self, own: Collection[Stamp]) -> None:
+        """Move all other numbered files to `earlier-<n>/`, where they load as they did."""
+        numbered = [(n, file) for files in self._saved().values() for n, file in files.items()]
+        if not (others := [(n, file) for n, file in numbered if _stamp(file) not in own]):
             return
         aside = next(p for n in itertools.count(1) if not (p := self.path / f"earlier-{n}").exists())
         with writing(aside):
-            for _, file in sorted(later):
+            for _, file in sorted(others):
                 (aside / file.parent.name).mkdir(parents=True, exist_ok=True)
                 file.rename(aside / file.parent.name / file.name)
         warn(f"{self.path} held checkpoints that this run does not go on from. They are now in {aside}.")
