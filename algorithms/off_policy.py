@@ -21,7 +21,7 @@ from msrl.blocks.commander import Schedule
 from msrl.blocks.dataset import Dataset
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.goals import Goals, require_goals
-from msrl.blocks.envs.space_record import stored_run
+from msrl.blocks.envs.space_record import predates_checks, stored_run
 from msrl.blocks.integers import divide, remainder
 from msrl.blocks.normalizers import RewardNormalizer
 from msrl.blocks.policy import Fields
@@ -95,7 +95,7 @@ class OffPolicyLearner(Learner):
 
 def _goals(env: Any, s: Any) -> Goals:
     require_goals(env.observation_spec)
-    return Goals(env, s.clip_reward)
+    return Goals(env, s.clip_reward, predates_checks())
 
 
 def _dataset_that_fits(env: EnvBatch, s: Any, schema: Schema | None) -> Dataset:

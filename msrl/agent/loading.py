@@ -55,7 +55,7 @@ def load(
     try:
         agent._attach(trainer, environment, run.path, identity, save_buffer)
         agent._manager.read()
-        if not (agent.steps or run.info["extras"].get("warm_starts")):
+        if not (agent.steps or _is_warm(run.info["extras"])):
             raise CheckpointError(
                 f"{run.path} has no trained checkpoint yet. To begin its training, make the agent again with "
                 "resume=True, or give --resume."
@@ -64,6 +64,11 @@ def load(
         trainer.close()
         raise
     return agent
+
+
+def _is_warm(extras: Mapping[str, Any]) -> bool:
+    """Whether the run, or one that it was forked from, took weights from elsewhere."""
+    return "warm_starts" in extras or ("forked_from" in extras and _is_warm(extras["forked_from"]))
 
 
 def load_policy(

@@ -177,6 +177,9 @@ def test_a_sweep_is_overwritten_around_what_people_keep(tmp_path):
     write(folder / "runs/0/seed-0/policy.onnx")
     write(folder / "runs/notes.md")
     shutil.copytree(folder / "runs/1/seed-0", folder / "runs/1/tuned")
+    shutil.rmtree(folder / "runs/1/seed-0")
+    train(folder / "runs/1/seed-0", 2)  # another run, which was moved there
+    before = {name for name in before if not name.startswith("runs/1/seed-0/")}
     theirs = {name: data for name, data in contents(folder).items() if name not in before}
     with SweepFolder(folder) as sweep:
         sweep.create(
@@ -193,3 +196,14 @@ def test_a_sweep_from_elsewhere_runs_only_what_the_command_names(tmp_path):
     (folder / "sweep.json").write_text(json.dumps(stored))
     with SweepFolder(folder) as sweep, pytest.raises(UsageError, match=r"names code .* 'webbrowser:open'"):
         sweep.open(stored["request"])
+
+
+def test_a_copy_cannot_prune_through_a_link_that_it_shares(tmp_path):
+    train(tmp_path / "run", 2)
+    (tmp_path / "run/checkpoints").symlink_to((tmp_path / "run/checkpoints").rename(tmp_path / "disk"))
+    train(tmp_path / "run", 4)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=True)
+    with pytest.raises(UsageError, match="cp -rL"):
+        train(tmp_path / "copy", 8)
+    train((tmp_path / "run").rename(tmp_path / "moved"), 6)
+    assert RunFolder.open(tmp_path / "moved").checkpoints.newest().episode == 6

@@ -1,6 +1,9 @@
 """Every copy of an instance is what its user made of it."""
 
+import collections
+import csv
 import itertools
+import sys
 import threading
 import weakref
 
@@ -263,3 +266,61 @@ def test_a_vector_is_scored_in_each_member_as_it_is_now(kind):
         assert agent.batch_evaluate(4, 6).returns == [2, 4, 8] * 2
         assert float(agent.trainer.evaluate()) == pytest.approx(14 / 3)
     vector.close()
+
+
+def test_a_closure_shares_the_containers_that_it_only_reads():
+    knob, recent, count = {"by": 1.0}, collections.deque([1.0]), {"calls": [0]}
+
+    def scale(reward):
+        count["calls"][0] += 1
+        found = {}
+        found["pay"] = reward * knob["by"] * recent[-1]
+        return found["pay"] * count["calls"][0]
+
+    first, second = (duplicate(TransformReward(kit.Steps(), scale)) for _ in range(2))
+    knob["by"], recent[0] = 2.0, 3.0
+    assert [pay(first), pay(first), pay(second)] == [6, 12, 6]
+
+
+class Remote(kit.Steps):
+    """Connects when it is first used, and a copy connects anew."""
+
+    connected = False
+
+    def __getstate__(self):
+        return self.__dict__ | {"lock": None, "writer": None, "connected": False}
+
+    def step(self, action):
+        if not self.connected:
+            self.lock, self.connected = threading.Lock(), True
+            self.writer = csv.writer(sys.stderr)
+        with self.lock:
+            return super().step(action)
+
+
+@ROUTES
+def test_a_class_that_leaves_out_its_connection_is_copied_its_own_way(copy):
+    env = Remote()
+    env.level = 4
+    assert pay(env) == pay(copy(env)) == 4
+
+
+def from_parquet(file, values):
+    pandas = pytest.importorskip("pandas")
+    pandas.DataFrame({"price": values}).to_parquet(file)
+    return pandas.read_parquet(file)
+
+
+def mapped(file, values):
+    np.float64(values).tofile(file)
+    return {"price": np.memmap(file, np.float64, "r")}
+
+
+@pytest.mark.parametrize("read", [from_parquet, mapped])
+def test_copies_follow_data_that_lies_in_a_files_memory(read, tmp_path):
+    env = kit.Steps()
+    env.data = read(tmp_path / "old", [1.0, 2.0])
+    envs = make_envs(env, 2, 0)
+    env.data = read(tmp_path / "new", [3.0, 4.0])
+    envs.restart_from_python()
+    assert [list(each["price"]) for each in envs.apply("get", "data", (), {})] == [[3, 4]] * 2

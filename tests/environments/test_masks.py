@@ -1,6 +1,7 @@
 """Action masks in each of the three conventions."""
 
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -273,3 +274,47 @@ def test_a_stored_run_opens_in_spite_of_a_mask_that_cannot_be_used(env):
         PPOTrainer.build(env, {"n_envs": 2})
     with building_for(StoredRun(None)), pytest.warns(EnvWarning, match="goes on as it began"):
         PPOTrainer.build(env, {"n_envs": 2}).close()
+
+
+class SafetyNet(gymnasium.ActionWrapper):
+    def action(self, action):
+        return action if self.unwrapped.free[action] else int(self.unwrapped.free.argmax())
+
+
+class Strict(gymnasium.ActionWrapper):
+    def action(self, action):
+        assert self.unwrapped.free[action]
+        return action
+
+
+class Diary(gymnasium.ActionWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.history, self.file = [], Path("diary").open("w")
+
+    def action(self, action):
+        self.history.append(action)
+        print(action, file=self.file, flush=True)
+        return action
+
+
+@pytest.mark.parametrize("wrapper", [SafetyNet, Strict, Diary])
+def test_a_wrapper_that_only_watches_the_actions_keeps_the_mask(wrapper, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env = with_masks(given := wrapper(InInfo()))
+    first = env.reset(seed=0)[1]["action_mask"]
+    assert np.array_equal(first, env.unwrapped.free)
+    assert np.array_equal(env.step(first.argmax())[4]["action_mask"], env.unwrapped.free)
+    if wrapper is Diary:
+        given.file.close()
+        assert given.history == [first.argmax()] and Path("diary").read_text() == f"{first.argmax()}\n"
+
+
+class AtResetAlone(InInfo):
+    def step(self, action):
+        return self._deal(), 1.0, False, False, {}
+
+
+def test_a_stored_run_goes_on_with_a_mask_from_reset_alone():
+    envs = make_envs(AtResetAlone, 1, 0, options=EnvOptions(predates_checks=True))
+    assert envs.runner.step(np.int32([0]))[4][0, -4:].all()

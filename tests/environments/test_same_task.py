@@ -1,5 +1,6 @@
 """A resume goes on with the same task and the same yardstick, and a seed fixes its evaluations."""
 
+import collections
 import enum
 import shutil
 import time
@@ -214,3 +215,43 @@ def test_neither_the_clock_nor_an_interruption_chooses_the_evaluations():
         slow.train(progress=False)
     # An evaluation has 15 steps, so 485 of training follow it. With its update, a step counts as 1.1.
     assert evaluated(quick) == evaluated(slow) == [90, 540, 990, 1440, 1800]
+
+
+class Archive(Course):
+    def __init__(self):
+        super().__init__()
+        self.prices, self.rules = np.zeros(20_000), {"a": {"b": {"c": [0] * 100}}}
+        self.recent, self.rng = collections.deque([0]), np.random.default_rng(0)
+
+    def change(self, text):
+        exec(text, {"self": self})
+        self.level += 1
+        return self.rng.random()
+
+
+@pytest.mark.parametrize(
+    "text", ["self.prices[-1] = 1", "self.rules['a']['b']['c'][99] = 1", "self.recent[0] = 1"]
+)
+def test_no_change_is_too_deep_to_be_noticed(text):
+    group = EnvGroup(make_envs(Archive, 1, 0), "envs")
+    group.call("change", text)
+    record, name = group.record(), text[5:].partition("[")[0]
+    assert record["unstored"] or set(record["values"]) == {"level", name}
+
+
+def test_a_fork_of_an_instance_keeps_the_yardstick():
+    with msrl.PPOAgent(env=Course(), exp_name="run", cfg=CFG) as agent:
+        agent.envs.set_attr("level", 3)
+        agent.train(30, **kit.QUIET)
+    with agent.fork("fork") as fork:
+        assert (fork.envs.get_attr("level"), fork.eval_envs.get_attr("level")) == ([3, 3], [1])
+
+
+def test_a_fork_straight_after_a_warm_start_has_the_account_of_it():
+    with msrl.PPOAgent(env=Course, exp_name="run", cfg=CFG) as agent:
+        agent.train(30, **kit.QUIET)
+    with msrl.PPOAgent(env=Course, exp_name="warm", cfg=CFG) as warm:
+        warm.load_weights("run")
+        warm.fork("fork").close()
+    with msrl.load("fork") as fork:
+        assert fork._manager.run.info["extras"]["forked_from"]["warm_starts"][0]["steps"] == 30

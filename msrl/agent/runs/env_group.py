@@ -1,7 +1,7 @@
 """Reaching the environments of a run, `agent.envs` and `agent.eval_envs`, and keeping what was changed."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msrl.blocks.envs import attributes
@@ -102,6 +102,11 @@ class EnvGroup:
 
     # For the run's checkpoints.
 
+    def pin(self, names: Iterable[str]) -> None:
+        """Have them hold these attributes as they are, though nothing has changed them."""
+        found = {name: self._shared_value(name) for name in names if name not in self._values}
+        self._values |= {name: text for name, text in found.items() if text is not None}
+
     def record(self) -> dict[str, Any] | None:
         """JSON for `restore`, or None if nothing was changed. An environment may have moved a value on."""
         self._values = {name: self._shared_value(name) or text for name, text in self._values.items()}
@@ -134,6 +139,6 @@ class EnvGroup:
         if missing := sorted(self._unstored - self._made):
             listed = " and ".join(f"{self._name}.{change}" for change in missing)
             raise UsageError(
-                f"This run's environments were changed by {listed}, which no checkpoint and no new worker "
-                f"can get. Do that again first, on the agent: agent.{self._name}.{missing[0]}."
+                f"No checkpoint and no new worker can get what {listed} may have done to this run's "
+                f"environments. Do that again first, in Python: agent.{self._name}.{missing[0]}."
             )

@@ -80,6 +80,11 @@ class RunManager:
         if self._held is None and not self.run.locked:  # an error left the trainer in the middle of a call
             return Origin.of_checkpoint(*find_checkpoint(run.path))
         holds_buffer = self.run.locked or (self._record is not None and not buffer_was_freed)
+        if self._warm_starts:  # which run.json gets only at the next training
+            run.info["extras"]["warm_starts"] = [
+                *run.info["extras"].get("warm_starts", ()),
+                *self._warm_starts,
+            ]
         return Origin.of_trainer(run, self.trainer, holds_buffer, self.envs)
 
     def save_first_checkpoint(self) -> None:

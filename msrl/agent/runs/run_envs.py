@@ -5,6 +5,7 @@ from typing import Any
 
 from msrl.agent.runs.env_group import EnvGroup
 from msrl.agent.runs.naming import Environment
+from msrl.blocks.envs.layers import is_instance
 from msrl.blocks.storage.checkpoints import Checkpoint
 
 ENV_CHANGES = "env_changes"  # their key in a RunRecord's `extras`
@@ -28,6 +29,9 @@ class RunEnvs:
         self._groups = {"envs": self.training, "eval_envs": self.evaluation}
 
     def record(self) -> dict[str, Any]:
+        if self.environment.for_evaluation is None and is_instance(self.environment.source):
+            # Training changes the user's instance itself, and a later evaluation begins as a copy of that.
+            self.evaluation.pin((self.training.record() or {}).get("values", ()))
         return {name: record for name, group in self._groups.items() if (record := group.record())}
 
     def restore(self, record: Mapping[str, Any]) -> bool:

@@ -115,7 +115,9 @@ def find_checkpoint(path: Path, best: bool = False) -> tuple[RunFolder, Checkpoi
     if (path / MANIFEST).exists() and not RunFolder.is_at(path):
         run, chosen = RunFolder.open(path.parent.parent), Checkpoint(path)
         if not run.owner.saved(chosen):
-            raise CheckpointError(f"{path} is from another run than {run.path}. Open it in its own folder.")
+            raise CheckpointError(
+                f"{path} is from another run than {run.path}. Give its .ckpt file to load_weights."
+            )
         chosen.verify(skip_parts=["buffer"])
         found: Checkpoint | None = chosen
     else:

@@ -5,7 +5,6 @@ listed in a file of the user's, since nothing in a run's folder could vouch for 
 """
 
 import contextlib
-import hashlib
 import importlib.util
 import json
 import os
@@ -57,19 +56,19 @@ def names_in(settings: Any) -> Iterator[str]:
             yield from names_in(value)
     elif isinstance(settings, str) and ":" in settings:
         file = _file_of(settings)
-        if os.path.isfile(file) if file else _specs(settings.partition(":")[0]):
+        if (file and os.path.isfile(file)) or _specs(settings.partition(":")[0]):
             yield settings
 
 
 def untrusted(names: Iterable[Any]) -> list[str]:
     listed = _listed()
-    return [name for name in _of_code(names) if listed.isdisjoint(_entries(name)) and not _is_built_in(name)]
+    return [name for name in _of_code(names) if _entry_now(name) not in listed and not _is_built_in(name)]
 
 
 def remember(names: Iterable[Any]) -> None:
     """The user has given these, or has consented to them."""
     # The bare name stands for wherever it is installed later.
-    entries = [entry for name in _of_code(names) for entry in (_entry(name), *_entries(name))]
+    entries = [entry for name in _of_code(names) for entry in (_entry(name), _entry_now(name))]
     _given_here.update(entries)
     if new := sorted(set(entries) - _listed_in_file()):
         with contextlib.suppress(OSError):  # as in a home that is read-only: a later process asks
@@ -102,20 +101,18 @@ def _entry(name: str, *place: str) -> str:
     return json.dumps([name, *place])
 
 
-def _entries(name: str) -> list[str]:
-    """The lines of the list that stand for `name` now.
+def _entry_now(name: str) -> str:
+    """The line of the list that stands for `name` now.
 
     `my_env:Maze` is whichever my_env.py Python finds, and a download may bring one. So unless it is
-    installed, a module must be where it was when it was given, or be the same text.
+    installed, a module must be where it was when it was given. The same text elsewhere may import other code.
     """
     if file := _file_of(name):
-        return [_entry(f"{os.path.realpath(file)}:{name.rpartition(':')[2]}")]
+        return _entry(f"{os.path.realpath(file)}:{name.rpartition(':')[2]}")
     files = [Path(str(spec.origin)) for spec in _specs(name.partition(":")[0]) if spec.has_location]
     if all(_INSTALLED.intersection(file.parts) for file in files):
-        return [_entry(name)]
-    texts = [file.read_bytes() for file in files if file.is_file()]
-    digests = [hashlib.sha256(b"\0".join(texts)).hexdigest()] if len(texts) == len(files) else []
-    return [_entry(name, place) for place in (os.path.realpath(files[-1]), *digests)]
+        return _entry(name)
+    return _entry(name, os.path.realpath(files[-1]))
 
 
 def _file_of(name: str) -> str | None:

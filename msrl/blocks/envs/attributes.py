@@ -2,20 +2,20 @@
 
 import copy
 import inspect
-import itertools
-import numbers
+import random
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from msrl.blocks.envs import contents, natives
+from msrl.blocks.envs import contents
 from msrl.blocks.envs.layers import Converter, Transparent, innermost, layers, owner_of
 from msrl.errors import UsageError, suggestion
 
 _LAZY = ("_cached_spec", "_np_random", "_np_random_seed")  # Gymnasium fills these in when they are first read
-_MOST_ITEMS, _MOST_BYTES = 64, 1 << 16  # of each attribute, that a survey looks at
+# A draw changes these, but not the task.
+_NO_SETTINGS = (property, gymnasium.Space, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class NoSuchAttribute(UsageError, AttributeError):
@@ -38,32 +38,22 @@ def members_have(env: Any, name: str) -> bool:
 
 
 def _survey(env: Any) -> dict[str, int]:
-    """A number for each attribute, which changes when it does. To be quick, it skims a large one."""
-    found: dict[str, int] = {}
-    for layer in reversed([each for each in layers(env) if not isinstance(each, Transparent | Converter)]):
+    """A number for each attribute, which changes when it does."""
+    found, known = dict[str, int](), list(layers(env))
+    for layer in reversed([each for each in known if not isinstance(each, Transparent | Converter)]):
         own = {name: getattr(type(layer), name) for name in dir(type(layer)) if not name.startswith("__")}
         own |= getattr(layer, "__dict__", {})
-        found |= {name: _mark(value, 2) for name, value in own.items() if name not in _LAZY}
+        found |= {name: _mark(value, known) for name, value in own.items() if name not in _LAZY}
     return found
 
 
-def _mark(value: Any, depth: int) -> int:
-    if isinstance(value, numbers.Number | str):
-        return hash(str(value))
-    if isinstance(value, np.ndarray):
-        return hash(value.tobytes()) if value.nbytes <= _MOST_BYTES else id(value)
-    if natives.is_native(value):
-        return hash((id(value), contents.digest(natives.read(value))))
-    if callable(value):
-        return 0 if inspect.ismethod(value) else id(value)
-    is_environment = isinstance(value, gymnasium.Env | gymnasium.Space)
-    inside = () if is_environment else getattr(value, "__dict__", value)
-    items = inside.values() if isinstance(inside, dict) else inside
-    if not (depth and isinstance(inside, dict | list | tuple | set)):
+def _mark(value: Any, known: list[Any]) -> int:
+    if inspect.ismethod(value):
+        return 0
+    if inspect.isroutine(value) or isinstance(value, _NO_SETTINGS):
         return id(value)
-    return hash(
-        (id(value), len(inside), *(_mark(x, depth - 1) for x in itertools.islice(items, _MOST_ITEMS)))
-    )
+    digest = contents.digest(value, known)
+    return hash(digest or (id(value), contents.digest(contents.read({"": value}, known), known)))
 
 
 def apply(env: Any, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:

@@ -14,6 +14,8 @@ import numpy as np
 from msrl.blocks.envs.layers import is_instance
 
 _LIBRARIES = {"numpy", "scipy", "pandas", "torch", "jax", "mindspore", "gymnasium", *sys.stdlib_module_names}
+_DEQUE_WRITES = {"append", "appendleft", "extend", "extendleft", "pop", "popleft", "rotate", "clear"}
+_REORDERS = {"SWAP", "ROT_THREE", "ROT_FOUR"}
 
 
 def is_from_library(definition: Any) -> bool:
@@ -58,14 +60,30 @@ def _globals_read(function: FunctionType) -> dict[str, Any]:
     return found
 
 
+def _is_changed_by(steps: list[dis.Instruction]) -> bool:
+    """Whether the instructions that follow the loading of a container write into it."""
+    if steps[0].opname in ("LOAD_METHOD", "LOAD_ATTR"):
+        return steps[0].argval in _DEQUE_WRITES
+    above, last = 0, ""  # how many values lie over it on the stack
+    for step in steps:
+        above += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if above < 0:  # `x[i] = v` takes one value from beneath it, and `x[i] += v` reorders the stack first
+            return step.opname in ("STORE_SUBSCR", "STORE_SLICE") and (above == -2 or last in _REORDERS)
+        last = step.opname
+    return False
+
+
 def _state_cells(function: FunctionType) -> list[CellType]:
     """The variables in which a closure remembers something from call to call."""
-    steps = list(_instructions(function.__code__))
-    assigned = {each.argval for each in steps if each.opname == "STORE_DEREF"}
-    writes_items = any(each.opname in ("STORE_SUBSCR", "STORE_SLICE") for each in steps)
-    changing = (deque, dict, list, np.ndarray) if writes_items else deque
-    cells = _cells(function).items()
-    return [cell for name, cell in cells if name in assigned or isinstance(cell.cell_contents, changing)]
+    steps, cells = list(_instructions(function.__code__)), _cells(function)
+    changed = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    for at, step in enumerate(steps):
+        if step.opname == "LOAD_DEREF" and step.argval in cells:
+            is_call = steps[at + 1].opname in ("LOAD_METHOD", "LOAD_ATTR")
+            kinds = deque if is_call else (deque, dict, list, np.ndarray)  # a list that grows is a shared log
+            if isinstance(cells[step.argval].cell_contents, kinds) and _is_changed_by(steps[at + 1 :]):
+                changed.add(step.argval)
+    return [cell for name, cell in cells.items() if name in changed]
 
 
 class Closures:

@@ -1,6 +1,7 @@
 """An object's attributes as far as they can be copied, and writing them into another object of its class."""
 
 import hashlib
+import mmap
 import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -30,11 +31,15 @@ def memory_owner(array: np.ndarray) -> np.ndarray:
 
 
 def _is_foreign_view(value: Any) -> bool:
-    """Whether it is an array over a simulator's memory or a file's, which a copy would no longer follow."""
+    """Whether it is an array over a simulator's memory, which a copy would no longer follow."""
     if not isinstance(value, np.ndarray):
         return False
     memory = memory_owner(value).base
-    return not isinstance(memory.obj if isinstance(memory, memoryview) else memory, bytes | bytearray | None)
+    memory = memory.obj if isinstance(memory, memoryview) else memory
+    if isinstance(memory, bytes | bytearray | mmap.mmap | None):
+        return False
+    # pandas leaves a Parquet file's columns in Arrow's memory.
+    return not (type(memory).__name__ == "PyCapsule" and "arrow::" in repr(memory))
 
 
 class _Hasher(pickle.Pickler):

@@ -52,13 +52,25 @@ def _parts(roots: Iterable[Any]) -> Parts:
 
 def _is_remade(part: Any) -> bool:
     """Whether its class decides what a copy of it has."""
-    if natives.is_native(part) or not hasattr(part, "__dict__"):
+    if natives.is_native(part) or not hasattr(part, "__dict__") or _leaves_out_a_handle(part):
         return False
     ways = (getattr(type(part), name, None) for name in _WAYS_TO_COPY)
     return any(
         isinstance(way, FunctionType) and (not is_from_library(way) or way.__module__.endswith(".ezpickle"))
         for way in ways
     )
+
+
+def _leaves_out_a_handle(part: Any) -> bool:
+    """Whether its `__getstate__` passes on all attributes but a connection or the like, and what goes with it."""
+    way = getattr(type(part), "__getstate__", None)
+    if not isinstance(way, FunctionType) or {"__dict__", "vars", "__getstate__"}.isdisjoint(
+        way.__code__.co_names
+    ):
+        return False
+    state = part.__getstate__()
+    left_out = (x for name, x in vars(part).items() if isinstance(state, dict) and state.get(name) is not x)
+    return any(contents.digest(value, [part]) is None for value in left_out)
 
 
 def _is_constructed(part: Any) -> bool:
@@ -85,7 +97,8 @@ def _links(parts: Parts) -> Links:
                 offset = part.ctypes.data - owner.ctypes.data
                 links.setdefault(key, (_view, (owner, part.shape, part.dtype, offset, part.strides)))
         elif isinstance(part, BuiltinMethodType) and id(part.__self__) in parts:
-            links[key] = getattr, (part.__self__, part.__name__)
+            if id(part.__self__) in links or contents.digest(part.__self__) is not None:
+                links[key] = getattr, (part.__self__, part.__name__)
     return links
 
 

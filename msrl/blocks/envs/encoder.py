@@ -21,7 +21,7 @@ class Encoder:
     def first(self, obs: Any, info: Any) -> np.ndarray:
         """What a reset gave."""
         encoded, mask = self._encode(obs, info, ended=False)
-        if size := self._spec.mask_size:
+        if (size := self._spec.mask_size) and not self._spec.masks_may_lapse:
             if mask is None:
                 raise self._fault(
                     "The policy takes action masks, but reset() gave none. Where every action is allowed, "

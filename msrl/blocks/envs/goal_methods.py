@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
 
 from msrl.blocks.envs import copies, protocol, sources
 from msrl.blocks.envs.generators import seed_globals
+from msrl.blocks.envs.goal_rules import UnreplayableError
 from msrl.blocks.envs.layers import innermost, layers, owner_of
 from msrl.blocks.envs.prepare import prepare
 from msrl.blocks.envs.scratch import Scratch
@@ -93,14 +94,14 @@ class GoalEnv:
         given = rewards = np.linspace(low - margin, high + margin, 7)
         for layer in reversed(above):
             if isinstance(layer, wrappers.NormalizeReward | wrappers.vector.NormalizeReward):
-                raise UsageError(
+                raise UnreplayableError(
                     "her cannot tell what NormalizeReward would make of another goal's reward. "
                     "Remove the wrapper, and set normalize_rewards: true."
                 )
             if isinstance(layer, gymnasium.RewardWrapper | VectorRewardWrapper):
                 rewards = np.array([self._changed_by(layer, reward) for reward in rewards])
                 if not np.allclose(np.diff(rewards, 2), 0, atol=1e-5 * np.abs(rewards).max()):
-                    raise UsageError(
+                    raise UnreplayableError(
                         f"{type(layer).__name__} does more than scale and shift rewards, so her cannot tell "
                         "the goal's part of them from the rest. Remove it, and perhaps set clip_reward. "
                         f"Or give it a compute_reward{_ARGUMENTS} of its own."
@@ -164,15 +165,18 @@ class GoalMethod:
             return
         repeats = all(_alike(self(achieved, desired), answers) for _ in range(4))
         self.is_random = not repeats or env.seeds.bit_generator.state != state
-        if not self.is_random:
-            self._require_same(answers, "earlier calls", lambda: self(achieved[::-1], desired[::-1])[::-1])
-            self._require_same(answers, "info", lambda: self(achieved, desired, _FullInfo))
         if not self.batched:  # many such methods sum over all axes
             try:
                 self.batched = True
                 self.batched = _alike(self(achieved, desired), answers)
             except Exception:
                 self.batched = False
+
+    def require_goals_alone(self, achieved: np.ndarray, desired: np.ndarray) -> None:
+        if self.exists and not self.is_random:
+            answers = self(achieved, desired)
+            self._require_same(answers, "earlier calls", lambda: self(achieved[::-1], desired[::-1])[::-1])
+            self._require_same(answers, "info", lambda: self(achieved, desired, _FullInfo))
 
     def _first_answers(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         try:
@@ -198,8 +202,8 @@ class GoalMethod:
             if np.isfinite(answers).all() and not np.ptp(shifts) <= tolerance:
                 raise self.dependence(cause)
 
-    def dependence(self, cause: str) -> UsageError:
-        return UsageError(
+    def dependence(self, cause: str) -> UnreplayableError:
+        return UnreplayableError(
             f"her cannot replay {self.env.name}: what a goal changes in {self.name} depends on {cause}. "
             + FROM_ARGUMENTS
         )

@@ -11,6 +11,10 @@ _ENOUGH = 5  # different steps, which chance would hardly make agree
 _MOST_TURNS = 8
 
 
+class UnreplayableError(UsageError):
+    """What an environment would have given under another goal cannot be told."""
+
+
 def _note(seen: set[bytes], steps: np.ndarray) -> bool:
     """Whether `seen` has enough different steps, with these."""
     if len(seen) < _ENOUGH:
@@ -54,7 +58,7 @@ class RewardScale:
         self.overlap = bool(self.ranges[:, 0].max() <= self.ranges[:, 1].min() + tolerance)
         if enough and not self.overlap and not self.on_line:
             miss, success = (f"{low:g} to {high:g}" for low, high in self.ranges)
-            raise UsageError(
+            raise UnreplayableError(
                 f"her cannot replay {self.name}: its rewards exceed compute_reward by {success} at the goal, "
                 f"and by {miss} elsewhere. Move all that depends on the goal into compute_reward, such as a "
                 "bonus for success, or a factor."

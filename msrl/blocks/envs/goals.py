@@ -14,7 +14,7 @@ from gymnasium.spaces import Dict
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.generators import GlobalGenerators
 from msrl.blocks.envs.goal_methods import FROM_ARGUMENTS, GoalEnv, GoalMethod
-from msrl.blocks.envs.goal_rules import Endings, RewardScale, Wavering
+from msrl.blocks.envs.goal_rules import Endings, RewardScale, UnreplayableError, Wavering
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.errors import UsageError
 
@@ -73,8 +73,10 @@ class Goals:
     `achieved` and `desired` are the goals' places in an encoded observation of the batch `env`.
     """
 
-    def __init__(self, env: Any, clip_reward: bool = False) -> None:
-        self.clip_reward = clip_reward
+    def __init__(self, env: Any, clip_reward: bool = False, predates_checks: bool = False) -> None:
+        self.clip_reward, self.predates_checks = clip_reward, predates_checks
+        self.is_unchecked = False  # whether a run that predates the checks has failed one
+        self.wrappers_scale = 1.0
         (self.achieved, self.part), (self.desired, other) = (
             _part(env.observation_spec, k) for k in _KEYS[1:]
         )
@@ -112,6 +114,21 @@ class Goals:
         # Each batch begins with one place under two goals: itself, and the farthest of the others.
         far = np.abs(achieved.astype(float) - achieved[0]).reshape(len(achieved), -1).sum(1).argmax()
         self.probes = achieved[[0, 0]], achieved[[0, far]]
+        with self._checking():
+            for method in (self.reward, self.ends):
+                method.require_goals_alone(achieved, desired)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        """A run that began before a fault was refused goes on with what compute_reward gives."""
+        try:
+            yield
+        except UnreplayableError as error:
+            if not self.predates_checks:
+                raise
+            if not self.is_unchecked:
+                warnings.warn(f"{error} This run goes on as it began.", EnvWarning, stacklevel=1)
+            self.is_unchecked = True
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
@@ -123,7 +140,7 @@ class Goals:
 
     def _measure_wrappers(self, rewards: np.ndarray) -> None:
         rewards = np.nan_to_num(rewards, posinf=0, neginf=0)
-        with self.generators:
+        with self.generators, self._checking():
             self.wrappers_scale = self.env.reward_scale(rewards.min(), rewards.max())
 
     def judge(self, steps: np.ndarray) -> np.ndarray:
@@ -133,20 +150,23 @@ class Goals:
         `clip_reward` and whether it really was terminal.
         """
         size, outcomes = self.part.size, steps[:, -2:].astype(np.float32)
-        rows = np.flatnonzero((steps[:, size : 2 * size] != steps[:, 2 * size : 3 * size]).any(1))
-        if len(rows):
-            outcomes[rows, 0], outcomes[rows, 1] = self._relabel(steps[rows])
+        is_new = (steps[:, size : 2 * size] != steps[:, 2 * size : 3 * size]).any(1)
+        # The other rows teach too: a goal that was hit exactly is its own replacement.
+        outcomes[is_new] = np.stack(self._relabel(steps.copy()), 1)[is_new]
         if self.clip_reward:
             outcomes[:, 0] = np.sign(outcomes[:, 0])
         return outcomes
 
     def _relabel(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rewards, ends = self._ask(steps)
-        self._require_goal_alone(rewards, ends, steps)
-        steps[:, self.part.size : 2 * self.part.size] = (
-            0  # so that a step's rows are alike under any new goal
-        )
-        return self._rewards(steps, rewards), self._terminals(steps, rewards, ends)
+        # A step's rows are to be alike under any new goal.
+        steps[:, self.part.size : 2 * self.part.size] = 0
+        paid = rewards.new
+        if not self.is_unchecked:
+            with self._checking():
+                self._require_goal_alone(rewards, ends, steps)
+                paid = self._rewards(steps, rewards)
+        return paid, self._terminals(steps, rewards, ends)
 
     def _rewards(self, steps: np.ndarray, rewards: _Answers) -> np.ndarray:
         paid, real, scale = steps[:, -2].astype(float), rewards.real, self.wrappers_scale
@@ -201,7 +221,7 @@ class Goals:
         if self.env.numbers or steps[:, -1].any() or (steps[:, -2] != rewards.real).any():
             self.rows_without_effect += len(steps)  # otherwise the reward may truly be constant
         if self.rows_without_effect >= _ROWS_TO_MATTER:
-            raise UsageError(
+            raise UnreplayableError(
                 f"her cannot replay {self.env.name}: compute_reward gives the same for every desired_goal. "
                 f"Does it read the environment's own goal, or info? {FROM_ARGUMENTS}"
             )

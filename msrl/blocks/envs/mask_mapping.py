@@ -15,6 +15,7 @@ from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import GlobalGenerators
 from msrl.blocks.envs.layers import layers
 from msrl.blocks.envs.mask_flags import flat_mask
+from msrl.blocks.envs.scratch import Scratch
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.errors import UsageError
 
@@ -41,7 +42,7 @@ class MaskMapping:
     def __init__(self, wrapper: Any) -> None:
         self.wrapper, self.outer, self.inner = wrapper, wrapper.action_space, wrapper.env.action_space
         self.renumbers = isinstance(self.outer, Discrete) and isinstance(self.inner, Discrete)
-        self._size = sum(choices_of(wrapper.env))
+        self._size, self._seeds = sum(choices_of(wrapper.env)), np.random.default_rng(0)
 
     def fits_beneath(self, mask: Any) -> bool:
         try:
@@ -56,9 +57,31 @@ class MaskMapping:
         if self._keeps_meaning:
             return mask
         flags = np.array(flat_mask(mask, self._size, self.inner), np.int8)
-        change = copy.copy(self.wrapper).action  # a copy, in case it keeps count
-        actions = range(self.outer.start, self.outer.start + self.outer.n)
-        return flags[[int(change(action)) - self.inner.start for action in actions]]
+        actions = np.arange(self.outer.start, self.outer.start + self.outer.n)
+        if self.outer == self.inner:
+            # A safety net leaves allowed actions alone, and replaces or rejects the others.
+            allowed = actions[flags > 0].tolist()
+            if self._beneath(allowed) == allowed:
+                return mask
+        reached = self._beneath(actions.tolist())
+        return np.array(
+            [each is not None and flags[int(each) - self.inner.start] for each in reached], np.int8
+        )
+
+    def _beneath(self, actions: list[Any]) -> list[Any]:
+        """What a scratch copy of the wrapper makes of each action. None where it raises."""
+        change, changed = Scratch(self._seeds).copy(self.wrapper).action, []
+        for action in actions:
+            try:
+                changed.append(change(action))
+            except UsageError as error:
+                raise EnvError(
+                    f"{type(self.wrapper).__name__} cannot be asked what becomes of the mask: {error}. Give it "
+                    "an action_masks() of its own, or set action_masks: info if it keeps the actions' numbers."
+                ) from None
+            except Exception:
+                changed.append(None)
+        return changed
 
     @functools.cached_property
     def _keeps_meaning(self) -> bool:
@@ -75,13 +98,15 @@ class MaskMapping:
         return not self.renumbers and np.array_equal(forwards, _choices_in(self.outer, actions))
 
     def _choices_beneath(self, actions: list[Any]) -> np.ndarray:
-        """From a copy of the wrapper, and with the generators put back: the episode must not change."""
-        below, generator = self.wrapper.env, self.wrapper.np_random.bit_generator
-        state, change = generator.state, copy.deepcopy(self.wrapper, {id(below): below}).action
-        with GlobalGenerators():
-            changed = [change(action) for action in copy.deepcopy(actions)]
-        generator.state = state
-        return _choices_in(self.inner, changed)
+        """Of a wrapper that has as many choices as what it wraps. An action that it rejects stays."""
+        with GlobalGenerators():  # the episode must not change
+            changed = self._beneath(copy.deepcopy(actions))
+        return np.concatenate(
+            [
+                _choices_in(self.outer, [old]) if new is None else _choices_in(self.inner, [new])
+                for old, new in zip(actions, changed, strict=True)
+            ]
+        )
 
 
 def _choices_in(space: gymnasium.Space, actions: list[Any]) -> np.ndarray:

@@ -100,7 +100,9 @@ def specs(spaces: Spaces, masks: str, frames: int, options: EnvOptions) -> tuple
     spec = ObservationSpec.of(
         observations, mask_size, frames, float_images=options.float_images, mask_source=source
     )
-    return dataclasses.replace(spec, masked_actions=actions), action_spec
+    return dataclasses.replace(
+        spec, masked_actions=actions, masks_may_lapse=options.predates_checks
+    ), action_spec
 
 
 def describe(env: gymnasium.Env, options: EnvOptions = PLAIN) -> tuple[ObservationSpec, ActionSpec]:

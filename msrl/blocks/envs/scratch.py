@@ -1,7 +1,9 @@
 """Throw-away copies of an environment, to call its methods on. MindSpore is not imported here."""
 
 import copy
+import csv
 import functools
+import io
 import random
 import threading
 from collections import OrderedDict
@@ -16,13 +18,14 @@ _NUMBERS_AND_TEXT = (int, float, complex, str, bytes, np.number, np.bool_, type(
 _SHARED = (*_NUMBERS_AND_TEXT, type, ModuleType, type(threading.Lock()), type(threading.RLock()))
 _LONG_TABLE = 1000  # entries, beyond which the first one stands for all
 _MISSING = object()
+_CSV_WRITER = type(csv.writer(io.StringIO()))
 
 
 class Scratch:
     """Copies objects as deeply as they are used: an attribute is copied when it is first read.
 
     So a copy is cheap and up to date, and a simulator that cannot be copied is in the way only if it is used.
-    Random generators begin anew, from `seeds`.
+    Random generators begin anew, from `seeds`, and what is written to a log goes nowhere.
     """
 
     def __init__(self, seeds: np.random.Generator) -> None:
@@ -57,6 +60,10 @@ class Scratch:
             return self.seeds
         if kind in (np.random.RandomState, random.Random):
             return kind(int(self.seeds.integers(2**31)))
+        if kind is _CSV_WRITER:
+            return csv.writer(io.StringIO())
+        if isinstance(value, io.IOBase) and not value.closed and not value.readable():
+            return io.StringIO() if isinstance(value, io.TextIOBase) else io.BytesIO()
         if lazy_kind := _lazy_class(kind):
             lazy: Any = object.__new__(lazy_kind)
             object.__setattr__(lazy, "_scratch_source", (self, value))
@@ -88,8 +95,10 @@ def _lazy_class(kind: Any) -> type | None:
         return None
 
     def get(self: Any, name: str) -> Any:
+        if name == "__class__":  # a dataclass equals only objects of its own class
+            return kind
         own = object.__getattribute__(self, "__dict__")
-        scratch, original = own["_scratch_source"]
+        scratch, original = object.__getattribute__(self, "_scratch_source")
         for key in vars(original) if name == "__dict__" else (name,):
             if key not in own and (value := _stored(original, key)) is not _MISSING:
                 scratch.reads.append((original, key, value))
@@ -97,7 +106,8 @@ def _lazy_class(kind: Any) -> type | None:
         return kind.__getattribute__(self, name)
 
     try:  # the original's `__del__` might close a simulator
-        lazy = type(kind)(kind.__name__, (kind,), {"__getattribute__": get, "__del__": lambda self: None})
+        members = {"__getattribute__": get, "__del__": lambda self: None, "__slots__": ("_scratch_source",)}
+        lazy = type(kind)(kind.__name__, (kind,), members)
         object.__setattr__(object.__new__(lazy), "_scratch_source", None)
     except (TypeError, AttributeError):  # a class of an extension module
         return None

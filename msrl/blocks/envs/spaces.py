@@ -148,6 +148,9 @@ class ObservationSpec:
     #: Or "method", or "observation", or "wrapper" for one of those two beneath an action wrapper.
     mask_source: str = "info"
     masked_actions: Space | None = field(default=None, repr=False, compare=False)  # to read a nested mask by
+    masks_may_lapse: bool = field(
+        default=False, repr=False, compare=False
+    )  # in a run from before that was refused
 
     @classmethod
     def of(

@@ -33,6 +33,7 @@ from msrl.errors import UsageError
 
 _INFO, _CONFIG = "run.json", "config.yaml"
 _DRAFT = partial_path(Path(_INFO)).name  # while it exists, the run's other files are litter of ours
+_HOLDER = ".held-by"  # in a folder that a link leads to: the path of the run that writes there
 _IDENTITY = ("algorithm", "environment", "seed")
 
 
@@ -140,6 +141,7 @@ class RunFolder(Folder):
                     "(--overwrite, overwrite=True), or choose another folder."
                 )
             run._read_info()
+            run._claim_links()
             stored = run.settings()
             was_cut = str(run.path / _INFO) in stored.origins.values()
             was_edited = stored != run.info.get("settings", stored)
@@ -186,6 +188,21 @@ class RunFolder(Folder):
         """Add to run.json's `extras`. It needs the lock."""
         self.info["extras"].update(extras)
         replace_text(self.anchor / _INFO, _json(self.info))
+
+    def _claim_links(self) -> None:
+        """A copy of the run has its id and its links, and would prune the checkpoints that they lead to."""
+        here = self.path.resolve()
+        for link in (here / name for name in ("checkpoints", "best")):
+            if link.is_symlink() and link.is_dir():
+                claim = link / _HOLDER
+                holder = Path(os.fsdecode(claim.read_bytes())) if claim.exists() else here
+                if holder != here and (holder / link.name).resolve() == link.resolve():
+                    raise UsageError(
+                        f"{link} leads to the checkpoints of {holder}. For a copy that trains, use cp -rL."
+                    )
+                with writing(claim):
+                    claim.unlink(missing_ok=True)
+                    claim.write_bytes(os.fsencode(here))
 
     def _check_not_foreign(self, overwrite: bool) -> None:
         # Listed first: another process may be creating the run right now.

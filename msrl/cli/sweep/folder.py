@@ -71,11 +71,11 @@ class SweepFolder(Folder):
     def _delete(self, plan: dict[str, Any]) -> None:
         """What the sweep of this plan wrote, and nothing else."""
         with writing(self.anchor):
-            for index in range(len(plan.get("configurations", ()))):
+            for index, configuration in enumerate(plan.get("configurations", ())):
                 runs = self.anchor / "runs" / str(index)
                 for seed in map(int, plan["seeds"]):
                     (runs / f"seed-{seed}-error.txt").unlink(missing_ok=True)
-                    _delete_run(runs / f"seed-{seed}")
+                    _delete_run(runs / f"seed-{seed}", seed, configuration.get("settings", {}))
                 remove_if_empty(runs)
             remove_if_empty(self.anchor / "runs")
             for name in (_SCORES, *_REPORT):
@@ -135,12 +135,15 @@ class SweepFolder(Folder):
             raise UsageError(f"{self.path} is in use by a sweep that is running.")
 
 
-def _delete_run(path: Path) -> None:
-    """A link goes without its target."""
+def _delete_run(path: Path, seed: int, settings: dict[str, Any]) -> None:
+    """Unless it is another run, which was moved there. A link goes without its target."""
     if path.is_symlink():
         path.unlink()
     elif RunFolder.is_at(path):
         with RunFolder.open(path) as run:
+            own = run.info.get("settings") or run.settings()
+            if run.info["seed"] != seed or any(own.get(key, ...) != x for key, x in settings.items()):
+                return
             run.lock()
             run.delete()
             (run.anchor / ".lock").unlink(missing_ok=True)

@@ -91,11 +91,16 @@ def test_another_module_under_a_known_name_needs_it(tmp_path, monkeypatch):
     trust.remember(["gift:make"])
     Path("gift.py").write_text(MODULE + "# edited where it is\n")
     assert trust.untrusted(["gift:make"]) == []
-    for folder, text, refused in [("moved", MODULE, False), ("download", MODULE + "print()\n", True)]:
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "gift.py").write_text(text)
-        monkeypatch.chdir(tmp_path / folder)
-        assert bool(trust.untrusted(["gift:make"])) == refused
+    (tmp_path / "download").mkdir()
+    (tmp_path / "download/gift.py").write_text(MODULE)  # what it imports may be another file there
+    monkeypatch.chdir(tmp_path / "download")
+    assert trust.untrusted(["gift:make"]) == ["gift:make"]
+
+
+def test_an_id_that_looks_like_a_file_still_names_a_module():
+    Path("extra").mkdir()
+    Path("extra/__init__.py").write_text(MODULE)
+    assert list(trust.names_in({"id": "extra.py:CartPole-v1"})) == ["extra.py:CartPole-v1"]
 
 
 def test_built_in_names_and_registered_ids_need_none():

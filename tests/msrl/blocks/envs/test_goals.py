@@ -1,5 +1,7 @@
 """What a step is worth under another goal, and that asking leaves the environment alone."""
 
+import csv
+import dataclasses
 import functools
 import random
 import socket
@@ -233,3 +235,42 @@ def test_a_goals_worth_that_changes_with_the_episode_is_refused():
         for _ in range(30):
             replay.batch.runner.step(np.int32([1]))
             replay.goals.judge(np.float32([[3, 4, 8, -1, 0]]))
+
+
+def test_a_goal_that_is_hit_exactly_teaches_the_bonus_and_the_ending():
+    replay = Replay(lambda: Changed(lift(stops_at_goal=True)(), lambda r: r or 10.0))
+    steps = replay.steps()[0]
+    steps[steps[:, -1] > 0, 1] = steps[steps[:, -1] > 0, 0]  # as the last step of an episode is relabelled
+    is_hit = steps[:, 0] == steps[:, 1]
+    assert np.unique(replay.goals.judge(steps)[is_hit], axis=0).tolist() == [[10, 1]]
+
+
+@dataclasses.dataclass
+class Floor:
+    number: float
+
+
+def test_a_method_may_compare_records_and_keep_a_log(tmp_path):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        self.writer.writerow(achieved_goal)
+        print("asked", file=self.log)
+        return distance(self, achieved_goal, desired_goal, info) * (1 + (self.top == Floor(9)))
+
+    with (tmp_path / "log").open("w") as log:
+        make = lift(compute_reward=compute_reward, top=Floor(9), log=log, writer=csv.writer(log))
+        goals = Replay(make).goals
+        assert goals.judge(np.float32([[3, 4, 8, -10, 0]])).tolist() == [[-2, 0]]
+    assert not (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: wrappers.ClipReward(Lift(), -1, 1),
+        lift(compute_reward=lambda s, a, d, i: Lift.compute_reward(s, a, d, i) * ("late" not in i)),
+    ],
+)
+def test_a_run_from_before_the_refusals_goes_on_with_compute_reward(make):
+    with pytest.warns(UserWarning, match="goes on as it began"):
+        goals = Goals(make_envs(make, 1, 0), predates_checks=True)
+    assert goals.judge(np.float32([[3, 3, 8, -1, 0], [3, 4, 8, -1, 0]])).tolist() == [[0, 0], [-1, 0]]
