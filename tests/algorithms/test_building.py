@@ -86,7 +86,7 @@ def test_actions_are_scaled_where_they_have_bounds():
     actions = Box(np.float32([0, 1, -LARGEST, 3]), np.float32([4, np.inf, LARGEST, 3]))
     policy = PPOTrainer.build(lambda: Spaces(actions)).policy
     found = policy.to_env(Tensor(np.float32([[0.5, 7, -7, 0.5], [-3, -3, 0, -3]])))
-    assert found.asnumpy().tolist() == [[3, 7, -7, 3], [0, 1, 0, 3]]
+    assert found.asnumpy().tolist() == [[3, 8, -7, 3], [0, 1, 0, 3]]  # from its lone bound of 1
 
 
 @pytest.mark.parametrize(

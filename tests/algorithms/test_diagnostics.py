@@ -141,4 +141,5 @@ def test_drifting_noise_has_its_memory_and_forgets_at_an_episodes_start():
     rows = Tensor(np.arange(64 * 256, dtype=np.int32))
     actions = trainer.msrl.buffer.read(rows)["action"].asnumpy().reshape(256, 64)
     assert (actions[1:200] - 0.9985 * actions[:199]).std() == pytest.approx(0.01, rel=0.05)
-    assert actions[199].std() > 0.08 and actions[200].std() < 0.015
+    assert np.corrcoef(actions[198], actions[199])[0, 1] > 0.99
+    assert abs(np.corrcoef(actions[199], actions[200])[0, 1]) < 0.4

@@ -290,7 +290,7 @@ class Strict(gymnasium.ActionWrapper):
 class Diary(gymnasium.ActionWrapper):
     def __init__(self, env):
         super().__init__(env)
-        self.history, self.file = [], Path("diary").open("w")
+        self.history, self.file = [], Path("diary").open("w")  # noqa: SIM115
 
     def action(self, action):
         self.history.append(action)

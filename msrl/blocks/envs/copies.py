@@ -62,7 +62,7 @@ def _is_remade(part: Any) -> bool:
 
 
 def _leaves_out_a_handle(part: Any) -> bool:
-    """Whether its `__getstate__` passes on all attributes but a connection or the like, and what goes with it."""
+    """Whether its `__getstate__` passes on all attributes but a connection or the like, with its parts."""
     way = getattr(type(part), "__getstate__", None)
     if not isinstance(way, FunctionType) or {"__dict__", "vars", "__getstate__"}.isdisjoint(
         way.__code__.co_names
@@ -96,9 +96,12 @@ def _links(parts: Parts) -> Links:
             if id(owner) in parts and owner.flags.c_contiguous and not owner.dtype.hasobject:
                 offset = part.ctypes.data - owner.ctypes.data
                 links.setdefault(key, (_view, (owner, part.shape, part.dtype, offset, part.strides)))
-        elif isinstance(part, BuiltinMethodType) and id(part.__self__) in parts:
-            if id(part.__self__) in links or contents.digest(part.__self__) is not None:
-                links[key] = getattr, (part.__self__, part.__name__)
+        elif (
+            isinstance(part, BuiltinMethodType)
+            and id(part.__self__) in parts
+            and (id(part.__self__) in links or contents.digest(part.__self__) is not None)
+        ):
+            links[key] = getattr, (part.__self__, part.__name__)
     return links
 
 

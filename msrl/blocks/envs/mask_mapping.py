@@ -76,8 +76,9 @@ class MaskMapping:
                 changed.append(change(action))
             except UsageError as error:
                 raise EnvError(
-                    f"{type(self.wrapper).__name__} cannot be asked what becomes of the mask: {error}. Give it "
-                    "an action_masks() of its own, or set action_masks: info if it keeps the actions' numbers."
+                    f"{type(self.wrapper).__name__} cannot be asked what becomes of the mask: {error}. "
+                    "Give it an action_masks() of its own, or set action_masks: info if it keeps the "
+                    "actions' numbers."
                 ) from None
             except Exception:
                 changed.append(None)
