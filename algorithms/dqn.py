@@ -117,15 +117,12 @@ class DQNLearner(OffPolicyLearner):
             "optimizer": self.optimizer,
         }
 
-    def stepped(self, steps: Tensor | int) -> Tensor:
+    def stepped(self, steps: int) -> Tensor:
         increase(self.target_age, steps)
         if self.target_age >= self.target_update_interval:
             self.target.follow()
             ops.assign(self.target_age, remainder(self.target_age, self.target_update_interval))
         return self.target_age
-
-    def _steps_until_target_moves(self) -> Tensor:
-        return self.target_update_interval - self.target_age
 
     def match_targets(self) -> None:
         self.target.match()

@@ -13,7 +13,6 @@ from msrl.algorithms.base import Algorithm
 from msrl.algorithms.datasets import DatasetSettings, fill_buffer, normalizers_in, open_dataset
 from msrl.algorithms.learner import Learner, require_errors, update_with
 from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
-from msrl.algorithms.stretches import StretchCollector, allows_stretches
 from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
@@ -28,7 +27,7 @@ from msrl.blocks.policy import Fields
 from msrl.blocks.schema import Schema
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import CheckpointKeys, borrow, increase, unstored, variable
-from msrl.engine.jit import jit, takes_graph_engine
+from msrl.engine.jit import jit
 from msrl.errors import UsageError
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 
@@ -157,7 +156,6 @@ class OffPolicyTrainer(Algorithm):
             msrl.buffer.asked_from_python = True
         if self.has_dataset and stored_run.get() is None:  # a stored run may never need it again
             _dataset_that_fits(msrl.env, s, msrl.schema)
-        self._stretches: Any = None
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return super().checkpoint_keys() | {
@@ -235,19 +233,7 @@ class OffPolicyTrainer(Algorithm):
     def _episode_from_python(self) -> Any:
         if self.has_dataset and not self.msrl.buffer.size.asnumpy():
             self._add_dataset(is_in_use=self.steps > 0)
-        return self._episode_in_stretches() if self._takes_stretches() else super()._episode_from_python()
-
-    def _takes_stretches(self) -> bool:
-        """Gets ready for them, if so. On the native engine a branch costs nothing."""
-        if not (takes_graph_engine(self.engine) and allows_stretches(self)):
-            return False
-        if self._stretches is None or not self._stretches.is_for(self):
-            self._stretches = StretchCollector(self)
-        return True
-
-    @jit
-    def _episode_in_stretches(self) -> Any:
-        return self._stretches.run(self)
+        return super()._episode_from_python()
 
     def _add_dataset(self, is_in_use: bool = False) -> None:
         dataset = _dataset_that_fits(self.msrl.env, self.settings, self.msrl.schema)
@@ -271,9 +257,7 @@ class OffPolicyTrainer(Algorithm):
         return ops.logical_and(due, remainder(rounds, self.train_freq) == 0)
 
     def _batch(self, scheduled: Fields) -> Fields:
-        return self._scaled(self.msrl.replay_buffer_sample(), scheduled)
-
-    def _scaled(self, batch: Fields, scheduled: Fields) -> Fields:
+        batch = self.msrl.replay_buffer_sample()
         if self.reward_normalizer is not None:  # only now, so that old and new rewards have one scale
             batch["reward"] = self.reward_normalizer.moments.scale(batch["reward"])
         if self.prioritized:
@@ -282,9 +266,7 @@ class OffPolicyTrainer(Algorithm):
 
     def _update(self) -> None:
         scheduled = self.msrl.actor.commander()
-        self._learn_from(self._batch(scheduled), scheduled)
-
-    def _learn_from(self, batch: Fields, scheduled: Fields) -> None:
+        batch = self._batch(scheduled)
         values = update_with(self.msrl.learner, batch, scheduled)
         if self.prioritized:
             require_errors(values["errors"].shape if "errors" in values else None, batch["row"].shape[0])

@@ -47,10 +47,7 @@ class Policy(nn.Cell):
         raise NotImplementedError("A Policy must define explore(obs, random, settings).")
 
     def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
-        """The shape of each `random.uniform` in `explore`, to draw ahead.
-
-        For a policy of your own, only speed depends on it. msrl's own must list them all, or none.
-        """
+        """The shape of each `random.uniform` in `explore`, to draw ahead. Only speed depends on it."""
         return ()
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:

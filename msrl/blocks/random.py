@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.integers import LARGEST, remainder
-from msrl.blocks.state import CheckpointKeys, borrow, increase, unstored, variable, write, zeros
+from msrl.blocks.state import CheckpointKeys, increase, variable, write, zeros
 
 Shape = tuple[int, ...]
 _AHEAD = 128  # draws in a block; a power of 2
@@ -86,13 +86,6 @@ class _Block(nn.Cell):
         ops.assign(self.start, counter + offset)
         return _word(0)
 
-    def hold(self, counter: Tensor, offset: Tensor, salt: Tensor, least: int) -> Tensor:
-        """See that it has at least the next `least` draws. Returns the row of the first."""
-        row = counter + offset - self.start
-        if ops.logical_or(row < 0, row > _AHEAD - least):
-            row = self._refill(counter, offset, salt)
-        return row
-
 
 @ops.constexpr
 def _place(kinds: tuple[tuple[Shape, bool], ...], shape: Shape, whole: bool) -> int:
@@ -150,12 +143,9 @@ class RandomStream(nn.Cell):
         if place < 0:
             numbers = _numbers(_hash(self.counter, self.offset, self.salt, shape), whole).reshape(shape)
         else:
-            numbers = self._from_block(place)
+            numbers = self._blocks[place](self.counter, self.offset, self.salt)
         self.skip()
         return numbers
-
-    def _from_block(self, place: int) -> Tensor:
-        return self._blocks[place](self.counter, self.offset, self.salt)
 
     def uniform(self, shape: Shape) -> Tensor:
         """float32 in the open interval (0, 1), so that its logarithm is finite."""
@@ -173,26 +163,3 @@ class RandomStream(nn.Cell):
     def permutation(self, size: int) -> Tensor:
         """The int32 numbers below `size` in random order."""
         return ops.sort(self.uniform((size,)))[1].astype(ms.int32)
-
-
-class ReservedDraws(RandomStream):
-    """The draws of `stream`, with no branch to refill a block. Take no more than `reserve` has allowed."""
-
-    def __init__(self, stream: RandomStream, in_a_step: int) -> None:
-        nn.Cell.__init__(self)  # the state is the other stream's
-        shared = ("offset", "salt", "counter", "_blocks", "_kinds")
-        borrow(self, **{name: getattr(stream, name) for name in shared})
-        borrow(self, _first_counters=tuple(unstored(0, np.int32) for _ in stream._kinds))
-        self.in_a_step = in_a_step
-
-    def reserve(self) -> Tensor:
-        """Draw ahead. Returns for how many steps, which is at least one."""
-        draws = _word(_AHEAD)
-        for place in range(len(self._kinds)):
-            row = self._blocks[place].hold(self.counter, self.offset, self.salt, self.in_a_step)
-            ops.assign(self._first_counters[place], self.counter - row)
-            draws = ops.minimum(draws, _AHEAD - row)
-        return draws // self.in_a_step
-
-    def _from_block(self, place: int) -> Tensor:
-        return ops.gather(self._blocks[place].draws, self.counter - self._first_counters[place], 0)

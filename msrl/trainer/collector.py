@@ -86,10 +86,7 @@ class TrainingCollector(Collector):
         return self._act_on(trainer, trainer.msrl.env.obs)
 
     def _act_on(self, trainer: Any, obs: Tensor) -> tuple[Tensor, Tensors]:
-        return self._action_and_fields(trainer, trainer.choose(obs))
-
-    def _action_and_fields(self, trainer: Any, choice: Fields) -> tuple[Tensor, Tensors]:
-        choice = check_fields(choice, self.expected, trainer.n_envs, "The policy")
+        choice = check_fields(trainer.choose(obs), self.expected, trainer.n_envs, "The policy")
         fields: Tensors = ()
         for name in self.names:
             fields += (choice[name],)

@@ -5,7 +5,6 @@ from collections import Counter
 from unittest import mock
 
 from msrl.engine import lower
-from msrl.engine.flow import Flow
 from msrl.engine.ir import HostCall
 
 # Nodes that only order others, or take tuples apart. They have no kernel on any device.
@@ -26,17 +25,4 @@ def counting():
         return original(builder, node, inputs)
 
     with mock.patch.object(lower, "lower_operator", lower_and_count):
-        yield runs
-
-
-@contextlib.contextmanager
-def counting_branches():
-    """Likewise for each condition of an `if` or a `while` that is known only when the graph runs."""
-    runs, original = Counter(), Flow.branch
-
-    def count_and_branch(flow, *arguments):
-        flow.builder.block.append(HostCall(lambda: runs.update(["branch"]), [], []))
-        return original(flow, *arguments)
-
-    with mock.patch.object(Flow, "branch", count_and_branch):
         yield runs

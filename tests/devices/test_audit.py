@@ -18,7 +18,6 @@ from mindspore import Tensor, nn, ops
 from msrl import algorithms
 from msrl.agent.numpy_comparison import Together
 from msrl.agent.operator_trials import TRIALS
-from msrl.algorithms.off_policy import OffPolicyTrainer
 from msrl.blocks import cluster
 from msrl.engine import mindir, private
 from tests.devices import ascend
@@ -70,7 +69,6 @@ class Whole(nn.Cell):
     def __init__(self, trainer):
         super().__init__(auto_prefix=False)
         self.trainer = trainer
-        self.in_stretches = isinstance(trainer, OffPolicyTrainer) and trainer._takes_stretches()
 
     def outputs(self, obs):
         policy = self.trainer.policy
@@ -82,8 +80,7 @@ class Whole(nn.Cell):
 
     def construct(self, obs):
         t = self.trainer
-        report = t._episode_in_stretches() if self.in_stretches else t.train_one_episode()
-        return report, t.evaluate(), self.outputs(obs)
+        return t.train_one_episode(), t.evaluate(), self.outputs(obs)
 
 
 class Pieces(Whole):

@@ -4,8 +4,7 @@ import pytest
 
 from benchmarks.speed.workloads import WORKLOADS
 from msrl import algorithms
-from msrl.algorithms import off_policy
-from tests.devices.operator_count import counting, counting_branches
+from tests.devices.operator_count import counting
 
 # Off-policy, a step has one update. On-policy, it is a step of all the environments.
 MOST = {"DQN": 200, "C51": 250, "SQL": 230, "DDPG": 445, "TD3": 445, "SAC": 660}
@@ -17,9 +16,8 @@ def test_every_algorithm_has_a_bound():
 
 
 @pytest.mark.parametrize("name", MOST)
-def test_a_step_stays_lean(name, monkeypatch):
+def test_a_step_stays_lean(name):
     # The graph is the one that a card gets. The native engine runs it, and does the counting.
-    monkeypatch.setattr(off_policy, "takes_graph_engine", lambda _: True)
     kind = algorithms.trainer_class(name)
     settings = {"learning_starts": 200} if "learning_starts" in kind.Settings.model_fields else {}
     env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC") else "CartPole-v1"
@@ -35,16 +33,3 @@ def test_a_step_stays_lean(name, monkeypatch):
     count = runs.total() * trainer.n_envs / (trainer.steps - before)
     trainer.close()
     assert 0.9 * MOST[name] < count <= MOST[name], "docs/devices.md has these figures too"
-
-
-def test_a_step_of_dqn_has_no_branch_but_its_loop_s(monkeypatch):
-    """On a card each branch waits for all that was launched before it."""
-    monkeypatch.setattr(off_policy, "takes_graph_engine", lambda _: True)
-    with counting_branches() as runs:
-        trainer = algorithms.DQNTrainer.build("CartPole-v1", WORKLOADS["A"].settings, engine="native")
-        for steps in (512, 4096):
-            runs.clear()
-            before = trainer.steps
-            while trainer.steps < before + steps:
-                trainer.train_one_episode()
-    assert 1 <= runs.total() / (trainer.steps - before) < 2  # those between stretches count too

@@ -128,13 +128,10 @@ class ReplayBuffer(nn.Cell):
     def draw(self) -> tuple[Tensor, Tensor | None]:
         """The rows of a batch, and with priorities the weights that undo them."""
         if self.priorities is None:
-            return self.draw_evenly(self.random), None
+            back = self.random.integers((self.batch_size,), self.size, self.capacity)
+            return wrap(self.cursor - 1 - back, self.rows), None
         rows, priorities = self.priorities.sample(self.batch_size, self.random)
         return rows, ops.amin(priorities) / priorities
-
-    def draw_evenly(self, random: RandomStream) -> Tensor:
-        back = random.integers((self.batch_size,), self.size, self.capacity)
-        return wrap(self.cursor - 1 - back, self.rows)
 
     def update_priorities(self, rows: Tensor, errors: Tensor) -> None:
         """Record the errors [B] that the learner had on `rows` [B]."""

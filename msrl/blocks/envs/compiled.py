@@ -13,7 +13,7 @@ from msrl.blocks.envs.batch import EnvBatch, Outcome, anywhere
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, increase, snapshot, write, zeros
+from msrl.blocks.state import CheckpointKeys, snapshot, write, zeros
 from msrl.errors import UsageError
 
 
@@ -171,44 +171,22 @@ class CompiledBatch(EnvBatch):
     def _initial_state(self) -> Tensor:
         return self.rules.initial_state(self.random.uniform(self.rules.state_shape))
 
-    def _moved(self, action: Tensor) -> tuple[Tensor, ...]:
+    def advance(self, action: Tensor) -> Outcome:
         noise = self.random.uniform(self.rules.noise_shape) if self.rules.noisy else None
         state, reward, terminated = self.rules.transition(snapshot(self.state), action, noise)
         elapsed = self.elapsed + 1
         truncated = elapsed >= self.time_limit if self.time_limit > 0 else self.nowhere
-        return state, elapsed, reward, terminated, truncated
-
-    def _after_resets(self, ended: Tensor, state: Tensor, elapsed: Tensor) -> tuple[Tensor, Tensor]:
-        rows = ops.broadcast_to(ended.reshape((-1, 1)), self.rules.state_shape)
-        return ops.select(rows, self._initial_state(), state), ops.select(ended, self.no_steps, elapsed)
-
-    def advance(self, action: Tensor) -> Outcome:
-        state, elapsed, reward, terminated, truncated = self._moved(action)
         ended = ops.logical_or(terminated, truncated)
         following = state
         if anywhere(ended):
-            following, elapsed = self._after_resets(ended, state, elapsed)
+            rows = ops.broadcast_to(ended.reshape((-1, 1)), self.rules.state_shape)
+            following = ops.select(rows, self._initial_state(), state)
+            elapsed = ops.select(ended, self.no_steps, elapsed)
         else:
             self.random.skip()
         ops.assign(self.state, following)
         ops.assign(self.elapsed, elapsed)
         return self._observe(state), reward, terminated, truncated, self._observe(following)
-
-    def advance_without_resets(self, action: Tensor) -> Outcome:
-        """`advance` with no branch. If `first` is set anywhere after `commit`, `reset_ended` must follow."""
-        state, elapsed, reward, terminated, truncated = self._moved(action)
-        self.random.skip()
-        ops.assign(self.state, state)
-        ops.assign(self.elapsed, elapsed)
-        next_obs = self._observe(state)
-        return next_obs, reward, terminated, truncated, next_obs
-
-    def reset_ended(self) -> None:
-        increase(self.random.counter, -1)  # back to the draw that the last step passed over
-        state, elapsed = self._after_resets(self.first, self.state, self.elapsed)
-        ops.assign(self.state, state)
-        ops.assign(self.elapsed, elapsed)
-        ops.assign(self.obs, self._observe(state))
 
     def restart(self) -> None:
         self.random.rewind()
