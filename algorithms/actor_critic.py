@@ -70,14 +70,7 @@ class ActorCriticPolicy(Policy):
         return actor, critic, shares and not use_sde
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "normalizer": self.normalizer,
-            "action_limit_auto": self.stretch,
-            "unscaled_actions": self.unscaled,
-            "distribution": self.distribution,
-            "actor": self.actor,
-            "critic": self.critic,
-        }
+        return {"action_limit_auto": self.stretch, "unscaled_actions": self.unscaled}
 
     def _normalized(self, obs: Tensor) -> Tensor:
         return obs if self.normalizer is None else self.normalizer(obs)
@@ -169,9 +162,6 @@ class ActorCriticLearner(Learner):
         if self._recurrent:
             weights = self.optimizer.weights
             self._replayed_gradients = ms.value_and_grad(self._replayed_loss, None, weights, has_aux=True)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"policy": self.policy, "optimizer": self.optimizer}
 
     def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, scheduled: Fields) -> Tensor:
         return policy_gradient_loss(log_prob, advantage)

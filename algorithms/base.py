@@ -24,7 +24,8 @@ from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import Schema, StepField, as_fields
 from msrl.blocks.state import CheckpointKeys, borrow, unstored, variable, write
 from msrl.blocks.storage.meaning import Meaning, give_meaning
-from msrl.engine.jit import engine_of, in_graph, jit, resolve_engine
+from msrl.engine.choice import resolve_engine
+from msrl.engine.jit import engine_of, in_graph, jit
 from msrl.errors import UsageError, whole_number
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
 from msrl.trainer.handler import EVAL, MSRL
@@ -114,8 +115,7 @@ class Algorithm(Trainer):
         borrow(self, evaluation_waits=unstored(0.0))
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        own = {"step_limit": self.step_limit, "call_steps": self.call_steps, "scores": self.scores}
-        return super().checkpoint_keys() | own | {"": self._log}
+        return {"": self._log}
 
     @classmethod
     def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:

@@ -11,7 +11,6 @@ from msrl.blocks.distributions import action_spread, apply_mask, distribution_fo
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys
 
 
 class BCSettings(OfflineSettings):
@@ -25,9 +24,6 @@ class StochasticPolicy(Policy):
         super().__init__(setup.observations, setup.actions)
         self.distribution = distribution_for(setup.actions, 0.0)
         self.net = setup.network("policy", self.distribution.size)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"distribution": self.distribution, "net": self.net}
 
     def head(self, obs: Tensor) -> Tensor:
         return apply_mask(self.net(obs), obs, self.mask_size)
@@ -48,9 +44,6 @@ class BCLearner(OffPolicyLearner):
         self.keep_policy(policy)
         self.optimizer = Adam(policy.trainable_params(), setup.settings.max_grad_norm).keeping_norm()
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"policy": self.policy, "optimizer": self.optimizer}
 
     def loss(self, batch: Fields) -> Tensor:
         return -ops.mean(self.policy.log_prob(batch["obs"], batch["action"]))

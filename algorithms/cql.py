@@ -22,7 +22,7 @@ from msrl.blocks.optimizers import Adam, Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import CheckpointKeys, set_hyperparameters
+from msrl.blocks.state import set_hyperparameters
 
 
 class CQLSettings(TemperatureSettings, OfflineValueSettings):
@@ -120,9 +120,6 @@ class DiscreteCQLLearner(OffPolicyLearner):
         set_hyperparameters(self, conservative_weight=s.conservative_weight)
         self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm).keeping_norm()
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"policy": self.policy, "target": self.target, "optimizer": self.optimizer}
 
     def loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, ...]:
         """The loss, the errors and the penalty of each row."""

@@ -14,7 +14,7 @@ from msrl.blocks.modes import in_mode
 from msrl.blocks.optimizers import Adam, Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real, Widths
-from msrl.blocks.state import CheckpointKeys, borrow
+from msrl.blocks.state import borrow
 
 _ROLES = ("critic", "critic2")
 
@@ -33,9 +33,6 @@ class Critics(nn.Cell):
         self.twin = count == 2
         size = setup.actions.shape[0]
         self.nets = nn.CellList([setup.network(role, 1, action_size=size) for role in _ROLES[:count]])
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"nets": self.nets}
 
     def construct(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
         first = self.nets[0](obs, action).reshape(-1)
@@ -67,16 +64,6 @@ class CriticLearner(OffPolicyLearner):
             self.critic_loss, None, self.critic_optimizer.weights, has_aux=True
         )
         self.random = setup.random("learn")
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "policy": self.policy,
-            "critics": self.critics,
-            "critic_target": self.critic_target,
-            "critic_optimizer": self.critic_optimizer,
-            "actor_optimizer": self.actor_optimizer,
-            "random": self.random,
-        }
 
     def critic_loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
         values = self.critics(batch["obs"], batch["action"])

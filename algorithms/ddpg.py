@@ -16,7 +16,7 @@ from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
-from msrl.blocks.state import CheckpointKeys, borrow, unstored
+from msrl.blocks.state import borrow, unstored
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 
@@ -40,9 +40,6 @@ class DeterministicPolicy(Policy):
         self.net = setup.network("policy", self.action_size)
         self.add_noise = AddNoise(setup.actions, floor=getattr(setup.settings, "noise_floor", True))
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"net": self.net}
-
     def greedy(self, obs: Tensor) -> Tensor:
         return ops.tanh(self.net(obs))
 
@@ -63,9 +60,6 @@ class DDPGLearner(CriticLearner):
         )
         self._knows_actor = inherits(self, "update_actor")
         borrow(self, last_actor_loss=unstored(0.0))
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {"actor_target": self.actor_target}
 
     def next_action(self, obs: Tensor) -> Tensor:
         return self.actor_target.net.greedy(obs)
@@ -111,9 +105,6 @@ class DeterministicTrainer(CriticTrainer):
         self.drift = DriftingNoise((self.n_envs, *actions.shape), floor=floor) if drifts else None
         self.add_noise = AddNoise(actions, floor=floor)
         self.noise_at_warmup = getattr(s, "noise_at_warmup", False)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {"drift": self.drift}
 
     def choose(self, obs: Tensor) -> Fields:
         if self.msrl.actor.commander.steps < self.learning_starts:

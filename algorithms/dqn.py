@@ -18,7 +18,7 @@ from msrl.blocks.optimizers import Adam, Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import CheckpointKeys, increase, variable
+from msrl.blocks.state import increase, variable
 
 
 class QSettings(ReplaySettings):
@@ -58,9 +58,6 @@ class QPolicy(Policy):
         super().__init__(setup.observations, setup.actions)
         self.dueling, self.width = getattr(setup.settings, "dueling", False), width
         self.net = setup.network("policy", (self.action_size + self.dueling) * width)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"net": self.net}
 
     def per_action(self, obs: Tensor) -> Tensor:
         """The outputs [B, A] or [B, A, width] for every action, allowed or not."""
@@ -108,14 +105,6 @@ class DQNLearner(OffPolicyLearner):
         self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm).keeping_norm()
         self._knows_values = inherits(self, "loss")
         self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "policy": self.policy,
-            "target": self.target,
-            "target_age": self.target_age,
-            "optimizer": self.optimizer,
-        }
 
     def stepped(self, steps: int) -> Tensor:
         increase(self.target_age, steps)

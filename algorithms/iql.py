@@ -19,7 +19,7 @@ from msrl.blocks.modes import in_mode
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Real
-from msrl.blocks.state import CheckpointKeys, borrow, set_hyperparameters
+from msrl.blocks.state import borrow, set_hyperparameters
 
 
 class IQLSettings(OfflineValueSettings):
@@ -47,9 +47,6 @@ class IQLLearner(CriticLearner):
         self.value_optimizer = Adam(self.value.trainable_params(), s.max_grad_norm)
         self.value_gradients = ms.value_and_grad(self.value_loss, None, self.value_optimizer.weights)
         self.actor_gradients = ms.value_and_grad(self.actor_loss, None, self.actor_optimizer.weights)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {"value": self.value, "value_optimizer": self.value_optimizer}
 
     def value_loss(self, obs: Tensor, q: Tensor) -> Tensor:
         return ops.mean(expectile_loss(self.value(obs).reshape(-1), q, self.expectile))

@@ -6,7 +6,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.modes import in_mode
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import borrow
+from msrl.blocks.state import CheckpointKeys, borrow
 from msrl.errors import UsageError
 
 
@@ -16,6 +16,10 @@ class Learner(nn.Cell):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._has_own_construct = type(self).construct is not Learner.construct
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        """For members that checkpoints know by another name than their attribute's. See `named_state`."""
+        return {}
 
     def keep_policy(self, policy: Any) -> None:
         """Sets `policy`, for losses, and `acting`, for targets. They differ in Dropout and BatchNorm."""

@@ -158,11 +158,7 @@ class OffPolicyTrainer(Algorithm):
             _dataset_that_fits(msrl.env, s, msrl.schema)
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {
-            "statistics": self.statistics,
-            "updates_left": self.updates_left,
-            "rewards": self.reward_normalizer,
-        }
+        return super().checkpoint_keys() | {"rewards": self.reward_normalizer}
 
     def episode_statistics(self) -> EpisodeStatistics:
         return self.statistics

@@ -16,7 +16,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.space_record import stored_run
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real, Widths
-from msrl.blocks.state import CheckpointKeys, clear, increase, snapshot, write, zeros
+from msrl.blocks.state import clear, increase, snapshot, write, zeros
 from msrl.engine.jit import jit
 from msrl.errors import UsageError
 from msrl.trainer.collector import Tensors
@@ -90,9 +90,6 @@ class OfflineTrainer(Algorithm):
         self.sampling = msrl.buffer.random
         self.checksum = zeros((2,), np.int32)  # the dataset's steps, and their CRC
         self._read_checksum: list[int] | None = None
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {"sampling": self.sampling, "checksum": self.checksum}
 
     def _episode_from_python(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
         self._read_dataset()

@@ -24,7 +24,7 @@ from msrl.blocks.random import RandomStream
 from msrl.blocks.recurrent import Memory, state_size
 from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count
-from msrl.blocks.state import CheckpointKeys, clear, increase, set_hyperparameters, variable, write
+from msrl.blocks.state import clear, increase, set_hyperparameters, variable, write
 from msrl.errors import UsageError
 from msrl.trainer.handler import COLLECT, MSRL
 
@@ -115,16 +115,6 @@ class OnPolicyTrainer(Algorithm):
         self.eval_memory = Memory(self.msrl.eval_env.n_envs, self.policy.recurrent_state_size, stored=False)
         rows = np.arange(self.rollout_size).reshape(-1, self._sequence_length, self.n_envs)
         self.sequences = Tensor(np.concatenate(rows, 1), ms.int32)  # a column of rows for each
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {
-            "rewards": self.rewards,
-            "shuffle": self.shuffle,
-            "epoch": self.epoch,
-            "minibatch": self.minibatch,
-            "memory": self.memory,
-            "held_draws": self.held_draws,
-        }
 
     def episode_statistics(self) -> EpisodeStatistics:
         return self.msrl.buffer.statistics

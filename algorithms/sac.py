@@ -17,7 +17,7 @@ from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real, Settings
-from msrl.blocks.state import CheckpointKeys, set_hyperparameters, write
+from msrl.blocks.state import set_hyperparameters, write
 from msrl.trainer.handler import COLLECT, MSRL
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -68,9 +68,6 @@ class SquashedPolicy(Policy):
         else:
             self.net = setup.network("policy", 2 * self.action_size)
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"net": self.net}
-
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions [B, D] for standard normal `noise` [B, D], and their log-probabilities [B]."""
         mean, log_std = self.mean_and_log_std(obs)
@@ -100,12 +97,6 @@ class SACLearner(CriticLearner):
         self.actor_gradients = ms.value_and_grad(
             self.actor_loss, None, self.actor_optimizer.weights, has_aux=True
         )
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {
-            "log_temperature": self.log_temperature,
-            "temperature_optimizer": self.temperature_optimizer,
-        }
 
     def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
         action, log_prob = self.acting.sample(obs, noise)
@@ -151,9 +142,6 @@ class SACTrainer(CriticTrainer):
             held_draws(s, self.policy, s.train_freq, self.seed) if getattr(s, "use_sde", False) else None
         )
         self.explores_at_once = self.held_draws is not None and s.use_sde_at_warmup
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {"held_draws": self.held_draws}
 
     def choose(self, obs: Tensor) -> Fields:
         return self._explore(obs) if self.explores_at_once else CriticTrainer.choose(self, obs)

@@ -8,7 +8,7 @@ from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.evaluation import EvaluationBatch
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import CheckpointKeys, borrow, clear, unstored, variable, zeros
+from msrl.blocks.state import borrow, clear, unstored, variable, zeros
 from msrl.blocks.sums import accumulate
 
 
@@ -27,9 +27,6 @@ class Scores(nn.Cell):
         borrow(self, remainder=unstored(np.zeros(self.rows)))
         self.ended = zeros((self.rows,))
         self.steps = variable(0, np.int32)  # of the present episodes
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"total": self.total, "ended": self.ended, "steps": self.steps}
 
     def begin(self) -> Tensor:
         clear(self.total, self.remainder, self.ended, self.steps)

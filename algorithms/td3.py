@@ -8,7 +8,7 @@ from msrl.algorithms.ddpg import DDPGLearner, DDPGSettings, DeterministicPolicy,
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable
+from msrl.blocks.state import set_hyperparameters, variable
 
 
 class TD3Settings(DDPGSettings):
@@ -26,9 +26,6 @@ class TD3Learner(DDPGLearner):
         set_hyperparameters(self, noise=s.target_policy_noise, noise_clip=s.target_noise_clip)
         self.policy_delay = s.policy_delay
         self.actor_age = variable(0, np.int32)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {"actor_age": self.actor_age}
 
     def next_action(self, obs: Tensor) -> Tensor:
         action = self.actor_target.net.greedy(obs)

@@ -39,7 +39,8 @@ from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.callback import Callback
 from msrl.callbacks.manager import CallbackManager
 from msrl.callbacks.run import SaveCallback
-from msrl.engine.jit import forget_compiled, resolve_engine
+from msrl.engine.choice import resolve_engine
+from msrl.engine.jit import forget_compiled
 from msrl.errors import UsageError, whole_number
 
 _A = TypeVar("_A", bound="Agent")

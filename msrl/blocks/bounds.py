@@ -5,7 +5,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.spaces import NO_BOUND, ActionSpec
-from msrl.blocks.state import CheckpointKeys, variable
+from msrl.blocks.state import variable
 
 _WIDE = 5.0  # a bound beyond this may be nominal
 _LARGEST_EXPONENT = 80.0  # whose power is still a float32
@@ -41,9 +41,6 @@ class Stretch(nn.Cell):
         self.chosen = variable(is_wide(low, high))
         self.chosen.zero_if_absent = True  # a file without it was trained with linear actions
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"chosen": self.chosen}
-
     def construct(self, output: Tensor, linear: Tensor) -> Tensor:
         """`linear` is the action for the other entries."""
         output = clip(output, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
@@ -57,9 +54,6 @@ class Unscaled(nn.Cell):
         super().__init__()
         self.chosen, self.origin = variable(chosen), Tensor(origin, ms.float32)
         self.chosen.zero_if_absent = True  # a file without it was trained with none chosen
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"chosen": self.chosen}
 
     def construct(self, output: Tensor, scaled: Tensor) -> Tensor:
         """`scaled` is the action for the other entries."""

@@ -22,7 +22,8 @@ from numpy.typing import ArrayLike
 
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.state import write
-from msrl.engine import native, private
+from msrl.engine import private
+from msrl.engine.threads import thread_count
 from msrl.errors import MsrlError, first_line
 
 _DEFAULTS = {
@@ -81,7 +82,7 @@ def join() -> None:
         ms.runtime.launch_blocking()  # handing an eager collective to another thread costs more than it does
         hosts = gather(zlib.crc32(socket.gethostname().encode()) >> 1, np.int32)
         neighbours = np.count_nonzero(hosts == hosts[_rank])
-        os.environ["MSRL_THREADS"] = str(native.thread_count(sharers=neighbours))
+        os.environ["MSRL_THREADS"] = str(thread_count(sharers=neighbours))
 
 
 def _address_towards(scheduler: tuple[str, int]) -> str:

@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.state import CheckpointKeys, increase, set_hyperparameters, variable
+from msrl.blocks.state import increase, set_hyperparameters, variable
 from msrl.errors import UsageError, suggestion
 
 
@@ -57,9 +57,6 @@ class Commander(nn.Cell):
         self.updates = variable(0, np.int32)
         self.names = tuple(schedules)
         self.schedules = nn.CellList(list(schedules.values()))
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"steps": self.steps, "updates": self.updates}
 
     def count_steps(self, steps: int) -> None:
         increase(self.steps, steps)

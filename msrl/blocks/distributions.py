@@ -8,7 +8,6 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys
 
 # The least score of an allowed action, and the score of a masked one. They are finite, and so are their
 # squares, so that a probability of 0 times one is 0 and not NaN.
@@ -128,9 +127,6 @@ class Gaussian(nn.Cell):
         self.size = size
         self.log_std = Parameter(Tensor(np.full(size, log_std, np.float32)))
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"log_std": self.log_std}
-
     def mode(self, mean: Tensor) -> Tensor:
         return mean
 
@@ -185,9 +181,6 @@ class Mixed(nn.Cell):
         self.size = self.gaussian.size + self.choices.size
         self.real, self.whole = Tensor(real, ms.int32), Tensor(whole, ms.int32)
         self.order = Tensor(np.argsort(np.concatenate([real, whole])), ms.int32)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"gaussian": self.gaussian}
 
     def _split(self, head: Tensor) -> tuple[Tensor, Tensor]:
         return head[:, : self.gaussian.size], head[:, self.gaussian.size :]

@@ -14,7 +14,7 @@ from msrl.blocks.bounds import has_bounds
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.modes import training_twin
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, borrow, variable
+from msrl.blocks.state import borrow, variable
 from msrl.errors import UsageError, first_line
 
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
@@ -109,9 +109,6 @@ class Inputs(nn.Cell):
             sizes = [*map(math.prod, spec.images), self.width - self.pixels]
             self.scale = Tensor(np.repeat([*spec.image_scale, 1], sizes), ms.float32)
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"constants": self.constants}
-
     def construct(self, obs: Tensor) -> Tensor:
         if self.lone_image:
             return obs.astype(ms.float32) * (1 / 255)
@@ -134,9 +131,6 @@ class ImageFeatures(nn.Cell):
         self.bounds = (0, *np.cumsum([math.prod(image) for image in spec.images]).tolist())
         self.rest = math.prod(spec.shape) - spec.mask_size - self.bounds[-1]
         self.width = sum(widths) + self.rest
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"cnns": self.cnns}
 
     def construct(self, x: Tensor) -> Tensor:
         if x.ndim == 4:
@@ -215,14 +209,6 @@ class Network(nn.Cell):
                 borrow(self, training_twin=training_twin(model, shapes, masks))
             complete = width == outputs and model.trainable_params() and not always_head
             self.layers = None if complete else architecture.dense(width, outputs, gain)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "model": self.model,
-            "images": self.images,
-            "layers": self.layers,
-            "normalizer": self.normalizer,
-        }
 
     def features(self, obs: Tensor) -> Tensor:
         """What the part that can be shared gives, in a network that has CNNs and no normaliser."""

@@ -12,7 +12,7 @@ from msrl.blocks.envs.leaves import leaf_size, leaves
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.networks import Network
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, increase, variable, zeros
+from msrl.blocks.state import increase, variable, zeros
 from msrl.errors import UsageError
 
 _LEAST_VARIANCE = 1e-6
@@ -54,9 +54,6 @@ class DriftingNoise(nn.Cell):
         self.first_step = 1.0 if floor else self.step
         self.value = zeros(shape)
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"value": self.value}
-
     def construct(self, normal: Tensor, first: Tensor) -> Tensor:
         kept = self.decay * (1.0 - first.astype(ms.float32)).reshape(-1, 1)
         old = kept * self.value
@@ -93,9 +90,6 @@ class SdeNetwork(nn.Cell):
         self.net, self.trains_features, self.limit, self.floor = net, trains_features, limit, floor
         self.log_std = Parameter(Tensor(np.full(net.last_layer().weight.shape[::-1], log_std, np.float32)))
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"net": self.net, "log_std": self.log_std}
-
     def _for_noise(self, features: Tensor) -> Tensor:
         features = features if self.trains_features else ops.stop_gradient(features)
         return lengthen(features) if self.floor else features
@@ -123,9 +117,6 @@ class HeldDraws(nn.Cell):
         super().__init__()
         self.period, self.random = period, random
         self.draws, self.left = zeros(shape), variable(0, np.int32)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"draws": self.draws, "left": self.left, "random": self.random}
 
     def construct(self) -> Tensor:
         if self.left <= 0:

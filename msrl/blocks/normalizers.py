@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.blocks.state import CheckpointKeys, set_hyperparameters, variable, write, zeros
+from msrl.blocks.state import set_hyperparameters, variable, write, zeros
 from msrl.blocks.sums import accumulate
 
 _CLIP = 10.0
@@ -33,21 +33,8 @@ class RunningMoments(nn.Cell):
         # `scale` multiplies by `factor`. A file without one was trained with 1 / sqrt(variance + epsilon).
         self.factor, self.has_factor = variable(np.ones(shape)), variable(1.0)
         self.average = Average()
-        for key, parameter in self.checkpoint_keys().items():
+        for key, parameter in self.parameters_and_names(expand=False):
             parameter.zero_if_absent = key not in ("mean", "variance", "count")
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "mean": self.mean,
-            "variance": self.variance,
-            "count": self.count,
-            "std": self.std,
-            "mean_remainder": self.mean_remainder,
-            "std_remainder": self.std_remainder,
-            "count_remainder": self.count_remainder,
-            "factor": self.factor,
-            "has_factor": self.has_factor,
-        }
 
     def add(self, rows: Tensor) -> None:
         """Take in rows [N, *shape], by the formula of Chan et al. (1979) for joining two samples."""
@@ -120,9 +107,6 @@ class ObservationNormalizer(nn.Cell):
         chosen = (position >= spec.image_size) & (position < spec.shape[0] - spec.mask_size)
         self.chosen = None if chosen.all() else Tensor(chosen, ms.float32)
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"moments": self.moments}
-
     def add(self, obs: Tensor) -> None:
         self.moments.add(obs[:, : self.width] if self.unseen else obs)
 
@@ -142,9 +126,6 @@ class RewardNormalizer(nn.Cell):
         set_hyperparameters(self, gamma=gamma)
         self.moments = _ReturnMoments(())
         self.discounted = zeros((n_envs,))
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"moments": self.moments, "discounted": self.discounted}
 
     def track(self, reward: Tensor, first: Tensor) -> Tensor:
         """The discounted sums [n] after one more step; `first` marks where an episode begins."""

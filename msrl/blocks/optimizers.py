@@ -10,7 +10,6 @@ from mindspore import Parameter, Tensor, nn, ops
 from msrl.blocks.cluster import Average
 from msrl.blocks.normalizers import RunningMoments
 from msrl.blocks.state import (
-    CheckpointKeys,
     borrow,
     named_state,
     set_hyperparameters,
@@ -62,9 +61,6 @@ class _Moments(nn.Cell):
         self.first = zeros(weight.shape)
         self.second = zeros(weight.shape)
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"first": self.first, "second": self.second}
-
 
 class Optimizer(nn.Cell):
     """Call it with the gradients of `weights` and the learning rate."""
@@ -102,9 +98,6 @@ class Adam(Optimizer):
         self.decay2 = variable(1.0)
         self.epsilon = epsilon
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"moments": self.moments, "decay1": self.decay1, "decay2": self.decay2}
-
     def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> Any:
         gradients = self.prepared(gradients)
         decay1, decay2 = self.decay1 * _BETA1, self.decay2 * _BETA2
@@ -130,9 +123,6 @@ class _MeanSquare(nn.Cell):
         super().__init__()
         self.value = variable(np.full(weight.shape, start))
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"value": self.value}
-
 
 class RMSprop(Optimizer):
     """RMSprop as PyTorch has it, with a decay of 0.99.
@@ -152,9 +142,6 @@ class RMSprop(Optimizer):
         borrow(self, values=tuple(each.value for each in self.mean_squares))
         inner, outer = (epsilon, 0.0) if like_tensorflow else (0.0, epsilon)
         set_hyperparameters(self, inner_epsilon=inner, outer_epsilon=outer)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"mean_squares": self.mean_squares}
 
     def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> Any:
         step = ops.partial(_rms_prop_step, (learning_rate, self.inner_epsilon, self.outer_epsilon))
@@ -179,9 +166,6 @@ class Target(nn.Cell):
         moments = [cell for _, cell in source.cells_and_names() if isinstance(cell, RunningMoments)]
         flags = {id(each): cell.has_factor for cell in moments for each in named_state(cell).values()}
         borrow(self, at_once=tuple(flags.get(id(each), False) for each in self.sources))
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"net": self.net}
 
     def follow(self) -> Any:
         """Move a share `tau` of the way to the source. A normaliser's statistics go all the way."""

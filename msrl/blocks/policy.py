@@ -8,6 +8,7 @@ from msrl.blocks.bounds import clip, has_bounds
 from msrl.blocks.distributions import apply_mask, best
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
+from msrl.blocks.state import CheckpointKeys
 
 # Named tensors with a leading batch axis. A dict is free in a graph. A NamedTuple would call back into
 # Python, and cut the gradient.
@@ -37,6 +38,10 @@ class Policy(nn.Cell):
             self.radius = Tensor((high - low) / 2, ms.float32)
             self.low = Tensor(actions.low, ms.float32)
             self.high = Tensor(actions.high, ms.float32)
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        """For members that checkpoints know by another name than their attribute's. See `named_state`."""
+        return {}
 
     def greedy(self, obs: Tensor) -> Tensor:
         """The best action for each observation."""

@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.integers import LARGEST, remainder
-from msrl.blocks.state import CheckpointKeys, increase, variable, write, zeros
+from msrl.blocks.state import increase, variable, write, zeros
 
 Shape = tuple[int, ...]
 _AHEAD = 128  # draws in a block; a power of 2
@@ -104,9 +104,6 @@ class RandomStream(nn.Cell):
         self.counter = variable(0, np.int32)
         self._blocks = nn.CellList()
         self._kinds: tuple[tuple[Shape, bool], ...] = ()
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"offset": self.offset, "salt": self.salt, "counter": self.counter}
 
     def reseed(self, seed: int) -> None:
         """Start again from `seed`. Call it from Python, not from a graph."""

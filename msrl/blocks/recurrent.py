@@ -6,7 +6,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.scan import Scan
-from msrl.blocks.state import CheckpointKeys, write, zeros
+from msrl.blocks.state import write, zeros
 
 GATES = {"lstm": 4, "gru": 3}
 _product = ops.MatMul()  # the wheel shows no Ascend kernel for `ops.matmul`
@@ -54,9 +54,6 @@ class RecurrentNetwork(nn.Cell):
         self.scan = Scan(self.step)
         self.layers = architecture.mlp(width, outputs, gain)
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"encoder": self.encoder, "weight": self.weight, "layers": self.layers}
-
     def construct(self, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One step: the outputs [B, outputs] and the next state. `seen` is what the encoder gave."""
         state = self.step(state, seen, 1.0, self.weight)
@@ -76,9 +73,6 @@ class Memory(nn.Cell):
     def __init__(self, n_envs: int, size: int, *, stored: bool = True) -> None:
         super().__init__()
         self.state, self.is_unstored = zeros((n_envs, size)), not stored
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"state": self.state}
 
     def construct(self, first: Tensor) -> Tensor:
         """The state to meet the next observation with: zeros where that is the `first` of an episode."""

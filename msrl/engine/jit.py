@@ -15,9 +15,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.engine import native, ports, private
-from msrl.engine.choice import ENGINES as ENGINES
-from msrl.engine.choice import card_in
-from msrl.engine.choice import resolve_engine as resolve_engine
+from msrl.engine.choice import card_in, resolve_engine
 from msrl.engine.cuda import executable as on_card
 from msrl.engine.errors import NativeUnavailable
 from msrl.engine.memory import Binding, GraphBinding

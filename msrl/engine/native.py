@@ -22,7 +22,7 @@ from msrl.engine.passes import optimize
 from msrl.engine.passes.arena import ALIGNMENT
 from msrl.engine.plans import Plan, plan_for
 from msrl.engine.target import Backend
-from msrl.engine.threads import thread_count as thread_count
+from msrl.engine.threads import thread_count
 
 _HOST_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
 _ENTER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)

@@ -9,7 +9,6 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.schema import Schema
-from msrl.blocks.state import CheckpointKeys
 
 INIT = 1  # filling the buffer, before learning starts
 COLLECT = 2  # exploring
@@ -24,9 +23,6 @@ class Actor(nn.Cell):
         self.policy = policy
         self.commander = commander
         self.random = random
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"policy": self.policy, "commander": self.commander, "random": self.random}
 
     def construct(self, phase: int, obs: Tensor) -> Fields:
         if phase == EVAL:
@@ -66,16 +62,6 @@ class MSRL(nn.Cell):
         # State is named by its first path. This one stays in a run that is saved without its buffer.
         self.statistics: Any = getattr(buffer, "statistics", None)
         self.buffer: Any = buffer
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "env": self.env,
-            "eval_env": self.eval_env,
-            "actor": self.actor,
-            "learner": self.learner,
-            "statistics": self.statistics,
-            "buffer": self.buffer,
-        }
 
     def agent_act(self, phase: int, *inputs: Any) -> Any:
         """What the actor chooses in `phase`: INIT, COLLECT or EVAL."""

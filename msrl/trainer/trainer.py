@@ -20,7 +20,8 @@ from msrl.blocks.storage.network_folder import Loaded, NetworkFolder, NothingSav
 from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.callbacks.interrupts import Interrupts
 from msrl.callbacks.manager import CallbackManager
-from msrl.engine.jit import resolve_engine  # importing it also makes `+=` right in every graph
+from msrl.engine import jit as _jit  # noqa: F401
+from msrl.engine.choice import resolve_engine
 from msrl.errors import MsrlError, UsageError, whole_number
 from msrl.trainer import results
 
@@ -51,8 +52,8 @@ class Trainer(nn.Cell):
         self._own_folders: set[Path] = set()
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        """The keys under which checkpoints hold this Cell's own Parameters and Cells. See `named_state`."""
-        return {"msrl": self.msrl}
+        """For members that checkpoints know by another name than their attribute's. See `named_state`."""
+        return {}
 
     def train_one_episode(self) -> tuple[Any, ...]:
         """Collect and learn once. Returns (loss, rewards, steps) or (loss, rewards, steps, others)."""

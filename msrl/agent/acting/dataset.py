@@ -14,7 +14,7 @@ from msrl.agent.acting.episodes import play, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.runs.stored import as_path
 from msrl.blocks import extras
-from msrl.blocks.envs.protocol import MASK_KEY
+from msrl.blocks.envs.mask_flags import MASK_KEY
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.errors import UsageError, whole_number

@@ -12,7 +12,7 @@ from msrl.agent.acting.venue import Venue
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.stored import open_run
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.masks import MASK_KEY
+from msrl.blocks.envs.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.state import borrow

@@ -9,7 +9,7 @@ from mindspore import Tensor, nn, ops
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.integers import divide, remainder, wrap
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import CheckpointKeys, zeros
+from msrl.blocks.state import zeros
 
 _ROWS_FOR_EACH_FINAL = 32
 _FREE_BYTES_FOR_FINALS = 64 << 20
@@ -42,9 +42,6 @@ class FrameStore(nn.Cell):
         self.age = zeros((n_envs,), np.int32)  # earlier frames of this episode that a stack can use
         self.episode = zeros((n_envs,), np.int32)
         self.back = Tensor(np.arange(self.stack)[None, ::-1].copy(), ms.int32)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"frames": self.frames, "finals": self.finals, "age": self.age, "episode": self.episode}
 
     def _newest(self, obs: Tensor) -> Tensor:
         return obs.reshape(obs.shape[0], self.stack, -1)[:, self.stack - 1]

@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.integers import divide
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, zeros
+from msrl.blocks.state import zeros
 
 _FAN_OUT = 16
 
@@ -16,9 +16,6 @@ class _Level(nn.Cell):
     def __init__(self, nodes: int) -> None:
         super().__init__()
         self.weights = zeros((nodes, _FAN_OUT))
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"weights": self.weights}
 
 
 class SumTree(nn.Cell):
@@ -34,9 +31,6 @@ class SumTree(nn.Cell):
             nodes.append(math.ceil(nodes[-1] / _FAN_OUT))
         self.levels = nn.CellList([_Level(count) for count in nodes])  # the leaves first
         self.size, self.depth = size, len(nodes)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"levels": self.levels}
 
     def set(self, rows: Tensor, priorities: Tensor) -> None:
         """Give the int32 `rows` [B] new `priorities` [B]. Totals are summed anew, so they never drift."""

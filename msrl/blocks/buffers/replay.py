@@ -15,7 +15,7 @@ from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.schema import StepField, as_fields, check_fields, expecting
-from msrl.blocks.state import CheckpointKeys, free, set_hyperparameters, variable, write
+from msrl.blocks.state import free, set_hyperparameters, variable, write
 from msrl.errors import UsageError
 
 _LEAST_ERROR = 1e-6
@@ -80,17 +80,6 @@ class ReplayBuffer(nn.Cell):
         self.rows_ahead = Tensor(np.arange(n_step)[None] * n_envs % self.rows, ms.int32)
         discounts = float(gamma) ** np.arange(n_step + 1)
         set_hyperparameters(self, gamma=gamma, discounts=discounts, priority_exponent=priority_exponent)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "table": self.table,
-            "frames": self.frames,
-            "cursor": self.cursor,
-            "size": self.size,
-            "random": self.random,
-            "priorities": self.priorities,
-            "max_priority": self.max_priority,
-        }
 
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment, as `EnvBatch.step` gives it."""

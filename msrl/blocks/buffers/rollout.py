@@ -10,7 +10,7 @@ from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.schema import StepField, as_fields, check_fields, expecting
-from msrl.blocks.state import CheckpointKeys, clear, free, increase, variable, write
+from msrl.blocks.state import clear, free, increase, variable, write
 
 
 class RolloutBuffer(nn.Cell):
@@ -39,9 +39,6 @@ class RolloutBuffer(nn.Cell):
         self.statistics = EpisodeStatistics(env.n_envs)
         self.envs = Tensor(np.arange(env.n_envs), ms.int32)
         self.all_rows = Tensor(np.arange(self.capacity), ms.int32)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"table": self.table, "size": self.size, "statistics": self.statistics}
 
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment."""

@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 from msrl.blocks.envs.batch import anywhere
 from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import CheckpointKeys, clear, increase, snapshot, zeros
+from msrl.blocks.state import clear, increase, snapshot, zeros
 
 _LONG = 1000.0  # steps
 
@@ -30,18 +30,6 @@ class EpisodeStatistics(nn.Cell):
         self.ended_length = zeros((n_envs,))
         self.mean_return = zeros(())
         self.mean_length = zeros(())
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {
-            "running_return": self.running_return,
-            "running_length": self.running_length,
-            "earlier": self.earlier,
-            "ended": self.ended,
-            "ended_return": self.ended_return,
-            "ended_length": self.ended_length,
-            "mean_return": self.mean_return,
-            "mean_length": self.mean_length,
-        }
 
     def count(self, transition: Fields) -> None:
         """Count one step of every environment, unless a Collector does."""

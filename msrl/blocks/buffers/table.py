@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.policy import Fields
 from msrl.blocks.schema import StepField
-from msrl.blocks.state import CheckpointKeys, write, zeros
+from msrl.blocks.state import write, zeros
 
 
 class _MakeDict(ops.Primitive):
@@ -98,9 +98,6 @@ class Table(nn.Cell):
         self.image_names = tuple(name for name, column in columns.items() if column.pixels)
         self.images = nn.CellList([_ImageColumn(rows, columns[name]) for name in self.image_names])
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"floats": self.floats, "images": self.images, "integers": self.integers}
-
     def write(self, rows: Tensor, fields: Fields) -> None:
         """Put `fields` [N, ...] into the int32 `rows` [N]. Fields without a column are left out."""
         pieces = tuple(map(ops.partial(_side_by_side, fields), self.groups))
@@ -140,9 +137,6 @@ class _IntegerColumn(nn.Cell):
         super().__init__()
         self.values = zeros((rows, *column.shape), np.int32)
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"values": self.values}
-
     def write(self, rows: Tensor, values: Tensor) -> None:
         ops.scatter_update(self.values, rows, _restored(values, (-1,) + self.values.shape[1:], ms.int32))
 
@@ -155,9 +149,6 @@ class _ImageColumn(nn.Cell):
         self.split = column.pixels
         self.pixels = zeros((rows, column.pixels) if column.floats else (rows, *column.shape), np.uint8)
         self.rest = zeros((rows, column.floats)) if column.floats else None
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"pixels": self.pixels, "rest": self.rest}
 
     def write(self, rows: Tensor, obs: Tensor) -> None:
         if self.rest is not None:

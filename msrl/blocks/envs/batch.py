@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
-from msrl.blocks.state import CheckpointKeys, snapshot, variable, zeros
+from msrl.blocks.state import snapshot, variable, zeros
 
 Outcome = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -43,9 +43,6 @@ class EnvBatch(nn.Cell):
         self.obs = zeros((n_envs, *observation_spec.shape), observation_spec.dtype)
         self.first = variable(np.ones(n_envs), np.bool_)
         self.everywhere = Tensor(np.ones(n_envs, np.bool_))
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"obs": self.obs, "first": self.first}
 
     def advance(self, action: Tensor) -> Outcome:
         """Act: (next_obs, reward f32[n], terminated bool[n], truncated bool[n], following_obs).

@@ -13,7 +13,7 @@ from msrl.blocks.envs.batch import EnvBatch, Outcome, anywhere
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, snapshot, write, zeros
+from msrl.blocks.state import snapshot, write, zeros
 from msrl.errors import UsageError
 
 
@@ -101,9 +101,6 @@ class CheckedRules(nn.Cell):
         self.state_shape = (n_envs, int(env.state_size))
         self.observation_shape = (n_envs, *(env.observation_space.shape or ()))
 
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return {"env": self.env}
-
     def initial_state(self, uniform: Tensor) -> Tensor:
         state = self.env.initial_state(uniform)
         _expect_shape(self.env_name, "an initial state", state.shape, self.state_shape)
@@ -148,14 +145,6 @@ class CompiledBatch(EnvBatch):
         if isinstance(space, Discrete):
             self.categories = Tensor(np.arange(space.start, space.start + space.n, dtype=np.int32))
         self.reseed(seed)
-
-    def checkpoint_keys(self) -> CheckpointKeys:
-        return super().checkpoint_keys() | {
-            "rules": self.rules,
-            "random": self.random,
-            "state": self.state,
-            "elapsed": self.elapsed,
-        }
 
     def _observe(self, state: Tensor) -> Tensor:
         """The observations of `state`, encoded as ObservationSpec lays down."""

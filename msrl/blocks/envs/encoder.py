@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.masks import MASK_KEY
+from msrl.blocks.envs.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 
 

@@ -13,7 +13,7 @@ from gymnasium.spaces import Dict, Discrete, MultiDiscrete, flatdim
 
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.layers import Tap, Transparent, layers, owner_of
-from msrl.blocks.envs.mask_flags import MASK_KEY as MASK_KEY
+from msrl.blocks.envs.mask_flags import MASK_KEY
 from msrl.blocks.envs.mask_mapping import MaskMapping, action_wrappers, choices_of
 from msrl.blocks.envs.spaces import ActionSpec
 

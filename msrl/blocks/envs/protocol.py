@@ -10,7 +10,8 @@ from gymnasium import wrappers
 
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.layers import Transparent, innermost
-from msrl.blocks.envs.masks import MASK_KEY, mask_source
+from msrl.blocks.envs.mask_flags import MASK_KEY
+from msrl.blocks.envs.masks import mask_source
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.space_record import Spaces, in_order_of
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec

@@ -15,7 +15,7 @@ from msrl.blocks.envs.episode_info import InfoSums
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import seed_globals
 from msrl.blocks.envs.layers import layers
-from msrl.blocks.envs.masks import MASK_KEY
+from msrl.blocks.envs.mask_flags import MASK_KEY
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.originals import Change, Originals
 from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD

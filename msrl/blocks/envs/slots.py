@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from msrl.blocks.envs import simulators, vector
 from msrl.blocks.envs.layers import Converter, Transparent, layers
-from msrl.blocks.envs.masks import MASK_KEY
+from msrl.blocks.envs.mask_flags import MASK_KEY
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.prepare import prepare
 from msrl.blocks.envs.returns import RAW_REWARD

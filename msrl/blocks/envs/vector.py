@@ -17,7 +17,8 @@ from msrl.blocks.envs.attributes import members_have
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.generators import seed_globals
 from msrl.blocks.envs.layers import Tap, innermost, layers
-from msrl.blocks.envs.masks import MASK_KEY, MASK_METHOD, layer_with_mask, method_owner, misfit, refuse_mask
+from msrl.blocks.envs.mask_flags import MASK_KEY
+from msrl.blocks.envs.masks import MASK_METHOD, layer_with_mask, method_owner, misfit, refuse_mask
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.originals import Originals
 from msrl.blocks.envs.runner import Arrays, Runner

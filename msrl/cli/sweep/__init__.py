@@ -105,7 +105,7 @@ def command(
     resources = Resources(address, jobs, cores, device_name(device))
     resources.check_reachable()
 
-    from msrl.engine.jit import resolve_engine  # the first import of MindSpore
+    from msrl.engine.choice import resolve_engine
 
     engine = resolve_engine(engine)
     if address is None:
