@@ -9,7 +9,7 @@ from mindspore import Tensor, nn
 
 from msrl import algorithms
 from msrl.blocks.noise import DriftingNoise, lengthen
-from msrl.blocks.state import write
+from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.network_file import load_model
 
 ROWS = 2000
@@ -127,7 +127,8 @@ def test_a_gaussian_begins_at_a_lone_bound_that_excludes_zero(name, actions):
 def test_weights_from_before_that_act_as_they_did(tmp_path):
     policy, outputs = build("PPO", ONE_SIDED).policy, Tensor(np.float32([[9, -31, 2, 2]]))
     assert policy.to_env(outputs).asnumpy().tolist() == [[16, -61, 2, 2]]
-    ms.save_checkpoint(build("PPO", Box(-np.inf, np.inf, (4,))).policy, str(tmp_path / "old.ckpt"))
+    old = named_state(build("PPO", Box(-np.inf, np.inf, (4,))).policy)
+    ms.save_checkpoint([{"name": key, "data": x} for key, x in old.items()], str(tmp_path / "old.ckpt"))
     load_model(policy, tmp_path / "old.ckpt")
     assert policy.to_env(outputs).asnumpy().tolist() == [[9, -31, 2, 2]]
 

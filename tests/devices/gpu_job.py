@@ -32,7 +32,9 @@ def run(case):
         example = gymnasium.make(env) if isinstance(env, str) else env()
         if "frame_stack" in settings:
             example = gymnasium.wrappers.FrameStackObservation(example, settings["frame_stack"])
-        action = agent.begin_episode().predict(example.reset()[0])
+        size = agent.trainer.msrl.env.observation_spec.mask_size
+        mask = {"action_mask": np.ones(size)} if size else {}
+        action = agent.begin_episode().predict(example.reset()[0], **mask)
         assert np.shape(action) == (example.action_space.shape or ())
         if settings.get("her"):  # nothing is computed, so no update came due
             agent.trainer._pose()

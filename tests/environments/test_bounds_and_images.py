@@ -54,10 +54,10 @@ def test_a_file_from_linear_actions_acts_as_it_did(tmp_path):
     assert stretched.to_env(outputs).asnumpy().ravel() == pytest.approx([1, 50, -100])
 
 
-def test_a_warm_start_says_when_actions_would_change_in_size():
+def test_a_warm_start_is_refused_where_actions_would_change_in_size():
     with msrl.PPOAgent(env=Aim, cfg=kit.PPO | {"action_limit": 2}) as agent:
         agent.train(32, **kit.QUIET)
-    with pytest.warns(EnvWarning, match=r"action_limit=2\.0, and here it is None"):
+    with pytest.raises(msrl.MsrlError, match=r"action_limit is 2\.0 there and None here"):
         msrl.PPOAgent(env=Aim, cfg=kit.PPO | {"action_limit": None}).load_weights(agent.path)
 
 

@@ -165,6 +165,7 @@ class GoalMethod:
             return
         repeats = all(_alike(self(achieved, desired), answers) for _ in range(4))
         self.is_random = not repeats or env.seeds.bit_generator.state != state
+        self._needs_batches = self.batched
         if not self.batched:  # many such methods sum over all axes
             try:
                 self.batched = True
@@ -176,7 +177,12 @@ class GoalMethod:
         if self.exists and not self.is_random:
             answers = self(achieved, desired)
             self._require_same(answers, "earlier calls", lambda: self(achieved[::-1], desired[::-1])[::-1])
-            self._require_same(answers, "info", lambda: self(achieved, desired, _FullInfo))
+            was_batched = self.batched
+            try:  # a method may take a batch's array of infos for one that lacks every key
+                for self.batched in {self._needs_batches, was_batched}:
+                    self._require_same(answers, "info", lambda: self(achieved, desired, _FullInfo))
+            finally:
+                self.batched = was_batched
 
     def _first_answers(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         try:

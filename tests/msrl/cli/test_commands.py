@@ -135,6 +135,7 @@ def test_eval_sums_up_seeds_and_compares_only_within_one_environment(project):
         copy = shutil.copytree(project / "运行 a", Path("study", name))
         for file, old, new in [
             ("run.json", '"seed": 1', f'"seed": {seed}'),
+            ("run.json", '"stake": 3', f'"stake": {stake}'),
             ("config.yaml", "stake: 3", f"stake: {stake}"),
         ]:
             (copy / file).write_text((copy / file).read_text().replace(old, new))
@@ -170,9 +171,8 @@ def test_export_and_plot(project):
 
 def test_an_algorithm_from_a_file():
     Path("mine.py").write_text("from msrl.algorithms import DQNTrainer\nclass Mine(DQNTrainer): pass")
-    path = answer("train", "mine.py:Mine", "CartPole-v1", "--steps", 0)["path"]
-    with pytest.warns(UserWarning, match="untrained"):
-        assert type(msrl.load(path).trainer).__name__ == "Mine"
+    path = answer("train", "mine.py:Mine", "CartPole-v1", "--steps", 20)["path"]
+    assert type(msrl.load(path).trainer).__name__ == "Mine"
 
 
 def test_list_tells_what_was_run(tmp_path, monkeypatch):

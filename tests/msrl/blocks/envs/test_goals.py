@@ -258,8 +258,8 @@ def test_a_method_may_compare_records_and_keep_a_log(tmp_path):
 
     with (tmp_path / "log").open("w") as log:
         make = lift(compute_reward=compute_reward, top=Floor(9), log=log, writer=csv.writer(log))
-        goals = Replay(make).goals
-        assert goals.judge(np.float32([[3, 4, 8, -10, 0]])).tolist() == [[-2, 0]]
+        replay = Replay(make)
+        assert replay.goals.judge(np.float32([[3, 4, 8, -10, 0]])).tolist() == [[-2, 0]]
     assert not (tmp_path / "log").read_text()
 
 
@@ -272,5 +272,6 @@ def test_a_method_may_compare_records_and_keep_a_log(tmp_path):
 )
 def test_a_run_from_before_the_refusals_goes_on_with_compute_reward(make):
     with pytest.warns(UserWarning, match="goes on as it began"):
-        goals = Goals(make_envs(make, 1, 0), predates_checks=True)
+        goals = Goals(batch := make_envs(make, 1, 0), predates_checks=True)
     assert goals.judge(np.float32([[3, 3, 8, -1, 0], [3, 4, 8, -1, 0]])).tolist() == [[0, 0], [-1, 0]]
+    batch.close()
