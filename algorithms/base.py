@@ -275,13 +275,13 @@ class Algorithm(Trainer):
 
     @property
     def engine_used(self) -> str | None:
-        """ "native" or "graph", once an episode has run."""
+        """ "native", "graph" or "eager", once an episode has run."""
         return engine_of(self, self._training, self._evaluation)
 
     @property
     def steps(self) -> int:
         """Environment steps so far."""
-        return int(self.msrl.actor.commander.steps.asnumpy())
+        return int(self.msrl.actor.commander.steps)
 
     def stop_at(self, steps: int) -> None:
         """Collect no further than `steps` in all. An on-policy algorithm still finishes its rollout."""

@@ -42,3 +42,7 @@ def own_catalogue():
     for table, before in saved:
         table.clear()
         table.update(before)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests, and only those")

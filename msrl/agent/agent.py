@@ -58,7 +58,7 @@ class TrainResult:
     steps_per_second: float | None  # of this call, without compiling; None if it was too short
     eval_return: float | None  # of the last evaluation
     best_return: float | None
-    engine: str | None  # "native" or "graph"; None if nothing has run
+    engine: str | None  # "native", "graph" or "eager"; None if nothing has run
     stop_reason: str  # "steps", "target_return", or what a callback gave
     eval_steps: int | None = None  # where the last evaluation was
 

@@ -17,7 +17,7 @@ from msrl.agent import env_trials
 from msrl.algorithms import environments
 from msrl.blocks.bounds import has_bounds, may_be_nominal
 from msrl.blocks.envs import atari, goals, make, sources, vector
-from msrl.blocks.envs.compiled import CompiledEnv, check_definition
+from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv, check_definition
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.layers import innermost
 from msrl.blocks.envs.options import EnvOptions
@@ -75,7 +75,11 @@ def examine(env: Any, settings: Any) -> Iterator[Finding]:
 
 def _compiled(env: CompiledEnv, settings: Any) -> Iterator[Finding]:
     check_definition(env)
-    yield Finding("kind", "ok", "compiled. Its rules are checked when a run compiles them, and not here.")
+    try:
+        CompiledBatch(env, 2, 0, "doctor", bool(settings.float_images)).try_rules()
+        yield Finding("kind", "ok", "compiled, and its rules give the right shapes.")
+    except MsrlError as error:
+        yield Finding("kind", "problem", str(error))
     observations = ObservationSpec.of(env.observation_space, float_images=bool(settings.float_images))
     yield from _reading(observations, ActionSpec.of(env.action_space), settings)
 

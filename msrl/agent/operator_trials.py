@@ -182,6 +182,7 @@ def _layers() -> Iterator[Trial]:
     ]:
         yield trial._replace(differentiated=0)
         yield trial._replace(name=f"{trial.name}'s gradient")
+    yield Trial("mean's gradient", ops.mean, np.mean, (x,), ROUNDED, 1)
     yield Trial("slice's gradient", _inner, _inner, (x,), ROUNDED, 1)
     yield Trial("select's gradient", _larger, np.maximum, (x, x[::-1].copy()), ROUNDED, 2)
     yield Trial("concat's gradient", _concat, _side_by_side, (x, _noise(4, 2)), ROUNDED, 2)
@@ -190,7 +191,7 @@ def _layers() -> Iterator[Trial]:
     yield Trial("adam", _adam, _adam_in_numpy, (x, x / 2, x * x, gradient), ROUNDED)
 
 
-# What follows is compiled. MindSpore cannot read a lambda inside a call.
+# What follows is compiled.
 
 
 def _add_three(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

@@ -7,11 +7,9 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from msrl.engine.private import for_bprop
 from msrl.errors import UsageError
 
 Tensors = tuple[Tensor, ...]
-_each = ops.Map()
 
 
 def _row(time: Tensor, sequence: Tensor) -> Tensor:
@@ -36,53 +34,20 @@ def _check_state(before: tuple[int, ...], after: tuple[int, ...]) -> None:
         raise UsageError(f"A Scan's step must return a state of shape {before}, not {after}.")
 
 
-def _dtype(x: Tensor) -> Any:
-    return x.dtype
-
-
-def _length(x: Tensor) -> tuple[int, ...]:
-    return x.shape[:1]
-
-
-def _shape(x: Tensor) -> tuple[int, ...]:
-    return x.shape
-
-
-@ops.constexpr
-def _are_alike(shapes: tuple[tuple[int, ...], ...]) -> bool:
-    return len(set(shapes)) == 1
-
-
-def _zeros_to_carry(like: Tensors) -> Tensors:
-    """MindSpore loses the length of a loop's tuple whose members are all alike, so that gets an odd one."""
-    zeros = _each(ops.zeros_like, like)
-    if _are_alike(tuple(map(_shape, like))):
-        return zeros + (ops.zeros((1,) * (like[0].ndim + 1)),)
-    return zeros
-
-
-def _padded(members: Tensors) -> Tensors:
-    """With an odd member at its end, for the same reason. Without one, the graph engine fails at random."""
-    return members + (ops.zeros((1,) * (members[0].ndim + 1 if members else 1)),)
-
-
 class _Loops(nn.Cell):
-    """One loop forwards, and one backwards that computes each step again from the state before it.
-
-    The inputs and the weights come `_padded`.
-    """
+    """One loop forwards, and one backwards that computes each step again from the state before it."""
 
     def __init__(self, step: Callable[..., Tensor]) -> None:
         super().__init__()
         self.step = step
-        self.pull_back = ops.GradOperation(get_all=True, sens_param=True)(for_bprop(step))
+        self.pull_back = ops.GradOperation(get_all=True, sens_param=True)(step)
         self.zero = Tensor(0, ms.int32)
 
     def construct(self, state: Tensor, inputs: Tensors, weights: Tensors) -> Tensor:
         length, time = inputs[0].shape[0], self.zero
-        states = ops.zeros((length,) + state.shape, state.dtype)
+        states = ops.zeros((length, *state.shape), state.dtype)
         while time < length:
-            following = self.step(state, *_each(ops.partial(_row, time), inputs[:-1]), *weights[:-1])
+            following = self.step(state, *[_row(time, each) for each in inputs], *weights)
             _check_state(state.shape, following.shape)
             state, states, time = following, _with_row(time, states, following), time + 1
         return states
@@ -90,20 +55,18 @@ class _Loops(nn.Cell):
     def bprop(
         self, start: Tensor, inputs: Tensors, weights: Tensors, states: Tensor, d_states: Tensor
     ) -> Any:
-        of_padding = ops.zeros_like(inputs[-1]), ops.zeros_like(weights[-1])
-        inputs, weights = inputs[:-1], weights[:-1]
-        before, count, end = ops.concat((start.expand_dims(0), states)), len(inputs), 1 + len(weights)
-        time = self.zero + (states.shape[0] - 1)
-        d_inputs, sums = _zeros_to_carry(inputs), _zeros_to_carry((start,) + weights)
+        before, time = ops.concat((start.expand_dims(0), states)), self.zero + (states.shape[0] - 1)
+        d_state, d_inputs = ops.zeros_like(start), tuple(map(ops.zeros_like, inputs))
+        d_weights = tuple(map(ops.zeros_like, weights))
         while time >= 0:
-            rows, d_state = _each(ops.partial(_row, time), inputs), sums[0] + _row(time, d_states)
-            found = self.pull_back(_row(time, before), *rows, *weights, d_state)
-            written = _each(ops.partial(_with_row, time), d_inputs[:count], found[1 : 1 + count])
-            of_weights = _each(ops.add, sums[1:end], found[1 + count :]) if weights else ()
-            d_inputs = written + d_inputs[count:] if len(d_inputs) > count else written
-            sums = found[:1] + of_weights + sums[end:] if len(sums) > end else found[:1] + of_weights
+            rows = [_row(time, each) for each in inputs]
+            d_state, *found = self.pull_back(
+                _row(time, before), *rows, *weights, d_state + _row(time, d_states)
+            )
+            d_inputs = tuple(_with_row(time, d, row) for d, row in zip(d_inputs, found, strict=False))
+            d_weights = tuple(map(ops.add, d_weights, found[len(inputs) :]))
             time = time - 1
-        return sums[0], d_inputs[:count] + of_padding[:1], (sums[1:end] if weights else ()) + of_padding[1:]
+        return d_state, d_inputs, d_weights
 
 
 class Scan(nn.Cell):
@@ -132,5 +95,5 @@ class Scan(nn.Cell):
     def construct(self, state: Tensor, inputs: Tensors, weights: Tensors = ()) -> Tensor:
         inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
         weights = (weights,) if isinstance(weights, Tensor) else tuple(weights)
-        _check(tuple(map(_dtype, (state,) + inputs + weights)), tuple(map(_length, inputs)))
-        return self.loops(state, _padded(inputs), _padded(weights))
+        _check(tuple([x.dtype for x in (state, *inputs, *weights)]), tuple([x.shape[:1] for x in inputs]))
+        return self.loops(state, inputs, weights)

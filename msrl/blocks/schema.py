@@ -1,6 +1,6 @@
 """The fields of a step, declared once. The collector, the buffers and the checkpoints follow from them."""
 
-import re
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -115,13 +115,13 @@ def check_fields(given: Fields, expected: Expected, rows: int, giver: str) -> Fi
     return given
 
 
-def explain_missing_field(error: ValueError) -> None:
-    """Raise a plainer error if this one is MindSpore's for a key that a dict lacks."""
-    if found := re.match(r"The key (.+) does not exist in the dict", str(error)):
-        where = "".join(re.findall(r"In file (.+?:\d+)", str(error))[-1:]) or "the graph"
+def explain_missing_field(error: KeyError) -> None:
+    """Raise a plainer error if this one is from compiled code that reads a field which a step lacks."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if any(frame.name == "record" for frame in frames):
         raise UsageError(
-            f"The code at {where} reads {found[1]!r}, which is not there. Declare a field of a step in the "
-            "trainer's step_fields, and a scheduled value in the settings' schedules."
+            f"The code at {frames[-1].filename}:{frames[-1].lineno} reads {error}, which is not there. Declare a "
+            "field of a step in the trainer's step_fields, and a scheduled value in the settings' schedules."
         ) from error
 
 

@@ -23,7 +23,7 @@ def count(*names: str, help: str, **more: Any) -> Any:
 
 Engine = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="auto, native, graph or cuda. [default: $MSRL_ENGINE, or auto]"),
+    typer.Option(metavar="NAME", help="auto, native, graph, eager or cuda. [default: $MSRL_ENGINE, or auto]"),
 ]
 Device = Annotated[str, typer.Option(metavar="NAME", help="CPU, GPU or Ascend.")]
 DeviceId = Annotated[int | None, count(help="Which card.")]

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from msrl.engine import mindir, private
+from msrl.engine import private
 from msrl.engine.errors import CheckFailed
-from msrl.engine.jit import Compiled, as_tensors, running_eagerly, watcher
+from msrl.engine.jit import Compiled, watcher
 from msrl.engine.memory import make_contiguous
+from msrl.engine.private import eager
+from msrl.engine.recording import structures
 from msrl.errors import UsageError, first_line
 
 _TOLERANCE = 1e-3  # of a tensor's largest entry; MindSpore's own tanh is off by 1e-4
@@ -76,8 +78,8 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 def _flattened(result: Any, name: str = "result") -> Values:
-    if isinstance(result, tuple | list | dict):
-        items = result.items() if isinstance(result, dict) else enumerate(result)
+    if isinstance(result, tuple | list | dict) or structures.is_plain_object(result):
+        items = (structures.parts(result) or {}).items()
         return {k: v for key, item in items for k, v in _flattened(item, f"{name}[{key!r}]").items()}
     return {name: np.array(result.asnumpy() if isinstance(result, Tensor) else result)}
 
@@ -112,16 +114,6 @@ def _difference(found: np.ndarray | None, expected: np.ndarray | None, slack: fl
     )
 
 
-def _contents(compiled: Compiled, tensors: list[Tensor]) -> tuple[set[str], list[Parameter]]:
-    """The operators of a method's graph, and any Parameters that its binding may lack."""
-    if compiled.engine == "native":
-        return compiled.operators, []
-    # The graph engine takes more than can be exported.
-    with contextlib.suppress(Exception), private.export(compiled.entry, tuple(tensors), "LAX") as exported:
-        return mindir.operators(exported.proto), list(exported.parameters.values())
-    return set(), []
-
-
 class _Trial:
     """One call of a method, which can be made again and again from the same state."""
 
@@ -143,17 +135,18 @@ class _Trial:
             attributes.update(values)
         self.state.restore(change)
 
-    def _watch(self, compiled: Compiled, tensors: list[Tensor]) -> None:
+    def _watch(self, compiled: Compiled) -> None:
         if compiled in self.seen:
             return
-        operators, parameters = _contents(compiled, tensors)
-        if "PyFunc" in operators:
+        if any(
+            x.operator.name == "PyFunc" and not hasattr(x.operator, "raises") for x in compiled.source.ops
+        ):
             raise UsageError(
                 f"{compiled.name} calls Python, as a Gymnasium environment does, and that cannot be run "
                 "twice from one state. Check a method that does not, such as the update."
             )
         self.seen.add(compiled)
-        self.state.add((p.name, p) for p in (*compiled.binding.parameters, *parameters))
+        self.state.add((p.name, p) for p in compiled.binding.parameters)
 
     def _run(self, change: Change) -> Values:
         arguments, keywords = as_tensors(
@@ -175,7 +168,7 @@ class _Trial:
         self.restore(change)
         private.reset_eager_mode()
         try:
-            with setting(running_eagerly, True):
+            with eager.running():
                 return self._run(change)
         except Exception as error:
             private.reset_eager_mode()
@@ -214,6 +207,14 @@ class _Trial:
                     distance = _distance(value, usual[name])
                     moves[name] = distance[np.isfinite(distance)].max(initial=moves.get(name, 0))
         return moves
+
+
+def as_tensors(value: Any, convert: Callable[[Any], Tensor]) -> Any:
+    """Nested arguments, with `convert` applied to each array and each tensor that is no Parameter."""
+    return structures.mapped(
+        lambda x: convert(x) if isinstance(x, Tensor | np.ndarray) and not isinstance(x, Parameter) else x,
+        value,
+    )
 
 
 def _copied(x: Any) -> Any:

@@ -5,7 +5,7 @@ import re
 
 from msrl.errors import UsageError, suggestion
 
-ENGINES = ("auto", "native", "graph")
+ENGINES = ("auto", "native", "graph", "eager")
 
 
 def card_in(choice: str) -> int | None:

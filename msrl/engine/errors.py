@@ -13,10 +13,8 @@ class NativeUnavailable(MsrlError, RuntimeError):
     node: Any = None  # the MindIR node that it cannot run, if one is to blame
 
 
-class AmbiguousParameter(UsageError):
-    """The graph may not treat a Parameter as eager Python does, on either engine."""
-
-    node: Any = None
+class Refused(UsageError):
+    """Compiled, this code would not do what it does in plain Python, on any engine."""
 
 
 @contextlib.contextmanager
@@ -24,13 +22,9 @@ def blaming(node: Any) -> Iterator[None]:
     """Marks a refusal that is raised inside with the node that caused it, unless an inner node has."""
     try:
         yield
-    except (NativeUnavailable, AmbiguousParameter) as refusal:
+    except NativeUnavailable as refusal:
         refusal.node = refusal.node or node
         raise
-
-
-class Unaccountable(Exception):
-    """A graph may depend on something that no key of the cache can stand for. It is compiled each time."""
 
 
 class IndexOutOfRange(MsrlError, IndexError):

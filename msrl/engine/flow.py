@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from msrl.engine.array import BOOL, INT32, Array, Builder, apply
+from msrl.engine.array import BOOL, Array, Builder
 from msrl.engine.errors import NativeUnavailable
-from msrl.engine.ir import Buffer, If, Statement
-from msrl.engine.mindir import Graph, Node
+from msrl.engine.ir import If, Statement
+from msrl.engine.mindir import Graph
 from msrl.engine.operators.table import Number, Reference
 
 
@@ -26,14 +26,6 @@ class Choice:
     otherwise: Any
 
 
-@dataclass(frozen=True, eq=False)
-class Chosen:
-    """One of several Parameters: the one whose place in `options` a branch has stored in `place`."""
-
-    place: Array
-    options: tuple[Reference, ...]
-
-
 class NoReturn:
     """The result of a path that ends in a Repeat."""
 
@@ -44,8 +36,6 @@ NO_RETURN = NoReturn()
 class Flow:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        # Reads of Parameters that no monad has placed among the writes, each with its node if it has one.
-        self.unordered: list[tuple[Buffer, Node | None]] = []
 
     def branch(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """An If around what the two functions emit. Returns the value of the one that runs."""
@@ -71,11 +61,6 @@ class Flow:
             )
             then, otherwise = statement.then, statement.otherwise
             return Choice(taken, self._kept(first, then, otherwise), self._kept(second, otherwise, then))
-        if isinstance(first, Reference | Chosen) and isinstance(second, Reference | Chosen):
-            (place, options), (other_place, others) = self._as_choice(first), self._as_choice(second)
-            place = self._join(statement, place, other_place + len(options))
-            return Chosen(place, options + others)
-        self.unordered += [(x.buffer, None) for x in (first, second) if isinstance(x, Reference)]
         with self.builder.inside(statement.then):
             joined = self.variable(first)
         with self.builder.inside(statement.otherwise):
@@ -86,7 +71,7 @@ class Flow:
         """A value of the branch `own`, for use after the If. In the `other` branch it is zero."""
         if isinstance(value, tuple):
             return tuple(self._kept(item, own, other) for item in value)
-        if isinstance(value, Closure | Choice | Chosen | Number):
+        if isinstance(value, Closure | Choice | Number):
             return replace(value, **{name: self._kept(x, own, other) for name, x in vars(value).items()})
         if not isinstance(value, Array) or value.known() is not None:
             return value
@@ -96,25 +81,10 @@ class Flow:
             self.builder.store(kept, 0)
         return kept
 
-    def _as_choice(self, value: Reference | Chosen) -> tuple[Array, tuple[Reference, ...]]:
-        if isinstance(value, Chosen):
-            return value.place, value.options
-        return self.builder.full((), 0, INT32), (value,)
-
-    def for_each(self, chosen: Chosen, emit: Callable[[Reference], Any], first: int = 0) -> Any:
-        """What `emit` gives for the Parameter that was chosen: a branch for each that it may be."""
-        if first == len(chosen.options) - 1:
-            return emit(chosen.options[first])
-        return self.branch(
-            apply("eq", chosen.place, first).stored(),
-            lambda: emit(chosen.options[first]),
-            lambda: self.for_each(chosen, emit, first + 1),
-        )
-
     def variable(self, value: Any) -> Array | Number:
         """New memory that starts as `value` and may be assigned again."""
         copy = self.array(value).copy()
-        return copy if isinstance(value, Array | Reference | Chosen) else Number(copy)
+        return copy if isinstance(value, Array | Reference) else Number(copy)
 
     def assign(self, variable: Array | Number, value: Any) -> None:
         target, value = self.array(variable), self.array(value)
@@ -125,8 +95,6 @@ class Flow:
     def array(self, value: Any) -> Array:
         if isinstance(value, Reference):
             return value.read()
-        if isinstance(value, Chosen):
-            return self.for_each(value, Reference.read)
         if not isinstance(value, Array | Number | int | float):
             raise NativeUnavailable(f"a {type(value).__name__} depends on a condition at run time")
         return value.array if isinstance(value, Number) else self.builder.array(value)

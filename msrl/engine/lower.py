@@ -4,9 +4,7 @@ It interprets them over Arrays in place of tensors. Calls are inlined, a Switch 
 an If, and a graph that calls itself in tail position, which is how MindIR spells `while`, becomes a Loop.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,12 +13,12 @@ import numpy as np
 
 from msrl.engine import order
 from msrl.engine.array import BOOL, Array, Builder, where
-from msrl.engine.errors import AmbiguousParameter, NativeUnavailable, blaming
-from msrl.engine.flow import NO_RETURN, Choice, Chosen, Closure, Flow, NoReturn
+from msrl.engine.errors import NativeUnavailable, blaming
+from msrl.engine.flow import NO_RETURN, Choice, Closure, Flow, NoReturn
 from msrl.engine.ir import Buffer, Loop, Program, Repeat, Role
 from msrl.engine.mindir import MONAD, Graph, Model, Node, Type
 from msrl.engine.operators import lower_operator
-from msrl.engine.operators.table import Number, Reference, to_port, unordered_reads
+from msrl.engine.operators.table import Number, Reference, to_port
 from msrl.engine.target import Target
 
 
@@ -40,37 +38,10 @@ def lower(model: Model, parameters: Mapping[str, Any], arguments: Sequence[Type]
         lowering.globals[name] = Reference(builder.over(buffer, declared.shape))
     inputs = [builder.over(Buffer(t.dtype, int(np.prod(t.shape)), Role.SHARED), t.shape) for t in arguments]
     ports = [to_port(array, copy=False) for array in inputs]
-    result = lowering.results(lowering.inline(model.main, inputs, frozenset()))
-    return Program(ports, builder.block, result)
-
-
-class _Accesses:
-    """Which nodes of one graph write a Parameter, and which read one with no monad to say when."""
-
-    def __init__(self, graph: Graph, flow: Flow) -> None:
-        self.graph, self.flow = graph, flow
-        self.reads: list[tuple[Node, Buffer, Node | None]] = []
-        self.writers: dict[Buffer, list[Node]] = defaultdict(list)
-
-    @contextmanager
-    def of(self, node: Node) -> Iterator[None]:
-        """Puts what is lowered inside down to `node`, also if it lies in a graph that the node calls."""
-        reads, writes = len(self.flow.unordered), len(self.flow.builder.writes)
-        yield
-        self.reads += [(node, *read) for read in self.flow.unordered[reads:]]
-        for buffer in set(self.flow.builder.writes[writes:]):
-            self.writers[buffer].append(node)
-
-    def refuse_unordered(self) -> None:
-        for reader, buffer, culprit in self.reads:
-            for writer in self.writers[buffer]:
-                if writer is not reader and not order.are_ordered(self.graph, reader, writer):
-                    with blaming(culprit or writer):
-                        raise AmbiguousParameter(
-                            f"The graph does not say whether {buffer.source.name} is read before or after it "
-                            "is written. Where it is read, or passed to a branch that may replace it, use a "
-                            "`.copy()`."
-                        )
+    results = lowering.inline(model.main, inputs, frozenset())
+    if results is NO_RETURN:
+        raise NativeUnavailable("a loop never ends")
+    return Program(ports, builder.block, tuple(map(to_port, results)))
 
 
 class _Lowering:
@@ -88,15 +59,6 @@ class _Lowering:
             return tuple(map(self._constant, value))
         return self.builder.array(value) if isinstance(value, np.ndarray) else value
 
-    def results(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(self.results, value))
-        if isinstance(value, Chosen):
-            return to_port(self.flow.array(value))
-        if isinstance(value, Closure | Choice | NoReturn):
-            raise NativeUnavailable("the graph returns no data")
-        return to_port(value) if isinstance(value, Array | Reference | Number) else value
-
     # `tails` names the open loops that a call made here may repeat: those with nothing left to do after it.
 
     def inline(self, graph: Graph, arguments: Sequence[Any], tails: frozenset[str]) -> Any:
@@ -104,24 +66,15 @@ class _Lowering:
         monads = self.monads | {name for name in graph.inputs if values[name] is MONAD}
         nodes, uses = order.scheduled(graph, monads), order.count_uses(graph)
         tail = order.tail_call(graph, nodes, self.model)
-        accesses, value = _Accesses(graph, self.flow), None
+        value = None
         for node in nodes:
             if missing := [name for name in node.inputs if name not in values]:
                 raise NativeUnavailable(f"the graph uses {missing[0]}, which belongs to another graph")
             inputs = [values[name] for name in node.inputs]
-            if node.operator.startswith("Inplace") and not uses[node.name] and isinstance(inputs[0], Array):
-                with blaming(
-                    node
-                ):  # as in the gradients of mint's views; others would have to see the change
-                    raise NativeUnavailable(
-                        f"it has no {node.operator} with a target that is not a Parameter"
-                    )
-            with accesses.of(node):
-                value = self._node(node, inputs, tails if node is tail else frozenset())
+            value = self._node(node, inputs, tails if node is tail else frozenset())
             if value is NO_RETURN:
                 break
             values[node.name] = _evaluated(value) if uses[node.name] > 1 else value
-        accesses.refuse_unordered()
         return NO_RETURN if value is NO_RETURN else values[graph.output]
 
     def _node(self, node: Node, inputs: list[Any], tails: frozenset[str]) -> Any:
@@ -141,21 +94,7 @@ class _Lowering:
             case "TupleGetItem" | "list_getitem" if isinstance(inputs[1], int):
                 return inputs[0][inputs[1]]
         with blaming(node):
-            return self._operator(node, inputs)
-
-    def _operator(self, node: Node, inputs: list[Any]) -> Any:
-        k = next((k for k, value in enumerate(inputs) if isinstance(value, Chosen)), None)
-        if k is not None:
-            return self.flow.for_each(
-                inputs[k], lambda x: self._operator(node, [*inputs[:k], x, *inputs[k + 1 :]])
-            )
-        self.flow.unordered += [(reference.buffer, node) for reference in unordered_reads(inputs)]
-        return lower_operator(self.builder, node, [self._unchosen(x) for x in inputs])
-
-    def _unchosen(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(self._unchosen, value))
-        return self.flow.array(value) if isinstance(value, Chosen) else value
+            return lower_operator(self.builder, node, inputs)
 
     def _switch(self, condition: Any, then: Any, otherwise: Any) -> Any:
         condition = self.flow.array(condition).astype(BOOL).reshape(())
@@ -163,8 +102,6 @@ class _Lowering:
             return then if known else otherwise
         if isinstance(then, Closure | Choice):
             return Choice(condition.stored(), then, otherwise)
-        if isinstance(then, Reference | Chosen):
-            return self.flow.branch(condition.stored(), lambda: then, lambda: otherwise)
         chosen = where(condition, self.flow.array(then), self.flow.array(otherwise))
         return chosen if isinstance(then, Array) else Number(chosen)
 

@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from msrl.engine import private
-from msrl.engine.errors import AmbiguousParameter
+from msrl.engine.errors import Refused
 
 
 def make_contiguous(parameter: Parameter) -> Parameter:
@@ -120,7 +120,7 @@ class NativeBinding(_CpuBinding):
                 if address >= start + first.nbytes:
                     break
                 if self._written & {id(first), id(second)}:
-                    raise AmbiguousParameter(
+                    raise Refused(
                         f"The Parameters {first.name} and {second.name} share their memory, so a write to "
                         "one would change both. `set_data` does not copy: use `set_data(value.copy())`."
                     )

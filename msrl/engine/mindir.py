@@ -76,10 +76,6 @@ def parameters(proto: Any) -> dict[str, str]:
     return {p.name: p.name.removeprefix(f"{proto.graph.name}:") for p in proto.graph.parameter}
 
 
-def operators(proto: Any) -> set[str]:
-    return {primitive.op_type for primitive in proto.primitives}
-
-
 def _graph(proto: Any, primitives: dict[str, Any], constants: dict[str, Any]) -> Graph:
     nodes = []
     counts: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""The native engine on a CPU: a Cell's graph in, a function on the Parameters' own memory out."""
+"""The native engine on a CPU: a recording in, a function on the Parameters' own memory out."""
 
 import ctypes
 import threading
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Parameter, Tensor
 
 from msrl.engine import ports
 from msrl.engine.c.build import build
@@ -21,6 +21,7 @@ from msrl.engine.memory import NativeBinding
 from msrl.engine.passes import optimize
 from msrl.engine.passes.arena import ALIGNMENT
 from msrl.engine.plans import Plan, plan_for
+from msrl.engine.recording.source import Source
 from msrl.engine.target import Backend
 from msrl.engine.threads import thread_count
 
@@ -51,15 +52,12 @@ def has_bfloat16() -> bool:
     return bool(ctypes.c_int.in_dll(_load(build(runtime_source())), "msrl_has_bfloat16").value)
 
 
-def compile_cell(
-    cell: nn.Cell, arguments: Sequence[Tensor], function: Any, bfloat16: bool = False
-) -> "Executable":
-    """`cell.construct` as native code, for arguments of these shapes and dtypes. It calls `function`."""
+def compile_source(source: Source, name: str, bfloat16: bool = False) -> "Executable":
     threads = thread_count()
     backend = Backend(("C", threads, bfloat16), Layout(bfloat16), partial(optimize, threads=threads), render)
     with ThreadPoolExecutor(1) as background:
         runtime = background.submit(build, runtime_source())
-        return Executable(plan_for(cell, arguments, function, backend), runtime.result())
+        return Executable(plan_for(source, name, backend), source.parameters, runtime.result())
 
 
 def _load(library: Path) -> ctypes.CDLL:
@@ -72,8 +70,8 @@ def _load(library: Path) -> ctypes.CDLL:
 class Executable:
     """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
 
-    def __init__(self, plan: Plan, runtime: Path) -> None:
-        self.parsed, self.operators, rendered = plan.parsed, plan.operators, plan.rendered
+    def __init__(self, plan: Plan, parameters: Sequence[Parameter], runtime: Path) -> None:
+        rendered = plan.rendered
         library = build(rendered.source)
         self.source_path = library.with_suffix(".c")
         self._main = ctypes.cast(_load(library).msrl_run, ctypes.c_void_p)
@@ -84,7 +82,7 @@ class Executable:
         self._memory: dict[Buffer, np.ndarray] = {}
         self._pointers = (ctypes.c_void_p * len(rendered.external))()
         self.binding = NativeBinding(
-            plan.parameters,
+            parameters,
             self._pointers,
             {id(b.source): k for k, b in enumerate(rendered.external) if b.role is Role.STATE},
             set(map(id, plan.written)),

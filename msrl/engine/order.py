@@ -28,16 +28,6 @@ def scheduled(graph: Graph, monads: set[str]) -> list[Node]:
     return sorted(graph.nodes, key=lambda node: keys[node.name])
 
 
-def are_ordered(graph: Graph, first: Node, second: Node) -> bool:
-    """Whether one of two nodes waits for the other."""
-    earlier, later = (node for node in graph.nodes if node is first or node is second)
-    waiting = {earlier.name}
-    for node in graph.nodes:
-        if not waiting.isdisjoint(node.inputs):
-            waiting.add(node.name)
-    return later.name in waiting
-
-
 def count_uses(graph: Graph) -> Counter[str]:
     """How often each value is used as data, rather than to order effects."""
     uses = Counter([graph.output])

@@ -1,6 +1,6 @@
 """Python's side of a program's Ports: its arguments, its result and its calls into Python."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,6 @@ from msrl.engine import private
 from msrl.engine.ir import Buffer, HostCall, Port
 from msrl.errors import UsageError
 
-DICT = "<dict>"  # a result (DICT, keys, *values) is given back as a dict
-
 Memory = Mapping[Buffer, np.ndarray]
 
 
@@ -18,18 +16,10 @@ def array(port: Port, memory: Memory) -> np.ndarray:
     return memory[port.buffer].reshape(port.shape)
 
 
-def reader(result: Any, memory: Memory) -> Callable[[], Any]:
-    """A function that gives the present values of a program's result."""
-    if isinstance(result, tuple) and result[:1] == (DICT,):
-        keys, values = reader(result[1], memory), reader(result[2:], memory)
-        return lambda: dict(zip(keys(), values(), strict=True))
-    if isinstance(result, tuple):
-        readers = [reader(item, memory) for item in result]
-        return lambda: tuple([read() for read in readers])
-    if not isinstance(result, Port):
-        return lambda: result
-    place = array(result, memory)
-    return place.item if result.is_number else lambda: private.from_numpy(place.copy())
+def reader(result: Sequence[Port], memory: Memory) -> Callable[[], Any]:
+    """A function that gives the present values of a program's outputs."""
+    places = [array(port, memory) for port in result]
+    return lambda: [private.from_numpy(place.copy()) for place in places]
 
 
 def caller(call: HostCall, memory: Memory) -> Callable[[], None]:

@@ -20,7 +20,6 @@ from msrl.blocks.storage.network_folder import Loaded, NetworkFolder, NothingSav
 from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.callbacks.interrupts import Interrupts
 from msrl.callbacks.manager import CallbackManager
-from msrl.engine import jit as _jit  # noqa: F401
 from msrl.engine.choice import resolve_engine
 from msrl.errors import MsrlError, UsageError, whole_number
 from msrl.trainer import results
@@ -39,7 +38,7 @@ class MissingMethodError(MsrlError, NotImplementedError):
 class Trainer(nn.Cell):
     """Subclasses give `train_one_episode`, `evaluate` and `trainable_variables`.
 
-    `msrl` is the MSRL handler, or None for a trainer that needs none. `engine` is auto, native, graph,
+    `msrl` is the MSRL handler, or None for a trainer that needs none. `engine` is auto, native, graph, eager,
     or cuda for the native engine on an NVIDIA card.
     `episodes_done` counts over all calls of `train`, and goes on from a restored checkpoint's number.
     """
@@ -149,7 +148,7 @@ class Trainer(nn.Cell):
                 interrupts.reclaim()
                 done += 1
                 manager.episode_end(params)
-        except ValueError as error:
+        except KeyError as error:
             explain_missing_field(error)
             raise
         finally:

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.state import CheckpointKeys, borrow, clear, increase, unstored, zeros
-from msrl.engine.private import with_effects
+from msrl.engine.jit import while_compiling
 from msrl.errors import UsageError
 
 #: For each name, the weighted sum of its values and the sum of the weights.
@@ -32,7 +32,7 @@ class UpdateLog(nn.Cell):
         self._of_updates: dict[str, set[tuple[int, int]]] = {}
         self._of_calls: dict[str, set[tuple[int, int]]] = {}
         self._order: dict[int, str] = {}  # the name of each value's cell, in the order of computing
-        self._places = with_effects(self._find_places)
+        self._places = while_compiling(self._find_places)
         self.first_non_finite = ""  # a sentence, once `totals` has met a NaN or an infinity
         borrow(self, sums=unstored(np.zeros(_CELLS)), finite_for=unstored(np.zeros(_CELLS)))
 

@@ -67,14 +67,14 @@ def _state(rendered):
 def recording(bfloat16=False):
     """Gives a list that gets each call of a method that is compiled inside."""
     calls, lowered, backend = [], [], cuda.backend(bfloat16)
-    lower, caller = plans._lowered, ports.caller
+    lower, caller = plans.lower, ports.caller
     start, run = native.Executable.__init__, native.Executable.__call__
 
-    def lower_for_both(exported, arguments, layout):
-        lowered.append(lower(exported, arguments, backend.layout))
-        return lower(exported, arguments, layout)
+    def lower_for_both(model, state, arguments, layout):
+        lowered.append(lower(model, state, arguments, backend.layout))
+        return lower(model, state, arguments, layout)
 
-    def started(executable, plan, runtime):
+    def started(executable, plan, *others):
         def noting(call, memory):
             number, usual = plan.rendered.host_calls.index(call), caller(call, memory)
 
@@ -87,7 +87,7 @@ def recording(bfloat16=False):
             return call_host
 
         with mock.patch.object(ports, "caller", noting):
-            start(executable, plan, runtime)
+            start(executable, plan, *others)
         backend.optimize(program := lowered.pop())
         executable.twin = program, backend.render(program), list(ir.ports(plan.result))
 
@@ -103,7 +103,7 @@ def recording(bfloat16=False):
 
     with (
         mock.patch.dict(os.environ, MSRL_PROGRAM_CACHE="off", MSRL_ENGINE="native"),
-        mock.patch.object(plans, "_lowered", lower_for_both),
+        mock.patch.object(plans, "lower", lower_for_both),
         mock.patch.multiple(native.Executable, __init__=started, __call__=called),
     ):
         yield calls

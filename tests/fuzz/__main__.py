@@ -1,6 +1,7 @@
 """Runs generated programs on the engine, and compares each with MindSpore's eager mode.
 
 python -m tests.fuzz --count 10000 --jobs 2
+python -m tests.fuzz --kind python
 MSRL_EMULATE_GPU=1 python -m tests.fuzz --engine cuda
 python -m tests.fuzz --shrink 1234    # prints the few lines that make program 1234 go wrong
 """
@@ -15,11 +16,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from tests.fuzz import generate, python
 from tests.fuzz.faults import FAULTS
-from tests.fuzz.generate import generate
 from tests.fuzz.trial import shrunk
 from tests.fuzz.worker import TIME_LIMIT, Worker
 
+_KINDS = {"tensors": generate.generate, "python": python.generate}
 _BATCH = 200  # programs in a process: MindSpore keeps a little of each graph for ever
 
 
@@ -35,7 +37,7 @@ def _attempts(options):
 
 def _shrink(options):
     with _attempts(options) as attempt:
-        program = generate(options.shrink)
+        program = _KINDS[options.kind](options.shrink)
         if attempt(program).kind == "wrong":
             program = shrunk(program, lambda twin: attempt(twin).kind == "wrong")
         print(program.source(), *attempt(program), sep="\n")
@@ -48,7 +50,7 @@ def _batch(options, interrupted, seeds):
         for seed in seeds:
             if interrupted.is_set():
                 break
-            kind, message = attempt(generate(seed))
+            kind, message = attempt(_KINDS[options.kind](seed))
             kinds.append(kind)
             if kind != "right":
                 print(f"{seed} {kind}: {message}", flush=True)
@@ -58,6 +60,7 @@ def _batch(options, interrupted, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--kind", choices=_KINDS, default="tensors", help="what the programs dwell on")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--engine", choices=["native", "graph", "cuda"], default="native")

@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import replace
 from unittest import mock
 
-from msrl.engine import analysis, check, ir, lower, memory, patches, private
+from msrl.engine import analysis, check, ir, memory, patches, private
 from msrl.engine.array import Builder
 from msrl.engine.passes import copies
-from msrl.engine.private import corrections
+from msrl.engine.recording import joins, watch
 
 
 def _shares_in_any_order(statement, read, written):
@@ -31,11 +31,6 @@ def _once_by_a_short_key(builder, make, *arguments, once=Builder.once):
     return builder._made[key]
 
 
-def _without_corrections(prefix):
-    kept = [item for item in corrections._REPLACEMENTS if not item[1].startswith(prefix)]
-    return mock.patch.object(corrections, "_REPLACEMENTS", kept)
-
-
 @contextlib.contextmanager
 def _in_all(modules, name, value):
     with contextlib.ExitStack() as stack:
@@ -44,18 +39,12 @@ def _in_all(modules, name, value):
         yield
 
 
-@contextlib.contextmanager
-def _unordered_slices():
-    with _without_corrections("tensor_index_by"), mock.patch.object(lower, "unordered_reads", lambda _: []):
-        yield
-
-
 FAULTS = {
     "reused_too_early": lambda: mock.patch.object(copies, "can_share", _shares_in_any_order),
     "short_key": lambda: mock.patch.object(Builder, "once", _once_by_a_short_key),
-    "merged_reads": lambda: mock.patch.object(corrections, "without_merged_reads", contextlib.nullcontext),
-    "unordered_slices": _unordered_slices,
-    "lost_writes": lambda: _without_corrections("tensor_setitem_by"),
+    "merged_reads": lambda: mock.patch.object(private, "without_merged_reads", contextlib.nullcontext),
+    "unnoticed_changes": lambda: mock.patch.object(watch.Guards, "changed", lambda _: None),
+    "unjoined_containers": lambda: mock.patch.object(joins, "reachable", lambda *_: {}),
     "trusted_strides": lambda: _in_all([memory, check], "make_contiguous", lambda parameter: parameter),
     "hidden_from_gradients": lambda: mock.patch.object(private, "is_recording", lambda: False),
     "no_lock": lambda: mock.patch.object(private, "taking_turns", contextlib.nullcontext),

@@ -87,6 +87,11 @@ class Program:
     members: dict = field(default_factory=dict)  # attribute -> the code that makes it
     methods: dict = field(default_factory=dict)
     inputs: dict = field(default_factory=dict)  # argument of `run` -> the code that makes it
+    prelude: str = ""
+    base: str = "nn.Cell"
+    changes: list = field(
+        default_factory=list
+    )  # before each further call, code that may change `cell` or `module`
 
     def source(self):
         """A module with `Case` and `ARGUMENTS`. What `run` does not reach is left out."""
@@ -104,18 +109,23 @@ class Program:
             f"        self.{name} = {code}" for name, code in self.members.items() if name in members
         ]
         start = "\n".join(
-            ["class Case(nn.Cell):", "    def __init__(self):", "        super().__init__()", *attributes]
+            [
+                f"class Case({self.base}):",
+                "    def __init__(self):",
+                "        super().__init__()",
+                *attributes,
+            ]
         )
         inputs = ", ".join(self.inputs[name] for name in arguments)
         return (
-            f"{_HEADER}\nTHREADS = {self.threads}\nARGUMENTS = [{inputs}]\n\n\n"
+            f"{_HEADER}{self.prelude}\nTHREADS = {self.threads}\nARGUMENTS = [{inputs}]\n\n\n"
             + "\n\n".join([start, *texts])
             + "\n"
         )
 
 
 def load(source, folder):
-    """Imports source text. MindSpore compiles only what it can read from a file."""
+    """Imports source text, from a file."""
     path = folder / f"program_{zlib.crc32(source.encode()):08x}.py"
     path.write_text(source)
     spec = importlib.util.spec_from_file_location(path.stem, path)

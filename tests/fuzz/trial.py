@@ -2,73 +2,50 @@
 
 import copy
 import dataclasses
-import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import mindspore as ms
-import numpy as np
-from mindspore import Parameter, Tensor, ops
+from mindspore import ops
 from mindspore.ops.auto_generate.pyboost_inner_prim import log_softmax_impl
 
 import msrl
 from msrl.engine import private
 from msrl.engine.errors import (
-    AmbiguousParameter,
     BrokenProgram,
     CheckFailed,
     IndexOutOfRange,
     NativeUnavailable,
+    Refused,
 )
+from msrl.engine.jit import in_graph
+from msrl.engine.private import eager
 from msrl.errors import first_line
-from tests.fuzz.program import Line, load
+from tests.fuzz.program import Line, data, load
 from tests.fuzz.worker import Outcome
-
-
-def _write_in_place(parameter, index, value):
-    """Eager mode's own `p[i] = x` moves the Parameter, after which its `ops.assign` refuses it."""
-    index, value = (x.asnumpy() if isinstance(x, Tensor) else x for x in (index, value))
-    private.finish_eager_work()
-    parameter.asnumpy()[index] = value
-
-
-def _read(tensor, index, usual=Tensor.__getitem__):
-    """Eager mode's own gradient of `x[:, ::2]` can run past the end of its memory."""
-    items = index if isinstance(index, tuple) else (index,)
-    if not private.is_recording() or not any(isinstance(x, slice) and x.step for x in items):
-        return usual(tensor, index)
-    items = tuple(x.asnumpy() if isinstance(x, Tensor) else x for x in items)
-    return ops.gather(
-        tensor.reshape(-1), Tensor(np.arange(tensor.size).reshape(tensor.shape)[items].copy()), 0
-    )
 
 
 def _tanh(primitive, x, usual=ops.Tanh.__call__):
     """Eager mode's own is off by 1e-4, which is all of the gradient where it saturates."""
+    if in_graph():
+        return usual(primitive, x)
     return usual(primitive, x.astype("float64")).astype(x.dtype)
 
 
-def _log_softmax(_, x, axis):
+_LogSoftmax = type(log_softmax_impl)
+
+
+def _log_softmax(primitive, x, axis, usual=_LogSoftmax.__call__):
     """Eager mode's own is a little off, always one way. That shows where a gradient is zero in theory."""
+    if in_graph():
+        return usual(primitive, x, axis)
     wide = x.astype("float64")
     wide = wide - ops.stop_gradient(wide.max(axis, keepdims=True))
     return (wide - ops.log(ops.exp(wide).sum(axis, keepdims=True))).astype(x.dtype)
 
 
-def _fails_in_mindspore_too(module, error):
-    """Whether MindSpore's own compiler gives the same error: loud, and no fault of the engine's."""
-    try:
-        ms.jit(inspect.unwrap(module.Case.run))(module.Case(), *module.ARGUMENTS)
-    except Exception as own:
-        return first_line(own) == first_line(error)
-    return False
-
-
-@mock.patch.object(type(log_softmax_impl), "__call__", _log_softmax)
+@mock.patch.object(_LogSoftmax, "__call__", _log_softmax)
 @mock.patch.object(ops.Tanh, "__call__", _tanh)
-@mock.patch.object(Tensor, "__getitem__", _read)
-@mock.patch.object(Parameter, "__setitem__", _write_in_place)
 def attempt(program, folder, engine):
     """In this process, which a wrong program may never give back. Call it through a `Worker`."""
     module = load(program.source(), folder)
@@ -79,20 +56,24 @@ def attempt(program, folder, engine):
                 with ThreadPoolExecutor(program.callers) as pool:
                     list(pool.map(lambda cell: cell.run(*module.ARGUMENTS), cells))
             msrl.check(cells[-1].run, *module.ARGUMENTS)
+            for k, change in enumerate(program.changes):
+                cells[-1].run(*module.ARGUMENTS)
+                exec(change, {"cell": cells[-1], "module": module})
+                msrl.check(cells[-1].run, *(data(k, *x.shape) for x in module.ARGUMENTS))
         except (CheckFailed, BrokenProgram, IndexOutOfRange) as error:
             return Outcome("wrong", str(error))
-        except (NativeUnavailable, AmbiguousParameter) as error:
+        except (NativeUnavailable, Refused) as error:
             return Outcome("refused", str(error))
         except Exception as error:
             try:
-                inspect.unwrap(module.Case.run)(module.Case(), *module.ARGUMENTS)
+                with eager.running():
+                    module.Case().run(*module.ARGUMENTS)
                 private.finish_eager_work()
             except Exception:
                 private.reset_eager_mode()
                 return Outcome("invalid", first_line(error))
-            if _fails_in_mindspore_too(module, error):
-                return Outcome("refused", first_line(error))
-            return Outcome("wrong", f"{error!r:.300}")
+            is_eager = "fails in eager mode" in str(error)
+            return Outcome("invalid" if is_eager else "wrong", f"{error!r:.300}")
     return Outcome("right")
 
 

@@ -14,6 +14,7 @@ from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import snapshot, write, zeros
+from msrl.engine.jit import dry_run
 from msrl.errors import UsageError
 
 
@@ -187,8 +188,18 @@ class CompiledBatch(EnvBatch):
 
     def reseed(self, seed: int) -> None:
         self.random.reseed(seed)
-        self.restart()
-        self._wait()
+        try:
+            self.restart()
+            self._wait()
+        except (RuntimeError, TypeError, ValueError):  # from an eager operator, which names no line
+            self.try_rules()
+            raise
+
+    def try_rules(self) -> None:
+        """Raises what compiling them would."""
+        spec = self.action_spec
+        dry_run(self.restart)
+        dry_run(self.advance, np.zeros((self.n_envs, *spec.shape), spec.dtype))
 
     def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
         """One object has the rules of all the environments. A graph sees only its Parameters change."""

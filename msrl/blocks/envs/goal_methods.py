@@ -179,7 +179,8 @@ class GoalMethod:
             self._require_same(answers, "earlier calls", lambda: self(achieved[::-1], desired[::-1])[::-1])
             was_batched = self.batched
             try:  # a method may take a batch's array of infos for one that lacks every key
-                for self.batched in {self._needs_batches, was_batched}:
+                for batched in {self._needs_batches, was_batched}:
+                    self.batched = batched
                     self._require_same(answers, "info", lambda: self(achieved, desired, _FullInfo))
             finally:
                 self.batched = was_batched

@@ -59,6 +59,7 @@ class Point:
         self.lines: list[str] = []
         self.computed: dict[tuple[str, str], str] = {}
         self.loaded: dict[View, str] = {}
+        self.products: set[str] = set()
 
     def _bind(self, text: str, c_type: str) -> str:
         self.lines.append(f"const {c_type} v{len(self.lines)} = {text};")
@@ -81,9 +82,14 @@ class Point:
             if expr not in self.loaded:
                 self.loaded[expr] = self._bind(self.element(expr), c_type)
             return self.loaded[expr]
-        key = self.call(expr.function, [self.value(a) for a in expr.arguments], expr.dtype), c_type
+        arguments = [self.value(a) for a in expr.arguments]
+        if expr.function == "sub" and expr.dtype.kind == "f":
+            # A compiler would leave one product unrounded, and x * x - x * x could then be below zero.
+            arguments = [f"({x} + 0.0f)" if x in self.products else x for x in arguments]
+        key = self.call(expr.function, arguments, expr.dtype), c_type
         if key not in self.computed:
             self.computed[key] = self._bind(*key)
+            self.products |= {self.computed[key]} if expr.function == "mul" else set()
         return self.computed[key]
 
     def store(self, store: Store, accumulator: str | None = None) -> None:

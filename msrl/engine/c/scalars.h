@@ -75,6 +75,12 @@ INLINE double float_floor_mod(double a, double b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+/* As NumPy has it: what goes with that remainder. The rounded quotient may be one more, as for 1 // 0.1. */
+INLINE double float_floor_div(double a, double b) {
+  const double rest = fmod(a, b);
+  return b == 0 ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+}
+
 INLINE int64_t int_pow(int64_t base, int64_t exponent) {
   uint64_t result = exponent >= 0 || base == 1 || base == -1, power = base;
   for (uint64_t left = exponent; left; left >>= 1, power *= power) result *= left & 1 ? power : 1;

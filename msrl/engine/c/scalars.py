@@ -49,7 +49,7 @@ def _libm(suffix: str) -> dict[str, str]:
     table |= {name: f"{name}{suffix}({{0}}, {{1}})" for name in ("pow", "atan2")}
     return table | {
         "abs": f"fabs{suffix}({{0}})",
-        "floor_div": f"floor{suffix}({{0}} / {{1}})",
+        "floor_div": "float_floor_div({0}, {1})",
         "floor_mod": "float_floor_mod({0}, {1})",
     }
 

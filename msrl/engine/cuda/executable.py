@@ -1,11 +1,11 @@
-"""The native engine on a card: a Cell's graph in, a function on its Parameters out."""
+"""The native engine on a card: a recording in, a function on its Parameters out."""
 
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mindspore import Tensor, nn
+from mindspore import Parameter, Tensor
 
 from msrl.engine import ports
 from msrl.engine.cuda.build import build, open_card
@@ -16,20 +16,19 @@ from msrl.engine.cuda.residence import resident, update_views
 from msrl.engine.ir import Role
 from msrl.engine.memory import NativeBinding
 from msrl.engine.plans import Plan, plan_for
+from msrl.engine.recording.source import Source
 
 
-def compile_cell(
-    cell: nn.Cell, arguments: Sequence[Tensor], function: Any, bfloat16: bool, index: int
-) -> "Executable":
-    """`cell.construct` on card `index`, for arguments of these shapes and dtypes. It calls `function`."""
-    return Executable(open_card(index), plan_for(cell, arguments, function, backend(bfloat16)))
+def compile_source(source: Source, name: str, bfloat16: bool, index: int) -> "Executable":
+    """For card `index`."""
+    return Executable(open_card(index), plan_for(source, name, backend(bfloat16)), source.parameters)
 
 
 class Executable:
     """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
 
-    def __init__(self, card: Card, plan: Plan) -> None:
-        self.parsed, self.operators, rendered = plan.parsed, plan.operators, plan.rendered
+    def __init__(self, card: Card, plan: Plan, parameters: Sequence[Parameter]) -> None:
+        rendered = plan.rendered
         assert isinstance(rendered, ForCard)
         image, self.source_path = build(card, rendered.source)
         self._launcher = launcher = Launcher(card, rendered.manifest, image, rendered.constants)
@@ -45,7 +44,7 @@ class Executable:
                 self._residents.append(place)
                 self._written += [place] if id(buffer.source) in written else []
         # The program needs no address of the host's, but Parameters that share one are refused all the same.
-        self.binding = NativeBinding(plan.parameters, {}, slots, written)
+        self.binding = NativeBinding(parameters, {}, slots, written)
         self._arguments = [ports.array(port, memory) for port in plan.arguments]
         self._result = ports.reader(plan.result, memory)
         self._calls = [ports.caller(call, memory) for call in rendered.host_calls]

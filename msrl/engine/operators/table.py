@@ -1,20 +1,20 @@
 """The table from MindSpore's operators to the rules that lower them, and the values that rules work with."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from msrl.engine.array import Array, Builder, dense_strides
+from msrl.engine.array import Array, Builder
 from msrl.engine.errors import NativeUnavailable
-from msrl.engine.ir import Buffer, Port, Role, Shape, View
+from msrl.engine.ir import Buffer, Port, Role, Shape
 from msrl.engine.mindir import MONAD, Node, Type
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """A Parameter itself, or a view of it, as opposed to its value at some moment."""
+    """A Parameter itself, as opposed to its value at some moment."""
 
     memory: Array
 
@@ -25,14 +25,8 @@ class Reference:
 
     def read(self) -> Array:
         """Its value now. A pass removes the copy unless the Parameter changes while the value is needed."""
-        builder, buffer = self.memory.builder, self.buffer
-        is_whole = (
-            self.memory.view == View(buffer, dense_strides(self.memory.shape))
-            and self.memory.size == buffer.size
-        )
-        whole = self.memory if is_whole else builder.over(buffer, (buffer.size,))
-        copy = builder.once(_snapshot, whole, builder.writes.count(buffer))
-        return Array(builder, self.memory.shape, replace(self.memory.view, buffer=copy.view.buffer))
+        builder = self.memory.builder
+        return builder.once(_snapshot, self.memory, builder.writes.count(self.buffer))
 
 
 def _snapshot(memory: Array, writes_so_far: int) -> Array:
@@ -108,11 +102,7 @@ class Rule:
     references: int  # this many leading inputs stay References; in the others, Parameters are read
 
 
-_ADVICE = {
-    "SliceToIndices": ". For a slice that starts at a tensor, index with `start + ops.arange(n)`",
-    "NonZero": ". Multiply by the mask, or use `ops.where`, instead of selecting with it",
-    "Dropout": ". Multiply by a mask that a RandomStream draws",
-}
+_ADVICE = {"Dropout": ". Multiply by a mask that a RandomStream draws"}
 RULES: dict[str, Rule] = {}
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -133,16 +123,6 @@ def rules(table: dict[str, Callable[..., Any]]) -> None:
         rule(*names.split())(function)
 
 
-def unordered_reads(inputs: Sequence[Any]) -> Iterator[Reference]:
-    """The Parameters among an operator's inputs, if it has no monad to say when it reads them."""
-    if not any(value is MONAD for value in inputs):
-        for value in inputs:
-            if isinstance(value, Reference):
-                yield value
-            elif isinstance(value, tuple):
-                yield from unordered_reads(value)
-
-
 def lower_operator(builder: Builder, node: Node, inputs: list[Any]) -> Any:
     if node.operator not in RULES:
         raise NativeUnavailable(f"it has no operator {node.operator}{_ADVICE.get(node.operator, '')}")
@@ -150,24 +130,8 @@ def lower_operator(builder: Builder, node: Node, inputs: list[Any]) -> Any:
     operation = Operation(builder, node, any(value is MONAD for value in inputs))
     if isinstance(node.type, Type) and min(node.type.shape, default=0) < 0:
         raise operation.unsupported("a dynamic shape")
-    if node.operator.endswith("View") and isinstance(inputs[0], Reference):
-        return _view_of(operation, inputs[0], *(_data(v) for v in inputs[1:] if v is not MONAD))
     values = [v if k < found.references else _data(v) for k, v in enumerate(inputs) if v is not MONAD]
     return _as_declared(operation, found.lower(operation, *values), node.type)
-
-
-def _view_of(operation: Operation, reference: Reference, *options: Any) -> Any:
-    """These operators give the Parameter's own memory: later writes show in it, and pass through it."""
-
-    def shared(view: Array) -> Reference:
-        if view.view.buffer is not reference.buffer:
-            raise operation.unsupported("a Parameter that would have to be copied")
-        return Reference(view)
-
-    views = _as_declared(
-        operation, RULES[operation.name].lower(operation, reference.memory, *options), operation.node.type
-    )
-    return tuple(map(shared, views)) if isinstance(views, tuple) else shared(views)
 
 
 def _data(value: Any) -> Any:

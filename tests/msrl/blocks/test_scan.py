@@ -8,7 +8,6 @@ from mindspore import Parameter, Tensor, nn, ops
 import msrl
 from msrl.blocks.recurrent import gru_step, lstm_step
 from msrl.blocks.scan import Scan
-from msrl.engine import private
 from msrl.engine.jit import compiled_methods
 from msrl.errors import UsageError
 
@@ -107,19 +106,6 @@ class Alike(nn.Cell):
 def test_one_input_and_a_weight_of_the_states_shape(engine):
     found = Alike(engine).run(Tensor([1.0]), ops.ones((2, 1)), Tensor([0.5]))
     assert [each.asnumpy().ravel().tolist() for each in found] == [[0.25], [0.5, 1], [2]]
-
-
-def test_no_tuple_loses_its_length_on_the_graph_engine(monkeypatch):
-    """A graph with such a tuple fails in about one compilation of five."""
-    graphs, run = [], private.GraphExecutable.__call__
-
-    def dumping(self, *arguments):
-        graphs.append(private.dump_func_graph(self._executor._graph_executor.get_func_graph(self._graph_id)))
-        return run(self, *arguments)
-
-    monkeypatch.setattr(private.GraphExecutable, "__call__", dumping)
-    Alike("graph").run(Tensor([1.0]), ops.ones((2, 1)), Tensor([0.5]))
-    assert ["DynamicSequenceShape" in graph for graph in graphs] == [False]
 
 
 def test_a_step_cannot_hide_a_parameter_from_the_gradient():

@@ -86,19 +86,10 @@ def test_it_names_the_first_value_that_differs(operator, place, monkeypatch):
     assert state(cell) == before
 
 
-def test_it_finds_an_attribute_that_changed_after_compiling():
-    cell = Model()
-    cell.step({"x": X})
-    cell.scale = 3.0
-    with pytest.raises(AssertionError, match=r"result\[1\]\[0\]"):
-        msrl.check(cell.step, {"x": X})
-
-
 def test_it_undoes_an_attribute_that_eager_mode_binds_anew():
     cell = Model()
     total = cell.total
-    with pytest.raises(AssertionError, match="the Parameter total"):
-        msrl.check(cell.rebinding)
+    msrl.check(cell.rebinding)
     assert cell.total is total
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from typing import NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -240,21 +239,6 @@ def test_without_a_compiler(monkeypatch, capsys):
     assert "no C compiler 'no-such-compiler'" in capsys.readouterr().err
     with pytest.raises(MsrlError, match="install gcc or clang"):
         Counter("native").accumulate()
-
-
-class Pair(NamedTuple):
-    x: Tensor
-
-
-@jit
-def through_python(x):
-    return Pair(x * 2).x
-
-
-def test_code_that_needs_python_falls_back_with_its_place(monkeypatch, capsys):
-    monkeypatch.setenv("MSRL_ENGINE", "auto")
-    assert float(through_python(np.float32([2]))) == 4
-    assert "test_jit.py" in capsys.readouterr().err
 
 
 def test_an_unknown_engine_is_named(monkeypatch):

@@ -66,7 +66,7 @@ def weighted(value):
     return (value * ops.cos(ops.arange(value.size).astype(value.dtype)).reshape(value.shape)).sum()
 
 def total(x, y, i, j):
-    return ops.addn(map(weighted, values(x, y, i, j)))
+    return ops.addn([weighted(value) for value in values(x, y, i, j)])
 
 def with_gradients(x, y, i, j):
     return values(x, y, i, j), ms.grad(total, (0, 1))(x, y, i, j)

@@ -92,17 +92,18 @@ RIGHT = {
             self.by_name[name][0, 1:] += 2
         return (self.a * 2,)""",
     "a helper that writes to its argument": "self.fill(self.a); y = x * 2; y[0] = 1.0; return (y,)",
+    "a row is a view": "row = self.a[0]; ops.assign(self.a, x); row[1] = 5.0; return (row * 2,)",
+    "a helper writes a local": "y = x * 2; self.fill(y); row = y[0]; row[1] = 5.0; return (y,)",
+    "Parameters in a list": "return (ops.concat([self.a, self.b]) * 2,)",
     "backwards": "return x[::-1] * 2, x[..., None, 2:0:-1] * 2, self.a[1, -2::-2] * 2",
     "two axes are swapped": "return (x[:, :3].transpose(0, 1) * 2,)",
 }
 REFUSED = {
-    "row = self.a[0]\nops.assign(self.a, x)\nreturn row * 2": "`row` may be a view",
-    "old = self.a\nself.a = self.b\nself.b = old\nreturn x": "`old` may be a view",
-    "x = x * 2\nx = x * 2\nself.a, self.b = self.b, self.a\nreturn x": "a graph cannot swap Parameters",
-    "flat = self.a.T.reshape(-1)\nself.maybe_write(x)\nreturn flat": "`flat` may be a view",
-    "h = self.a if x.sum() > 0 else x\nself.a[0] = 1.0\nreturn h * 2": "`h` may be a view",
-    "row = self.a[0]\nx = x * 2\nrow[1] = 5.0\nreturn x": "`row` may be a view",
-    "x = x * 2\nx = x * 2\nself.a[1:].add_(x[1:])\nreturn x": r"`self.a\[1:\]` may be a view",
+    "flat = self.a.T.reshape(-1)\nself.maybe_write(x)\nreturn flat": r"may be a view.*\.copy\(\)",
+    "h = self.a if x.sum() > 0 else x\nself.a[0] = 1.0\nreturn h * 2": r"may be a view.*\.copy\(\)",
+    "x = x * 2\nfor p in (self.a, self.b):\n    p += x\nreturn x": "binds a name anew.*ops.assign",
+    "x = x * 2\nx = x * 2\nself.by_name['a'] += x\nreturn x": "replaces a Parameter.*ops.assign",
+    "x = x * 2\nx = x * 2\nself.constant[0] = 1.0\nreturn x": "Make it a Parameter",
 }
 
 
@@ -123,7 +124,7 @@ def cell_from(module_from):
 
 
 def in_numpy(body):
-    namespace = {"ops": types.SimpleNamespace(assign=np.copyto)}
+    namespace = {"ops": types.SimpleNamespace(assign=np.copyto, concat=np.concatenate)}
     body = textwrap.dedent(body).strip().replace(".transpose(0, 1)", ".T")
     exec("class Case:" + textwrap.indent(METHODS + textwrap.indent(body, "    "), "    "), namespace)
     case = namespace["Case"]()
@@ -141,30 +142,20 @@ def test_reads_and_writes_keep_their_order(case, engine, cell_from):
         np.testing.assert_allclose(tensor.asnumpy(), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("engine", ["auto", "graph"])
 @pytest.mark.parametrize("body", REFUSED)
-def test_a_view_that_a_graph_would_copy_is_refused_with_its_line(body, engine, cell_from):
-    cell = cell_from(body, engine)
+def test_what_may_differ_from_eager_mode_is_refused_with_its_line(body, cell_from):
+    cell = cell_from(body, "auto")
     line = type(cell).run.__wrapped__.__code__.co_firstlineno + 4
-    with pytest.raises(MsrlError, match=rf"case\d+\.py:{line}, {REFUSED[body]}.*\.copy\(\)"):
+    with pytest.raises(MsrlError, match=rf"case\d+\.py:{line}, .*{REFUSED[body]}"):
         cell.run(X)
     np.testing.assert_array_equal(cell.a.asnumpy(), START["a"])
+    assert cell.by_name["a"] is cell.a
 
 
-LOST = {
-    "y = x * 2\nself.fill(y)\nreturn y": "a graph writes to a copy of `target`",
-    "y = x * 2\nrow = y[0]\nrow[1] = 5.0\nreturn y": "a graph writes to a copy of `row`",
-    "for p in (self.a, self.b):\n    p += x\nreturn x": r"`p` is a Parameter.*ops.assign\(p, ",
-    "self.by_name['a'] += x\nreturn x": r"this replaces a Parameter.*ops.assign\(self.by_name\['a'\], ",
-    "self.constant[0] = 1.0\nreturn x": "`self.constant` is a constant of the graph",
-}
-
-
-@pytest.mark.parametrize("engine", ["auto", "graph"])
-@pytest.mark.parametrize("body", LOST)
-def test_a_write_that_would_be_lost_is_refused(body, engine, cell_from):
-    with pytest.raises(MsrlError, match=rf"case\d+\.py:\d+, {LOST[body]}"):
-        cell_from(body, engine).run(X)
+def test_parameters_are_swapped_as_python_swaps_them(cell_from):
+    cell = cell_from("self.a, self.b = self.b, self.a; return self.a * 1", "native")
+    for name in "bab":
+        np.testing.assert_array_equal(cell.run(X).asnumpy(), START[name])
 
 
 def or_zeros(h, x):
@@ -182,21 +173,14 @@ class Indirect(nn.Cell):
         return or_zeros(self.a, x) * 2
 
     @jit
-    def copied(self, x):
-        ops.assign(self.a, x)
-        return or_zeros(self.a.copy(), x) * 2
-
-    @jit
     def views(self, x):
         ms.mint.select(self.a, 0, 1).add_(x[0])
         ms.mint.select(self.b, 0, 1).add_(x[1])
         return ms.mint.narrow(self.b, 0, 1, 2) * 2
 
 
-def test_a_read_with_no_place_among_the_writes_is_refused_and_the_advice_works():
-    with pytest.raises(MsrlError, match=r"whether a is read before or after.*test_parameters.py:\d+.*copy"):
-        Indirect().unordered(X)
-    np.testing.assert_array_equal(Indirect().copied(X).asnumpy(), X * 2)
+def test_a_parameter_may_pass_through_a_function_that_may_replace_it():
+    np.testing.assert_array_equal(Indirect().unordered(X).asnumpy(), X * 2)
 
 
 def test_mints_views_write_through():
@@ -345,85 +329,7 @@ def test_a_parameter_in_a_plain_object_is_no_constant(engine, module_from):
     cell.engine = engine
     assert [cell.add().item() for _ in range(2)] == [6, 8] and cell.box.count.item() == 4
     assert not [name for name in vars(module) if "held" in name]
-    with pytest.raises(MsrlError, match="count for a constant"):
-        cell.by_another_name()
-
-
-WRAPPED = """
-    import functools, time
-
-    def decorator(function):
-        @functools.wraps(function)
-        def wrapper(*arguments):
-            {}
-        return wrapper
-
-    @decorator
-    def increased(x):
-        return x + 1
-
-    @jit
-    def run(x):
-        return increased(x)
-"""
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "return 3 * function(*arguments)",
-        "return function(arguments[0] * 2)",
-        "y = function(*arguments); y = y.abs(); return y",
-        "function(*arguments); return function(*arguments)",
-        "with ms._no_grad(): return function(*arguments)",
-    ],
-)
-def test_a_decorator_that_mindspore_would_drop_is_refused(body, module_from):
-    with pytest.raises(
-        MsrlError, match=r"runs increased without its decorator, at .*\.py:\d+.*remove `wraps`"
-    ):
-        module_from(WRAPPED.format(body)).run(np.float32([1]))
-
-
-def test_a_decorator_that_changes_nothing_is_only_pointed_out(module_from):
-    timer = "t = time.time(); y = function(*arguments); print(function.__name__, time.time() - t); return y"
-    with pytest.warns(UserWarning, match="runs increased without its decorator"):
-        assert module_from(WRAPPED.format(timer)).run(np.float32([1])).item() == 2
-
-
-RECORDS = """
-    import dataclasses, typing
-
-    class Terms(typing.NamedTuple):
-        square: Tensor
-
-    @dataclasses.dataclass
-    class Parts:
-        square: Tensor
-
-    def loss(x):
-        return {}(x * x).square.sum()
-
-    def square(x):
-        return (x * x).sum()
-
-    @jit
-    def slope(x):
-        return ms.grad(loss)(x)
-
-    @jit
-    def record_of_a_slope(x):
-        return Terms(ms.grad(square)(x)).square
-"""
-
-
-@pytest.mark.parametrize(("record", "engine"), [("Terms", "auto"), ("Parts", "graph")])
-def test_a_gradient_through_a_record_is_refused(record, engine, module_from, monkeypatch):
-    monkeypatch.setenv("MSRL_ENGINE", engine)
-    module = module_from(RECORDS.format(record))
-    with pytest.raises(MsrlError, match=rf"\.py:\d+, a graph makes a {record} .* Use a dict"):
-        module.slope(np.float32([3]))
-    assert module.record_of_a_slope(np.float32([3])).item() == 6
+    assert cell.by_another_name().item() == 8
 
 
 def test_a_write_reaches_a_parameter_that_is_a_view():

@@ -13,6 +13,7 @@ from mindspore import Parameter, Tensor, nn, ops
 import msrl
 from msrl.engine import mindir, private
 from msrl.engine.private.optimizer import allowed_passes
+from msrl.engine.recording.session import Arguments, record
 
 OUTSIDE = Parameter(np.float32([3]), name="outside")
 
@@ -31,59 +32,38 @@ class Small(nn.Cell):
         return self.call(x)[0] * OUTSIDE + self.big.sum()
 
 
-def test_export_gives_the_graph_and_its_parameters_without_their_data():
+def test_export_gives_the_graph_without_its_parameters_data():
     cell = Small()
-    with private.export(cell, (Tensor(np.float32([1])),)) as exported:
-        proto, parameters = exported.proto, exported.parameters
+    source = record(Small.construct, cell, Arguments((np.float32([1]),), {})).source
+    proto = private.export(source)
     model = mindir.read(proto)
     assert proto.ByteSize() < 20_000
-    assert sorted(model.parameters.values()) == ["big", "outside"]
-    assert parameters["big"] is cell.big
-    assert parameters["outside"].data_ptr() == OUTSIDE.asnumpy().ctypes.data
+    assert {source.parameters[int(k)].name for k in model.parameters.values()} == {"big", "outside"}
     (call,) = [node for node in model.main.nodes if node.operator == "PyFunc"]
     assert private.host_function(call.attributes["fn_id"]) is identity
 
 
+def test_mindspores_own_jit_compiles_as_it_does_without_msrl(tmp_path):
+    """Even where that is a fault of MindSpore's: its `+=` changes the constant that a sum began with."""
+    (tmp_path / "own.py").write_text("""
+import mindspore as ms, sys
+
+if sys.argv[1:]:
+    import msrl
+    msrl.jit(lambda x: x + 1)(ms.Tensor(1.0))
+
 @ms.jit
 def added_up(x):
-    total = Tensor(0.0)
+    total = ms.Tensor(0.0)
     total += x
-    return total
+    return total, ms.ops.stack([x, x])[None].min(1)[0].shape
 
-
-def test_plus_equals_is_cured_for_mindspores_own_jit_too():
-    assert [float(added_up(Tensor(4.0))) for _ in range(3)] == [4, 4, 4]
-
-
-def test_plus_equals_is_cured_though_a_layer_was_built_before_the_engine_was_imported(tmp_path):
-    (tmp_path / "late.py").write_text("""
-import msrl
-from mindspore import Tensor, nn
-
-nn.Dense(2, 2)
-
-class Sums(nn.Cell):
-    def __init__(self, engine):
-        super().__init__()
-        self.engine, self.start = engine, Tensor(9.0)
-
-    @msrl.jit
-    def run(self, x):
-        a, b, c, d, e, f = (self.start,) * 6
-        a += x
-        b -= x
-        c *= x
-        d /= x
-        e //= x
-        f %= x
-        return a, b, c, d, e, f
-
-for sums in map(Sums, ["native", "graph"]):
-    for _ in range(2):
-        print(*map(float, sums.run(Tensor(2.0))))
+print([str(added_up(ms.Tensor(4.0))) for _ in range(3)])
 """)
-    output = subprocess.check_output([sys.executable, "late.py"], cwd=tmp_path, text=True)
-    assert output.splitlines() == ["11.0 7.0 18.0 4.5 4.0 1.0"] * 4
+    alone, beside = (
+        subprocess.check_output([sys.executable, "own.py", *x], cwd=tmp_path) for x in ([], ["1"])
+    )
+    assert alone == beside
 
 
 class Everything(nn.Cell):
@@ -116,9 +96,10 @@ def test_no_pass_but_the_faulty_one_is_turned_off(engine, tmp_path):
 import contextlib
 from mindspore.graph._parse import compile_config
 compile_config.AUTO_PASSES_OPTIMIZE_PATH = {str(tmp_path)!r}
-from msrl.engine.private import corrections, optimizer
+from msrl.engine import private
+from msrl.engine.private import optimizer
 from tests.msrl.engine.test_private import Everything, ops
-corrections.without_merged_reads = contextlib.nullcontext
+private.without_merged_reads = contextlib.nullcontext
 Everything({engine!r}).run(ops.ones((2, 2)))
 print(*optimizer.GraphExecutor_.get_instance().get_running_passes())  # the graph engine writes no file
 """

@@ -96,7 +96,7 @@ class Calling(nn.Cell):
 def test_compiling_from_a_running_graph_is_an_error():
     inner = Scale()
     outer = Calling(lambda x: inner.squared(x).asnumpy())
-    with pytest.raises(RuntimeError, match="Nested execution"):  # and does not hang
+    with pytest.raises(ValueError, match="Nested execution"):  # and does not hang
         outer.run(X).asnumpy()
     assert inner.squared(X).asnumpy().tolist() == VALUE
 

@@ -1,0 +1,164 @@
+"""Looks into Python's containers and plain objects in one way: as a dict of their parts."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import io
+import pickle
+import queue
+import random
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor, nn
+
+from msrl.engine.recording.places import is_library_module
+
+Parts = dict[Any, Any]
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
+ATOMS = frozenset({int, float, bool, str, bytes, complex, range, type(None), type(...)})
+_SEQUENCES = (tuple, list, collections.deque)
+_RANDOM = (np.random.Generator, np.random.RandomState, random.Random)
+# These change, and have no parts that could be put back.
+SEALED = (np.ndarray, Iterator, *_RANDOM)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unset:
+    """In the place of a value that must not be used. Nothing is wrong until it is."""
+
+    problem: str
+
+
+def same(a: Any, b: Any) -> bool:
+    if a is b or (kind := type(a)) is not type(b):
+        return a is b
+    return (
+        (a.hex() == b.hex() if kind is float else bool(a == b))
+        if kind in ATOMS or isinstance(a, np.generic)
+        else False
+    )
+
+
+def same_parts(a: Parts, b: Parts) -> bool:
+    return a.keys() == b.keys() and all(map(same, a.values(), map(b.get, a)))
+
+
+def is_record(thing: Any) -> bool:
+    is_dataclass = dataclasses.is_dataclass(thing) and not isinstance(thing, type | nn.Cell)
+    return is_dataclass or isinstance(thing, types.SimpleNamespace)
+
+
+@functools.cache
+def slots_of(kind: type) -> tuple[str, ...]:
+    members = [item for each in kind.__mro__ for item in vars(each).items()]
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
+
+
+def is_plain_object(thing: Any) -> bool:
+    """Whether its attributes are what it holds. Those of a library's object are that library's business."""
+    if isinstance(thing, type | types.ModuleType | nn.Cell | Tensor):
+        return False
+    is_container = isinstance(thing, types.SimpleNamespace | Collection | queue.Queue)
+    return (is_container and hasattr(thing, "__dict__")) or not is_library_module(type(thing).__module__)
+
+
+def _state(thing: Any) -> Parts:
+    if isinstance(thing, np.ndarray):
+        return {"shape": repr(thing.shape), "entries": thing.tobytes()}
+    if isinstance(thing, types.GeneratorType):
+        frame = thing.gi_frame
+        return {**frame.f_locals, "position": frame.f_lasti} if frame and not thing.gi_running else {}
+    with contextlib.suppress(Exception):  # not every file or iterator tells
+        if isinstance(thing, _RANDOM):
+            return {"state": pickle.dumps(thing)}
+        if isinstance(thing, io.IOBase):
+            return {"position": thing.tell()}
+        _, arguments, *state = thing.__reduce__()
+        return dict(enumerate((*arguments, *(x for x in state if type(x) in ATOMS))))
+    return {}
+
+
+def parts(thing: Any) -> Parts | None:
+    """None for something that cannot be looked into."""
+    if type(thing) in ATOMS:
+        return None
+    if isinstance(thing, dict):
+        return dict(thing)
+    if isinstance(thing, _SEQUENCES):
+        return dict(enumerate(thing))
+    if isinstance(thing, set):
+        return dict.fromkeys(thing)
+    if isinstance(thing, types.CellType):
+        return {"contents": thing.cell_contents} if thing != types.CellType() else {}
+    if is_plain_object(thing):
+        slots = [name for name in slots_of(type(thing)) if hasattr(thing, name) and not name.startswith("__")]
+        return dict(getattr(thing, "__dict__", {})) | {name: getattr(thing, name) for name in slots}
+    return _state(thing) if isinstance(thing, SEALED) else None
+
+
+def is_sealed(thing: Any) -> bool:
+    return isinstance(thing, SEALED) and not is_plain_object(thing)
+
+
+def refill(thing: Any, new: Parts) -> None:
+    """Gives it these parts, in place. It must be neither a tuple nor sealed."""
+    if isinstance(thing, dict | set):
+        thing.clear()
+        thing.update(new)
+    elif isinstance(thing, list | collections.deque):
+        thing.clear()
+        thing.extend(new.values())
+    elif isinstance(thing, types.CellType):
+        thing.cell_contents = new.get("contents")
+        if not new:
+            del thing.cell_contents
+    else:
+        for name in (parts(thing) or {}).keys() - new.keys():
+            object.__delattr__(thing, name)
+        for name, value in new.items():
+            object.__setattr__(thing, name, value)
+
+
+def rebuilt(like: Any, new: Parts) -> Any:
+    """Another of its kind, with these parts."""
+    if isinstance(like, tuple):
+        return tuple.__new__(type(like), new.values())
+    if type(like) is dict:
+        return new
+    refill(other := copy.copy(like), new)
+    return other
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """With `change` applied to all that is no tuple, list, dict or record. What that leaves alone is shared."""
+    if not (isinstance(value, tuple | list | dict) or is_record(value)):
+        return change(value)
+    old = parts(value) or {}
+    new = {key: mapped(change, item) for key, item in old.items()}
+    return value if same_parts(old, new) else rebuilt(value, new)
+
+
+def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
+    found: list[Any] = []
+    mapped(lambda x: found.append(x) or x, value)  # type: ignore[func-returns-value]
+    return [x for x in found if isinstance(x, kind)]
+
+
+def behind(thing: Any) -> tuple[Any, ...]:
+    """What calling it may reach."""
+    if isinstance(thing, types.FunctionType):
+        return *(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__
+    if isinstance(thing, types.MethodType):
+        return thing.__func__, thing.__self__
+    if isinstance(thing, types.BuiltinMethodType):
+        return (thing.__self__,)
+    if isinstance(thing, functools.partial):
+        return thing.func, thing.args, thing.keywords
+    if isinstance(thing, staticmethod | classmethod):
+        return (thing.__func__,)
+    return (thing.fget, thing.fset) if isinstance(thing, property) else ()
