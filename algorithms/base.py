@@ -130,8 +130,7 @@ class Algorithm(Trainer):
         """The policy's action in an evaluation."""
         return self.msrl.agent_act(EVAL, obs)["action"]
 
-    # What a family of algorithms gives. A method with a loop or a branch returns a tensor: on the graph
-    # engine, None from one is a call into Python.
+    # What a family of algorithms gives.
 
     @classmethod
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:

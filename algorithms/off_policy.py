@@ -142,7 +142,6 @@ class OffPolicyTrainer(Algorithm):
         self.gradient_steps, self.prioritized = s.gradient_steps, s.prioritized_replay
         # The buffer, not the step count, says when to learn: a run may resume without its buffer.
         self.rows_to_learn = min(s.learning_starts, s.buffer_size)
-        self.learner_counts_steps = type(msrl.learner).stepped is not OffPolicyLearner.stepped
         self.updates_left = variable(0, np.int32)
         self.reward_normalizer = RewardNormalizer(self.n_envs, s.gamma) if s.normalize_rewards else None
         borrow(self, normalizers=normalizers_in(msrl), call_limit=unstored(self.longest_call, np.int32))
@@ -184,8 +183,7 @@ class OffPolicyTrainer(Algorithm):
 
     def observe(self, transition: Fields) -> Tensor:
         self._store(transition)
-        if self.learner_counts_steps:  # MindSpore warns of a call that does nothing
-            self.msrl.learner.stepped(self.n_envs)
+        self.msrl.learner.stepped(self.n_envs)
         return self._learn_if_due()
 
     def _store(self, transition: Fields) -> None:

@@ -21,7 +21,7 @@ from msrl.blocks.state import (
 
 _O = TypeVar("_O", bound="Optimizer")
 _BETA1, _BETA2, _RMS_DECAY = 0.9, 0.999, 0.99
-_each = ops.Map()  # over tuples; it compiles ten times faster than a comprehension
+_each = ops.Map()  # over tuples
 _adam = ops.Adam()
 _half_sum_of_squares = ops.L2Loss()
 

@@ -10,8 +10,7 @@ from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import CheckpointKeys
 
-# Named tensors with a leading batch axis. A dict is free in a graph. A NamedTuple would call back into
-# Python, and cut the gradient.
+# Named tensors with a leading batch axis.
 Fields = dict[str, Tensor]
 _TINY = 1e-30  # for an entry whose bounds are equal
 

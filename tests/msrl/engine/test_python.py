@@ -423,3 +423,35 @@ def test_operators_at_their_edges_are_numpys(engine, monkeypatch):
     for found, right in zip(run(x), expected, strict=True):
         np.testing.assert_array_equal(found.asnumpy(), right)
     np.testing.assert_array_equal(table.asnumpy(), [*x[2::-1], 4])
+
+
+CLOCK = """
+import gymnasium
+from msrl.blocks.envs.compiled import CompiledEnv
+
+class Clock(CompiledEnv):
+    observation_space, action_space = gymnasium.spaces.Box(0, 9, (2,)), gymnasium.spaces.Discrete(2)
+    state_size, max_episode_steps = 1, 3
+
+    def initial_state(self, uniform):
+        return uniform
+
+    def observation(self, state):
+        return ops.cat((state, {}), 1)
+
+    def transition(self, state, action):
+        return state, state[:, {}], state[:, 0] > 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("slip", "method"), [(("state.astype(ms.int32)", 0), "observation"), (("state", 1), "transition")]
+)
+def test_a_slip_in_a_compiled_environment_is_found_with_its_line(slip, method, module_from, tmp_path):
+    module = module_from(CLOCK.format(*slip))
+    line = getattr(module.Clock, method).__code__.co_firstlineno + 1
+    with pytest.raises(MsrlError, match=rf"\.py:{line}, (.|\n)*{method}"):
+        msrl.PPOAgent(env=module.Clock, exp_name=tmp_path / "run").train(8, progress=False)
+    command = [sys.executable, "-m", "msrl", "doctor", "--env", f"{module.__file__}:Clock"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 1 and f".py:{line}" in done.stdout
