@@ -139,7 +139,8 @@ class _Trial:
         if compiled in self.seen:
             return
         if any(
-            x.operator.name == "PyFunc" and not hasattr(x.operator, "raises") for x in compiled.source.ops
+            x.operator.name == "PyFunc" and not hasattr(x.operator, "only_reports")
+            for x in compiled.source.ops
         ):
             raise UsageError(
                 f"{compiled.name} calls Python, as a Gymnasium environment does, and that cannot be run "

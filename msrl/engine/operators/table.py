@@ -102,7 +102,9 @@ class Rule:
     references: int  # this many leading inputs stay References; in the others, Parameters are read
 
 
-_ADVICE = {"Dropout": ". Multiply by a mask that a RandomStream draws"}
+_RANDOM = "StandardNormal UniformReal UniformInt Multinomial RandomShuffle RandomCategorical Bernoulli"
+_ADVICE = dict.fromkeys(_RANDOM.split(), ". Draw from a RandomStream")
+_ADVICE["Dropout"] = ". Multiply by a mask that a RandomStream draws"
 RULES: dict[str, Rule] = {}
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -173,9 +173,9 @@ def reset_eager_mode() -> None:
     _pynative_executor.clear_res()
 
 
-def members(cell: nn.Cell) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts in which a Cell keeps its own Parameters and its children."""
-    return cell._params, cell._cells
+def members(cell: nn.Cell) -> list[dict[str, Any]]:
+    """The dicts in which a Cell keeps its own Parameters, its buffers and its children."""
+    return [vars(cell)[name] for name in ("_params", "_buffers", "_cells") if name in vars(cell)]
 
 
 def compiler_options() -> list[Any]:

@@ -6,8 +6,10 @@ import functools
 import inspect
 import math
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import mindspore as ms
@@ -24,6 +26,7 @@ from mindspore.ops import auto_generate
 from mindspore.ops.composite.base import _combine_with_ids
 from mindspore.ops.operations import manually_defined
 
+from msrl.engine.recording.structures import leaves
 from msrl.engine.recording.tape import Value, values_in
 
 number_of, with_ids = typing.type_to_type_id, _combine_with_ids
@@ -40,25 +43,26 @@ _SIZED_BY_DATA = ("Range", "FillV2", "LinSpace", "OneHot", "PadV3", "Eye")
 _SIZED_BY_RUNNING = ("AdaptiveMaxPool3D", "MatrixDiagV3", "MatrixSetDiagV3")
 _SEVERAL = re.compile("Split|Unstack|Meshgrid")  # a lone result of these is in a tuple too
 _NO_DUMMIES = re.compile("NonZero|MaskedSelect|Unique")
+_CALLING_C = ("gen_ops_prim.py", "pyboost_inner_prim.py", "functional_overload.py", "private/patches.py")
 _FEW = 8  # a constant of at most so many entries may be a shape or a bound
 
 
 class Catching(ms.MsDispatchMode):
-    """Inside it, `handle(operator, arguments)` takes the place of each operator of this thread.
+    """Inside it, `handle(operator, arguments, caller)` takes the place of each operator of this thread.
 
     The operator is a Primitive or a name. The arguments end with those of its constructor, and have dtypes and
     choices as numbers.
     """
 
-    def __init__(self, handle: Callable[[Any, tuple[Any, ...]], Any], is_on: Callable[[], Any]) -> None:
+    def __init__(self, handle: Callable[..., Any], is_on: Callable[[], Any]) -> None:
         self._handle, self._is_on = handle, is_on
 
     def __ms_dispatch__(self, function: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if not self._is_on():
             return function(*arguments)
         if arguments and isinstance(arguments[0], ops.Primitive):
-            return self._handle(arguments[0], tuple(arguments[2]))
-        return self._handle(function.name, tuple(arguments))
+            return self._handle(arguments[0], tuple(arguments[2]), sys._getframe(1))
+        return self._handle(function.name, tuple(arguments), sys._getframe(1))
 
 
 def stand_in(shape: tuple[int, ...], dtype: Any, kind: Any = Tensor) -> Tensor:
@@ -82,6 +86,33 @@ def parameter_of(tensor: Tensor) -> Parameter | None:
 
 def data_of(tensor: Tensor) -> np.ndarray:
     return TensorPy.asnumpy(tensor.init_data() if tensor.has_init else tensor)
+
+
+def lies_in(tensor: Tensor, parameter: Parameter) -> bool:
+    start = parameter.data_ptr()
+    return bool(start and start <= tensor.data_ptr() < start + parameter.nbytes)
+
+
+@contextlib.contextmanager
+def with_gradients() -> Iterator[None]:
+    """A recording serves later calls too, which may not be under `mindspore._no_grad`."""
+    were_on = gradients_are_on()
+    _pynative_executor.set_enable_grad(True)
+    try:
+        yield
+    finally:
+        _pynative_executor.set_enable_grad(were_on)
+
+
+def taken_as_number(arguments: tuple[Any, ...], caller: FrameType) -> Parameter | None:
+    """A Parameter that an operator was given for a number. MindSpore has then read it, without a word."""
+    if not caller.f_code.co_filename.endswith(_CALLING_C):
+        return None
+    used = [id(parameter_of(x)) for x in leaves(arguments)]
+    given = (
+        x for x in leaves(list(caller.f_locals.values()), Parameter) if x.size == 1 and id(x) not in used
+    )
+    return next((x for x in given if data_of(x).item() in leaves(arguments, int | float)), None)
 
 
 def dtype_of(array: np.ndarray) -> Any:
@@ -182,7 +213,7 @@ def has_effect(operator: ops.Primitive) -> bool:
 
 def written_by(operator: ops.Primitive, arguments: tuple[Any, ...]) -> list[int]:
     """The places of the arguments that it changes."""
-    if not operator.attrs.get("side_effect_mem"):
+    if not operator.attrs.get("side_effect_mem") or operator.name == "PyFunc":
         return []
     if operator.name.startswith(("Assign", "Scatter")):
         return [0]

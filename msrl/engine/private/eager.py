@@ -38,10 +38,11 @@ def _install(owner: Any, name: str, users: list[Any]) -> None:
                 return replacement(found, original, *given, **keywords)
         if is_property:
             return original.__set__(*given) if given[1:] else original.__get__(*given)
-        return original(*given, **keywords)
+        return getattr(original, "__func__", original)(*given, **keywords)
 
     call.__wrapped__ = original  # type: ignore[attr-defined]
-    setattr(owner, name, property(call, call) if is_property else call)
+    is_for_class = isinstance(original, classmethod)
+    setattr(owner, name, property(call, call) if is_property else classmethod(call) if is_for_class else call)
 
 
 @contextlib.contextmanager

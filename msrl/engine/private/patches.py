@@ -5,34 +5,45 @@ Each replacement is used by the recording thread alone. Afterwards MindSpore is 
 
 import builtins
 import contextlib
+import copy
 import dataclasses
 import functools
 import gc
+import logging
+import operator
 import sys
+import threading
+import time
 import types
+import warnings
+import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
+from mindspore.common._grad_function import _Function
 from mindspore.graph.api import _JitExecutor
 from mindspore.ops import auto_generate
 from mindspore.ops.auto_generate import pyboost_inner_prim
 from mindspore.ops.composite.base import GradOperation, _Grad, _Vmap
 
+from msrl.engine import private
 from msrl.engine.private import dispatch
 from msrl.engine.private.eager import IN_PLACE, repeat, replacing
-from msrl.engine.recording import flow, gradients, indexing, operators, rewriting, structures
+from msrl.engine.recording import flow, gradients, indexing, joins, operators, rewriting, structures
 from msrl.engine.recording.joins import Number
-from msrl.engine.recording.places import is_engine, is_library
+from msrl.engine.recording.places import is_engine, is_library, is_users
 from msrl.engine.recording.recorder import Recorder, current, describe
 
 _REPLACEMENTS: list[tuple[Any, str, Any]] = []
+missed: weakref.WeakSet[types.FunctionType] = weakref.WeakSet()  # the watcher does not meet these in time
 
 
 class Missed(BaseException):
-    """A tensor decides something in functions that were not rewritten. The recording starts again."""
+    """A tensor decides something in a function that was not rewritten. The recording starts again."""
 
 
 def _replaces(owner: Any, names: str) -> Callable[[Any], Any]:
@@ -59,9 +70,11 @@ def _known(
     )
     if is_rewritable and code and not rewriting.is_rewritten(code):
         functions = [x for x in gc.get_referrers(code) if isinstance(x, types.FunctionType)]
-        if functions and rewriting.rewritten(functions[0]):
-            raise Missed(*functions)
-        if functions and rewriting.decides(code):
+        new = functions and rewriting.rewritten(functions[0])
+        if new and rewriting.is_rewritten(new) and not missed.issuperset(functions):
+            missed.update(functions)
+            raise Missed
+        if functions and not new and rewriting.decides(code):
             advice = "That takes the function's source, which is missing or has changed since it was loaded."
     recorder.refuse(
         f"{purpose} needs the data of a tensor, which a compiled method has only when it runs. {advice}"
@@ -70,7 +83,7 @@ def _known(
 
 @_replaces(Tensor, "__bool__")
 def _truth(recorder: Recorder, original: Any, x: Tensor) -> bool:
-    advice = "Decide with an `if` or a `while` that holds no `yield`, or use `ops.where`."
+    advice = "Use `ops.where`, or an `if` or `while` statement that holds no `yield` and no `:=`."
     return bool(_known(recorder, x, "this decision", advice, True))
 
 
@@ -81,7 +94,7 @@ def _plain_number(recorder: Recorder, original: Any, x: Tensor) -> Any:
         return original(Tensor(data))
 
 
-@_replaces(Tensor, "asnumpy tolist _item _tolist")
+@_replaces(Tensor, "asnumpy tolist get_bytes _item _tolist")
 def _data(recorder: Recorder, original: Any, x: Tensor) -> Any:
     data = _known(
         recorder, x, "NumPy or Python", "Use MindSpore's operators, an `ops.PyFunc`, or engine='eager'."
@@ -106,6 +119,30 @@ def _text(recorder: Recorder, original: Any, x: Tensor, *form: str) -> str:
     return format(data, *form)
 
 
+@_replaces(logging.Logger, "handle")
+def _log(recorder: Recorder, original: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
+    def log(*arguments: Any) -> None:
+        again = vars(record) | {"args": arguments, "created": time.time()}
+        original(logger, logging.makeLogRecord(again))
+
+    if not is_users(record.pathname):
+        return original(logger, record)
+    operators.at_run_time(recorder, log, *(record.args if isinstance(record.args, tuple) else [record.args]))
+
+
+@_replaces(warnings, "warn")
+def _warn(
+    recorder: Recorder, original: Any, message: Any, category: Any = None, stacklevel: int = 1, **more: Any
+) -> None:
+    caller = recorder.caller()
+    if not is_users(file := caller.f_code.co_filename):
+        return original(message, category, stacklevel + 2, **more)
+    place = file, caller.f_lineno, None, caller.f_globals.setdefault("__warningregistry__", {})
+    operators.at_run_time(
+        recorder, functools.partial(warnings.warn_explicit, message, category or UserWarning, *place)
+    )
+
+
 # Making tensors.
 
 
@@ -113,7 +150,10 @@ def _text(recorder: Recorder, original: Any, x: Tensor, *form: str) -> str:
 def _new_tensor(recorder: Recorder, original: Any, new: Tensor, *given: Any, **keywords: Any) -> None:
     data = keywords.get("input_data", given[0] if given else None)
     if not (isinstance(data, Tensor | list | tuple) and structures.leaves(data)):
-        return original(new, *given, **keywords)
+        original(new, *given, **keywords)
+        if len(recorder.regions) > 1 and data is not None and type(new) is Tensor:
+            recorder.slot(new).born = recorder.regions[-1].born  # each turn has its own
+        return
     dtype = keywords.get("dtype", given[1] if len(given) > 1 else None)
 
     def whole(x: Any, kind: Any) -> Any:
@@ -121,10 +161,10 @@ def _new_tensor(recorder: Recorder, original: Any, new: Tensor, *given: Any, **k
             return ops.stack([whole(each, kind) for each in x])
         return recorder.converted(x, kind)
 
-    x = whole(data, dtype or structures.leaves(data)[0].dtype)
+    x = whole(data, dtype or joins.widest(structures.leaves(data, object)))
     if not isinstance(data, Tensor):  # as in eager mode, which takes their numbers
         x = recorder.apply("StopGradient", x)
-    dispatch.become(new, recorder.view(x, lambda: x))
+    dispatch.become(new, operators.outside_gradients(recorder, recorder.view(x, lambda: x)))
 
 
 @_replaces(Parameter, "__init__")
@@ -146,16 +186,39 @@ def _constant(recorder: Recorder, original: Any, operator: Any, size: Any, dtype
 
 
 @_replaces(Tensor, "copy __deepcopy__ __copy__")
-@_replaces(Parameter, "copy clone")
+@_replaces(Parameter, "copy clone __deepcopy__")
 def _copy(recorder: Recorder, original: Any, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return recorder.stand_in(recorder.owned(x), kind=Number if isinstance(x, Number) else Tensor)
+    if isinstance(x, Number):
+        return x
+    if recorder.gradients and (isinstance(x, Parameter) or not dispatch.gradients_are_on()):
+        x = recorder.apply("StopGradient", recorder.owned(x))  # the copy of a Parameter is another one
+    return recorder.stand_in(recorder.owned(x))
 
 
 @_replaces(Tensor, "to")
 def _to(recorder: Recorder, original: Any, x: Tensor, *given: Any, **keywords: Any) -> Tensor:
     """A graph has one device."""
     named = [getattr(each, "dtype", each) for each in (*given, *keywords.values())]
-    return recorder.converted(x, next((each for each in named if isinstance(each, ms.Type)), x.dtype))
+    dtype = next((each for each in named if isinstance(each, ms.Type)), x.dtype)
+    return x if dtype == x.dtype else operators.outside_gradients(recorder, recorder.converted(x, dtype))
+
+
+@_replaces(Tensor, "clamp clip")
+def _clamp(recorder: Recorder, original: Any, x: Tensor, *given: Any, **keywords: Any) -> Tensor:
+    """Beside a bound that is a number, MindSpore would take the other for a number too."""
+
+    def as_tensor(bound: Any) -> Any:
+        return recorder.converted(bound, x.dtype) if isinstance(bound, int | float | Number) else bound
+
+    if structures.leaves((given, keywords)):
+        given, keywords = structures.mapped(as_tensor, (given, keywords))
+    return original(x, *given, **keywords)
+
+
+@_replaces(Tensor, "add sub addmm addcdiv")
+def _with_a_factor(recorder: Recorder, original: Any, *given: Any, **keywords: Any) -> Tensor:
+    """This frame shows `dispatch.taken_as_number` what they were given."""
+    return original(*given, **keywords)
 
 
 @_replaces(Tensor, "contiguous")
@@ -216,7 +279,7 @@ def _augmented(name: str) -> None:
     @_replaces(Tensor, f"__i{name}__")
     def combine(recorder: Recorder, original: Any, x: Tensor, y: Any) -> Tensor:
         """As on a CPU, `x += y` binds the name anew."""
-        result = getattr(x, f"__{name}__")(y)
+        result = getattr(operator, name)(x, y)
         if isinstance(x, Parameter):
             recorder.unused[recorder.slot(result)] = recorder.place().refusal(
                 "this binds a name anew, and leaves the Parameter as it is. Use `ops.assign`."
@@ -229,18 +292,23 @@ def _on_numbers(name: str) -> None:
         recorder = current.get()
         assert recorder is not None
         is_logical = name.strip("_") in ("and", "or", "rand", "ror")
+        has_tensor = not all(isinstance(each, int | float | Number) for each in others)
         given = [
-            recorder.converted(each, ms.bool_ if is_logical else ms.int32)
-            if isinstance(each, bool) or (isinstance(each, Number) and each.dtype == ms.bool_)
+            recorder.converted(each, ms.bool_ if is_logical else ms.int64)
+            if isinstance(each, bool)
+            or (isinstance(each, Number) and each.dtype == ms.bool_ and not has_tensor)
             else each
             for each in (x, *others)
         ]
+        given = list(operators.weakened(recorder, given))
+        exponent = given[0 if name == "__rpow__" else -1]
+        if "pow" in name and not (isinstance(exponent, int) and exponent >= 0) and not has_tensor:
+            given[0] = recorder.converted(given[0], ms.float32)  # a negative exponent gives a fraction
         if is_logical and all(getattr(each, "dtype", None) == ms.bool_ for each in given):
             result = recorder.apply("LogicalAnd" if "and" in name else "LogicalOr", *given)
         else:
             result = getattr(Tensor, name.replace("__rand", "__and").replace("__ror", "__or"))(*given)
-        is_number = all(isinstance(each, int | float | Number) for each in others)
-        return flow.as_number(recorder, result) if is_number and isinstance(result, Tensor) else result
+        return result if has_tensor or not isinstance(result, Tensor) else flow.as_number(recorder, result)
 
     setattr(Number, name, combine)
 
@@ -253,8 +321,10 @@ for _name in _ARITHMETIC:
 for _name in (*_ARITHMETIC, "pow", "and", "or"):
     _on_numbers(f"__{_name}__")
     _on_numbers(f"__r{_name}__")
-for _name in ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
+for _name in ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "xor"):
     _on_numbers(f"__{_name}__")
+Number.__invert__ = lambda x: -x - 1  # type: ignore[method-assign]
+Number.__hash__ = lambda x: hash(float(x))  # type: ignore[method-assign]
 
 
 # Cells and transforms.
@@ -269,11 +339,44 @@ def _call(recorder: Recorder, original: Any, cell: nn.Cell, *given: Any, **keywo
         recorder.watcher.see(hooks, is_lasting=True)
     recorder.layers.append(cell)
     try:
-        if recorder.gradients and hasattr(cell, "bprop"):
+        if recorder.gradients and dispatch.gradients_are_on() and hasattr(cell, "bprop"):
             return gradients.with_bprop(recorder, cell, *given, **keywords)
         return cell._run_construct(*given, **keywords)
     finally:
         recorder.layers.pop()
+
+
+@_replaces(nn.Cell, "parameters_and_names cells_and_names name_cells")
+def _members(recorder: Recorder, original: Any, cell: nn.Cell, *given: Any, **keywords: Any) -> Any:
+    for table in private.members(cell):
+        recorder.watcher.unwatched(
+            functools.partial(recorder.watcher.see, is_lasting=True), table, "requires_grad"
+        )
+    return original(cell, *given, **keywords)
+
+
+@_replaces(copy, "_reconstruct")
+def _copied(recorder: Recorder, original: Any, thing: Any, *given: Any, **keywords: Any) -> Any:
+    recorder.watcher.unwatched(recorder.watcher.see, thing, "__dict__")
+    return original(thing, *given, **keywords)
+
+
+@_replaces(contextlib.suppress, "__enter__ __exit__")
+def _suppress(recorder: Recorder, original: Any, context: Any, *error: Any) -> Any:
+    recorder.tries += -1 if error else 1
+    return original(context, *error)
+
+
+@_replaces(Tensor, "register_hook")
+@_replaces(_Function, "apply")
+def _eager_gradient(recorder: Recorder, *_: Any, **__: Any) -> None:
+    recorder.refuse("this changes a gradient in eager mode alone. Use a Cell with a `bprop`.")
+
+
+@_replaces(threading.Thread, "start")
+@_replaces(ThreadPoolExecutor, "submit")
+def _other_thread(recorder: Recorder, *_: Any, **__: Any) -> None:
+    recorder.refuse("what another thread does cannot be compiled. Use an `ops.PyFunc`.")
 
 
 @_replaces(nn.Cell, "add_flags")

@@ -1,5 +1,6 @@
 """An `if` on a tensor: both sides run, one after the other from the same state, and their states are joined."""
 
+import dis
 import types
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ from mindspore import Parameter, Tensor
 
 from msrl.engine.recording import joins, structures
 from msrl.engine.recording.joins import ANYTHING, Mismatch, World, Zip
+from msrl.engine.recording.operators import at_run_time
+from msrl.engine.recording.places import Place, is_users
 from msrl.engine.recording.recorder import Recorder, Region, Slot, State
 from msrl.engine.recording.structures import ABSENT, Parts, Unset, same
 from msrl.engine.recording.tape import If, Value
@@ -37,6 +40,31 @@ class Branch:
         self._end_side()
         return self.first()
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        """A `raise` that ends a side is left to the running program. Other errors are the code's own faults."""
+        recorder = self.recorder
+        if not isinstance(error, Exception) or recorder.refusal or recorder.regions[-1] is not self.region:
+            return False
+        while trace.tb_next:
+            trace = trace.tb_next
+        frame = trace.tb_frame
+        is_raise = dis.opname[frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+        if not is_raise or not (frame is self.frame or is_users(frame.f_code.co_filename)):
+            return False
+        if recorder.tries:
+            problem = "whether this is raised depends on a tensor, so no `try` in compiled code can catch it."
+            recorder.refuse(problem, Place.of([(frame, trace.tb_lineno)]))
+
+        def fail() -> None:
+            raise error
+
+        at_run_time(recorder, fail)
+        self.region.has_raised, recorder.raises = True, recorder.raises + 1
+        return True
+
     def _end_side(self) -> None:
         self.sides.append(_Side(self.region, self.recorder.close(self.region), self.world.state()))
         self.world.put(self.before)
@@ -57,6 +85,11 @@ class Branch:
             slot.state = slot.state._replace(roots=slot.roots() if slot.state.roots else {})
         self.world.put(state)
         joins.keep_alike(self.recorder, self.zip.copies, "branch")
+        if not (first.region.has_raised or second.region.has_raised):
+            shuffled = [
+                x for key, x in self.world.things.items() if list(first.state[key]) != list(second.state[key])
+            ]
+            joins.doubt_order(self.recorder, shuffled + self.zip.unordered, self.region)
 
     def _written(self, slot: Slot) -> Value | Unset:
         a, b = (side.slots.get(slot, slot.state).value for side in self.sides)
@@ -70,8 +103,10 @@ class Branch:
         for name in first | second:
             a, b = first.get(name, ABSENT), second.get(name, ABSENT)
             try:
-                if structures.is_sealed(self.world.things[key]) and not same(a, b):
-                    raise Mismatch("one thing", "another")
+                if structures.is_sealed(self.world.things[key]) and not same(
+                    b, self.before[key].get(name, ABSENT)
+                ):
+                    self.recorder.refuse(self.world.unjoinable(key, self.region), self.region.place)
                 joined[name] = self._join(key, name, a, b)
             except Mismatch as mismatch:
                 label, (one, other) = self.world.label(key, name), mismatch.args[:2]

@@ -48,10 +48,9 @@ def within(*nodes: ast.AST) -> Any:
             yield from within(*ast.iter_child_nodes(node))
 
 
-def _unless(flags: list[str], block: Block) -> Block:
+def _unless(flags: list[str], block: Block, place: Any) -> Block:
     """Each side says again what it knows of the flag, which spares it a tensor."""
     for flag in flags if block else ():
-        place = block[0]
         block = [
             at(ast.If(load(flag), [assign(flag, True, place)], [assign(flag, False, place), *block]), place)
         ]
@@ -74,7 +73,7 @@ class _Exits:
             done += new
             if flags:
                 rest, later = self.block(statements[k + 1 :])
-                return done + _unless(flags, rest), sorted({*flags, *later})
+                return done + _unless(flags, rest, statement), sorted({*flags, *later})
         return done, []
 
     def statement(self, node: Any) -> tuple[Block, list[str]]:
@@ -99,7 +98,7 @@ class _Exits:
         for handler in handlers:
             handler.body[:0] = [assign(flag, False, handler) for flag in flags["body0"]]
         if handlers:
-            node.orelse = _unless(flags["body0"], node.orelse)
+            node.orelse = _unless(flags["body0"], node.orelse, node)
         return [node], sorted({flag for each in flags.values() for flag in each})
 
     def loop(self, node: Any) -> tuple[Block, list[str]]:
@@ -116,12 +115,14 @@ class _Exits:
             taken = at(ast.Assign([node.target], load(f"flow:item{number}")), node)
             node.target, node.body = (
                 ast.Name(f"flow:item{number}", ast.Store()),
-                _unless(stops, [taken, *node.body]),
+                _unless(stops, [taken, *node.body], node),
             )
         (otherwise, later), node.orelse = self.block(node.orelse), []
         lowered = [assign(flag, False, node) for flag in (ends, skips) if flag in flags]
         again = [assign(flag, False, node) for flag in (ends, skips) if flag in flags]
-        return [*lowered, node, *_unless(stops, otherwise), *again], sorted({*later, *{RETURN} & {*flags}})
+        return [*lowered, node, *_unless(stops, otherwise, node), *again], sorted(
+            {*later, *{RETURN} & {*flags}}
+        )
 
 
 def _is_endless(node: Any) -> bool:

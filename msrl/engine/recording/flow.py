@@ -18,16 +18,21 @@ from mindspore import Tensor, ops
 
 from msrl.engine.recording.branches import Branch
 from msrl.engine.recording.indexing import reshaped
-from msrl.engine.recording.joins import Number
+from msrl.engine.recording.joins import Expression, Number, World, reachable, variables
 from msrl.engine.recording.loops import Loop
+from msrl.engine.recording.operators import at_run_time
 from msrl.engine.recording.recorder import Recorder, current, describe, numpy_type
-from msrl.engine.recording.structures import Unset
+from msrl.engine.recording.structures import ABSENT, Unset, leaves, same_parts
+from msrl.engine.recording.tape import has_effect
 
-_MOST_TURNS = 1000  # of a `for` that a tensor may have ended; each is a branch
+# Each turn of a `for` that a tensor may have ended is a branch. After a few, a `range` goes on as one loop.
+_FEW_TURNS, _MOST_TURNS = 16, 200
 
 
 def _recorder_for(x: Any) -> Recorder | None:
     """The recorder, if `x` is a tensor that is known only when the program runs."""
+    for entry in x.values() if isinstance(x, dict) else ():  # one that is Unset may be the only one
+        read(entry)
     recorder = current.get() if isinstance(x, Tensor) else None
     return None if recorder is None or recorder.is_known(x) else recorder
 
@@ -41,13 +46,43 @@ def _flag(recorder: Recorder, x: Tensor) -> Tensor:
 def as_number(recorder: Recorder, x: Tensor, dtype: Any = None) -> Tensor:
     if x.size != 1:
         raise ValueError(f"Only a tensor of one entry is a number, and this is {describe(x)}.")
-    value = recorder.owned(recorder.converted(reshaped(recorder, x, ()), dtype or x.dtype))
-    return recorder.stand_in(value, kind=Number)
+    if recorder.gradients and numpy_type(x.dtype).kind == "f":  # no gradient passes a Python number
+        x = recorder.apply("StopGradient", x)
+    kind = numpy_type(dtype or x.dtype).kind
+    dtype = (
+        ms.bool_
+        if kind == "b"
+        else ms.int64
+        if kind != "f"
+        else ms.float64
+        if x.dtype == ms.float64
+        else ms.float32
+    )
+    return recorder.stand_in(
+        recorder.owned(recorder.converted(reshaped(recorder, x, ()), dtype)), kind=Number
+    )
 
 
 def truth(x: Any) -> Any:
-    recorder = current.get() if isinstance(x, Tensor) else None
+    recorder = current.get() if isinstance(x, Tensor) else _recorder_for(x)
     return bool(x) if recorder is None else as_number(recorder, _flag(recorder, x))
+
+
+def is_(x: Any, constant: bool) -> Any:
+    """`x is True` and `x is False`."""
+    if not isinstance(x, Number) or x.dtype != ms.bool_:
+        return x is constant
+    return x if constant else negate(x)
+
+
+def subject(x: Any) -> Any:
+    """Of a `match`, whose patterns may read any attribute."""
+    if recorder := current.get():
+        recorder.watcher.see(x, "__dict__")
+    for each in leaves(x, Number):
+        if recorder := _recorder_for(each):
+            recorder.refuse("a tensor decides what this `match` gets. Use `if`.")
+    return x
 
 
 def negate(x: Any) -> Any:
@@ -74,8 +109,10 @@ class _Decided(NamedTuple):
     def second(self) -> bool:
         return not self.is_true
 
-    def join(self) -> None:
+    def join(self, *_: Any) -> None:
         pass
+
+    __enter__ = __exit__ = join
 
 
 def branch(test: Any) -> Branch | _Decided:
@@ -86,15 +123,15 @@ def branch(test: Any) -> Branch | _Decided:
 def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
     if not (recorder := _recorder_for(test)):
         return first() if test else second()
-    result = types.SimpleNamespace(value=None)
+    result = Expression(value=None)
     frame = recorder.caller()
     both = Branch(recorder, _flag(recorder, test), frame, result)
-    both.first()
-    result.value = first()
-    both.second()
-    result.value = second()
+    for begin, side in ((both.first, first), (both.second, second)):
+        begin()
+        with both:
+            result.value = side()
     both.join()
-    return result.value
+    return read(result.value)
 
 
 def both(a: Any, b: Callable[[], Any]) -> Any:
@@ -133,12 +170,14 @@ class _Range:
         if recorder := current.get():
             recorder.refuse("`range` of a tensor can only stand right after a `for` statement's `in`.")
 
+    __reversed__ = __len__ = __iter__
+
 
 def items(iterable: Any, assigned: Collection[str], has_left: Callable[[], Any] | None) -> Iterable[Any]:
     """What a `for` takes its turns over. `has_left` tells of a `break` or a `return`."""
     if isinstance(iterable, _Range):
         return _counted(iterable, assigned, has_left or bool, sys._getframe(1))
-    return _until(iterable, has_left) if has_left else iterable
+    return _until(iterable, assigned, has_left, sys._getframe(1)) if has_left else iterable
 
 
 def _counted(
@@ -151,18 +190,51 @@ def _counted(
         count.next = count.next + span.step
 
 
-def _until(iterable: Any, has_left: Callable[[], Any]) -> Iterator[Any]:
-    doubtful = 0
-    for item in iterable:
+def _until(
+    iterable: Any, assigned: Collection[str], has_left: Callable[[], Any], frame: Any
+) -> Iterator[Any]:
+    doubtful, iterator = 0, iter(iterable)
+    for item in _sparingly(iterator, lambda: doubtful, frame):  # noqa: B023
         yield item
         if recorder := _recorder_for(left := has_left()):
             doubtful += 1
+            if doubtful > _FEW_TURNS and isinstance(iterable, range):
+                yield from _counted(
+                    _Range(item + iterable.step, iterable.stop, iterable.step), assigned, has_left, frame
+                )
+                return
             if doubtful > _MOST_TURNS:
                 recorder.refuse(
-                    f"a tensor may end this `for`, so each turn is compiled, and it has over {_MOST_TURNS:,}. Use `while`."
+                    f"a tensor may end this `for`, so each turn is compiled, and it has over {_MOST_TURNS}. "
+                    "Use `while` or `range`."
                 )
         elif left:
             return
+
+
+def _sparingly(iterator: Iterator[Any], may_have_ended: Callable[[], Any], frame: Any) -> Iterator[Any]:
+    """The items, also those that Python would not take if a tensor ends the loop. Taking them must not show."""
+    while not (may_have_ended() and (recorder := current.get())):
+        if (item := next(iterator, ABSENT)) is ABSENT:
+            return
+        yield item
+    is_shared = recorder.watcher.is_lasting(iterator) or id(iterator) in reachable(
+        recorder, variables(frame).values()
+    )
+    while True:
+        steps, world = recorder.regions[-1].steps, World(recorder, frame)
+        count, before, changed = len(steps), world.state(), dict(recorder.watcher.changed)
+        item = next(iterator, ABSENT)
+        is_seen = any(map(has_effect, steps[count:])) or not same_parts(changed, recorder.watcher.changed)
+        is_seen |= not all(map(same_parts, before.values(), world.state().values()))
+        if is_seen or (is_shared and item is not ABSENT):
+            recorder.refuse(
+                "a tensor may end this loop, and taking its next item changes something. Make a list of the "
+                "items first, or use `while`."
+            )
+        if item is ABSENT:
+            return
+        yield item
 
 
 @contextlib.contextmanager
@@ -175,28 +247,20 @@ def trying() -> Iterator[None]:
         recorder.tries -= 1
 
 
-def raises_later(error: Any) -> bool:
-    """Whether it is raised in a branch on a tensor, and so is left to the running program."""
+def raises() -> int:
+    """How many times the running program may have raised so far."""
     recorder = current.get()
-    if (
-        recorder is None
-        or recorder.regions[-1].what != "branch"
-        or recorder.regions[-1].frame is not sys._getframe(1)
-    ):
-        return False
-    if recorder.tries:
-        recorder.refuse(
-            "whether this is raised depends on a tensor, so no `try` in compiled code can catch it."
-        )
+    return recorder.raises if recorder else 0
 
-    def fail(_: Any) -> Any:
-        raise error
 
-    call = ops.PyFunc(fail, [ms.float32], [()], [ms.float32], [()])
-    call.raises = True
-    recorder.apply(call, recorder.converted(0, ms.float32))
-    recorder.regions[-1].has_raised = True
-    return True
+@contextlib.contextmanager
+def finishing(earlier: int) -> Iterator[None]:
+    """Around a `finally` block. A program that raises stops at once."""
+    steps = recorder.regions[-1].steps if (recorder := current.get()) else []
+    count, may_have_raised = len(steps), raises() > earlier
+    yield
+    if recorder and may_have_raised and any(map(has_effect, steps[count:])):
+        recorder.refuse("this `finally` would not run after an exception that a tensor decides.")
 
 
 def _conversion(kind: type) -> Callable[..., Any]:
@@ -206,8 +270,7 @@ def _conversion(kind: type) -> Callable[..., Any]:
         x = given[0]
         if kind is bool:
             return truth(x)
-        is_kept = numpy_type(x.dtype).kind == kind.__name__[0] and numpy_type(x.dtype).itemsize >= 4
-        return as_number(recorder, x, x.dtype if is_kept else ms.int32 if kind is int else ms.float32)
+        return as_number(recorder, x, ms.int64 if kind is int else ms.float32)
 
     return convert
 
@@ -235,7 +298,8 @@ def _extreme(plain: Any, is_better: Callable[[Any, Any], Any]) -> Callable[..., 
 def _quantifier(decisive: bool) -> Callable[[Iterable[Any]], Any]:
     def quantify(iterable: Iterable[Any]) -> Any:
         result: Any = not decisive
-        for x in map(truth, iterable):
+        items = _sparingly(iter(iterable), lambda: isinstance(result, Tensor), sys._getframe(1))
+        for x in map(truth, items):
             if x is decisive:
                 return decisive
             if isinstance(x, Tensor):
@@ -250,11 +314,16 @@ def show(*items: Any, **keywords: Any) -> None:
     if not (recorder := current.get()):
         return print(*items, **keywords)
     if keywords.keys() - {"flush"}:
-        recorder.refuse("`print` takes no options in compiled code. It does with engine='eager'.")
+        return at_run_time(recorder, functools.partial(print, **keywords), *items)
     recorder.apply(ops.Print(), *(x if isinstance(x, Tensor) else str(x) for x in items or [""]))
 
 
+def _isinstance(x: Any, kinds: Any) -> bool:
+    return isinstance(numpy_type(x.dtype).type(0).item() if isinstance(x, Number) else x, kinds)
+
+
 _BUILTINS = {
+    "isinstance": _isinstance,
     "range": _range,
     "min": _extreme(min, operator.lt),
     "max": _extreme(max, operator.gt),

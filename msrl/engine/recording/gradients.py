@@ -43,6 +43,8 @@ def gradient(
     recorder: Recorder, how: Any, function: Any, weights: Any, positions: Any, *given: Any, **keywords: Any
 ) -> Any:
     """What `how(function, weights, positions)(*given)` gives, where `how` is one of MindSpore's GradOperations."""
+    if not dispatch.gradients_are_on():
+        recorder.refuse("a gradient is taken under `_no_grad`.")
     arguments, sens = list(given), None
     if how.sens_param:
         sens = keywords.pop("sens") if "sens" in keywords else arguments.pop()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import types
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from mindspore import Tensor
 
 from msrl.engine.recording import structures
 from msrl.engine.recording.places import is_library
-from msrl.engine.recording.recorder import Recorder, describe, numpy_type
+from msrl.engine.recording.recorder import Recorder, Region, describe, numpy_type
 from msrl.engine.recording.structures import ABSENT, ATOMS, Parts, Unset, parts, same
 from msrl.engine.recording.tape import Value
 
@@ -24,6 +25,10 @@ _KINDS = "biuf"
 
 class Number(Tensor):
     """A Python number that is known only when the program runs. It comes back from a call as a number."""
+
+
+class Expression(types.SimpleNamespace):
+    """Holds the value of `a if test else b`, or of `a and b`."""
 
 
 class Mismatch(Exception):
@@ -45,22 +50,38 @@ def _type_of(x: Any) -> Any:
         return x.dtype
     if isinstance(x, bool | np.bool_):
         return ms.bool_
-    return ms.float32 if isinstance(x, float | np.floating) else ms.int32 if abs(x) < 2**31 else ms.int64
+    return ms.float32 if isinstance(x, float | np.floating) else ms.int64
+
+
+def widest(values: Iterable[Any]) -> Any:
+    """The dtype that can hold these tensors and numbers."""
+    return max(
+        map(_type_of, values), key=lambda t: (_KINDS.index(numpy_type(t).kind), numpy_type(t).itemsize)
+    )
+
+
+def _fits(x: Any, like: Any) -> bool:
+    if isinstance(x, Tensor) and not isinstance(x, Number):
+        return bool((x.shape, x.dtype) == (like.shape, like.dtype))
+    own, wanted = numpy_type(_type_of(x)), numpy_type(like.dtype)
+    # A number that is spread over several entries counts several times in a sum. That of 0 is the same.
+    if math.prod(like.shape) != 1 and (isinstance(x, Tensor) or x != 0):
+        return False
+    if own.kind == "i" and wanted.kind in "iu":
+        return (
+            wanted.itemsize >= 4
+            if isinstance(x, Tensor)
+            else np.iinfo(wanted).min <= x <= np.iinfo(wanted).max
+        )
+    return own.kind == "b" or wanted.kind == "f"
 
 
 def common(*values: Any) -> tuple[Value, type]:
     """The shape, the dtype and the class that can stand for each. A number fits a tensor that can hold it."""
     given = [x for x in values if x is not ANYTHING]
     tensors = [x for x in given if isinstance(x, Tensor) and not isinstance(x, Number)]
-    widest = max(
-        map(_type_of, given), key=lambda t: (_KINDS.index(numpy_type(t).kind), numpy_type(t).itemsize)
-    )
-    like = tensors[0] if tensors else Value((), widest)
-    fits = all((x.shape, x.dtype) == (like.shape, like.dtype) for x in tensors)
-    if not fits or (
-        numpy_type(widest).kind in "f" + "iu" * (like.dtype == ms.bool_)
-        and numpy_type(like.dtype).kind != "f"
-    ):
+    like = tensors[0] if tensors else Value((), widest(given))
+    if not all(_fits(x, like) for x in given):
         raise Mismatch(*map(_shown, given))
     return Value(tuple(like.shape), like.dtype), Tensor if tensors else Number
 
@@ -142,11 +163,17 @@ class World:
     def label(self, key: int, name: Any) -> str:
         if key == id(self.frame):
             return "the value that is returned" if name == "exit:value" else f"`{name}`"
-        thing = self.things[key]
+        if isinstance(thing := self.things[key], Expression):
+            return "this expression"
         holder = next((x for x, value in variables(self.frame).items() if value is thing), None)
         if holder is None or structures.is_sealed(thing):
-            return f"a part of `{holder}`" if holder else f"the part {name!r} of a {type(thing).__name__}"
+            return f"a part of `{holder}`" if holder else f"the {name!r} of a {type(thing).__name__}"
         return f"`{holder}[{name!r}]`" if isinstance(thing, dict | list) else f"`{holder}.{name}`"
+
+    def unjoinable(self, key: int, region: Region) -> str:
+        """For something sealed that has changed."""
+        label, kind = self.label(key, "state"), type(self.things[key]).__name__
+        return f"{label} changes in this {region.what} on a tensor, which no {kind} can follow. Use a tensor."
 
 
 class Zip:
@@ -162,6 +189,7 @@ class Zip:
         self._done: dict[tuple[int, int], Any] = {}
         # Each container that it made, with its parts then, and one that it stands for.
         self.copies: list[tuple[Any, Parts, Any]] = []
+        self.unordered: list[Any] = []  # those of them that stand for dicts in two orders
 
     def __call__(self, a: Any, b: Any) -> Any:
         if same(a, b) and not self._is_forced(a):
@@ -198,9 +226,17 @@ class Zip:
         if isinstance(like, tuple) and structures.same_parts(held, parts(like) or {}):
             return like
         made = structures.rebuilt(like, held)
+        self.unordered += [made] * (list(sides[0]) != list(sides[1]))
         if not isinstance(made, tuple):
             self.copies += [(made, parts(made) or {}, x) for x in (a, b) if x is not ANYTHING]
         return made
+
+
+def doubt_order(recorder: Recorder, things: Iterable[Any], region: Region) -> None:
+    problem = Unset(
+        f"the order of a dict's keys depends on a tensor, in the {region.what} at {region.place}."
+    )
+    recorder.watcher.unordered.update({id(x): (x, problem) for x in things if isinstance(x, dict)})
 
 
 def keep_alike(recorder: Recorder, copies: list[tuple[Any, Parts, Any]], what: str) -> None:

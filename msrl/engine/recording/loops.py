@@ -128,6 +128,10 @@ class Loop:
         self.outer.steps.append(While(region.steps, carried))
         self.world.put(state)
         joins.keep_alike(recorder, self.zip.copies + self.tail.copies, "loop")
+        shuffled = [
+            x for key, x in self.world.things.items() if list(self.head[key]) != list(self.after[key])
+        ]
+        joins.doubt_order(recorder, shuffled + self.zip.unordered + self.tail.unordered, region)
         return False
 
     def _tensors(self) -> list[Tensor]:
@@ -153,9 +157,9 @@ class Loop:
                 continue
             if isinstance(first, Unset):
                 continue
+            if structures.is_sealed(self.world.things[key]):
+                self.recorder.refuse(self.world.unjoinable(key, self.region), self.region.place)
             try:
-                if structures.is_sealed(self.world.things[key]):
-                    raise Mismatch("one thing", "another")
                 self.is_changed = False
                 left[name] = self.tail(first, last)
                 if self.is_changed or (not same(first, last) and id(first) in self.before):

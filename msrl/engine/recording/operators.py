@@ -1,19 +1,24 @@
 """Records an eager operator in the form that graphs have on every device, and notes which results are views."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
 from msrl.engine.private import dispatch
 from msrl.engine.recording import indexing
 from msrl.engine.recording.recorder import Recorder, describe, numpy_type
+from msrl.engine.recording.structures import leaves, mapped
 
 _RESHAPES = "Reshape View ExpandDims ExpandDimsView Squeeze Flatten FlattenExt"
 _WITH_A_NUMBER = {"Muls": "Mul", "Divs": "Div", "PowTensorScalar": "Pow", "RemainderTensorScalar": "FloorMod"}
 _COMPARISONS = {"EqScalar": "Equal", "LessScalar": "Less", "GreaterEqualScalar": "GreaterEqual"}
+_PROMOTING = """
+    Add AddExt Sub SubExt Mul Div RealDiv FloorDiv FloorMod RemainderTensorTensor Pow Maximum Minimum Select
+    BitwiseAndTensor BitwiseOrTensor BitwiseXorTensor
+""".split()  # noqa: SIM905
 _FORMS: dict[str, Callable[..., Any]] = {}
 
 
@@ -25,13 +30,37 @@ def _form(names: str) -> Callable[[Any], Any]:
     return register
 
 
-def record(recorder: Recorder, operator: Any, arguments: tuple[Any, ...]) -> Any:
+def record(recorder: Recorder, operator: Any, arguments: tuple[Any, ...], caller: Any = None) -> Any:
     name = operator if isinstance(operator, str) else operator.name
+    if caller and (parameter := dispatch.taken_as_number(arguments, caller)) is not None:
+        recorder.refuse(f"{name} takes a Python number where it got the Parameter {parameter.name}.")
+    if name in _PROMOTING:
+        arguments = weakened(recorder, arguments)
     if name.startswith("Inplace") and name not in _FORMS:
-        recorder.refuse(f"{name} cannot be recorded. Use the operator that returns a new tensor.")
+        is_random = any(word in name for word in ("Uniform", "Normal", "Random", "Bernoulli", "Exponential"))
+        advice = "Draw from a RandomStream." if is_random else "Use the operator that returns a new tensor."
+        recorder.refuse(f"{name} cannot be recorded. {advice}")
     form = _FORMS.get(name)
     result = form(recorder, operator, *arguments) if form else recorder.apply(operator, *arguments)
     return outside_gradients(recorder, result)
+
+
+def weakened(recorder: Recorder, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """A Python number takes the dtype of a tensor of its kind, whether or not it is known yet."""
+
+    def is_number(x: Any) -> bool:
+        return isinstance(x, Tensor) and recorder.slot(x).is_number
+
+    def is_float(x: Tensor) -> bool:
+        return numpy_type(x.dtype).kind == "f"
+
+    tensors = [x for x in arguments if isinstance(x, Tensor) and not is_number(x) and x.dtype != ms.bool_]
+    return tuple(
+        recorder.converted(x, tensors[0].dtype)
+        if tensors and is_number(x) and is_float(tensors[0]) >= is_float(x)
+        else x
+        for x in arguments
+    )
 
 
 def outside_gradients(recorder: Recorder, result: Any) -> Any:
@@ -191,3 +220,18 @@ def full(recorder: Recorder, shape: tuple[int, ...], number: Any, dtype: Any) ->
 def _any(recorder: Recorder, operator: Any, x: Tensor, *options: Any) -> Tensor:
     axis, keeps = ((options[0],), options[1]) if options else ((), False)
     return recorder.apply("ReduceAny", recorder.converted(x, ms.bool_), axis, keeps)
+
+
+def at_run_time(recorder: Recorder, function: Callable[..., Any], *given: Any) -> None:
+    """Calls it each time that the program comes here, with arrays in the place of tensors."""
+    tensors = [*leaves(given), recorder.converted(0, ms.float32)]  # a PyFunc needs an input
+
+    def call(*arrays: np.ndarray) -> np.ndarray:
+        rest = iter(arrays)
+        function(*mapped(lambda x: next(rest) if isinstance(x, Tensor) else x, given))
+        return arrays[-1]
+
+    operator = ops.PyFunc(call, [x.dtype for x in tensors], [x.shape for x in tensors], [ms.float32], [()])
+    operator.add_prim_attr("side_effect_mem", True)  # so no later write comes before it
+    operator.only_reports = True
+    recorder.apply(operator, *tensors)

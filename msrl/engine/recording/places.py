@@ -45,6 +45,10 @@ def is_library_module(name: str) -> bool:
     return not is_model(file) if file else name in sys.builtin_module_names or name.startswith("mindspore.")
 
 
+def is_users(file: str) -> bool:
+    return not is_library(file) and not file.startswith(_MSRL)
+
+
 def is_engine(file: str) -> bool:
     return file.startswith(_ENGINE)
 
@@ -61,7 +65,7 @@ class Place(NamedTuple):
 
     def shown(self) -> list[tuple[CodeType, int]]:
         """The user's own lines, or else msrl's."""
-        own = [each for each in self.lines if not each[0].co_filename.startswith(_MSRL)]
+        own = [each for each in self.lines if is_users(each[0].co_filename)]
         return (own or list(self.lines))[:_MOST_LINES]
 
     def __str__(self) -> str:
@@ -79,6 +83,8 @@ class Place(NamedTuple):
 def brief(error: BaseException) -> str:
     """What one of MindSpore's errors says, without its C++ stack and its lists of signatures."""
     text = re.split(r"\n\s*-{20,}|\nThe valid calling", str(error).strip())[0]
+    if "src:meta" in text:
+        return "this needs the data of a tensor, which a compiled method has only when it runs."
     return " ".join(
         re.sub(r"\[const vector\]\{([^{}]*)\}", r"(\1)", text).replace("[const vector]", "").split()
     )

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import mindspore as ms
@@ -26,6 +26,7 @@ from msrl.engine.recording.watch import Watcher
 
 current: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
 _clock = itertools.count()
+_DEEPEST = 64  # Python's parser, which reads the recording, takes 100 levels
 _COPY = "Take a `.copy()` of it first."
 
 
@@ -41,6 +42,7 @@ class Slot:
     state: State
     born: int = field(default_factory=lambda: next(_clock))
     is_parameter: bool = False
+    is_number: bool = False  # it stands for one of Python's
     is_outside: bool = False  # the caller has it too
     is_constant: bool = False  # ... and it was no argument
     is_compact: bool = True  # a reshape of it is a view, and no copy
@@ -101,21 +103,42 @@ class Recorder:
         self.regions = [Region("method", Place(()), {})]
         self.layers: list[Any] = []
         self.gradients = self.tries = 0  # how many are open
+        self.raises = 0  # that are left to the running program
         self.is_repeatable = True
         self.refusal: Refused | None = None  # kept, since the code may catch it
         self.unused: dict[Slot, Refused] = {}  # results that would be lost if nothing read them
         self.last_checks: list[Callable[[], None]] = []
         self.cleanup = contextlib.ExitStack()
         self._parameters: dict[int, Slot] = {}
+        self._constants: dict[int, tuple[Tensor, Place]] = {}  # the Tensors that outlive the call
 
     def _meet(self, thing: Any, is_lasting: bool) -> None:
         if isinstance(thing, Unset):
             self.refuse(thing.problem)
-        if not isinstance(thing, Tensor):
+        if isinstance(thing, FunctionType):
             self._meet_function(thing)
+        elif not isinstance(thing, Tensor):
+            if len(self.regions) > 1:
+                self.refuse(
+                    f"`{thing.__name__}` would run once, while compiling, and not each time that the "
+                    f"{self.regions[-1].what} at {self.regions[-1].place} does. Use a callback or an `ops.PyFunc`."
+                )
+            self.is_repeatable = False
         elif is_lasting and not isinstance(thing, Parameter) and not thing.is_meta:
             slot = self.slot(thing)
             slot.is_outside = slot.is_constant = True
+            if id(thing) not in self._constants:
+                self._constants[id(thing)] = thing, self.place()
+
+    def check_constants(self) -> None:
+        written = [x.state.value.parameter for x in self._parameters.values() if x.state.version]  # type: ignore[union-attr]
+        for (tensor, place), parameter in itertools.product(self._constants.values(), written):
+            if dispatch.lies_in(tensor, parameter):
+                self.refuse(
+                    f"a Tensor from before the call is a view of the Parameter {parameter.name}, which the call "
+                    f"writes. Make the view here, or keep a `.copy()`.",
+                    place,
+                )
 
     def frames(self) -> Iterator[FrameType]:
         frame: FrameType | None = sys._getframe()
@@ -139,7 +162,7 @@ class Recorder:
 
     def stand_in(self, value: Value, roots: dict[Slot, int] | None = None, kind: type = Tensor) -> Tensor:
         tensor = dispatch.stand_in(value.shape, value.dtype, kind)
-        dispatch.tag(tensor, Slot(self.number, State(value, 0, roots or {})))
+        dispatch.tag(tensor, Slot(self.number, State(value, 0, roots or {}), is_number=kind is not Tensor))
         return tensor
 
     def new_value(self, like: Any) -> Value:
@@ -154,14 +177,15 @@ class Recorder:
         slot = dispatch.tag_of(tensor)
         if slot is not None and slot.recording == self.number:
             return slot
-        if tensor.is_meta:
+        kept = slot and slot.state.value  # from an earlier recording, as by `functools.cache`
+        if tensor.is_meta and not (isinstance(kept, Value) and kept.is_constant):
             self.refuse(
-                "this tensor has no data: it was kept from an earlier compilation, or made in a way that cannot be recorded."
+                "this tensor has no data: it was kept from an earlier compilation, or made in a way that "
+                "cannot be recorded."
             )
-        data = np.array(dispatch.data_of(tensor))
-        slot = Slot(self.number, State(Value(data.shape, tensor.dtype, data=data)), -1)
-        dispatch.tag(tensor, slot)
-        self.cleanup.callback(dispatch.tag, tensor, None)
+        data = np.array(self.data(kept) if isinstance(kept, Value) else dispatch.data_of(tensor))
+        self.cleanup.callback(dispatch.tag, tensor, slot)
+        dispatch.tag(tensor, slot := Slot(self.number, State(Value(data.shape, tensor.dtype, data=data)), -1))
         return slot
 
     def read(self, x: Any) -> Any:
@@ -313,6 +337,11 @@ class Recorder:
 
     def open(self, what: str, frame: FrameType | None = None) -> Region:
         self.watcher.check()
+        if len(self.regions) > _DEEPEST:
+            self.refuse(
+                f"branches on tensors lie over {_DEEPEST} deep here. Both sides of each are compiled, so a "
+                "recursion that only a tensor ends never does. Use `while`."
+            )
         self.regions.append(Region(what, self.place(), dict(self.watcher.changed), frame))
         return self.regions[-1]
 

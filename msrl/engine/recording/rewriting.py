@@ -3,9 +3,11 @@
 The statements stay where they are, in the function's own frame:
 
     if test:                b = flow.branch(test)
-        A           ->      if b.first(): A
-    else:                   if b.second(): B
-        B                   b.join()
+        A           ->      if b.first():
+    else:                       with b: A
+        B                   if b.second():
+                                with b: B
+                            b.join()
 """
 
 import __future__
@@ -30,11 +32,12 @@ from msrl.engine.recording.exits import Unsupported, assign, at, load, within, w
 
 _FLOW = "<the module flow>"  # a constant in the code, so that no name is added to the user's module
 _THUNK = "flow:thunk"
+_DEEPEST = 10  # Python allows 20 blocks within each other, and the function has its own
 _FUTURE = __future__.annotations.compiler_flag
 _DECIDING = {
     code
     for name, code in dis.opmap.items()
-    if name.endswith(("_IF_TRUE", "_IF_FALSE", "_OR_POP", "UNARY_NOT", "_EXC_MATCH"))
+    if name.endswith(("_IF_TRUE", "_IF_FALSE", "_OR_POP", "UNARY_NOT", "_EXC_MATCH", "MATCH_CLASS"))
 }
 
 
@@ -64,6 +67,7 @@ class _Rewriter(ast.NodeTransformer):
         self.numbers = itertools.count()
         self.doubtful: set[str] = set()  # variables that a branch or a loop may leave without a value
         self.first_argument: str | None = None
+        self.depth = 0  # of the `with` blocks that it has added
 
     def _name(self) -> str:
         return f"flow:{next(self.numbers)}"
@@ -92,6 +96,11 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> Any:
         if isinstance(node.ctx, ast.Load) and node.id in self.doubtful:
             return at(_call(_FLOW, "read", node), node)
+        return node
+
+    def visit_Match(self, node: ast.Match) -> Any:
+        self.generic_visit(node)
+        node.subject = at(_call(_FLOW, "subject", node.subject), node)
         return node
 
     def visit_match_case(self, node: ast.match_case) -> Any:
@@ -148,6 +157,10 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def visit_Compare(self, node: ast.Compare) -> Any:
+        match node:
+            case ast.Compare(x, [ast.Is() | ast.IsNot() as how], [ast.Constant(bool(constant))]):
+                is_same = at(_call(_FLOW, "is_", self.visit(x), constant), node)
+                return is_same if isinstance(how, ast.Is) else at(_call(_FLOW, "negate", is_same), node)
         if len(node.ops) == 1 or _holds(ast.NamedExpr | ast.Yield | ast.YieldFrom, node):
             return self.generic_visit(node)
         left, middle = self._name(), self._name()
@@ -164,10 +177,20 @@ class _Rewriter(ast.NodeTransformer):
         name = self._name()
         return [
             assign(name, _call(_FLOW, "branch", self._truth(node.test)), node),
-            at(ast.If(_call(name, "first"), self._block(node.body), []), node),
-            at(ast.If(_call(name, "second"), self._block(node.orelse) or [ast.Pass()], []), node),
+            at(ast.If(_call(name, "first"), self._side(name, node.body), []), node),
+            at(ast.If(_call(name, "second"), self._side(name, node.orelse) or [ast.Pass()], []), node),
             at(ast.Expr(_call(name, "join")), node),
         ]
+
+    def _side(self, name: str, block: list[ast.stmt]) -> list[ast.stmt]:
+        """The branch hears of an exception that ends it."""
+        is_elif = len(block) == 1 and isinstance(block[0], ast.If) and block[0].orelse
+        if is_elif or self.depth >= _DEEPEST or not _holds(ast.Raise | ast.Call | ast.Assert, *block):
+            return self._block(block)
+        self.depth += 1
+        guarded = at(ast.With([ast.withitem(load(name))], self._block(block)), block[0])
+        self.depth -= 1
+        return [guarded]
 
     def visit_While(self, node: ast.While) -> Any:
         name, assigned = self._name(), _assigned(*node.body)
@@ -185,20 +208,18 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if node.handlers:
             node.body = [at(ast.With([ast.withitem(_call(_FLOW, "trying"))], node.body), node)]
-        return node
+        if not node.finalbody:
+            return node
+        name = self._name()
+        node.finalbody = [
+            at(ast.With([ast.withitem(_call(_FLOW, "finishing", load(name)))], node.finalbody), node)
+        ]
+        return [assign(name, _call(_FLOW, "raises"), node), node]
 
     def visit_Assert(self, node: ast.Assert) -> Any:
         error = at(ast.Raise(ast.Call(load("AssertionError"), [node.msg] if node.msg else [], [])), node)
         check = at(ast.If(ast.UnaryOp(ast.Not(), node.test), [error], []), node)
         return self.visit(ast.fix_missing_locations(check)) if __debug__ else at(ast.Pass(), node)
-
-    def visit_Raise(self, node: ast.Raise) -> Any:
-        self.generic_visit(node)
-        if node.exc is None or node.cause is not None:
-            return node
-        name = self._name()
-        now = ast.UnaryOp(ast.Not(), _call(_FLOW, "raises_later", load(name)))
-        return [assign(name, node.exc, node), at(ast.If(now, [ast.Raise(load(name))], []), node)]
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:

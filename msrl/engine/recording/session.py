@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import traceback
 import types
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from msrl.engine import private
 from msrl.engine.private import dispatch, patches
 from msrl.engine.recording import joins, operators, rewriting, structures
 from msrl.engine.recording.places import Place, brief, is_library
-from msrl.engine.recording.recorder import Recorder, current
+from msrl.engine.recording.recorder import Recorder, Slot, current
 from msrl.engine.recording.source import Source
 from msrl.engine.recording.structures import parts, same_parts
 from msrl.engine.recording.tape import Function, Value, pruned
@@ -25,9 +25,6 @@ from msrl.engine.recording.watch import Guards
 from msrl.errors import MsrlError
 
 Builder = Callable[[Sequence[Tensor]], Any]
-_missed: weakref.WeakSet[types.FunctionType] = (
-    weakref.WeakSet()
-)  # those that the watcher does not meet in time
 
 
 class Arguments:
@@ -49,7 +46,10 @@ class Arguments:
             return place, x.shape, self.tensors[place].dtype
         if isinstance(x, tuple):
             return type(x), *map(self._describe, x)
-        if isinstance(x, list | dict) or structures.is_record(x):
+        if structures.is_data(x):
+            if id(x) in self._places:
+                return self._places[id(x)]
+            self._places[id(x)] = len(self.containers)
             self.containers.append(x)
             return type(x), *[(key, self._describe(item)) for key, item in (parts(x) or {}).items()]
         if isinstance(x, float):  # 0.0 == -0.0
@@ -58,21 +58,18 @@ class Arguments:
 
     def on(self, stand_ins: list[Tensor]) -> tuple[Any, list[Any]]:
         """The arguments with these in the place of the tensors, and the copies of the containers."""
-        copies: list[Any] = []
+        copies: dict[int, Any] = {}
 
         def copied(x: Any) -> Any:
             if isinstance(x, Tensor | np.ndarray) and not isinstance(x, Parameter):
                 return stand_ins[self._places[id(x)]]
-            if not (isinstance(x, tuple | list | dict) or structures.is_record(x)):
-                return x
-            place = len(copies)
-            copies.extend([None] * (not isinstance(x, tuple)))
-            new = structures.rebuilt(x, {key: copied(item) for key, item in (parts(x) or {}).items()})
-            if not isinstance(x, tuple):
-                copies[place] = new
-            return new
+            if structures.is_data(x) and id(x) not in copies:
+                copies[id(x)] = structures.rebuilt(
+                    x, {key: copied(item) for key, item in (parts(x) or {}).items()}
+                )
+            return copies.get(id(x), x)
 
-        return copied(self.given), copies
+        return copied(self.given), [copies[id(x)] for x in self.containers]
 
 
 class _Itself:
@@ -102,6 +99,7 @@ class _Outputs:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.values = recorder, list[Value]()
+        self._holders: dict[Value, Slot] = {}  # the first tensor that left with each
 
     def builder(self, x: Any) -> Builder:
         """Makes `x` again, around the outputs of a run."""
@@ -110,20 +108,18 @@ class _Outputs:
             value = recorder.owned(x)
             self.values += [value] * (value not in self.values)
             k = self.values.index(value)
-            return (
-                (lambda outputs: outputs[k].item())
-                if isinstance(x, joins.Number)
-                else lambda outputs: outputs[k]
-            )
+            if isinstance(x, joins.Number):
+                return lambda outputs: outputs[k].item()
+            is_first = self._holders.setdefault(value, recorder.slot(x)) is recorder.slot(x)
+            return operator.itemgetter(k) if is_first else lambda outputs: outputs[k].copy()
         if isinstance(x, structures.Unset):
             recorder.refuse(x.problem)
-        is_container = isinstance(x, tuple | list | dict) or structures.is_plain_object(x)
-        if recorder.watcher.is_lasting(x) or not is_container:
-            return (
-                (lambda _: x.copy())
-                if isinstance(x, np.ndarray | set) and not recorder.watcher.is_lasting(x)
-                else lambda _: x
-            )
+        if recorder.watcher.is_lasting(x):
+            return lambda _: x
+        if not (structures.is_data(x) or structures.is_plain_object(x)):
+            if self.is_made_up(x):
+                recorder.refuse(f"a {type(x).__name__} that holds a tensor cannot leave a compiled method.")
+            return (lambda _: x.copy()) if isinstance(x, np.ndarray | set) else lambda _: x
         builders = {key: self.builder(item) for key, item in (parts(x) or {}).items()}
         if type(x) is tuple:
             return lambda outputs: tuple([build(outputs) for build in builders.values()])
@@ -138,10 +134,10 @@ class _Outputs:
         return lambda outputs: held | {key: build(outputs) for key, build in builders.items()}
 
     def is_made_up(self, x: Any) -> bool:
-        if isinstance(x, Tensor | structures.Unset):
-            return bool(getattr(x, "is_meta", True))
-        held = parts(x) if isinstance(x, tuple | list | dict) or structures.is_record(x) else None
-        return any(map(self.is_made_up, held.values())) if held else False
+        inner = [each for _, held in joins.reachable(self.recorder, [x]).values() for each in held.values()]
+        return any(
+            isinstance(x, structures.Unset) or (isinstance(x, Tensor) and x.is_meta) for x in (x, *inner)
+        )
 
 
 def _finishing(
@@ -192,10 +188,12 @@ def _recording(base: types.FrameType) -> Iterator[Recorder]:
 
     recorder = Recorder(base, rewrite)
     with recorder.cleanup as cleanup:
-        for function in list(_missed):
+        for function in list(patches.missed):
+            recorder.watcher.functions[function] = function.__code__
             rewrite(function, True)
         cleanup.enter_context(private.without_garbage_collection(is_frozen=False))
         cleanup.enter_context(patches.patched())
+        cleanup.enter_context(dispatch.with_gradients())
         cleanup.enter_context(
             dispatch.Catching(
                 functools.partial(recorder.watcher.unwatched, operators.record, recorder), current.get
@@ -224,11 +222,8 @@ def _explained(error: Exception) -> Exception | None:
 def record(function: Callable[..., Any], owner: Any, arguments: Arguments) -> Recording:
     """`owner` is the function's first argument, unless it is None."""
     while True:
-        try:
-            with _recording(sys._getframe()) as recorder:
-                return _record(recorder, function, () if owner is None else (owner,), arguments)
-        except patches.Missed as missed:
-            _missed.update(missed.args)
+        with contextlib.suppress(patches.Missed), _recording(sys._getframe()) as recorder:
+            return _record(recorder, function, () if owner is None else (owner,), arguments)
 
 
 def _record(recorder: Recorder, function: Any, owner: tuple[Any, ...], arguments: Arguments) -> Recording:
@@ -244,7 +239,10 @@ def _record(recorder: Recorder, function: Any, owner: tuple[Any, ...], arguments
         result = function(*owner, *given, **keywords)
     recorder.require_innermost(recorder.regions[0])
     outputs, finish = _finishing(recorder, result, stand_ins, before)
-    for check in recorder.last_checks:
+    for original, (copy, held) in zip(arguments.containers, before, strict=True):
+        if watcher.is_lasting(original) and not same_parts(parts(copy) or {}, held):
+            recorder.refuse("this changes an argument that it also reaches by another name. Pass a copy.")
+    for check in (recorder.check_constants, *recorder.last_checks):
         check()
     if refusal := recorder.refusal or next(iter(recorder.unused.values()), None):
         raise refusal

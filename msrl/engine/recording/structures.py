@@ -1,16 +1,21 @@
 """Looks into Python's containers and plain objects in one way: as a dict of their parts."""
 
+import argparse
+import array
 import collections
 import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import io
 import pickle
 import queue
 import random
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -24,7 +29,7 @@ ATOMS = frozenset({int, float, bool, str, bytes, complex, range, type(None), typ
 _SEQUENCES = (tuple, list, collections.deque)
 _RANDOM = (np.random.Generator, np.random.RandomState, random.Random)
 # These change, and have no parts that could be put back.
-SEALED = (np.ndarray, Iterator, *_RANDOM)
+SEALED = (np.ndarray, array.array, bytearray, ContextVar, queue.SimpleQueue, Iterator, *_RANDOM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +37,13 @@ class Unset:
     """In the place of a value that must not be used. Nothing is wrong until it is."""
 
     problem: str
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attribute:
+    """The key of a part that is an attribute of a dict, and no entry."""
+
+    name: str
 
 
 def same(a: Any, b: Any) -> bool:
@@ -45,12 +57,17 @@ def same(a: Any, b: Any) -> bool:
 
 
 def same_parts(a: Parts, b: Parts) -> bool:
-    return a.keys() == b.keys() and all(map(same, a.values(), map(b.get, a)))
+    return list(a) == list(b) and all(map(same, a.values(), b.values()))
 
 
 def is_record(thing: Any) -> bool:
-    is_dataclass = dataclasses.is_dataclass(thing) and not isinstance(thing, type | nn.Cell)
-    return is_dataclass or isinstance(thing, types.SimpleNamespace)
+    is_dataclass = hasattr(type(thing), "__dataclass_fields__") and not isinstance(thing, nn.Cell)
+    return is_dataclass or isinstance(thing, types.SimpleNamespace | argparse.Namespace)
+
+
+def is_data(thing: Any) -> bool:
+    """Whether it is a container or a record, whose parts are all there is to it."""
+    return isinstance(thing, (dict, *_SEQUENCES)) or is_record(thing)
 
 
 @functools.cache
@@ -63,13 +80,19 @@ def is_plain_object(thing: Any) -> bool:
     """Whether its attributes are what it holds. Those of a library's object are that library's business."""
     if isinstance(thing, type | types.ModuleType | nn.Cell | Tensor):
         return False
-    is_container = isinstance(thing, types.SimpleNamespace | Collection | queue.Queue)
+    is_container = is_record(thing) or isinstance(thing, Collection | queue.Queue)
     return (is_container and hasattr(thing, "__dict__")) or not is_library_module(type(thing).__module__)
 
 
 def _state(thing: Any) -> Parts:
     if isinstance(thing, np.ndarray):
         return {"shape": repr(thing.shape), "entries": thing.tobytes()}
+    if isinstance(thing, array.array | bytearray):
+        return {"entries": bytes(thing)}
+    if isinstance(thing, ContextVar):
+        return {"value": thing.get(None)}
+    if isinstance(thing, queue.SimpleQueue):
+        return {"size": thing.qsize()}
     if isinstance(thing, types.GeneratorType):
         frame = thing.gi_frame
         return {**frame.f_locals, "position": frame.f_lasti} if frame and not thing.gi_running else {}
@@ -88,7 +111,8 @@ def parts(thing: Any) -> Parts | None:
     if type(thing) in ATOMS:
         return None
     if isinstance(thing, dict):
-        return dict(thing)
+        own = getattr(thing, "__dict__", thing)
+        return dict(thing) | ({} if own is thing else {_Attribute(name): x for name, x in own.items()})
     if isinstance(thing, _SEQUENCES):
         return dict(enumerate(thing))
     if isinstance(thing, set):
@@ -109,7 +133,10 @@ def refill(thing: Any, new: Parts) -> None:
     """Gives it these parts, in place. It must be neither a tuple nor sealed."""
     if isinstance(thing, dict | set):
         thing.clear()
-        thing.update(new)
+        thing.update({key: x for key, x in new.items() if not isinstance(key, _Attribute)})
+        for key, x in new.items():
+            if isinstance(key, _Attribute):
+                vars(thing)[key.name] = x
     elif isinstance(thing, list | collections.deque):
         thing.clear()
         thing.extend(new.values())
@@ -130,13 +157,16 @@ def rebuilt(like: Any, new: Parts) -> Any:
         return tuple.__new__(type(like), new.values())
     if type(like) is dict:
         return new
-    refill(other := copy.copy(like), new)
+    other = copy.copy(like)
+    if getattr(like, "__dict__", None) is like:  # a dict whose entries are its attributes
+        other.__dict__ = other
+    refill(other, new)
     return other
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """With `change` applied to all that is no tuple, list, dict or record. What that leaves alone is shared."""
-    if not (isinstance(value, tuple | list | dict) or is_record(value)):
+    """With `change` applied to all that is no container or record. What that leaves alone is shared."""
+    if not is_data(value):
         return change(value)
     old = parts(value) or {}
     new = {key: mapped(change, item) for key, item in old.items()}
@@ -150,7 +180,11 @@ def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
 
 
 def behind(thing: Any) -> tuple[Any, ...]:
-    """What calling it may reach."""
+    """What calling it, or looking through it, may reach."""
+    if isinstance(thing, weakref.ref):
+        return (thing(),)
+    if isinstance(thing, types.MappingProxyType):
+        return tuple(gc.get_referents(thing))
     if isinstance(thing, types.FunctionType):
         return *(thing.__closure__ or ()), thing.__defaults__, thing.__kwdefaults__
     if isinstance(thing, types.MethodType):
