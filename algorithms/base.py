@@ -26,6 +26,7 @@ from msrl.blocks.state import CheckpointKeys, borrow, unstored, variable, write
 from msrl.blocks.storage.meaning import Meaning, give_meaning
 from msrl.engine.choice import resolve_engine
 from msrl.engine.jit import engine_of, in_graph, jit
+from msrl.engine.private import eager
 from msrl.errors import UsageError, whole_number
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
 from msrl.trainer.handler import EVAL, MSRL
@@ -67,6 +68,8 @@ class Algorithm(Trainer):
         `eval_env`, if there is one.
         """
         chosen = resolve_engine(engine)
+        if chosen == "eager":
+            eager.without_queues()
         more = {} if eval_env is None else {"eval_env": eval_env}  # a subclass's `handler` may not take it
         msrl = cls.handler(env, settings, seed=seed, model=model, **more)
         with contextlib.ExitStack() as on_error:

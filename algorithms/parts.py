@@ -170,7 +170,9 @@ class Setup:
         self.observations = env.observation_spec
         self.actions = env.action_spec
         self.schema = Schema(env)
-        self._models = dict(model) if isinstance(model, Mapping) else {"policy": model}
+        self._models = (
+            dict(model) if isinstance(model, Mapping) else {} if model is None else {"policy": model}
+        )
         self._roles: set[str] = set()
         self._bytes = 0
         self.for_learner = False  # networks that a learner makes begin in training mode

@@ -241,7 +241,8 @@ class Agent(Player):
                 if goal.reason is None:
                     self._warn(settings_warnings(self.settings, step))
                     evaluation = [Evaluation(record, every, total, skip_if_costly)] if every else []
-                    saving = [Metrics(record), SaveCallback(record, every_steps=save_every)]
+                    metrics = Metrics(record, resolve_engine(self.trainer.engine) == "eager")
+                    saving = [metrics, SaveCallback(record, every_steps=save_every)]
                     self._manager.train([*evaluation, *listed, goal, *saving, shown])
                 elif progress:
                     print(

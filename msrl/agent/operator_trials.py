@@ -185,6 +185,7 @@ def _layers() -> Iterator[Trial]:
     yield Trial("mean's gradient", ops.mean, np.mean, (x,), ROUNDED, 1)
     yield Trial("slice's gradient", _inner, _inner, (x,), ROUNDED, 1)
     yield Trial("select's gradient", _larger, np.maximum, (x, x[::-1].copy()), ROUNDED, 2)
+    yield Trial("minimum's gradient", ops.minimum, np.minimum, (x, _noise(*x.shape) + 0.1), ROUNDED, 2)
     yield Trial("concat's gradient", _concat, _side_by_side, (x, _noise(4, 2)), ROUNDED, 2)
     yield Trial("gather's gradient", ops.gather, np.take, (x, _ROWS // 2, 0), ROUNDED, 1)
     gradient = _REALS.reshape(4, 5)

@@ -102,10 +102,7 @@ def expecting(fields: Iterable[StepField]) -> Expected:
 
 
 def check_fields(given: Fields, expected: Expected, rows: int, giver: str) -> Fields:
-    """Refuse a missing or misshapen field by name. In a graph this happens while it compiles.
-
-    Returns `given`. Use that in a graph: MindSpore warns of a call that does nothing.
-    """
+    """Refuse a missing or misshapen field by name. In a graph this happens while it compiles."""
     for field in expected:
         value = given.get(field[0]) if isinstance(given, dict) else None
         if isinstance(value, Tensor):
@@ -120,8 +117,9 @@ def explain_missing_field(error: KeyError) -> None:
     frames = traceback.extract_tb(error.__traceback__)
     if any(frame.name == "record" for frame in frames):
         raise UsageError(
-            f"The code at {frames[-1].filename}:{frames[-1].lineno} reads {error}, which is not there. Declare a "
-            "field of a step in the trainer's step_fields, and a scheduled value in the settings' schedules."
+            f"The code at {frames[-1].filename}:{frames[-1].lineno} reads {error}, which is not there. "
+            "Declare a field of a step in the trainer's step_fields, and a scheduled value in the settings' "
+            "schedules."
         ) from error
 
 

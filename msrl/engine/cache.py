@@ -94,7 +94,7 @@ class Entry:
         if (content := _read(self._file)) is None:
             return None
         reader = pickle.Unpickler(io.BytesIO(content))
-        reader.persistent_load = self._objects.__getitem__  # type: ignore[method-assign,assignment]
+        reader.persistent_load = self._objects.__getitem__  # type: ignore[method-assign]
         return reader.load()
 
     @contextlib.contextmanager

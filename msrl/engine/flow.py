@@ -8,7 +8,7 @@ from msrl.engine.array import BOOL, Array, Builder
 from msrl.engine.errors import NativeUnavailable
 from msrl.engine.ir import If, Statement
 from msrl.engine.mindir import Graph
-from msrl.engine.operators.table import Number, Reference
+from msrl.engine.operators.table import Reference
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Flow:
         """A value of the branch `own`, for use after the If. In the `other` branch it is zero."""
         if isinstance(value, tuple):
             return tuple(self._kept(item, own, other) for item in value)
-        if isinstance(value, Closure | Choice | Number):
+        if isinstance(value, Closure | Choice):
             return replace(value, **{name: self._kept(x, own, other) for name, x in vars(value).items()})
         if not isinstance(value, Array) or value.known() is not None:
             return value
@@ -81,13 +81,12 @@ class Flow:
             self.builder.store(kept, 0)
         return kept
 
-    def variable(self, value: Any) -> Array | Number:
+    def variable(self, value: Any) -> Array:
         """New memory that starts as `value` and may be assigned again."""
-        copy = self.array(value).copy()
-        return copy if isinstance(value, Array | Reference) else Number(copy)
+        return self.array(value).copy()
 
-    def assign(self, variable: Array | Number, value: Any) -> None:
-        target, value = self.array(variable), self.array(value)
+    def assign(self, target: Array, value: Any) -> None:
+        value = self.array(value)
         if target.shape != value.shape or (value.dtype.kind == "f" and target.dtype.kind != "f"):
             raise NativeUnavailable("a value changes its shape or type in a loop or a branch")
         self.builder.store(target, value)
@@ -95,6 +94,6 @@ class Flow:
     def array(self, value: Any) -> Array:
         if isinstance(value, Reference):
             return value.read()
-        if not isinstance(value, Array | Number | int | float):
+        if not isinstance(value, Array | int | float):
             raise NativeUnavailable(f"a {type(value).__name__} depends on a condition at run time")
-        return value.array if isinstance(value, Number) else self.builder.array(value)
+        return self.builder.array(value)

@@ -170,11 +170,10 @@ Statement = Kernel | Band | Check | Stage | HostCall | If | Loop | Repeat
 
 @dataclass(frozen=True)
 class Port:
-    """A row-major tensor in a SHARED buffer. Python gets it as a number if `is_number`."""
+    """A row-major tensor in a SHARED buffer."""
 
     buffer: Buffer
     shape: Shape
-    is_number: bool = False
 
 
 @dataclass

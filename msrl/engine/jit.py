@@ -1,4 +1,4 @@
-"""`@jit`: records a function or a Cell's method, and compiles that for the native engine or MindSpore's runtime."""
+"""`@jit`: records a function or a Cell's method, and compiles that for one of the engines."""
 
 import functools
 import sys

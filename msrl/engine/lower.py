@@ -18,7 +18,7 @@ from msrl.engine.flow import NO_RETURN, Choice, Closure, Flow, NoReturn
 from msrl.engine.ir import Buffer, Loop, Program, Repeat, Role
 from msrl.engine.mindir import MONAD, Graph, Model, Node, Type
 from msrl.engine.operators import lower_operator
-from msrl.engine.operators.table import Number, Reference, to_port
+from msrl.engine.operators.table import Reference, to_port
 from msrl.engine.target import Target
 
 
@@ -102,8 +102,7 @@ class _Lowering:
             return then if known else otherwise
         if isinstance(then, Closure | Choice):
             return Choice(condition.stored(), then, otherwise)
-        chosen = where(condition, self.flow.array(then), self.flow.array(otherwise))
-        return chosen if isinstance(then, Array) else Number(chosen)
+        return where(condition, self.flow.array(then), self.flow.array(otherwise))
 
     def _call(self, callee: Any, arguments: tuple[Any, ...], tails: frozenset[str]) -> Any:
         if isinstance(callee, Choice):
@@ -131,7 +130,7 @@ class _Lowering:
     def _carried(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self._carried, value))
-        return self.flow.variable(value) if isinstance(value, Array | Number | int | float) else value
+        return self.flow.variable(value) if isinstance(value, Array) else value
 
     def _repeat(self, loop: OpenLoop, arguments: tuple[Any, ...]) -> NoReturn:
         # All new values are computed before any is stored, since each may depend on the old others.
@@ -145,8 +144,6 @@ class _Lowering:
 def _evaluated(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_evaluated, value))
-    if isinstance(value, Number):
-        return Number(value.array.evaluated())
     return value.evaluated() if isinstance(value, Array) else value
 
 
@@ -154,8 +151,8 @@ def _changes(old: Any, new: Any) -> list[tuple[Any, Any]]:
     """The (variable, value) pairs in which the next round of a loop differs from this one."""
     if isinstance(old, tuple):
         return [change for pair in zip(old, new, strict=True) for change in _changes(*pair)]
-    if old is new or (not isinstance(old, Array | Number) and old == new):
+    if old is new or (not isinstance(old, Array) and old == new):
         return []
-    if not isinstance(old, Array | Number):
+    if not isinstance(old, Array):
         raise NativeUnavailable("a loop variable starts as a Parameter or a function, and then changes")
     return [(old, new)]

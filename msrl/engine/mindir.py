@@ -16,11 +16,10 @@ _OTHER_DTYPES = {10: "float16", 14: "complex64", 15: "complex128", 16: "bfloat16
 
 
 class Type(NamedTuple):
-    """Of a tensor, or of a Python number that is known only at run time."""
+    """Of a tensor."""
 
     dtype: np.dtype
     shape: tuple[int, ...]
-    is_number: bool = False
 
 
 class Monad:
@@ -109,11 +108,9 @@ def _type(attribute: Any) -> Any:
     kind = _kind(attribute)
     if kind in ("TUPLE", "LIST"):
         return tuple(map(_type, attribute.values))
-    if kind in ("TENSORS", "SCALAR") and attribute.tensors and attribute.tensors[0].data_type not in (0, 8):
+    if kind == "TENSORS" and attribute.tensors and attribute.tensors[0].data_type not in (0, 8):
         tensor = attribute.tensors[0]
-        return Type(
-            _dtype(tensor.data_type), () if kind == "SCALAR" else tuple(tensor.dims), kind == "SCALAR"
-        )
+        return Type(_dtype(tensor.data_type), tuple(tensor.dims))
     return MONAD if kind.endswith("MONAD") else None
 
 

@@ -21,6 +21,7 @@ from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.callbacks.interrupts import Interrupts
 from msrl.callbacks.manager import CallbackManager
 from msrl.engine.choice import resolve_engine
+from msrl.engine.private import with_plain_sums
 from msrl.errors import MsrlError, UsageError, whole_number
 from msrl.trainer import results
 
@@ -104,6 +105,7 @@ class Trainer(nn.Cell):
         with (
             Interrupts(partial(_interrupt, params) if defers else None) as interrupts,
             cluster.failing_together(BaseException),
+            with_plain_sums(),
         ):
             if ckpt_path is not None and cluster.rank() == 0:
                 self.__restore(ckpt_path)
@@ -127,7 +129,7 @@ class Trainer(nn.Cell):
         """Load every network from `ckpt_path`, evaluate, and print and return the result."""
         if ckpt_path is None:
             raise CheckpointError("load_and_eval needs ckpt_path: a folder of checkpoints, or a .ckpt file.")
-        with Interrupts() as interrupts:
+        with Interrupts() as interrupts, with_plain_sums():
             loaded = self.__load(ckpt_path, scoring=True)
             result = float(self.__score(interrupts))
         files = ", ".join(map(str, loaded.files.values()))

@@ -26,9 +26,9 @@ class Sums(nn.Cell):
             long.max(),
             tall.sum(0),
             tall.sum(1),
-            tall.min(0),
+            tall.amin(0),
             tall[:40].mean(),
-            tall[:300].max(1),
+            tall[:300].amax(1),
         )
         more = (
             cube.sum((0, 2)),

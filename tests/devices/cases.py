@@ -1,5 +1,6 @@
 """Small runs that have between them every algorithm, kind of space and option."""
 
+import copy
 from pathlib import Path
 
 import gymnasium
@@ -13,8 +14,12 @@ def host(observations, actions, mask=0):
     class Still(gymnasium.Env):
         observation_space, action_space = observations, actions
 
+        def __init__(self):
+            self.source = copy.deepcopy(observations)
+            self.source.seed(0)
+
         def reset(self, *, seed=None, options=None):
-            return observations.sample(), {"action_mask": np.ones(mask, np.int8)} if mask else {}
+            return self.source.sample(), {"action_mask": np.ones(mask, np.int8)} if mask else {}
 
         def step(self, action):
             obs, info = self.reset()

@@ -35,7 +35,7 @@ def nodes_of(cell, *arguments):
         results = node.type if type(node.type) is tuple else [node.type]
         found = [*results, *map(types.get, node.inputs)]
         if node.operator not in STRUCTURE:
-            yield node.operator, [t for t in found if isinstance(t, mindir.Type) and not t.is_number]
+            yield node.operator, [t for t in found if isinstance(t, mindir.Type)]
 
 
 def audit(cell, *arguments):

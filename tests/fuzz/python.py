@@ -2,6 +2,7 @@
 
 Every tensor has 3 entries, and each variable keeps its form, so that branches and loops can be joined.
 """
+# ruff: noqa: E501  (a form is one line)
 
 import contextlib
 import itertools

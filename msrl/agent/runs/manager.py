@@ -27,8 +27,14 @@ _COLUMNS = ("episodes_ended", "length", "updates")  # the fourth result of an Al
 class Metrics(MetricsCallback):
     """Leaves return and length empty until an episode has ended: 0 is a perfect score in some tasks."""
 
+    def __init__(self, record: RunRecord, is_eager: bool) -> None:
+        super().__init__(record)
+        self._is_eager = is_eager
+
     def _results(self, params: CallbackParam) -> Row:
         ended, length, updates = params.others
+        # Uncompiled, a learner names its values only at its first update.
+        self.record.metrics.awaits_columns = self._is_eager and not updates
         total, length = (params.total_rewards, length) if length else (None, None)
         return params.loss, total, params.eval_result, ended, length, updates
 

@@ -57,6 +57,7 @@ class MetricsLog:
         self._steps = self.columns.index("steps")
         self._marked = [self.columns.index(name) for name in marked]
         self._rows: list[Row] = []
+        self.awaits_columns = False  # rows then wait for a checkpoint
         self._due = time.monotonic() + _FLUSH_SECONDS
         header = _csv([self.columns])
         if position and position["columns"] != list(columns):
@@ -82,9 +83,10 @@ class MetricsLog:
         return self._fixed + self.logged
 
     def add_columns(self, names: Sequence[str]) -> None:
-        """Make `names` the last columns, `logged`, if there is no row yet."""
-        if not self._rows and self._length == len(_csv([self.columns])):
-            self.logged = tuple(name for name in names if name not in self._fixed)
+        """Add these to the last columns, `logged`, if no row has reached the file yet."""
+        if self._length == len(_csv([self.columns])):
+            new = [name for name in names if name not in self.columns]
+            self.logged, self._rows = (*self.logged, *new), [(*row, *[None] * len(new)) for row in self._rows]
             self._length = self._crc = 0
             self._write([self.columns])
 
@@ -96,7 +98,7 @@ class MetricsLog:
     def add(self, row: Row) -> None:
         """Cheap: rows reach the files every two seconds."""
         self._rows.append(row)
-        if time.monotonic() > self._due:
+        if time.monotonic() > self._due and not self.awaits_columns:
             self.flush()
 
     def flush(self) -> None:

@@ -39,11 +39,9 @@ def _in_place(names: str, new_value: Callable[..., Any]) -> None:
         return result
 
 
-_in_place("Assign InplaceCopy", lambda x, y, *_: y)
-_in_place("AssignAdd InplaceAddExt InplaceAddsExt", lambda x, y, alpha=1: x + y * alpha)
+_in_place("Assign", lambda x, y: y)
+_in_place("AssignAdd", lambda x, y: x + y)
 _in_place("AssignSub", lambda x, y: x - y)
-_in_place("InplaceMul InplaceMuls", lambda x, y: x * y)
-_in_place("InplaceDiv InplaceDivs", lambda x, y: x / y)
 _in_place("InplaceMaskedFillTensor", lambda x, mask, value: where(mask, value, x))
 
 

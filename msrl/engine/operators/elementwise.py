@@ -36,24 +36,22 @@ def sign(x: Array) -> Array:
 
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "Add ScalarAdd": _function("add"),
-    "Sub ScalarSub": _function("sub"),
-    "Mul Muls ScalarMul": _function("mul"),
-    "Div Divs RealDiv ScalarDiv": _function("div"),
+    "Add": _function("add"),
+    "Sub": _function("sub"),
+    "Mul Muls": _function("mul"),
+    "Div Divs RealDiv": _function("div"),
     "AddExt AddScalar": lambda x, y, alpha: x + y * alpha,
     "SubExt SubScalar": lambda x, y, alpha: x - y * alpha,
-    "FloorDiv ScalarFloorDiv": _function("floor_div"),
-    "FloorMod RemainderTensorScalar RemainderTensorTensor RemainderScalarTensor ScalarMod": _function(
-        "floor_mod"
-    ),
-    "Pow PowTensorScalar PowScalarTensor ScalarPow": power,
+    "FloorDiv": _function("floor_div"),
+    "FloorMod RemainderTensorTensor RemainderScalarTensor": _function("floor_mod"),
+    "Pow PowTensorScalar PowScalarTensor": power,
     "Maximum": _function("max"),
     "Minimum": _function("min"),
     "ClampScalar ClampTensor": clamp,
     "Addcmul": lambda x, a, b, value: x + value * a * b,
     "Addcdiv": lambda x, a, b, value: x + value * a / b,
     "Lerp": lambda x, y, weight: x + weight * (y - x),
-    "Neg ScalarUsub": _function("neg"),
+    "Neg": _function("neg"),
     "Abs": _function("abs"),
     "Sign": sign,
     "Square": lambda x: x * x,
@@ -99,16 +97,16 @@ def _predicate(function: str, swap: bool = False) -> Callable[..., Array]:
 
 
 rules({
-    "Less LessScalar ScalarLt": _predicate("lt"),
-    "LessEqual ScalarLe": _predicate("le"),
-    "Greater ScalarGt": _predicate("lt", swap=True),
-    "GreaterEqual GreaterEqualScalar ScalarGe": _predicate("le", swap=True),
-    "Equal EqScalar ScalarEq": _predicate("eq"),
+    "Less": _predicate("lt"),
+    "LessEqual": _predicate("le"),
+    "Greater": _predicate("lt", swap=True),
+    "GreaterEqual GreaterEqualScalar": _predicate("le", swap=True),
+    "Equal": _predicate("eq"),
     "NotEqual": _predicate("ne"),
     "LogicalAnd": lambda op, x, y: op.builder.array(x, BOOL) & op.builder.array(y, BOOL),
     "LogicalOr": lambda op, x, y: op.builder.array(x, BOOL) | op.builder.array(y, BOOL),
     "LogicalXor": lambda op, x, y: apply("ne", x.astype(BOOL), y.astype(BOOL)),
-    "LogicalNot BoolNot": lambda op, x: apply("eq", op.builder.array(x, BOOL), False),
+    "LogicalNot": lambda op, x: apply("eq", op.builder.array(x, BOOL), False),
     "IsNan": lambda op, x: apply("ne", x, x),
     "IsInf": lambda op, x: apply("eq", apply("abs", x), math.inf),
     "IsFinite": lambda op, x: apply("abs", x) < math.inf,
@@ -116,9 +114,8 @@ rules({
     "MaskedFill MaskedFillScalar":
         lambda op, x, mask, value: where(mask, op.builder.array(value, x.dtype), x),
     "AddN": lambda op, terms: functools.reduce(Array.__add__, terms),
-    "Cast ScalarCast ScalarToTensor TensorToScalar":
-        lambda op, x, *_: op.builder.array(x, op.dtype),
-    "Identity TensorMove Contiguous": lambda op, x, *_: x,
+    "Cast": lambda op, x, *_: op.builder.array(x, op.dtype),
+    "TensorMove": lambda op, x, *_: x,
 })  # fmt: skip
 
 

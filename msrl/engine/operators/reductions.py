@@ -35,7 +35,7 @@ rules({
     "ReduceMin Min": _reduction("min"),
     "ReduceAny": lambda op, x, axis, *_: reduce("max", x.astype(BOOL), _axes(op, x, axis)),
     "ReduceAll": lambda op, x, axis, *_: reduce("min", x.astype(BOOL), _axes(op, x, axis)),
-    "ReduceMean MeanExt": lambda op, x, axis, *_: mean(x.astype(op.dtype), _axes(op, x, axis)),
+    "ReduceMean": lambda op, x, axis, *_: mean(x.astype(op.dtype), _axes(op, x, axis)),
     "L2Loss": lambda op, x: 0.5 * reduce("add", x * x, range(x.ndim)),
     "Argmax": lambda op, x, axis, _: arg_extreme("max", x, axis)[0],
     "Argmin": lambda op, x, axis, _: arg_extreme("min", x, axis)[0],

@@ -11,12 +11,6 @@ from msrl.engine.ir import Shape, View
 from msrl.engine.operators.table import Operation, rule, rules
 
 
-def _swap(x: Array, first: int, second: int) -> Array:
-    axes = list(range(x.ndim))
-    axes[first], axes[second] = axes[second], axes[first]
-    return x.permute(axes)
-
-
 def _split(op: Operation, x: Array, axis: int) -> tuple[Array, ...]:
     lengths = [piece.shape[axis] for piece in op.node.type]
     starts = itertools.accumulate(lengths, initial=0)
@@ -35,23 +29,17 @@ def zeros(op: Operation, shape: Shape | None = None) -> Array:
 
 rules({
     # The table gives a result its declared shape, which is all that these do.
-    "Reshape ExpandDimsView ExpandDims Squeeze Flatten FlattenExt": lambda op, x, *_: x,
-    "SelectExtView": lambda op, x, axis, k: x.slice(axis, range(x.shape[axis])[op.static(k)], 1),
-    "NarrowView":
-        lambda op, x, axis, start, length: x.slice(axis, range(x.shape[axis])[op.static(start)], length),
-    "Transpose TransposeView": lambda op, x, axes: x.permute(op.static(axes)),
-    "TransposeExtView": lambda op, x, first, second: _swap(x, first, second),
-    "BroadcastTo BroadcastToView": lambda op, x, *_: x.broadcast_to(op.shape),
+    "Reshape ExpandDims": lambda op, x, *_: x,
+    "Transpose": lambda op, x, axes: x.permute(op.static(axes)),
+    "BroadcastTo": lambda op, x, *_: x.broadcast_to(op.shape),
     "Concat": lambda op, pieces, axis: concatenate(pieces, axis, op.dtype),
     "Stack": lambda op, pieces: concatenate([x.with_axis(op["axis"]) for x in pieces], op["axis"], op.dtype),
     "StackExt": lambda op, pieces, axis: concatenate([x.with_axis(axis) for x in pieces], axis, op.dtype),
-    "UnstackExtView": lambda op, x, axis: tuple(x.slice(axis, k, 1) for k in range(x.shape[axis])),
     "Split": lambda op, x, axis, _: _split(op, x, axis),
-    "SplitWithSize SplitWithSizeView SplitTensorView": lambda op, x, _, axis: _split(op, x, axis),
+    "SplitWithSize": lambda op, x, _, axis: _split(op, x, axis),
     "Unstack": lambda op, x: tuple(x.slice(op["axis"], k, 1) for k in range(x.shape[op["axis"]])),
     "Zeros ZerosLikeExt": lambda op, *_: op.builder.full(op.shape, 0, op.dtype),
     "OnesLikeExt": lambda op, *_: op.builder.full(op.shape, 1, op.dtype),
-    "Eye": lambda op, *_: op.builder.array(np.eye(*op.shape), op.dtype),
     "Tril": lambda op, x: where(_diagonals(x) <= op["diagonal"], x, 0).astype(op.dtype),
     "Triu": lambda op, x, diagonal: where(_diagonals(x) >= diagonal, x, 0).astype(op.dtype),
     "FillV2": lambda op, _, x, *__: op.builder.array(x, op.dtype).broadcast_to(op.shape),
@@ -73,7 +61,7 @@ def _roll(op: Operation, x: Array, shifts: Any, axes: Any) -> Array:
     return x
 
 
-@rule("Tile", "Repeat")
+@rule("Tile")
 def _tile(op: Operation, x: Array, multiples: Any) -> Array:
     extents = (1,) * (len(op.shape) - x.ndim) + x.shape
     pairs = [(whole // max(extent, 1), extent) for whole, extent in zip(op.shape, extents, strict=True)]
@@ -146,14 +134,6 @@ def _strided_slice_grad(op: Operation, dy: Array, shape: Any, *bounds: Any) -> A
     window = _strided(op, dx, bounds, masks)
     op.builder.store(window, dy.reshape(window.shape))
     return dx
-
-
-@rule("TensorCopySlices")
-def _copy_slices(op: Operation, x: Array, value: Array, *bounds: Any) -> Array:
-    result = x.copy()
-    window = _strided(op, result, bounds, (0,) * 5)
-    op.builder.store(window, value.reshape(window.shape))
-    return result
 
 
 @rule("PadV3")

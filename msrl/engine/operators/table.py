@@ -34,23 +34,14 @@ def _snapshot(memory: Array, writes_so_far: int) -> Array:
     return memory.copy(range(memory.ndim))
 
 
-@dataclass(frozen=True)
-class Number:
-    """A Python number that is known only at run time."""
-
-    array: Array
-
-
-def to_port(value: Array | Reference | Number, copy: bool = True) -> Port:
+def to_port(value: Array | Reference, copy: bool = True) -> Port:
     """`value` in memory that Python can see."""
-    array = (
-        value.memory if isinstance(value, Reference) else value.array if isinstance(value, Number) else value
-    )
+    array = value.memory if isinstance(value, Reference) else value
     buffer = Buffer(array.dtype, array.size, Role.SHARED) if copy else array.view.buffer
     assert buffer is not None
     if copy:
         array.builder.store(array.builder.over(buffer, array.shape), array)
-    return Port(buffer, array.shape, isinstance(value, Number))
+    return Port(buffer, array.shape)
 
 
 @dataclass(frozen=True)
@@ -139,9 +130,7 @@ def lower_operator(builder: Builder, node: Node, inputs: list[Any]) -> Any:
 def _data(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_data, value))
-    return (
-        value.read() if isinstance(value, Reference) else value.array if isinstance(value, Number) else value
-    )
+    return value.read() if isinstance(value, Reference) else value
 
 
 def _as_declared(operation: Operation, value: Any, declared: Any) -> Any:
@@ -152,5 +141,4 @@ def _as_declared(operation: Operation, value: Any, declared: Any) -> Any:
         return value
     if value.size != np.prod(declared.shape):
         raise operation.unsupported(f"a result of shape {declared.shape}")
-    array = (value if value.shape == declared.shape else value.reshape(declared.shape)).astype(declared.dtype)
-    return Number(array) if declared.is_number else array
+    return (value if value.shape == declared.shape else value.reshape(declared.shape)).astype(declared.dtype)

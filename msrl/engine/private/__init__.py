@@ -18,6 +18,7 @@ import mindspore
 from mindspore import JitConfig, Tensor, nn, ops
 from mindspore._c_expression import GraphExecutor_, TensorPy, set_cluster_exit_with_exception
 from mindspore.common.initializer import Zero
+from mindspore.graph import _parse
 from mindspore.graph._parse import compile_config
 from mindspore.graph.api import (
     _cell_graph_executor,
@@ -120,8 +121,13 @@ class GraphExecutable:
     _is_any_running = False
 
     def __init__(self, source: Any) -> None:
+        self._source = source
+        self._compile()
+
+    def _compile(self) -> None:
+        self._has_failed = False
         config = JitConfig(jit_level="O0", jit_syntax_level="LAX", backend="", options="{}")  # as `jit` has
-        with _loaded(source) as (self._cell, arguments):
+        with _loaded(self._source) as (self._cell, arguments):
             self._executor = _JitExecutor(
                 type(self._cell).construct, time.time_ns(), None, self._cell, config
             )
@@ -136,10 +142,16 @@ class GraphExecutable:
                     "On the graph engine, a PyFunc cannot call a compiled method: it would wait for ever. "
                     "Call that method from the graph itself, or give its Cell the native engine."
                 )
+            if self._has_failed:  # MindSpore would refuse to run it again
+                self.release()
+                self._compile()
             inputs = self._executor._generate_run_args(arguments, {}, self._executor.sequence_modified)
             try:
                 GraphExecutable._is_any_running = True
                 return _convert_python_data(self._executor._graph_executor(tuple(inputs), self._graph_id))
+            except Exception:
+                self._has_failed = True
+                raise
             finally:
                 GraphExecutable._is_any_running = False
 
@@ -149,6 +161,19 @@ class GraphExecutable:
             finish_eager_work()
             self._executor._graph_executor.del_net_res(None, {self._graph_id})
             ms_compile_cache.discard(self._graph_id)
+
+
+@contextlib.contextmanager
+def with_plain_sums() -> Iterator[None]:
+    """Under `mindspore.jit`, `total += r` overwrites the constant that `total` began as, so that each call
+    starts from the last one's sum. Inside this, `+=` is compiled as `+` is.
+    """
+    own = _parse.get_ast_augassign_namespace_symbol
+    _parse.get_ast_augassign_namespace_symbol = _parse.get_ast_namespace_symbol
+    try:
+        yield
+    finally:
+        _parse.get_ast_augassign_namespace_symbol = own
 
 
 def is_recording() -> bool:

@@ -50,8 +50,8 @@ _FEW = 8  # a constant of at most so many entries may be a shape or a bound
 class Catching(ms.MsDispatchMode):
     """Inside it, `handle(operator, arguments, caller)` takes the place of each operator of this thread.
 
-    The operator is a Primitive or a name. The arguments end with those of its constructor, and have dtypes and
-    choices as numbers.
+    The operator is a Primitive or a name. The arguments end with those of its constructor, and have dtypes
+    and choices as numbers.
     """
 
     def __init__(self, handle: Callable[..., Any], is_on: Callable[[], Any]) -> None:
@@ -190,7 +190,8 @@ def as_written(operator: ops.Primitive, arguments: tuple[Any, ...]) -> tuple[Any
                     return word
         raise ValueError(f"{operator.name} has a choice for {name} that cannot be recorded.")
 
-    inputs = _inputs(type(operator))
+    kind: Any = type(operator)
+    inputs = _inputs(kind)
     return arguments if inputs is None else tuple(map(restored, inputs, arguments))
 
 
@@ -252,7 +253,7 @@ _inferred: dict[Any, Any] = {}
 
 
 def infer(operator: ops.Primitive, arguments: tuple[Any, ...], data: Callable[[Value], np.ndarray]) -> Any:
-    """Its result, with a Value in the place of each tensor. `data` is asked for constants that decide a shape."""
+    """Its result, with a Value for each tensor. `data` is asked for the constants that decide a shape."""
     if operator.name == "Print":
         return None
     if operator.name == "PyFunc":
@@ -288,8 +289,8 @@ def _infer(operator: ops.Primitive, arguments: tuple[Any, ...]) -> Any:
     def given(blank: Callable[[Value], Tensor]) -> dict[Value, Tensor]:
         return {x: blank(x) if x.data is None else Tensor(x.data, x.dtype) for x in values_in(arguments)}
 
-    # MindSpore infers without computing only while the device of the whole process is "meta". Another thread's
-    # operators would then compute nothing either, so with other threads about, this one runs on dummy data.
+    # MindSpore infers without computing only while the device of the whole process is "meta". Another
+    # thread's operators would then compute nothing either, so with other threads about, this uses dummy data.
     if (
         (threading.active_count() > 1 or operator.name in _SIZED_BY_RUNNING)
         and not is_collective(operator)

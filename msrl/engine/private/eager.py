@@ -11,6 +11,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
+from mindspore._c_expression import MSContext, ms_ctx_param
 from mindspore.ops import auto_generate
 from mindspore.ops.composite.base import _Vmap
 
@@ -19,8 +20,8 @@ from msrl.engine.recording.gradients import vmap
 
 # On a CPU, eager mode's `x.add_(y)` and the like leave x as it is, or do not exist.
 IN_PLACE = """
-    add sub mul div remainder floor_divide addmm clamp exp log floor sign sigmoid tanh erfinv masked_fill scatter
-    scatter_add index_add
+    add sub mul div remainder floor_divide addmm clamp exp log floor sign sigmoid tanh erfinv masked_fill
+    scatter scatter_add index_add
 """.split()  # noqa: SIM905
 
 is_running: ContextVar[bool] = ContextVar("running_eagerly", default=False)
@@ -74,7 +75,7 @@ def _overwrite(_: Any, original: Any, x: Tensor, value: Any, *others: Any, **key
     if isinstance(x, Parameter):
         ops.assign(x, value)
     else:
-        x.copy_(value)
+        x[...] = value  # `copy_` fails on a view
     return x
 
 
@@ -111,6 +112,7 @@ def _get(_: Any, original: Any, x: Tensor, index: Any) -> Tensor:
 
 def _put(_: Any, original: Any, x: Tensor, index: Any, value: Any) -> None:
     """A negative step misses an entry, and a write to a Parameter can move it."""
+    index = slice(None) if index is ... and x.ndim else index  # `...` would part a view from its base
     flipped, forwards = _backwards(x.shape, index)
     if not flipped and not isinstance(x, Parameter):
         return original(x, index, value)
@@ -164,15 +166,28 @@ _MENDS = [
 ]
 
 
+def without_queues() -> None:
+    """On a CPU, handing each operator to other threads takes longer than running it.
+
+    This lasts for the process, and works only before its first operator.
+    """
+    if ms.get_context("device_target") == "CPU":
+        ms.runtime.launch_blocking()
+
+
 @contextlib.contextmanager
 def running() -> Iterator[None]:
     """Inside it, every `@jit` method is plain Python."""
     if is_running.get():
         yield
         return
-    token = is_running.set(True)
+    token, context = is_running.set(True), MSContext.get_instance()
+    # Each operator then ends before the next begins, so an error has its line.
+    was_in_step = context.get_param(ms_ctx_param.pynative_synchronize)
+    context.set_param(ms_ctx_param.pynative_synchronize, True)
     try:
         with replacing(_MENDS, is_running.get):
             yield
     finally:
+        context.set_param(ms_ctx_param.pynative_synchronize, was_in_step)
         is_running.reset(token)

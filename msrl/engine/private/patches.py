@@ -137,10 +137,15 @@ def _warn(
     caller = recorder.caller()
     if not is_users(file := caller.f_code.co_filename):
         return original(message, category, stacklevel + 2, **more)
-    place = file, caller.f_lineno, None, caller.f_globals.setdefault("__warningregistry__", {})
-    operators.at_run_time(
-        recorder, functools.partial(warnings.warn_explicit, message, category or UserWarning, *place)
-    )
+    line, names = caller.f_lineno, caller.f_globals
+
+    def warn() -> None:
+        seen = names.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(
+            message, category or UserWarning, file, line, names.get("__name__", file), seen
+        )
+
+    operators.at_run_time(recorder, warn)
 
 
 # Making tensors.
@@ -323,8 +328,8 @@ for _name in (*_ARITHMETIC, "pow", "and", "or"):
     _on_numbers(f"__r{_name}__")
 for _name in ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "xor"):
     _on_numbers(f"__{_name}__")
-Number.__invert__ = lambda x: -x - 1  # type: ignore[method-assign]
-Number.__hash__ = lambda x: hash(float(x))  # type: ignore[method-assign]
+Number.__invert__ = lambda x: -x - 1
+Number.__hash__ = lambda x: hash(float(x))  # type: ignore[method-assign,assignment,arg-type]
 
 
 # Cells and transforms.

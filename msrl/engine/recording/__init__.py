@@ -3,7 +3,7 @@
 | Module | Job |
 |---|---|
 | `recorder`, `operators`, `indexing`, `gradients` | What tensors hold, and the operators on them |
-| `rewriting`, `exits`, `flow`, `branches`, `loops`, `joins` | Python's control flow, where a tensor decides it |
+| `rewriting`, `exits`, `flow`, `branches`, `loops`, `joins` | Control flow that a tensor decides |
 | `watch`, `lines`, `guards` | The attributes and globals that the code reads and changes |
 | `tape`, `source` | The recording, and its text for MindSpore |
 | `session` | One call, from its arguments to its results |

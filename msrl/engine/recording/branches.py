@@ -1,4 +1,4 @@
-"""An `if` on a tensor: both sides run, one after the other from the same state, and their states are joined."""
+"""An `if` on a tensor: both sides run in turn from the same state, and their states are joined."""
 
 import dis
 import types
@@ -44,7 +44,7 @@ class Branch:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
-        """A `raise` that ends a side is left to the running program. Other errors are the code's own faults."""
+        """A `raise` that ends a side is left to the running program. Any other error is a fault now."""
         recorder = self.recorder
         if not isinstance(error, Exception) or recorder.refusal or recorder.regions[-1] is not self.region:
             return False
@@ -111,8 +111,8 @@ class Branch:
             except Mismatch as mismatch:
                 label, (one, other) = self.world.label(key, name), mismatch.args[:2]
                 problem = (
-                    f"{label} is {one} after one side of the branch at {self.region.place}, and {other} after the "
-                    "other. Give it one form on both, such as a tensor of one shape and dtype."
+                    f"{label} is {one} after one side of the branch at {self.region.place}, and {other} "
+                    "after the other. Give it one form on both, such as a tensor of one shape and dtype."
                 )
                 if not self.world.may_be_unset(key, name):
                     self.recorder.refuse(problem, self.region.place)
@@ -158,7 +158,7 @@ class Branch:
             return given[0]
         if (id(a), id(b)) not in self._joined:
             like, kind = joins.common(a, b)
-            values, roots = [], {}
+            values, roots = [], dict[Slot, int]()
             for side, x in zip(self.sides, (a, b), strict=True):
                 with recorder.reopened(side.region, side.slots):
                     values.append(joins.fitted(recorder, x, like))

@@ -34,7 +34,7 @@ def load(name: str) -> ast.Name:
 def assign(name: str, value: Any, place: Any) -> ast.stmt:
     return at(
         ast.Assign(
-            [ast.Name(name, ast.Store())], value if isinstance(value, ast.AST) else ast.Constant(value)
+            [ast.Name(name, ast.Store())], value if isinstance(value, ast.expr) else ast.Constant(value)
         ),
         place,
     )
@@ -84,7 +84,7 @@ class _Exits:
             return [assign(flag, True, node)], [flag]
         if isinstance(node, ast.While | ast.For):
             return self.loop(node)
-        if isinstance(node, _FUNCTIONS):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             return [node], []
         flags: dict[str, list[str]] = {}
         handlers = getattr(node, "handlers", [])

@@ -11,7 +11,7 @@ import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, ops
@@ -100,7 +100,8 @@ def read(x: Any) -> Any:
     return x
 
 
-class _Decided(NamedTuple):
+@dataclass
+class _Decided:
     is_true: bool
 
     def first(self) -> bool:
@@ -146,7 +147,7 @@ class While:
     """Python's own loop, until its test is a tensor."""
 
     def __init__(self, assigned: Collection[str], *others: Any, frame: types.FrameType | None = None) -> None:
-        self._arguments = frame or sys._getframe(1), assigned, *others
+        self._arguments: Any = frame or sys._getframe(1), assigned, *others
         self._loop: Loop | None = None
 
     def turn(self, test: Any) -> bool:
@@ -213,7 +214,7 @@ def _until(
 
 
 def _sparingly(iterator: Iterator[Any], may_have_ended: Callable[[], Any], frame: Any) -> Iterator[Any]:
-    """The items, also those that Python would not take if a tensor ends the loop. Taking them must not show."""
+    """Also the items that Python would not take if a tensor ends the loop. Taking them must not show."""
     while not (may_have_ended() and (recorder := current.get())):
         if (item := next(iterator, ABSENT)) is ABSENT:
             return

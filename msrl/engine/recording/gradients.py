@@ -42,7 +42,7 @@ def _total(outputs: Any, weights: Any) -> Any:
 def gradient(
     recorder: Recorder, how: Any, function: Any, weights: Any, positions: Any, *given: Any, **keywords: Any
 ) -> Any:
-    """What `how(function, weights, positions)(*given)` gives, where `how` is one of MindSpore's GradOperations."""
+    """What `how(function, weights, positions)(*given)` gives. `how` is a GradOperation of MindSpore's."""
     if not dispatch.gradients_are_on():
         recorder.refuse("a gradient is taken under `_no_grad`.")
     arguments, sens = list(given), None

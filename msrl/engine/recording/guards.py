@@ -15,7 +15,7 @@ from msrl.engine.recording import structures
 from msrl.engine.recording.places import Place
 from msrl.engine.recording.structures import ABSENT, Parts, parts, same_parts
 
-_BOOKKEEPING = ("__", "_func_graph_flags", "_msrl_")
+_BOOKKEEPING = ("__", "amp_strategy", "_func_graph_flags", "_msrl_")
 _DEFINITION = operator.attrgetter("__code__"), operator.attrgetter("__defaults__")
 
 
@@ -85,8 +85,8 @@ def settings_of(thing: Any) -> Watched:
 
 
 def contents(tensor: Tensor) -> Watched:
-    """The array is the tensor's own memory, unless that is a view. It keeps the address from being used again."""
-    array = data_of(tensor)
+    """For a Tensor that outlives the call."""
+    array = data_of(tensor)  # its own memory, unless it is a view; so that address is not used again
     is_own = array.ctypes.data == private.address_of(tensor)
 
     def read() -> Parts:

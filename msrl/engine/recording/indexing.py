@@ -65,7 +65,7 @@ class _Index:
         at = next((k for k, x in enumerate(real) if x is ...), len(real))
         rest = real[at + 1 :]
         real = [*real[:at], *[_WHOLE] * (len(shape) - at - len(rest)), *rest]
-        self.axes = [
+        self.axes: list[Any] = [
             range(n)[x] if isinstance(x, int | slice) else x for x, n in zip(real, shape, strict=True)
         ]
         self.arrays = [k for k, x in enumerate(self.axes) if not isinstance(x, int | range)]

@@ -182,8 +182,8 @@ class Zip:
     def __init__(
         self, leaf: Callable[[Any, Any], Any], *states: dict[int, Parts], forced: Container[int] | None = None
     ) -> None:
-        """`states` have what the containers of either side held. With `forced`, even a tensor that is the same
-        on both sides is a pair, in tuples too and in the containers with these ids.
+        """`states` have what the containers of either side held. With `forced`, even a tensor that is the
+        same on both sides is a pair, in tuples too and in the containers with these ids.
         """
         self._leaf, self._states, self._forced = leaf, states, forced
         self._done: dict[tuple[int, int], Any] = {}
@@ -240,7 +240,7 @@ def doubt_order(recorder: Recorder, things: Iterable[Any], region: Region) -> No
 
 
 def keep_alike(recorder: Recorder, copies: list[tuple[Any, Parts, Any]], what: str) -> None:
-    """A container that stands for one of two is a copy. If the original is still in use, neither may change."""
+    """A container that stands for one of two is a copy. While the original is in use, neither may change."""
     if not copies:
         return
     frames = [frame for frame in recorder.frames() if not is_library(frame.f_code.co_filename)]

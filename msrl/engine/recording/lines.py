@@ -33,7 +33,8 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
     """Under None are the attributes of all lines."""
     lines: dict[int | None, Line] = defaultdict(lambda: Line(set(), set(), set(), set()))
     line = start = code.co_firstlineno
-    for last, each in itertools.pairwise([None, *dis.get_instructions(code)]):
+    instructions = list(dis.get_instructions(code))
+    for last, each in itertools.pairwise(instructions[:1] + instructions):
         line, name = each.starts_line or line, each.opname
         if "ATTR" in name or "METHOD" in name:  # a chain of them may go on in the next line
             for key in (start, line, None):
@@ -50,7 +51,7 @@ def lines_of(code: types.CodeType) -> dict[int | None, Line]:
         elif name == "IMPORT_NAME":
             lines[line].globals.add(f"import {each.argval}")
         if name == "BINARY_SUBSCR":
-            lines[start].reads.add(last.argval if last and last.opname == "LOAD_CONST" else ANY)
+            lines[start].reads.add(last.argval if last.opname == "LOAD_CONST" else ANY)
         word = each.argrepr.split(" ")[-1] if name.startswith("LOAD") else name
         lines[line].reads.update([ANY, ORDER] if word in _WALKS else [ANY] * (word in _LOOKUPS))
     for each_line in lines.values():

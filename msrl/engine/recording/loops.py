@@ -167,8 +167,8 @@ class Loop:
             except Mismatch as mismatch:
                 label, (one, other) = self.world.label(key, name), mismatch.args[:2]
                 problem = (
-                    f"{label} is {one} before a turn of the loop at {self.region.place}, and {other} after it. "
-                    "What a loop on a tensor changes must keep its form, such as a tensor's shape and dtype."
+                    f"{label} is {one} before a turn of the loop at {self.region.place}, and {other} "
+                    "after it. What a loop on a tensor changes must keep its form, such as shape and dtype."
                 )
                 if not self.world.may_be_unset(key, name):
                     self.recorder.refuse(problem, self.region.place)
@@ -205,7 +205,8 @@ class Loop:
         ):
             return Unset(
                 problem
-                or f"`{name}` gets its first value in the loop at {self.region.place}, which may take no turn. Give it one before."
+                or f"`{name}` gets its first value in the loop at {self.region.place}, which may take "
+                "no turn. Give it one before."
             )
 
         def leaf(_: Any, x: Any) -> Any:

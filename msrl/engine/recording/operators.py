@@ -1,4 +1,4 @@
-"""Records an eager operator in the form that graphs have on every device, and notes which results are views."""
+"""Records an eager operator in the form that graphs have on every device, and notes its views."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -73,7 +73,7 @@ class Place(NamedTuple):
 
     def refusal(self, problem: str) -> Refused:
         lines = [f"At {self}, {problem}"]
-        for code, line in self.shown():
+        for code, line in {(x.co_filename, line): (x, line) for x, line in self.shown()}.values():
             text = linecache.getline(code.co_filename, line).strip()
             name = getattr(code, "co_qualname", code.co_name)
             lines.append(f"  {Path(code.co_filename).name}:{line} in {name}" + f": {text}" * bool(text))
@@ -82,7 +82,8 @@ class Place(NamedTuple):
 
 def brief(error: BaseException) -> str:
     """What one of MindSpore's errors says, without its C++ stack and its lists of signatures."""
-    text = re.split(r"\n\s*-{20,}|\nThe valid calling", str(error).strip())[0]
+    text = re.split(r"-{20,}\s*- (?:C\+\+|Framework|The Traceback)|\nThe valid calling", str(error))[0]
+    text = re.sub(r"-{20,}(\s*- )?", "", text)
     if "src:meta" in text:
         return "this needs the data of a tensor, which a compiled method has only when it runs."
     return " ".join(

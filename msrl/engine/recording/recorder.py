@@ -1,7 +1,7 @@
 """The state of a recording under way: what each Python tensor holds, and where the next operator goes.
 
-The code runs on stand-ins, which are Tensors with a shape and a dtype but no data. Each has a Slot, which says
-which Value it holds now. A write in place changes that, and a view follows what it was made from.
+The code runs on stand-ins, which are Tensors with a shape and a dtype but no data. Each has a Slot, which
+says which Value it holds now. A write in place changes that, and a view follows what it was made from.
 """
 
 import contextlib
@@ -121,7 +121,8 @@ class Recorder:
             if len(self.regions) > 1:
                 self.refuse(
                     f"`{thing.__name__}` would run once, while compiling, and not each time that the "
-                    f"{self.regions[-1].what} at {self.regions[-1].place} does. Use a callback or an `ops.PyFunc`."
+                    f"{self.regions[-1].what} at {self.regions[-1].place} does. "
+                    "Use a callback or an `ops.PyFunc`."
                 )
             self.is_repeatable = False
         elif is_lasting and not isinstance(thing, Parameter) and not thing.is_meta:
@@ -135,8 +136,8 @@ class Recorder:
         for (tensor, place), parameter in itertools.product(self._constants.values(), written):
             if dispatch.lies_in(tensor, parameter):
                 self.refuse(
-                    f"a Tensor from before the call is a view of the Parameter {parameter.name}, which the call "
-                    f"writes. Make the view here, or keep a `.copy()`.",
+                    f"a Tensor from before the call is a view of the Parameter {parameter.name}, which the "
+                    "call writes. Make the view here, or keep a `.copy()`.",
                     place,
                 )
 
@@ -358,8 +359,8 @@ class Recorder:
                     name = next(iter(after or before), ABSENT)
                 self.refuse(
                     f"this changes {name}, which outlives the call, inside the compiled {region.what} at "
-                    f"{region.place}. That would happen once, while compiling. Keep such state in a Parameter, "
-                    "or return the value.",
+                    f"{region.place}. That would happen once, while compiling. Keep such state in a "
+                    "Parameter, or return the value.",
                     each.place,
                 )
         self.regions.pop().is_open = False

@@ -1,4 +1,4 @@
-"""Rewrites a function's `if`, `while`, `for`, `and`, `or` and `not` as calls of `flow`, so that tensors can decide.
+"""Rewrites a function's `if`, `while`, `for`, `and`, `or` and `not` as calls of `flow`, which take tensors.
 
 The statements stay where they are, in the function's own frame:
 
@@ -42,15 +42,15 @@ _DECIDING = {
 
 
 def _call(owner: Any, name: str, *arguments: Any) -> ast.Call:
-    given = [x if isinstance(x, ast.AST) else ast.Constant(x) for x in arguments]
+    given = [x if isinstance(x, ast.expr) else ast.Constant(x) for x in arguments]
     return ast.Call(
         ast.Attribute(ast.Constant(owner) if owner is _FLOW else load(owner), name, ast.Load()), given, []
     )
 
 
 def _thunk(body: ast.expr, *names: str) -> ast.Lambda:
-    marker = [ast.arg(_THUNK)], [ast.Constant(None)]
-    return ast.Lambda(ast.arguments([], [ast.arg(name) for name in names], None, *marker, None, []), body)
+    given = [ast.arg(name) for name in names]
+    return ast.Lambda(ast.arguments([], given, None, [ast.arg(_THUNK)], [ast.Constant(None)], None, []), body)
 
 
 def _holds(kinds: Any, *nodes: ast.AST) -> bool:

@@ -1,4 +1,4 @@
-"""Records one call of a function: from its arguments to a program, and from that program's outputs to its result."""
+"""Records one call of a function: from its arguments to a program, and from its outputs to a result."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import operator
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ class Arguments:
             return type(x), *[(key, self._describe(item)) for key, item in (parts(x) or {}).items()]
         if isinstance(x, float):  # 0.0 == -0.0
             return type(x), x.hex()
-        return (type(x), x) if type(x).__hash__ else _Itself(x)
+        return (type(x), x) if isinstance(x, Hashable) else _Itself(x)
 
     def on(self, stand_ins: list[Tensor]) -> tuple[Any, list[Any]]:
         """The arguments with these in the place of the tensors, and the copies of the containers."""

@@ -1,4 +1,4 @@
-"""Writes a recording as source code, in the few forms of Python that MindSpore's parser reads as Python does."""
+"""Writes a recording as source code, in the few forms that MindSpore's parser reads as Python does."""
 
 import hashlib
 from collections.abc import Sequence
@@ -57,16 +57,17 @@ class Source:
         return next((op.place for op in fitting + found), None)
 
     def describe(self, node: Any, owner: Any) -> str:
-        """Words to follow a problem with a node of MindIR, such as " in the layer net.1 (Dropout), at a.py:12"."""
+        """Where a node of MindIR comes from, such as " in the layer net.1 (Dropout), at a.py:12"."""
         place = self.place_of(
             [node.operator, node.operator.partition("Grad")[0]], getattr(node.type, "shape", None)
         )
-        cells = owner.cells_and_names() if owner is not None and place else ()
-        layer = next(
-            (f" in the layer {name} ({type(x).__name__})," for name, x in cells if name and x is place.layer),
-            "",
-        )  # type: ignore[union-attr]
-        return f"{layer} at {place}" if place else ""
+        if place is None:
+            return ""
+        cells = () if owner is None else owner.cells_and_names()
+        layers = (
+            f" in the layer {name} ({type(x).__name__})," for name, x in cells if name and x is place.layer
+        )
+        return f"{next(layers, '')} at {place}"
 
     def _name(self, key: Any, prefix: str, thing: Any = None, about: Any = None) -> str:
         if key not in self._known:
@@ -118,12 +119,13 @@ class Source:
                 results, firsts, seconds = zip(*joins, strict=True) if joins else ((), (), ())
                 first = self._block(then) + self._assign(results, firsts)
                 second = self._block(otherwise) + self._assign(results, seconds)
-                return [
-                    (f"if {self._text(test)}:", None),
-                    *_indented(first),
-                    ("else:", None),
-                    *_indented(second),
-                ]
+                head, after = (f"if {self._text(test)}:", None), []
+                if not joins:  # each side would then get its own copy of all the code after it
+                    false = Value(test.shape, test.dtype, data=np.zeros(test.shape, bool))
+                    first.append((f"side = {self._text(test)}", None))
+                    second.append((f"side = {self._text(false)}", None))
+                    after = [("taken = side", None)]
+                return [head, *_indented(first), ("else:", None), *_indented(second), *after]
             case While(body, carried):
                 variables, firsts, nexts = zip(*carried, strict=True)
                 turn = self._block(body) + self._assign(variables, nexts)
@@ -164,7 +166,8 @@ class Source:
         made = {*values_in([x for x in function.outputs if x.data is None and x not in function.captured])}
         kept = [self._text(x) if x in made else "_" for x in function.outputs]
         options = tuple(range(count)) or None, self._text(step.weights or None), has_aux
-        call = f"value_and_grad({name}, {', '.join(map(str, options))}){self._text(step.arguments + function.captured)}"
+        given = self._text(step.arguments + function.captured)
+        call = f"value_and_grad({name}, {', '.join(map(str, options))}){given}"
         return [(f"{_listed(kept) if has_aux else kept[0]}, {slopes} = {call}", step.place)]
 
     def _custom(self, step: Custom) -> Lines:

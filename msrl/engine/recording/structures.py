@@ -71,7 +71,7 @@ def is_data(thing: Any) -> bool:
 
 
 @functools.cache
-def slots_of(kind: type) -> tuple[str, ...]:
+def slots_of(kind: Any) -> tuple[str, ...]:
     members = [item for each in kind.__mro__ for item in vars(each).items()]
     return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
 
@@ -120,7 +120,8 @@ def parts(thing: Any) -> Parts | None:
     if isinstance(thing, types.CellType):
         return {"contents": thing.cell_contents} if thing != types.CellType() else {}
     if is_plain_object(thing):
-        slots = [name for name in slots_of(type(thing)) if hasattr(thing, name) and not name.startswith("__")]
+        kind: Any = type(thing)
+        slots = [name for name in slots_of(kind) if hasattr(thing, name) and not name.startswith("__")]
         return dict(getattr(thing, "__dict__", {})) | {name: getattr(thing, name) for name in slots}
     return _state(thing) if isinstance(thing, SEALED) else None
 

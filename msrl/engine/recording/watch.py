@@ -1,7 +1,7 @@
 """Watches which attributes, globals and containers the recorded code uses, line by line.
 
 That gives the guards, which notice when one changes between calls, and shows which of them the code changes.
-Before a line runs, the watcher starts at the variables that it names and follows the attributes that it names.
+Before a line runs, the watcher starts at the variables that it names, and follows the attributes it names.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class Watcher:
     def __init__(
         self, meet: Callable[[Any, bool], None], place: Callable[[], Place], unrecorded: Any
     ) -> None:
-        """`meet` hears of each function, tensor and Unset part before the code uses it, and if it is lasting."""
+        """`meet` hears of each function, tensor and Unset part before its use, and if it is lasting."""
         self._meet, self._place, self._unrecorded = meet, place, unrecorded
         self.watched: dict[Any, Watched] = {}
         self.changed: dict[Watched, Parts] = {}  # lasting things that are not as they were, with their states
@@ -250,7 +250,7 @@ class Watcher:
                 each.write(each.first)
 
     def guards(self, is_made_up: Callable[[Any], bool]) -> Guards:
-        """What the call has made cannot change after it. But an object may also come from a library's cache."""
+        """What the call has made cannot change after it. But an object may come from a library's cache."""
         doubtful = [x for x in self.watched.values() if not x.is_lasting and same_parts(x.read(), x.first)]
         doubtful = [x for x in doubtful if not any(map(is_made_up, x.first.values()))]
         held = {id(part) for x in doubtful if isinstance(x.holder, dict) for part in x.first.values()}

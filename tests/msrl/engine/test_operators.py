@@ -42,6 +42,7 @@ FLOAT_ONLY = [
     "mint.argmax(x, 1), mint.argmax(x), mint.max(x, 1), mint.min(x, 0), mint.add(x, 2), mint.sub(x, 2), mint.flatten(x), mint.split(x, 2)",
     "mint.split(x, [x.shape[0]]), mint.transpose(x, 0, 1), mint.permute(x, (1, 0)), mint.unsqueeze(x, 0), x.view(-1), mint.broadcast_to(x, (2,) + x.shape), mint.bmm(x[None], y.T[None])",
     "ops.FloorMod()(x, y * y + 1), mint.ones_like(x), ops.deepcopy(x), x.contiguous(), mint.pow(2, x), mint.remainder(2, x * x + 1), mint.lerp(x, y, 0.5), ops.Inv()(x * x + 1)",
+    "mint.sub(x, y, alpha=2), mint.remainder(x, y * y + 1), mint.remainder(7, x * x + 1), x.masked_fill(y > 0, 2.0), ops.eye(3), mint.eye(2)",
     "mint.gt(x, 0), mint.ge(x, 0), mint.le(x, 0), mint.ne(x, 0), ops.fill(ms.float32, (2,), x[0, 0])",
     "ops.tensor_scatter_add(x, i[:, None], x[i]), ops.unsorted_segment_sum(x, j - 1, x.shape[1]), ops.tensor_scatter_elements(x, j[:, None], y[:, :1], 1)",
 ]  # fmt: skip

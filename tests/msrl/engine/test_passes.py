@@ -51,7 +51,7 @@ def test_reading_a_large_parameter_does_not_copy_it(programs):
 def test_an_update_of_several_parameters_is_one_pass_without_temporaries(programs, monkeypatch):
     monkeypatch.setenv("MSRL_THREADS", "1")
     Parts().step()
-    assert (len(programs[0].body), render(programs[0]).arena_bytes) == (1, 0)
+    assert (len(programs[0].body), render(programs[0]).arena_bytes) == (2, 0)  # and a store of the result
 
 
 def test_a_forward_pass_is_one_band_and_threads_change_no_bit(programs, monkeypatch):

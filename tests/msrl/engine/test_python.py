@@ -1,4 +1,5 @@
 """A compiled method means what it means in plain Python, or is refused with its line."""
+# ruff: noqa: E501  (a case is one line)
 
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from msrl.engine.recording.structures import parts
 
 INPUTS = [np.float32([1, 2, 3]), np.float32([-4, 0.5, 1]), np.float32([0, -1, -2])]
 CELL = """
-import collections, contextlib, dataclasses, enum, functools, itertools, math, random, types, typing
+import collections, contextlib, dataclasses, enum, functools, itertools, logging, math, random, time, types, typing
 
 class Pair(typing.NamedTuple):
     a: Tensor
@@ -32,6 +33,7 @@ class Base(nn.Cell):
         super().__init__()
         self.p, self.log, self.calls = Parameter(np.float32([1, -1, 2]), name="p"), [], 0
         self.norm, self.constant = nn.BatchNorm1d(3), Tensor([1.0, 2.0, 3.0])
+        self.rate, self.column = Parameter(0.5, name="rate"), self.p.reshape(3, 1)
         self.rng, self.numbers = np.random.default_rng(0), itertools.count()
 
     @property
@@ -156,6 +158,31 @@ RIGHT = {
     "NumPy on constants": "return x * Tensor(np.cumsum(self.constant.asnumpy())) * math.sqrt(int(ops.arange(5)[4]))",
     "MindSpore's own branches": "return ops.clip_by_norm(x, 2.0), ops.clip_by_global_norm((x,), 2.0)",
     "vmap and jit": "return ms.vmap(lambda y: y * y)(ops.stack([x, -x])), ms.jit(self.norm.construct)(x[None])",
+    "no gradient passes a number or a copy under no_grad": """
+        def loss(y):
+            with ms._no_grad():
+                target = y.copy()
+            return (y * target).sum() * y[0].item() / float(y[2])
+        return ms.grad(loss)(x)""",
+    "numbers that a tensor decides": """
+        k = 1000 if x[0] > 0 else 2
+        flag = bool(x[1] > 0)
+        small = x.abs().astype(ms.uint8) + (1 if flag else 2)
+        return k * k * k * k, 2.0 == 2 * k**-1 * k, ~k, isinstance(k, int), flag is True, small.dtype""",
+    "a list of tensors and numbers": "return Tensor([x[0] > 0, x[1], 2]), x.clamp(0, float(x.max()))",
+    "a long range that a tensor ends": """
+        for k in range(5000):
+            x = x * 1.1 + 1
+            if x.abs().max() > 200:
+                break
+        return x, k""",
+    "a layer and a tensor that a turn makes": """
+        while x[0] < 9:
+            step = Tensor([0.0, 0.0, 1.0])
+            step[0] = 2.0
+            x = nn.LeakyReLU(0.5)(x) + step
+        return x""",
+    "a copy is its own tensor": "y = x * 2; return collections.deque([y, y.copy()])",
     "side effects outside loops": """
         self.calls += 1
         self.log.append(x * 2)
@@ -176,6 +203,12 @@ REFUSED = {
     "x = x if x > 0 else -x": r"one entry, and this is bool\[3\]",
     "x = x + ops.ones(4)": r"broadcast.*float32\[3\], float32\[4\]",
     "x = ops.cat((x, x.astype(ms.int32)))": r"float32\[3\], int32\[3\]",
+    "x = x + time.time()": "`time` would run once",
+    "self.p.requires_grad = False": "changes requires_grad",
+    "x = x * {0: 1, 1: 2}.get(int(x[0]), 3)": "a Python number needs the data",
+    "x = x.add(x, alpha=self.rate)": "takes a Python number where it got the Parameter",
+    "x = ops.stack([y for y in x if y > 0])": "this decision needs the data",
+    "x.register_hook(abs)": "Use a Cell with a `bprop`",
     "x = x.nonsense()": None,
 }
 UNJOINED = {
@@ -192,6 +225,15 @@ UNJOINED = {
     "ks = iter([1, 2, 3])\nwhile x[0] < 9:\n    x = x + next(ks)\nreturn x": "a part of `ks`",
     "a, b = {'y': x}, {'y': -x}\nc = a if x[0] > 0 else b\nc['y'] = x * 0\nreturn a": "one container two names",
     "try:\n    if x[0] > 0:\n        x = {}['y']\nexcept KeyError:\n    pass\nreturn x": "an exception leaves",
+    "y = 1.0 if x[0] > 0 else x\nreturn y.sum()": r"this expression is 1.0 .* and float32\[3\]",
+    "a = np.zeros(3)\nif x[0] > 0:\n    a += 1\nreturn x": "a part of `a` changes",
+    "log = {}\nif x[0] > 0:\n    log['y'] = x\nreturn x if log else -x": r"`log\['y'\]` is",
+    "d = {'a': x, 'b': -x} if x[0] > 0 else {'b': x, 'a': -x}\nreturn list(d.values())": "the order of a dict",
+    "return any(self.p.add_(1)[k] > 2 for k in range(3))": "taking its next item changes something",
+    "self.p.add_(x)\nreturn self.column * 2": "a view of the Parameter p",
+    "y = x * 2\nreturn lambda: y": "a function that holds a tensor",
+    "def f(y):\n    return f(y - 1) if y[0] > 0 else y\nreturn f(x)": "over 64 deep",
+    "try:\n    assert x[0] > 0\nfinally:\n    self.p.add_(1)\nreturn x": "this `finally` would not run",
     "try:\n    assert x[0] > 0\nexcept Exception:\n    pass\nreturn x": "no `try` in compiled code",
 }
 
@@ -257,6 +299,39 @@ def test_a_raise_that_a_tensor_decides_waits_for_the_run(make):
     assert cell.run(INPUTS[0]).asnumpy().tolist() == [2, 4, 6]
 
 
+@pytest.mark.parametrize("engine", ["native", "graph"])
+def test_a_helpers_raise_stops_the_program_where_it_stands(engine, make):
+    body = """
+        def fail():
+            raise LookupError("below") from None
+        self.p.add_(1)
+        if x[0] < 0:
+            fail()
+        self.p.add_(10)"""
+    cell = make(body, engine)
+    with pytest.raises(LookupError, match="below"):
+        cell.run(INPUTS[1])
+    assert cell.p[0] == 2
+    cell.run(INPUTS[0])
+    assert cell.p[0] == 13
+
+
+def test_logging_and_warnings_happen_when_their_branch_is_taken(make, caplog, recwarn):
+    cell = make("import warnings\nif x[0] < 0:\n    logging.error('low: %s', x[0])\n    warnings.warn('low')")
+    for count, x in enumerate(INPUTS[:2]):
+        cell.run(x)
+        assert caplog.messages == ["low: -4.0"] * count and len(recwarn) == count
+
+
+def test_branches_in_a_row_do_not_multiply_the_code_after_them(make):
+    sides = ["self.p.add_(x)", "while self.p[0] < 9: self.p.add_(1)", "x = x * 2", "print(x)"]
+    cell = make(
+        "".join(f"if x[0] > {k}:\n    {side}\n" for k, side in enumerate(sides * 2)) + "return x + 12345"
+    )
+    cell.run(INPUTS[2])
+    assert compiled_methods(cell)[0].source_path.read_text().count("12345") == 1
+
+
 def test_print_shows_each_call(make, capfd):
     cell = make("print('x is', x[0], {'a': 1})\nreturn x")
     for x in INPUTS[:2]:
@@ -272,8 +347,20 @@ def test_a_call_changes_its_arguments_as_python_does(make):
         assert batch["y"] is y and exact(batch)[1] == {"y": [5, first], "z": [10, 2 * first]}
 
 
+def test_an_argument_may_have_attributes_and_two_names(make):
+    class Fields(dict):
+        def __init__(self, **fields):
+            super().__init__(fields)
+            self.__dict__ = self
+
+    cell = make("first, second = x\nfirst.z = first.y * 2\nreturn second['z']")
+    for x in INPUTS:
+        batch = Fields(y=Tensor(x))
+        assert exact(cell.run((batch, batch))) == exact(batch.z) == list(2 * x)
+
+
 SETTINGS = """
-import types
+import argparse, collections, copy, operator, threading, types
 GAIN, TABLE = 2, {"k": [2]}
 
 class Part:
@@ -300,7 +387,10 @@ class Case(Base):
         self.k, self.unread, self.part, self.parts = 2, 0, Part(), [types.SimpleNamespace(k=2)]
         self.part.k, self.array, self.tensor = 2, np.float32([2]), Tensor([2.0])
         self.scale, self.change = scaling(2)
-        self.layer = nn.LeakyReLU(0.5)
+        self.layer, self.dense = nn.LeakyReLU(0.5), nn.Dense(1, 1, "ones", "zeros")
+        self.options, self.event = argparse.Namespace(k=2), threading.Event()
+        self.order, self.row = collections.OrderedDict(a=2, b=3), self.dense.weight[0]
+        self.register_buffer("gain", Tensor([2.0]))
 
     def helper(self, x):
         return x
@@ -330,6 +420,18 @@ CHANGES = {
     "self.helper(x)": "module.Case.helper = lambda self, x: -x",
     "self.layer(-x)": "cell.layer.alpha = 0.25",
     "self.layer(x)": "cell.layer.register_forward_hook(lambda *given: given[-1] * 2)",
+    "x * self.options.k": "cell.options.k = 3",
+    "x * copy.copy(self.options).k": "cell.options.k = 3",
+    "x * operator.attrgetter('part.k')(self)": "cell.part.k = 3",
+    "x * self.__dict__[chr(107)]": "cell.k = 3",
+    "x * super().shared": "module.Base.shared = 3",
+    "x * self.event.is_set()": "cell.event.set()",
+    "x * next(iter(self.order.values()))": "cell.order.move_to_end('a')",
+    "x * self.gain": "cell.register_buffer('gain', cell.gain * 2)",
+    "x * self.row": "module.ops.assign(cell.dense.weight, cell.dense.weight * 2)",
+    "x * len(self.trainable_params())": "cell.dense.bias.requires_grad = False",
+    "x * sum(p.sum() for p in self.get_parameters())": "cell.dense.bias = module.Parameter([4.0])",
+    "self.helper(+x)": "module.Case.helper.__code__ = (lambda self, x: -x).__code__",
     "(self\n            .part\n            .k) * x": "cell.part.k = 3",
 }
 
