@@ -48,6 +48,7 @@ class _Lowering:
     def __init__(self, model: Model, builder: Builder) -> None:
         self.model, self.builder, self.flow = model, builder, Flow(builder)
         self.callees = order.callees(model)
+        self.post_dominators = order.post_dominators(model)
         self.loops: dict[str, OpenLoop] = {}
         self.monads = {name for name, value in model.constants.items() if value is MONAD}
         self.globals: dict[str, Any] = {name: Closure(graph) for name, graph in model.graphs.items()}
@@ -60,6 +61,7 @@ class _Lowering:
         return self.builder.array(value) if isinstance(value, np.ndarray) else value
 
     # `tails` names the open loops that a call made here may repeat: those with nothing left to do after it.
+    # It also names the graphs that follow the open Ifs. A call of one only hands on its arguments.
 
     def inline(self, graph: Graph, arguments: Sequence[Any], tails: frozenset[str]) -> Any:
         values = self.globals | dict(zip(graph.inputs, arguments, strict=True))
@@ -106,11 +108,10 @@ class _Lowering:
 
     def _call(self, callee: Any, arguments: tuple[Any, ...], tails: frozenset[str]) -> Any:
         if isinstance(callee, Choice):
-            then, otherwise = (
-                partial(self._call, x, arguments, tails) for x in (callee.then, callee.otherwise)
-            )
-            return self.flow.branch(callee.condition, then, otherwise)
+            return self._branch(callee, arguments, tails)
         graph, arguments = callee.graph, callee.bound + arguments
+        if graph.name in tails and graph.name not in self.loops:
+            return arguments
         if graph.name in self.loops:
             if graph.name not in tails:
                 raise NativeUnavailable("the graph recurses, as the gradient of a while loop does")
@@ -118,6 +119,17 @@ class _Lowering:
         if order.reaches_itself(self.callees, graph.name, avoiding=set(self.loops)):
             return self._loop(graph, arguments, tails)
         return self.inline(graph, arguments, tails)
+
+    def _branch(self, choice: Choice, arguments: tuple[Any, ...], tails: frozenset[str]) -> Any:
+        """Where both sides end in a call of the code after them, that is lowered once."""
+        sides = choice.then, choice.otherwise
+        passed = [self.post_dominators[x.graph.name] if isinstance(x, Closure) else set() for x in sides]
+        join = max(passed[0] & passed[1], key=lambda name: len(self.post_dominators[name]), default=None)
+        on_the_way = (passed[0] | passed[1]) - self.post_dominators[join] | {join} if join else set()
+        joins = {join} if join and on_the_way.isdisjoint(tails | self.loops.keys()) else set()
+        then, otherwise = (partial(self._call, x, arguments, tails | joins) for x in sides)
+        result = self.flow.branch(choice.condition, then, otherwise)
+        return self._call(self.globals[joins.pop()], result, tails) if joins else result
 
     def _loop(self, graph: Graph, arguments: tuple[Any, ...], tails: frozenset[str]) -> Any:
         loop = self.loops[graph.name] = OpenLoop(Loop(), self._carried(arguments))

@@ -81,3 +81,31 @@ def tail_call(graph: Graph, nodes: list[Node], model: Model) -> Node | None:
         return path(name) == place or model.constants.get(name, 0) is None
 
     return last if passes_on(graph.output, ()) else None
+
+
+def _tail_callees(graph: Graph, model: Model) -> set[str]:
+    """The graphs of which one takes over at its end. Empty if it returns, or if they are not known."""
+    by_name = {node.name: node for node in graph.nodes}
+
+    def named(name: str) -> list[str]:
+        match by_name.get(name):
+            case Node(operator="Partial", inputs=[callee, *_]):
+                return named(callee)
+            case Node(operator="Switch", inputs=[_, then, otherwise]):
+                return named(then) + named(otherwise)
+        return [name]
+
+    tail = tail_call(graph, graph.nodes, model)
+    found = set(named(tail.inputs[0])) if tail else set()
+    return found if found <= model.graphs.keys() else set()
+
+
+def post_dominators(model: Model) -> dict[str, set[str]]:
+    """For each graph, those that every chain of tail calls from it passes, itself included."""
+    successors = {name: _tail_callees(graph, model) for name, graph in model.graphs.items()}
+    passed, before = {name: set(model.graphs) for name in model.graphs}, None
+    while passed != before:
+        before = dict(passed)
+        for name, others in reversed(successors.items()):
+            passed[name] = {name} | set.intersection(*[passed[each] for each in others] or [set()])
+    return passed

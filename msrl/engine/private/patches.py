@@ -70,7 +70,9 @@ def _known(
     )
     if is_rewritable and code and not rewriting.is_rewritten(code):
         functions = [x for x in gc.get_referrers(code) if isinstance(x, types.FunctionType)]
-        new = functions and rewriting.rewritten(functions[0])
+        late = [x for x, own in recorder.watcher.functions.items() if own is code and x.__code__ is not code]
+        functions += late  # they were rewritten when this call had begun
+        new = late[0].__code__ if late else functions and rewriting.rewritten(functions[0])
         if new and rewriting.is_rewritten(new) and not missed.issuperset(functions):
             missed.update(functions)
             raise Missed

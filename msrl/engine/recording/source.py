@@ -119,13 +119,12 @@ class Source:
                 results, firsts, seconds = zip(*joins, strict=True) if joins else ((), (), ())
                 first = self._block(then) + self._assign(results, firsts)
                 second = self._block(otherwise) + self._assign(results, seconds)
-                head, after = (f"if {self._text(test)}:", None), []
-                if not joins:  # each side would then get its own copy of all the code after it
-                    false = Value(test.shape, test.dtype, data=np.zeros(test.shape, bool))
-                    first.append((f"side = {self._text(test)}", None))
-                    second.append((f"side = {self._text(false)}", None))
-                    after = [("taken = side", None)]
-                return [head, *_indented(first), ("else:", None), *_indented(second), *after]
+                return [
+                    (f"if {self._text(test)}:", None),
+                    *_indented(first),
+                    ("else:", None),
+                    *_indented(second),
+                ]
             case While(body, carried):
                 variables, firsts, nexts = zip(*carried, strict=True)
                 turn = self._block(body) + self._assign(variables, nexts)

@@ -189,6 +189,8 @@ class Watcher:
         is_own = not is_library_module(kind.__module__)
         has_attributes = is_own or isinstance(thing, type | nn.Cell | types.FunctionType)
         has_attributes |= structures.is_record(thing)
+        if is_own and callable(thing) and not isinstance(thing, type | nn.Cell):
+            names = {*names, "__call__"}
         if has_attributes and names:
             yield from self._attributes(thing, names, is_lasting)
         if has_attributes and not isinstance(thing, tuple | list | dict):

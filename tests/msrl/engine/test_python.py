@@ -94,6 +94,14 @@ RIGHT = {
             if x.abs().max() > 20:
                 break
         return x, turns""",
+    "a loop whose only effect is in a branch": """
+        turns = x[2] + 2
+        while True:
+            turns = turns - 1
+            if turns < 0:
+                break
+            if self.p[0] > 0:
+                self.p.add_(1)""",
     "a range of a tensor": """
         total = 0
         for k in range(1, x.abs().sum().astype(ms.int32), 2):
