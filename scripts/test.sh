@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests, in two processes. Arguments go to pytest in place of that.
+# Runs the quick tests in two processes, or with --slow the others. Other arguments go to pytest in place of that.
 # Paths are relative to the checkout.
 set -euo pipefail
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
@@ -10,5 +10,8 @@ cd "$root"
     fail "$python lacks pytest. Add it with: $(printf '%q ' "$python" -m pip install -r "$root/requirements-dev.txt")"
 # A file's tests stay together, since they share what they have compiled. Sorting the files by their number of
 # tests would leave the slowest, which have one or two, for the end.
-[[ $# != 0 || -n $(lacking "$python" xdist) ]] || set -- --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+if [[ $# == 0 || $* == --slow ]]; then
+    if [[ $# == 0 ]]; then set -- -m "not slow"; else set -- -m slow; fi
+    [[ -n $(lacking "$python" xdist) ]] || set -- "$@" --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+fi
 exec "$python" -m pytest "$@"

@@ -44,5 +44,10 @@ def own_catalogue():
         table.update(before)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="run the slow tests, and only those")
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("mostly_slow") and item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)

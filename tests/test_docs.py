@@ -33,6 +33,7 @@ def commands(page):
                 yield words[: min(ends, default=None)]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(blocks(page, "python"))], ids=lambda p: p.name
 )

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import mindspore
 import msrl
@@ -17,6 +19,7 @@ SACTrainer.build("Pendulum-v1").train(1)
 """
 
 
+@pytest.mark.slow
 def test_training_prints_no_warning(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "GLOG_v"}
     done = subprocess.run(

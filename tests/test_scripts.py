@@ -119,6 +119,7 @@ def test_run_dqn_learns_cartpole_from_any_folder(tmp_path):
     assert json.loads(scored.stdout)["mean_return"] >= 475
 
 
+@pytest.mark.slow
 def test_killed_runs_end_as_an_unbroken_one():
     command = [sys.executable, ROOT / "scripts/kill_test.py", "--kills=8", "--steps=2400"]
     done = subprocess.run(command, capture_output=True, text=True)

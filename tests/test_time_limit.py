@@ -55,6 +55,7 @@ def test_a_test_that_is_stuck_in_python_fails_and_the_rest_go_on(run):
     assert "1 failed, 1 passed" in run(IN_PYTHON)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.skipif(sys.platform != "linux", reason="a mutex of zeros is Linux's")
 @pytest.mark.parametrize(
     ("source", "options"),

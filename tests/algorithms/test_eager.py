@@ -20,6 +20,7 @@ def build(case, engine, folder):
     return kind.build(CASES[case][0], settings | settings_of(case, folder / engine), engine=engine)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_algorithm_learns_as_it_does_compiled(case, tmp_path):
     found = {}

@@ -156,6 +156,7 @@ def true_q_values(alpha):
     return q
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", ALL)
 def test_learns_the_best_actions_and_the_true_values(rig_of, case):
     rig, env = rig_of(case), ALL[case][0]
@@ -176,6 +177,7 @@ def test_learns_the_best_actions_and_the_true_values(rig_of, case):
     assert trainer.engine_used == "native"
 
 
+@pytest.mark.mostly_slow
 @every_algorithm
 def test_the_engines_agree(rig_of, case):
     native, graph = rig_of(case).start(), rig_of(case, "graph").start()
@@ -187,6 +189,7 @@ def test_the_engines_agree(rig_of, case):
     assert graph.trainer.engine_used == "graph"
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("case", "engine"), [*((name, "native") for name in algorithms.NAMES), ("C51", "graph"), ("PPO", "graph")]
 )
@@ -207,6 +210,7 @@ def test_a_stopped_and_resumed_run_ends_with_the_same_bits(rig_of, case, engine,
     rig.assert_learned(unbroken)
 
 
+@pytest.mark.mostly_slow
 @every_algorithm
 @pytest.mark.parametrize("engines", [("native", "graph"), ("graph", "native")], ids="-to-".join)
 def test_a_checkpoint_goes_on_on_the_other_engine(rig_of, case, engines, tmp_path):
@@ -219,6 +223,7 @@ def test_a_checkpoint_goes_on_on_the_other_engine(rig_of, case, engines, tmp_pat
     second.assert_learned(first.learned(), rtol=1e-3, atol=2e-4)
 
 
+@pytest.mark.mostly_slow
 @every_algorithm
 def test_evaluation_repeats_itself_and_changes_nothing(rig_of, case):
     rig = rig_of(case)

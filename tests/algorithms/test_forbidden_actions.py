@@ -52,6 +52,7 @@ def set_scores(trainer, flags, allowed, forbidden):
             write(bias, np.pad(scores, (bias.size - len(scores), 0)))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "actions", "settings"),
     [
@@ -77,6 +78,7 @@ def test_no_score_gets_one_chosen(name, actions, settings, tmp_path):
             assert ((choices > 0) & (choices < spec.choices)).all(), (allowed, forbidden)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "actions", "settings"),
     [

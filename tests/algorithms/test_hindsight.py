@@ -89,6 +89,7 @@ def test_a_goal_is_a_later_step_of_the_same_episode_wherever_the_ring_is(track, 
 BITS = {"her": True, "env_kwargs": {"bits": 8}, "total_steps": 12_000, "gamma": 0.9, "net_arch": [128]}
 
 
+@pytest.mark.slow
 def test_it_solves_bit_flipping_and_a_fork_goes_on_with_another_buffer(tmp_path):
     with msrl.DQNAgent(BitFlip, cfg=BITS, exp_name=tmp_path / "run") as agent:
         agent.train(progress=False)
@@ -101,6 +102,7 @@ def test_it_solves_bit_flipping_and_a_fork_goes_on_with_another_buffer(tmp_path)
         assert set(newest - np.arange(3000)) == set(range(8))
 
 
+@pytest.mark.slow
 def test_python_can_drive_the_loop_with_the_same_result(make_rig, monkeypatch):
     settings = BITS | {
         "learning_starts": 20,

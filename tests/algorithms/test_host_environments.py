@@ -44,6 +44,7 @@ def ppo(make_rig):
     return make_rig("PPO", Clock, sizes | {"gamma": 0.9, "gae_lambda": 0.8})
 
 
+@pytest.mark.slow
 def test_the_buffer_has_true_successors_and_no_resets(dqn):
     calls = dqn.start().run(75)
     stored = {k: v.asnumpy() for k, v in dqn.trainer.msrl.buffer.read(Tensor(np.int32(range(75)))).items()}
@@ -74,6 +75,7 @@ def test_an_endless_environment_reaches_the_end_of_a_call_and_of_an_evaluation(d
     assert int(dqn.trainer.train_one_episode()[2]) == 128 * 3
 
 
+@pytest.mark.slow
 def test_an_episode_that_spans_three_rollouts_is_reported_whole(ppo):
     calls = ppo.start().run(40)
     assert np.isfinite(calls).all() and calls[-1, -1] == 5 * 2 * 8, "minibatches of one"
@@ -164,6 +166,7 @@ def masked(make_rig, request):
     return make_rig(request.param, Doors, MASKED[request.param])
 
 
+@pytest.mark.mostly_slow
 def test_masks_bind_actions_and_next_values(masked):
     seen = [(0, [0, 1, 1]), (1, [0, 1, 1]), (2, [1, 1, 1]), (2, [1, 1, 0])]
     obs = Tensor(np.stack([masked.trainer.msrl.env.observation_spec.encode(*pair) for pair in seen]))
@@ -175,6 +178,7 @@ def test_masks_bind_actions_and_next_values(masked):
             np.testing.assert_allclose(value, [1, 0.25, 2, 0.5], atol=0.05)
 
 
+@pytest.mark.mostly_slow
 def test_the_host_loop_gives_the_same_run_and_compiles_each_part_once(masked, make_rig, monkeypatch):
     monkeypatch.setenv("MSRL_HOST_LOOP", "1")
     driven = make_rig(masked.name, Doors, MASKED[masked.name])

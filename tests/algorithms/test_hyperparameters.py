@@ -29,6 +29,7 @@ def source_of(name, numbers, seed):
     return compiled.source_path.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_NUMBERS)
 def test_other_numbers_and_another_seed_give_the_same_c(name):
     assert source_of(name, {}, 0) == source_of(name, COMMON | OTHER_NUMBERS[name], 5)

@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 
@@ -49,6 +50,7 @@ def scores(rig, steps):
     return results
 
 
+@pytest.mark.slow
 def test_dqn_learns_from_stacked_frames(make_rig):
     settings = {"frame_stack": 2, "buffer_size": 1000, "learning_starts": 200, "target_update_interval": 100}
     sizes = {"total_steps": 2000, "batch_size": 16, "train_freq": 2, "net_arch": [32], "eval_episodes": 100}
@@ -64,6 +66,7 @@ def test_ppo_learns_from_a_dict_with_an_image(make_rig):
     assert min(scores(rig, 3000)) >= 0.9  # the screen alone, or the sign alone, gives 0.5
 
 
+@pytest.mark.slow
 def test_an_actor_and_a_critic_that_share_a_cnn_learn(make_rig):
     settings = {"n_envs": 4, "n_steps": 32, "n_epochs": 3, "batch_size": 32, "learning_rate": 0.002}
     settings |= {"net_arch": [32], "eval_episodes": 100, "share_features_extractor": True}

@@ -58,6 +58,7 @@ def tags_of(folder):
     return tags
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host_loop", [False, True])
 def test_the_means_of_each_call_reach_every_reader(host_loop, tmp_path, own_catalogue, monkeypatch):
     monkeypatch.setenv("MSRL_HOST_LOOP", str(int(host_loop)))
@@ -145,6 +146,7 @@ class ByPositionTrainer(DQNTrainer):
     learner_class = ByPosition
 
 
+@pytest.mark.slow
 def test_a_learner_may_return_its_loss_alone_unless_priorities_need_errors():
     settings = SMALL | {"learning_starts": 8}
     assert float(ByPositionTrainer.build("CartPole-v1", settings).train_one_episode()[0]) == 7.0

@@ -344,6 +344,7 @@ def squashed_sample(weights, obs, noise):
     return np.tanh(x), (norm.logpdf(x, mean, std) + 2 * np.log(np.cosh(x))).sum(1)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("settings", "direction"),
     [
@@ -382,6 +383,7 @@ def test_the_squashed_density_integrates_to_one_and_is_finite_in_the_tails():
     close(far, [norm.logpdf(0) + 120 - np.log(4)])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["DQN", "C51", "SQL", "PG", "A2C", "PPO", "PPOOffPolicy"])
 def test_no_phase_chooses_a_forbidden_action(name):
     trainer = build(name, CHOICE, True)

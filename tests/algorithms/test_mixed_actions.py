@@ -58,6 +58,7 @@ def test_the_distribution_is_the_product_of_its_parts():
     np.testing.assert_allclose(distribution.mode(Tensor(head)).asnumpy()[0], [a, *means[:2], b, c, means[2]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "more"), [("PPO", {"n_steps": 32, "n_epochs": 4}), ("A2C", {"env_workers": 2, "n_steps": 8})]
 )

@@ -69,6 +69,7 @@ def rig_of(make_rig, data):
     return get
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_cloning_takes_the_habit_and_the_others_find_the_best_actions(rig_of, case):
     rig, env = rig_of(case), CASES[case][0]
@@ -184,6 +185,7 @@ def weights(agent):
     return {key: p.asnumpy().tobytes() for key, p in named_state(agent.trainer.msrl.learner).items()}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_where_its_dataset_has_moved_and_acts_without_it(data, tmp_path):
     here = shutil.copytree(data[Levers], tmp_path / "my data")
     how = {"cfg": SMALL | CASES["IQL"][1], "exp_name": tmp_path / "run"}
@@ -233,6 +235,7 @@ def counted(start, stop, ends):
     return obs, np.full(stop - start, 7), np.ones(stop - start), ends, masks
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
 def test_a_dataset_fills_the_buffer_of_several_environments(data_format, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))

@@ -57,6 +57,7 @@ def rig(request, make_rig):
     return make_rig(request.param, Recall, SMALL | CASES[request.param])
 
 
+@pytest.mark.slow
 def test_it_learns_what_to_remember_and_what_that_is_worth(rig):
     policy = rig.trainer.policy
     for seed in range(3):
@@ -89,6 +90,7 @@ def test_a_sequence_replays_what_was_collected_through_resets(rig):
     assert {"entropy", "policy_loss", "value_loss", "grad_norm"} <= trainer.logged_values().keys()
 
 
+@pytest.mark.slow
 def test_the_engines_agree(rig, make_rig):
     graph = make_rig(rig.name, Recall, SMALL | CASES[rig.name], engine="graph")
     np.testing.assert_allclose(graph.run(192), rig.start().run(192), rtol=1e-3, atol=1e-4)

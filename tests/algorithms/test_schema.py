@@ -90,6 +90,7 @@ class RolledOut(with_fields(*FIELDS, base=A2CTrainer)):
         return super().observe(add_own_fields(transition, self.msrl.actor.commander.steps))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("kind", "settings", "engine"),
     [

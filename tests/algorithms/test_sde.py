@@ -42,6 +42,7 @@ def test_the_density_is_that_of_the_noise_over_its_draws():
     np.testing.assert_allclose(entropy, norm(mean, spread).entropy().sum(1), atol=2e-3)
 
 
+@pytest.mark.mostly_slow
 def test_an_environment_acts_alike_in_one_state_until_the_next_draw(rig):
     rig.start().run(12 * rig.trainer.n_envs)
     table, n_envs = rig.trainer.msrl.buffer.table, rig.trainer.n_envs
@@ -53,6 +54,7 @@ def test_an_environment_acts_alike_in_one_state_until_the_next_draw(rig):
     assert len(set().union(*actions.values())) == len(actions)
 
 
+@pytest.mark.mostly_slow
 def test_it_learns_the_best_actions(rig):
     for seed in range(3):
         rig.start(seed).run(rig.trainer.settings.total_steps)

@@ -70,6 +70,7 @@ def test_the_keys_and_shapes_of_the_state_stay(case):
     assert layout(trainer) == stored
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "steps", "obs", "outputs", "score", "updates_by_640"),
     [

@@ -36,6 +36,7 @@ def test_the_cases_have_every_algorithm():
     assert {case.split()[0] for case in cases.CASES} == {*algorithms.NAMES, *algorithms.OFFLINE}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases.CASES)
 def test_an_algorithm_compiles_for_cards_and_agrees_with_the_c_target(case, tmp_path):
     bundle = Bundle(tmp_path / "bundle")
@@ -60,10 +61,12 @@ def without_an_arena(tmp_path_factory):
     return bundle
 
 
+@pytest.mark.slow
 def test_kernels_are_clean_under_the_address_and_undefined_sanitizers(without_an_arena):
     assert_passes(without_an_arena, "--sanitize", "address")
 
 
+@pytest.mark.slow
 def test_no_threads_race(tmp_path):
     bundle = Bundle(tmp_path / "bundle")
     for name in ("sums", "scatters", "sorts"):
@@ -73,6 +76,7 @@ def test_no_threads_race(tmp_path):
     assert_passes(bundle, "--sanitize", "thread")
 
 
+@pytest.mark.slow
 def test_cards_use_tensor_cores_and_no_cache_that_a_barrier_leaves_stale(without_an_arena):
     for name in ("bfloat16", "DQN"):
         source = (without_an_arena.folder / "checks" / name / "program.cu").read_text()
@@ -82,6 +86,7 @@ def test_cards_use_tensor_cores_and_no_cache_that_a_barrier_leaves_stale(without
         assert nvrtc.compile_for(90, source).startswith(b"\x7fELF")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("old", "new", "arguments", "words"),
     [
@@ -110,6 +115,7 @@ def test_a_fault_that_is_put_in_is_caught(old, new, arguments, words, without_an
     assert done.returncode != 0 and words in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_bundle_needs_only_numpy_and_times_a_workload(tmp_path):
     bundle, site = Bundle(tmp_path / "bundle"), tmp_path / "site"
     settings = {

@@ -26,6 +26,7 @@ def on_card(cell):
     return cell
 
 
+@pytest.mark.slow
 def test_generated_programs_are_right(tmp_path):
     with Worker(tmp_path, "cuda") as worker:
         outcomes = {seed: worker.attempt(generate(seed)) for seed in range(30)}

@@ -121,6 +121,7 @@ def audit_case(case, folder):
     return faults, used
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_algorithm_uses_only_what_devices_have(case, tmp_path, monkeypatch):
     monkeypatch.setenv("MSRL_HOST_LOOP", "1")

@@ -37,6 +37,7 @@ def found(environment, tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_algorithm_trains_evaluates_predicts_saves_and_loads(found, case):
     assert "error" not in found[case], found[case]["error"]
@@ -44,11 +45,13 @@ def test_an_algorithm_trains_evaluates_predicts_saves_and_loads(found, case):
     assert found[case]["steps"] >= 8
 
 
+@pytest.mark.slow
 def test_the_doctors_trials_have_kernels_and_see_that_nothing_is_computed(found):
     assert {name: fault for name, fault in found["operators"].items() if not fault.startswith("gave")} == {}
     assert "division of large numbers" in found["operators"]
 
 
+@pytest.mark.slow
 def test_an_operator_without_a_kernel_is_an_error(found):
     assert "Unsupported op [Eig] on GPU" in found["without a kernel"]["eig"]
 

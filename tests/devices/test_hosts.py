@@ -115,6 +115,7 @@ def hosts(tmp_path):
             host.holder.communicate()
 
 
+@pytest.mark.slow
 def test_either_host_may_lose_power_and_the_job_resumes(hosts):
     reached = 0
     for dead, other in (hosts[::-1], hosts):

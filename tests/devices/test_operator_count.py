@@ -15,6 +15,7 @@ def test_every_algorithm_has_a_bound():
     assert set(MOST) == set(algorithms.NAMES)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", MOST)
 def test_a_step_stays_lean(name):
     # The graph is the one that a card gets. The native engine runs it, and does the counting.

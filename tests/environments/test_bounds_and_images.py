@@ -34,6 +34,7 @@ class Aim(gymnasium.Env):
         return self.goal, np.exp(-2 * abs(action[0] / self.size - self.goal[0])), True, False, {}
 
 
+@pytest.mark.slow
 def test_ppo_learns_whether_wide_bounds_are_nominal_or_real(monkeypatch):
     trainer = PPOTrainer.build(Aim, {"eval_episodes": 50})
     for size, least in [(1, 0.85), (100, 0.7)]:

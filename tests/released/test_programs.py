@@ -22,6 +22,7 @@ def is_run_elsewhere(name):
 CHANGED = [name for name in RELEASED if not is_run_elsewhere(name)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGED)
 def test_a_released_program_runs(name, tmp_path):
     (tmp_path / "program.py").write_text(RELEASED[name], encoding="utf-8")

@@ -41,6 +41,7 @@ def python(*arguments, folder):
     return done.stdout
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.filterwarnings("error::msrl.blocks.storage.disk.StorageWarning")
 @pytest.mark.parametrize(
     ("release", "name"), [(release, name) for release, runs in cases.RELEASES.items() for name in runs]
@@ -69,6 +70,7 @@ def test_a_run_acts_as_it_did_and_trains_on(release, name, tmp_path, monkeypatch
             assert_close(cases.weights(agent), expected["weights"], 1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_of_two_workers(tmp_path):
     folder, expected = (
         shutil.copytree(FIRST / "two-workers", tmp_path / "run"),
@@ -80,6 +82,7 @@ def test_a_run_of_two_workers(tmp_path):
     assert_close(cases.weights(msrl.load_policy(folder)), expected["weights"], 1e-3)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_lacks_its_last_round(tmp_path):
     folder = shutil.copytree(FIRST / "sweep", tmp_path / "sweep")
     scores = json.loads((folder / "scores.json").read_text())

@@ -3,22 +3,13 @@
 Each replacement is used by the recording thread alone. Afterwards MindSpore is as it was.
 """
 
-import builtins
 import contextlib
-import copy
-import dataclasses
 import functools
 import gc
-import logging
 import operator
-import sys
-import threading
-import time
 import types
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
@@ -33,9 +24,9 @@ from mindspore.ops.composite.base import GradOperation, _Grad, _Vmap
 from msrl.engine import private
 from msrl.engine.private import dispatch
 from msrl.engine.private.eager import IN_PLACE, repeat, replacing
-from msrl.engine.recording import flow, gradients, indexing, joins, operators, rewriting, structures
+from msrl.engine.recording import flow, gradients, indexing, joins, numbers, operators, rewriting, structures
 from msrl.engine.recording.joins import Number
-from msrl.engine.recording.places import is_engine, is_library, is_users
+from msrl.engine.recording.places import is_engine, is_library
 from msrl.engine.recording.recorder import Recorder, current, describe
 
 _REPLACEMENTS: list[tuple[Any, str, Any]] = []
@@ -119,35 +110,6 @@ def _text(recorder: Recorder, original: Any, x: Tensor, *form: str) -> str:
         return describe(x)
     data = _known(recorder, x, "text", "Give `print` the tensor itself, or use engine='eager'.")
     return format(data, *form)
-
-
-@_replaces(logging.Logger, "handle")
-def _log(recorder: Recorder, original: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
-    def log(*arguments: Any) -> None:
-        again = vars(record) | {"args": arguments, "created": time.time()}
-        original(logger, logging.makeLogRecord(again))
-
-    if not is_users(record.pathname):
-        return original(logger, record)
-    operators.at_run_time(recorder, log, *(record.args if isinstance(record.args, tuple) else [record.args]))
-
-
-@_replaces(warnings, "warn")
-def _warn(
-    recorder: Recorder, original: Any, message: Any, category: Any = None, stacklevel: int = 1, **more: Any
-) -> None:
-    caller = recorder.caller()
-    if not is_users(file := caller.f_code.co_filename):
-        return original(message, category, stacklevel + 2, **more)
-    line, names = caller.f_lineno, caller.f_globals
-
-    def warn() -> None:
-        seen = names.setdefault("__warningregistry__", {})
-        warnings.warn_explicit(
-            message, category or UserWarning, file, line, names.get("__name__", file), seen
-        )
-
-    operators.at_run_time(recorder, warn)
 
 
 # Making tensors.
@@ -294,44 +256,10 @@ def _augmented(name: str) -> None:
         return result
 
 
-def _on_numbers(name: str) -> None:
-    def combine(x: Tensor, *others: Any) -> Any:
-        recorder = current.get()
-        assert recorder is not None
-        is_logical = name.strip("_") in ("and", "or", "rand", "ror")
-        has_tensor = not all(isinstance(each, int | float | Number) for each in others)
-        given = [
-            recorder.converted(each, ms.bool_ if is_logical else ms.int64)
-            if isinstance(each, bool)
-            or (isinstance(each, Number) and each.dtype == ms.bool_ and not has_tensor)
-            else each
-            for each in (x, *others)
-        ]
-        given = list(operators.weakened(recorder, given))
-        exponent = given[0 if name == "__rpow__" else -1]
-        if "pow" in name and not (isinstance(exponent, int) and exponent >= 0) and not has_tensor:
-            given[0] = recorder.converted(given[0], ms.float32)  # a negative exponent gives a fraction
-        if is_logical and all(getattr(each, "dtype", None) == ms.bool_ for each in given):
-            result = recorder.apply("LogicalAnd" if "and" in name else "LogicalOr", *given)
-        else:
-            result = getattr(Tensor, name.replace("__rand", "__and").replace("__ror", "__or"))(*given)
-        return result if has_tensor or not isinstance(result, Tensor) else flow.as_number(recorder, result)
-
-    setattr(Number, name, combine)
-
-
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 for _name in IN_PLACE:
     _in_place(_name)
-for _name in _ARITHMETIC:
+for _name in numbers.ARITHMETIC:
     _augmented(_name)
-for _name in (*_ARITHMETIC, "pow", "and", "or"):
-    _on_numbers(f"__{_name}__")
-    _on_numbers(f"__r{_name}__")
-for _name in ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "xor"):
-    _on_numbers(f"__{_name}__")
-Number.__invert__ = lambda x: -x - 1
-Number.__hash__ = lambda x: hash(float(x))  # type: ignore[method-assign,assignment,arg-type]
 
 
 # Cells and transforms.
@@ -362,28 +290,10 @@ def _members(recorder: Recorder, original: Any, cell: nn.Cell, *given: Any, **ke
     return original(cell, *given, **keywords)
 
 
-@_replaces(copy, "_reconstruct")
-def _copied(recorder: Recorder, original: Any, thing: Any, *given: Any, **keywords: Any) -> Any:
-    recorder.watcher.unwatched(recorder.watcher.see, thing, "__dict__")
-    return original(thing, *given, **keywords)
-
-
-@_replaces(contextlib.suppress, "__enter__ __exit__")
-def _suppress(recorder: Recorder, original: Any, context: Any, *error: Any) -> Any:
-    recorder.tries += -1 if error else 1
-    return original(context, *error)
-
-
 @_replaces(Tensor, "register_hook")
 @_replaces(_Function, "apply")
 def _eager_gradient(recorder: Recorder, *_: Any, **__: Any) -> None:
     recorder.refuse("this changes a gradient in eager mode alone. Use a Cell with a `bprop`.")
-
-
-@_replaces(threading.Thread, "start")
-@_replaces(ThreadPoolExecutor, "submit")
-def _other_thread(recorder: Recorder, *_: Any, **__: Any) -> None:
-    recorder.refuse("what another thread does cannot be compiled. Use an `ops.PyFunc`.")
 
 
 @_replaces(nn.Cell, "add_flags")
@@ -421,30 +331,5 @@ def _print(recorder: Recorder, original: Any, operator: Any, *items: Any) -> Non
     flow.show(*items)
 
 
-def _by_name(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A line with `getattr` or the like does not show which attribute it uses."""
-
-    def call(*given: Any) -> Any:
-        frame = sys._getframe(1)
-        if not given and original.__name__ == "vars":
-            return frame.f_locals
-        is_watched = frame.f_trace is not None or frame.f_globals is _DATACLASSES
-        if is_watched and (recorder := current.get()):
-            recorder.watcher.unwatched(recorder.watcher.see, given[0], *(given[1:2] or original(*given)))
-        return original(*given)
-
-    return call
-
-
-_DATACLASSES = vars(dataclasses)
-_BUILTINS = {each.__name__: each for each in (getattr, hasattr, setattr, vars)}
-
-
-@contextlib.contextmanager
-def patched() -> Iterator[None]:
-    with replacing(_REPLACEMENTS, current.get):
-        builtins.__dict__.update({name: _by_name(original) for name, original in _BUILTINS.items()})
-        try:
-            yield
-        finally:
-            builtins.__dict__.update(_BUILTINS)
+def patched() -> contextlib.AbstractContextManager[None]:
+    return replacing(_REPLACEMENTS, current.get)

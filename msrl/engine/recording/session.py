@@ -15,7 +15,7 @@ from mindspore import Parameter, Tensor
 
 from msrl.engine import private
 from msrl.engine.private import dispatch, patches
-from msrl.engine.recording import joins, operators, rewriting, structures
+from msrl.engine.recording import joins, operators, rewriting, stdlib, structures
 from msrl.engine.recording.places import Place, brief, is_library
 from msrl.engine.recording.recorder import Recorder, Slot, current
 from msrl.engine.recording.source import Source
@@ -193,6 +193,7 @@ def _recording(base: types.FrameType) -> Iterator[Recorder]:
             rewrite(function, True)
         cleanup.enter_context(private.without_garbage_collection(is_frozen=False))
         cleanup.enter_context(patches.patched())
+        cleanup.enter_context(stdlib.patched())
         cleanup.enter_context(dispatch.with_gradients())
         cleanup.enter_context(
             dispatch.Catching(

@@ -27,6 +27,7 @@ class Spaces(gymnasium.Env):
         return self.observation_space.sample(), {"action_mask": [1] * self.mask} if self.mask else {}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("algo", "env", "cfg"),
     [
@@ -116,6 +117,7 @@ class Transformer(ms.nn.Cell):
         return self.layer(self.embed(x.reshape(-1, 4, 1))).mean(1)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "model",
     [

@@ -173,6 +173,7 @@ def test_a_fork_of_the_best_checkpoint_says_that_it_has_no_buffer(unbroken):
     assert msrl.load("new").steps == unbroken.best.steps
 
 
+@pytest.mark.slow
 def test_fine_tuning_does_not_undo_a_good_policy():
     """With `load_weights`, the critics would start from nothing, and the return fall below -1,000."""
     old = msrl.SACAgent("Pendulum-v1", cfg={"net_arch": [64, 64]})

@@ -34,6 +34,7 @@ def run(*arguments):
     return json.loads(CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False).stdout)
 
 
+@pytest.mark.slow
 def test_a_named_model_with_dropout_and_batch_norm_trains_resumes_and_ships(tmp_path):
     (tmp_path / "my net.py").write_text(SOURCE)
     cfg = [f"--set={key}={value}" for key, value in TINY.items()]
@@ -105,6 +106,7 @@ def test_a_frozen_encoder_keeps_its_statistics():
     assert changed == ["2.moving_mean", "2.moving_variance"]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("more", [{"clip_range_vf": 0.01}, {"recurrent": "gru", "lstm_hidden_size": 4}])
 def test_dropout_and_batch_norm_put_no_noise_into_ppos_ratio(more):
     def noisy():

@@ -188,6 +188,7 @@ def test_a_gaussian_counts_in_the_actions_own_units(algo, section, spread):
     np.testing.assert_allclose(actions.std(0), spread, rtol=0.06)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("more", "updates"), [({}, 3 * 3), ({"target_kl": 1e-12}, 1)])
 def test_ppo_learns_from_the_rows_that_fill_no_minibatch(more, updates):
     section = {"n_timesteps": 20, "policy": "MlpPolicy", "n_steps": 20, "batch_size": 8, "n_epochs": 3}

@@ -27,6 +27,7 @@ def state(folder):
     return (newest / "state.bin").read_bytes()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("name", ["DQN", "PPO"])
 def test_it_checks_once_and_changes_nothing(name, tmp_path, capsys):
     assert train(name, tmp_path / "plain") == train(name, tmp_path / "checked", "--check") == 0

@@ -256,6 +256,7 @@ def test_a_missing_device_is_one_line():
     assert done.stderr.count("\n") == 1 and "CANN" in done.stderr and not list(Path().iterdir())
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("engine", "number"), [("native", signal.SIGTERM), ("graph", signal.SIGINT)])
 def test_in_a_terminal_there_is_a_bar_and_a_signal_saves(engine, number):
     arguments = ["train", "PG", "CartPole-v1", "--set=total_steps=1e9", "--set=n_steps=64", "--out=a b"]

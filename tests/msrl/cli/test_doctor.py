@@ -15,6 +15,7 @@ from msrl.cli import doctor, main
 REFERENCE = {"DQN": {"change": [3.0, 4.0], "integers": [[1, 2]]}}
 
 
+@pytest.mark.slow
 def test_it_checks_the_cpus_engines_and_says_what_a_missing_device_needs(capsys):
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

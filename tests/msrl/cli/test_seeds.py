@@ -54,6 +54,7 @@ def saved_steps(folder):
     return newest.extras["steps"] if newest else 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
 def test_runs_go_on_after_a_signal_and_end_as_lone_ones(number, options, tmp_path):
     command = [*TRAIN, *DQN, "--seeds", "3-4,9", "--jobs=2", "--out", str(tmp_path / "my runs"), "--resume"]

@@ -273,6 +273,7 @@ AGENTS = """
 """
 
 
+@pytest.mark.slow
 def test_another_seed_and_rate_start_warm_and_end_as_from_cold(tmp_path):
     run(AGENTS, tmp_path, 1)
     compiled, warm = run(AGENTS, tmp_path, 2)

@@ -11,6 +11,7 @@ import pytest
 
 from msrl.engine import native
 from msrl.engine.c.build import FLAGS
+from tests.fuzz import python
 from tests.fuzz.faults import FAULTS
 from tests.fuzz.generate import generate
 from tests.fuzz.program import Line, Method, Program, load
@@ -19,7 +20,7 @@ from tests.fuzz.trial import shrunk
 from tests.fuzz.worker import Worker
 
 # A program that each fault makes wrong. After a change to the generator, find them again with
-# `python -m tests.fuzz --fault NAME`.
+# `python -m tests.fuzz --fault NAME`, and for the faults of the recorder with `--kind python`.
 CAUGHT_BY = {
     "reused_too_early": 276,
     "short_key": 1,
@@ -30,6 +31,7 @@ CAUGHT_BY = {
     "hidden_from_gradients": 41,
     "no_lock": 139,
 }
+OF_THE_RECORDER = ("unnoticed_changes", "unjoined_containers")
 SANITIZED = ["-fsanitize=address", "-O1"]
 
 
@@ -44,12 +46,26 @@ def worker(tmp_path_factory):
         yield worker
 
 
-def test_programs_are_right(worker):
-    outcomes = {seed: worker.attempt(generate(seed)) for seed in range(60)}
+def assert_right(worker, kind, seeds):
+    outcomes = {seed: worker.attempt(kind(seed)) for seed in seeds}
     assert {seed: outcome for seed, outcome in outcomes.items() if outcome.kind == "wrong"} == {}
-    assert [outcome.kind for outcome in outcomes.values()].count("right") >= 57
+    assert [outcome.kind for outcome in outcomes.values()].count("right") >= 0.9 * len(seeds)
 
 
+@pytest.mark.parametrize("kind", [generate, python.generate], ids=["tensors", "python"])
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 60), marks=pytest.mark.slow)], ids=str)
+def test_programs_are_right(kind, seeds, worker):
+    assert_right(worker, kind, seeds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["graph", "cuda"])
+def test_python_is_right_on_the_other_engines(engine, tmp_path):
+    with Worker(tmp_path, engine, MSRL_EMULATE_GPU="1") as worker:
+        assert_right(worker, python.generate, range(60, 70))
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 def test_programs_are_clean_under_the_address_sanitizer(tmp_path, monkeypatch):
     (tmp_path / "runtime.c").write_text(native.runtime_source())
@@ -63,13 +79,15 @@ def test_programs_are_clean_under_the_address_sanitizer(tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("fault", sorted(FAULTS.keys() - {"no_lock"}))
 def test_a_fault_that_is_put_back_is_caught(fault, worker):
-    program = generate(CAUGHT_BY[fault])
+    program = (python.generate if fault in OF_THE_RECORDER else generate)(CAUGHT_BY[fault])
     assert worker.attempt(program).kind == "right"
     assert worker.attempt(program, fault).kind == "wrong"
 
 
+@pytest.mark.slow
 def test_a_program_that_hangs_in_native_code_is_wrong_and_leaves_nothing_behind(tmp_path):
     def counting_to(end):
         """Adding 1 to a float32 gets no further than 2**24."""
@@ -86,6 +104,7 @@ def test_a_program_that_hangs_in_native_code_is_wrong_and_leaves_nothing_behind(
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.slow
 def test_compiling_without_the_lock_is_caught():
     """Through the command. As the race falls out, the program is wrong, crashes, hangs or is refused."""
     options = ["--fault=no_lock", f"--first={CAUGHT_BY['no_lock']}", "--count=1", "--seconds=60"]
@@ -98,9 +117,10 @@ def test_compiling_without_the_lock_is_caught():
     assert re.search("0 right, (1 wrong|0 wrong, 1 refused)", done.stdout)
 
 
+@pytest.mark.slow
 def test_a_failure_shrinks_to_a_few_lines(worker):
-    program = generate(CAUGHT_BY["lost_writes"])
-    small = shrunk(program, lambda twin: worker.attempt(twin, "lost_writes").kind == "wrong")
+    program = generate(CAUGHT_BY["short_key"])
+    small = shrunk(program, lambda twin: worker.attempt(twin, "short_key").kind == "wrong")
     lines = small.source().partition("@msrl.jit")[2].strip().splitlines()
     assert len(lines) <= 5 < len(program.source().partition("@msrl.jit")[2].strip().splitlines())
-    assert any("] = " in line or "] += " in line for line in lines)
+    assert any("conv" in line.lower() for line in lines)

@@ -77,6 +77,7 @@ def arrays(buffer):
     return {key: parameter.asnumpy() for key, parameter in named_state(buffer).items()}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("kind", SPECS)
 @pytest.mark.parametrize(("n_envs", "capacity"), [(3, 300), (3, 21), (1, 300), (5, 300), (2, 20)])
 def test_the_newest_transitions_move_over_and_stay_true(kind, n_envs, capacity):

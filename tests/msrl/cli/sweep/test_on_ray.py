@@ -97,6 +97,7 @@ def check_loopback_only(processes):
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts), hosts
 
 
+@pytest.mark.slow
 def test_a_sweep_is_interrupted_and_resumes(start, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MSRL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("MSRL_ENGINE", "native")
