@@ -9,7 +9,9 @@ from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks import cluster
 from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
 from msrl.blocks.modes import in_mode
+from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import Schema, check_fields, expecting
 from msrl.trainer.handler import MSRL, Actor
 
@@ -27,13 +29,17 @@ def assemble(
         setup.actions = usable_actions(setup.actions, s)
         setup.schema = Schema(train_env, algorithm.step_fields(setup))
         buffer = algorithm.make_buffer(train_env, setup)
-        policy = algorithm.make_policy(setup)
+        generators = GlobalGenerators()  # MindSpore's own layers draw their first weights from NumPy's
+        with generators:
+            seed_globals(int(seed_sequence(seed, "layers").generate_state(1)[0]))
+            policy = algorithm.make_policy(setup)
         actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"))
         for shape in policy.usual_draws(train_env.n_envs):
             actor.random.draw_ahead(shape)
         _check_policy(algorithm, actor, train_env, setup)
         setup.for_learner = True
-        learner = algorithm.learner_class(in_mode(policy, training=True), setup)
+        with generators:
+            learner = algorithm.learner_class(in_mode(policy, training=True), setup)
         if setup.masks is not None:
             learner.dropout_masks = setup.masks  # so that checkpoints hold it
         setup.check_models_used()

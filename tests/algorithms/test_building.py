@@ -12,6 +12,7 @@ from mindspore import Tensor, nn
 
 from msrl import MSRL, algorithms
 from msrl.algorithms import DDPGTrainer, DQNTrainer, PPOTrainer, TD3Trainer
+from msrl.algorithms.dqn import DQNLearner
 from msrl.blocks.state import named_state
 from msrl.errors import UsageError
 
@@ -146,3 +147,16 @@ def test_bad_critics_are_refused():
         DDPGTrainer.build("Pendulum-v1", model={"critic": critic})
     with pytest.raises(UsageError, match="must be two Cells"):
         TD3Trainer.build("Pendulum-v1", model={"critic": critic, "critic2": critic})
+
+
+def test_the_seed_sets_the_weights_of_a_learners_own_layers():
+    class Learner(DQNLearner):
+        def __init__(self, policy, setup):
+            super().__init__(policy, setup)
+            self.own = nn.Dense(3, 3)
+
+    kind = type("Own", (DQNTrainer,), {"learner_class": Learner})
+    weights = [
+        kind.build("CartPole-v1", seed=k).msrl.learner.own.weight.asnumpy().tolist() for k in (0, 0, 1)
+    ]
+    assert weights[0] == weights[1] != weights[2]

@@ -14,18 +14,14 @@ SMALL |= {"eval_episodes": 1, "n_steps": 4, "batch_size": 4, "n_envs": 1}
 QUIET = {"eval_every": 0, "progress": False}
 
 
-def build(case, engine, folder):
-    kind = algorithms.trainer_class(case.split()[0])
-    settings = {key: x for key, x in SMALL.items() if key in kind.Settings.model_fields}
-    return kind.build(CASES[case][0], settings | settings_of(case, folder / engine), engine=engine)
-
-
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_algorithm_learns_as_it_does_compiled(case, tmp_path):
-    found = {}
+    found, kind = {}, algorithms.trainer_class(case.split()[0])
+    settings = {key: x for key, x in SMALL.items() if key in kind.Settings.model_fields}
+    settings |= settings_of(case, tmp_path)
     for engine in ("native", "eager"):
-        trainer = build(case, engine, tmp_path)
+        trainer = kind.build(CASES[case][0], settings, engine=engine)
         trainer.stop_at(8 * trainer.n_envs)
         while trainer.steps < 8 * trainer.n_envs:
             trainer.train_one_episode()
@@ -54,5 +50,5 @@ def test_a_loss_sees_its_numbers_and_the_run_goes_on_compiled(tmp_path, own_cata
             assert agent.steps == (0 if watching else 16)
             assert agent.train(steps, **QUIET).engine == engine
             assert agent.predict([0.0] * 4) in (0, 1)
-    assert "q_" in (tmp_path / "metrics.csv").read_text().splitlines()[0]
+    assert "grad_norm" in (tmp_path / "metrics.csv").read_text().splitlines()[0]
     assert len(seen) == 8 and min(seen) > 0

@@ -315,5 +315,5 @@ class _Generator:
         self.statements(2, 4)
         program.inputs["x"] = f"data({self.rng.randrange(10_000)}, 3)"
         program.methods["run"] = Method([], self.block, list(RESULTS), is_compiled=True)
-        program.changes = ["pass", self.pick(_CHANGES)]
+        program.changes = ["pass", "; ".join(self.pick(_CHANGES) for _ in range(4))]
         return program
