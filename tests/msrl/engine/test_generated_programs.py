@@ -20,18 +20,18 @@ from tests.fuzz.trial import shrunk
 from tests.fuzz.worker import Worker
 
 # A program that each fault makes wrong. After a change to the generator, find them again with
-# `python -m tests.fuzz --fault NAME`, and for the faults of the recorder with `--kind python`.
+# `python -m tests.fuzz --fault NAME`.
+UNLOCKED = 139
+PADDING = Method([], [Line("ops.pad(x @ x, (0, 0, 0, 0)) @ x", "x")], ["x"], is_compiled=True)
 CAUGHT_BY = {
-    "reused_too_early": 276,
-    "short_key": 1,
-    "merged_reads": 340,
-    "unnoticed_changes": 0,
-    "unjoined_containers": 0,
-    "trusted_strides": 54,
-    "hidden_from_gradients": 41,
-    "no_lock": 139,
+    "reused_too_early": Program(threads=1, methods={"run": PADDING}, inputs={"x": "data(0, 256, 256)"}),
+    "short_key": generate(1),
+    "merged_reads": generate(340),
+    "unnoticed_changes": python.generate(0),
+    "unjoined_containers": python.generate(0),
+    "trusted_strides": generate(54),
+    "hidden_from_gradients": generate(41),
 }
-OF_THE_RECORDER = ("unnoticed_changes", "unjoined_containers")
 SANITIZED = ["-fsanitize=address", "-O1"]
 
 
@@ -82,7 +82,7 @@ def test_programs_are_clean_under_the_address_sanitizer(tmp_path, monkeypatch):
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("fault", sorted(FAULTS.keys() - {"no_lock"}))
 def test_a_fault_that_is_put_back_is_caught(fault, worker):
-    program = (python.generate if fault in OF_THE_RECORDER else generate)(CAUGHT_BY[fault])
+    program = CAUGHT_BY[fault]
     assert worker.attempt(program).kind == "right"
     assert worker.attempt(program, fault).kind == "wrong"
 
@@ -107,7 +107,7 @@ def test_a_program_that_hangs_in_native_code_is_wrong_and_leaves_nothing_behind(
 @pytest.mark.slow
 def test_compiling_without_the_lock_is_caught():
     """Through the command. As the race falls out, the program is wrong, crashes, hangs or is refused."""
-    options = ["--fault=no_lock", f"--first={CAUGHT_BY['no_lock']}", "--count=1", "--seconds=60"]
+    options = ["--fault=no_lock", f"--first={UNLOCKED}", "--count=1", "--seconds=60"]
     done = subprocess.run(
         [sys.executable, "-m", "tests.fuzz", *options],
         cwd=Path(__file__).parents[3],
@@ -119,7 +119,7 @@ def test_compiling_without_the_lock_is_caught():
 
 @pytest.mark.slow
 def test_a_failure_shrinks_to_a_few_lines(worker):
-    program = generate(CAUGHT_BY["short_key"])
+    program = CAUGHT_BY["short_key"]
     small = shrunk(program, lambda twin: worker.attempt(twin, "short_key").kind == "wrong")
     lines = small.source().partition("@msrl.jit")[2].strip().splitlines()
     assert len(lines) <= 5 < len(program.source().partition("@msrl.jit")[2].strip().splitlines())
