@@ -43,7 +43,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "AddExt AddScalar": lambda x, y, alpha: x + y * alpha,
     "SubExt SubScalar": lambda x, y, alpha: x - y * alpha,
     "FloorDiv": _function("floor_div"),
-    "FloorMod RemainderTensorTensor RemainderScalarTensor": _function("floor_mod"),
+    "FloorMod": _function("floor_mod"),
     "Pow PowTensorScalar PowScalarTensor": power,
     "Maximum": _function("max"),
     "Minimum": _function("min"),
@@ -111,8 +111,7 @@ rules({
     "IsInf": lambda op, x: apply("eq", apply("abs", x), math.inf),
     "IsFinite": lambda op, x: apply("abs", x) < math.inf,
     "Select": lambda op, mask, x, y: where(mask, op.builder.array(x, op.dtype), y),
-    "MaskedFill MaskedFillScalar":
-        lambda op, x, mask, value: where(mask, op.builder.array(value, x.dtype), x),
+    "MaskedFill": lambda op, x, mask, value: where(mask, op.builder.array(value, x.dtype), x),
     "AddN": lambda op, terms: functools.reduce(Array.__add__, terms),
     "Cast": lambda op, x, *_: op.builder.array(x, op.dtype),
     "TensorMove": lambda op, x, *_: x,

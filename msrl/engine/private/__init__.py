@@ -39,6 +39,7 @@ from msrl.errors import UsageError
 # Methods of Tensor without their Python wrappers, which every compiled call would pass a hundred times.
 address_of, strides_of, from_numpy = TensorPy._data_ptr, TensorPy.stride, TensorPy.from_numpy
 
+_OWN_SUMS = _parse.get_ast_augassign_namespace_symbol
 _numbers = itertools.count()
 _turn = threading.RLock()
 
@@ -168,12 +169,11 @@ def with_plain_sums() -> Iterator[None]:
     """Under `mindspore.jit`, `total += r` overwrites the constant that `total` began as, so that each call
     starts from the last one's sum. Inside this, `+=` is compiled as `+` is.
     """
-    own = _parse.get_ast_augassign_namespace_symbol
     _parse.get_ast_augassign_namespace_symbol = _parse.get_ast_namespace_symbol
     try:
         yield
     finally:
-        _parse.get_ast_augassign_namespace_symbol = own
+        _parse.get_ast_augassign_namespace_symbol = _OWN_SUMS
 
 
 def is_recording() -> bool:

@@ -16,7 +16,7 @@ _RESHAPES = "Reshape View ExpandDims ExpandDimsView Squeeze Flatten FlattenExt"
 _WITH_A_NUMBER = {"Muls": "Mul", "Divs": "Div", "PowTensorScalar": "Pow", "RemainderTensorScalar": "FloorMod"}
 _COMPARISONS = {"EqScalar": "Equal", "LessScalar": "Less", "GreaterEqualScalar": "GreaterEqual"}
 _PROMOTING = """
-    Add AddExt Sub SubExt Mul Div RealDiv FloorDiv FloorMod RemainderTensorTensor Pow Maximum Minimum Select
+    Add AddExt Sub SubExt Mul Div RealDiv FloorDiv FloorMod Pow Maximum Minimum Select
     BitwiseAndTensor BitwiseOrTensor BitwiseXorTensor
 """.split()  # noqa: SIM905
 _FORMS: dict[str, Callable[..., Any]] = {}

@@ -189,7 +189,7 @@ def _recording(base: types.FrameType) -> Iterator[Recorder]:
     recorder = Recorder(base, rewrite)
     with recorder.cleanup as cleanup:
         for function in list(patches.missed):
-            recorder.watcher.functions[function] = function.__code__
+            recorder.watcher.functions[function] = function.__code__  # before it is rewritten
             rewrite(function, True)
         cleanup.enter_context(private.without_garbage_collection(is_frozen=False))
         cleanup.enter_context(patches.patched())

@@ -37,7 +37,7 @@ class Watcher:
         self.watched: dict[Any, Watched] = {}
         self.changed: dict[Watched, Parts] = {}  # lasting things that are not as they were, with their states
         self._lasting: dict[int, Any] = {}
-        self.functions: dict[types.FunctionType, types.CodeType] = {}  # the lasting ones, with their own code
+        self.functions: dict[types.FunctionType, types.CodeType] = {}  # with their own code
         self.unordered: dict[int, tuple[Any, Unset]] = {}  # dicts whose order a tensor decides
         # For each frame: its line, and the lasting things that this line names.
         self._running: list[tuple[types.FrameType, int, list[Watched]]] = []
@@ -159,7 +159,7 @@ class Watcher:
         seen.add(id(thing))
         if is_lasting := is_lasting or id(thing) in self._lasting or isinstance(thing, nn.Cell):
             self._lasting[id(thing)] = thing
-        if is_lasting and isinstance(thing, types.FunctionType):
+        if isinstance(thing, types.FunctionType):
             self.functions.setdefault(thing, thing.__code__)
         if isinstance(thing, Tensor | types.FunctionType):
             self._meet(thing, is_lasting)
@@ -257,4 +257,5 @@ class Watcher:
         doubtful = [x for x in doubtful if not any(map(is_made_up, x.first.values()))]
         held = {id(part) for x in doubtful if isinstance(x.holder, dict) for part in x.first.values()}
         kept = [x for x in doubtful if isinstance(x.holder, dict | Tensor) or id(x.holder) in held]
-        return Guards([x for x in self.watched.values() if x.is_lasting] + kept, self.functions)
+        functions = {x: code for x, code in self.functions.items() if self.is_lasting(x)}
+        return Guards([x for x in self.watched.values() if x.is_lasting] + kept, functions)
