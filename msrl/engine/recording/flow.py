@@ -26,7 +26,7 @@ from msrl.engine.recording.structures import ABSENT, Unset, leaves, same_parts
 from msrl.engine.recording.tape import has_effect
 
 # Each turn of a `for` that a tensor may have ended is a branch. After a few, a `range` goes on as one loop.
-_FEW_TURNS, _MOST_TURNS = 16, 200
+_FEW_TURNS, _MOST_TURNS = 32, 200
 
 
 def _recorder_for(x: Any) -> Recorder | None:
@@ -48,19 +48,10 @@ def as_number(recorder: Recorder, x: Tensor, dtype: Any = None) -> Tensor:
         raise ValueError(f"Only a tensor of one entry is a number, and this is {describe(x)}.")
     if recorder.gradients and numpy_type(x.dtype).kind == "f":  # no gradient passes a Python number
         x = recorder.apply("StopGradient", x)
-    kind = numpy_type(dtype or x.dtype).kind
-    dtype = (
-        ms.bool_
-        if kind == "b"
-        else ms.int64
-        if kind != "f"
-        else ms.float64
-        if x.dtype == ms.float64
-        else ms.float32
-    )
-    return recorder.stand_in(
-        recorder.owned(recorder.converted(reshaped(recorder, x, ()), dtype)), kind=Number
-    )
+    real = ms.float64 if x.dtype == ms.float64 else ms.float32
+    dtype = {"b": ms.bool_, "f": real}.get(numpy_type(dtype or x.dtype).kind, ms.int64)
+    value = recorder.owned(recorder.converted(reshaped(recorder, x, ()), dtype))
+    return recorder.stand_in(value, kind=Number)
 
 
 def truth(x: Any) -> Any:
@@ -200,9 +191,8 @@ def _until(
         if recorder := _recorder_for(left := has_left()):
             doubtful += 1
             if doubtful > _FEW_TURNS and isinstance(iterable, range):
-                yield from _counted(
-                    _Range(item + iterable.step, iterable.stop, iterable.step), assigned, has_left, frame
-                )
+                rest = _Range(item + iterable.step, iterable.stop, iterable.step)
+                yield from _counted(rest, assigned, has_left, frame)
                 return
             if doubtful > _MOST_TURNS:
                 recorder.refuse(
@@ -219,9 +209,8 @@ def _sparingly(iterator: Iterator[Any], may_have_ended: Callable[[], Any], frame
         if (item := next(iterator, ABSENT)) is ABSENT:
             return
         yield item
-    is_shared = recorder.watcher.is_lasting(iterator) or id(iterator) in reachable(
-        recorder, variables(frame).values()
-    )
+    named = reachable(recorder, variables(frame).values())
+    is_shared = recorder.watcher.is_lasting(iterator) or id(iterator) in named
     while True:
         steps, world = recorder.regions[-1].steps, World(recorder, frame)
         count, before, changed = len(steps), world.state(), dict(recorder.watcher.changed)
