@@ -284,9 +284,7 @@ def _call(recorder: Recorder, original: Any, cell: nn.Cell, *given: Any, **keywo
 @_replaces(nn.Cell, "parameters_and_names cells_and_names name_cells")
 def _members(recorder: Recorder, original: Any, cell: nn.Cell, *given: Any, **keywords: Any) -> Any:
     for table in private.members(cell):
-        recorder.watcher.unwatched(
-            functools.partial(recorder.watcher.see, is_lasting=True), table, "requires_grad"
-        )
+        recorder.watcher.see(table, "requires_grad", is_lasting=True)
     return original(cell, *given, **keywords)
 
 

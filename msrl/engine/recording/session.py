@@ -135,9 +135,7 @@ class _Outputs:
 
     def is_made_up(self, x: Any) -> bool:
         inner = [each for _, held in joins.reachable(self.recorder, [x]).values() for each in held.values()]
-        return any(
-            isinstance(x, structures.Unset) or (isinstance(x, Tensor) and x.is_meta) for x in (x, *inner)
-        )
+        return any(map(structures.is_made_up, (x, *inner)))
 
 
 def _finishing(
@@ -252,7 +250,7 @@ def _record(recorder: Recorder, function: Any, owner: tuple[Any, ...], arguments
     with recorder.unrecorded():
         return Recording(
             Source(pruned(Function(inputs, recorder.regions[0].steps, outputs))),
-            watcher.guards(_Outputs(recorder).is_made_up),
+            watcher.guards(),
             changes or (None if recorder.is_repeatable and watcher.is_complete else "something"),
             finish,
             watcher.undo,

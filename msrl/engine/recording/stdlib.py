@@ -47,7 +47,7 @@ def _warn(
 
 
 def _copied(recorder: Recorder, original: Any, thing: Any, *given: Any, **keywords: Any) -> Any:
-    recorder.watcher.unwatched(recorder.watcher.see, thing, "__dict__")
+    recorder.watcher.see(thing, "__dict__")
     return original(thing, *given, **keywords)
 
 
@@ -69,7 +69,7 @@ def _by_name(original: Callable[..., Any]) -> Callable[..., Any]:
             return frame.f_locals
         is_watched = frame.f_trace is not None or frame.f_globals is _DATACLASSES
         if is_watched and (recorder := current.get()):
-            recorder.watcher.unwatched(recorder.watcher.see, given[0], *(given[1:2] or original(*given)))
+            recorder.watcher.see(given[0], *(given[1:2] or original(*given)))
         return original(*given)
 
     return call

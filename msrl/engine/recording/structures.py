@@ -26,6 +26,7 @@ from msrl.engine.recording.places import is_library_module
 Parts = dict[Any, Any]
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
 ATOMS = frozenset({int, float, bool, str, bytes, complex, range, type(None), type(...)})
+NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _SEQUENCES = (tuple, list, collections.deque)
 _RANDOM = (np.random.Generator, np.random.RandomState, random.Random)
 # These change, and have no parts that could be put back.
@@ -46,6 +47,11 @@ class _Attribute:
     name: str
 
 
+def is_made_up(x: Any) -> bool:
+    """Whether it exists only while a method is recorded."""
+    return isinstance(x, Unset) or (isinstance(x, Tensor) and x.is_meta)
+
+
 def same(a: Any, b: Any) -> bool:
     if a is b or (kind := type(a)) is not type(b):
         return a is b
@@ -62,7 +68,7 @@ def same_parts(a: Parts, b: Parts) -> bool:
 
 def is_record(thing: Any) -> bool:
     is_dataclass = hasattr(type(thing), "__dataclass_fields__") and not isinstance(thing, nn.Cell)
-    return is_dataclass or isinstance(thing, types.SimpleNamespace | argparse.Namespace)
+    return is_dataclass or isinstance(thing, NAMESPACES)
 
 
 def is_data(thing: Any) -> bool:
@@ -80,7 +86,7 @@ def is_plain_object(thing: Any) -> bool:
     """Whether its attributes are what it holds. Those of a library's object are that library's business."""
     if isinstance(thing, type | types.ModuleType | nn.Cell | Tensor):
         return False
-    is_container = is_record(thing) or isinstance(thing, Collection | queue.Queue)
+    is_container = isinstance(thing, (*NAMESPACES, Collection, queue.Queue))
     return (is_container and hasattr(thing, "__dict__")) or not is_library_module(type(thing).__module__)
 
 

@@ -21,11 +21,15 @@ from msrl.engine.recording import guards, structures
 from msrl.engine.recording.guards import Guards, Watched
 from msrl.engine.recording.lines import ANY, ORDER, lines_of
 from msrl.engine.recording.places import Place, is_library_module, is_model
-from msrl.engine.recording.structures import ATOMS, Parts, Unset, parts, same_parts
+from msrl.engine.recording.structures import ATOMS, Parts, Unset, is_made_up, parts, same_parts
 
 # These give or do something new at each call, and have no state that could be watched.
 _CLOCKS = [x for name, x in vars(time).items() if name.startswith(("time", "perf", "monotonic", "sleep"))]
 _WORLDLY = {id(x): x for x in (open, input, os.urandom, *filter(callable, _CLOCKS))}
+
+
+def _is_standard(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in sys.stdlib_module_names
 
 
 class Watcher:
@@ -75,6 +79,8 @@ class Watcher:
         file = code.co_filename
         if file == "<string>":  # such as a dataclass's __init__
             file = frame.f_globals.get("__file__", file)
+            if "_tuple_new" in frame.f_globals:  # a NamedTuple's __new__
+                return None
         if code.co_name != "_find_and_load" and not is_model(file):
             return None
         is_handler = code.co_argcount > 1 and any(x is frame.f_back for x in frame.f_locals.values())
@@ -140,7 +146,7 @@ class Watcher:
 
     def see(self, thing: Any, *attributes: str, is_lasting: bool = False) -> None:
         """Like a line that names it and these attributes."""
-        self._follow(thing, attributes, is_lasting, set())
+        self.unwatched(self._follow, thing, attributes, is_lasting, set())
 
     def watch(self, key: Any, make: Callable[[], Watched], is_lasting: bool) -> Watched:
         each = self.watched.get(key) or self.watched.setdefault(key, make())
@@ -188,7 +194,7 @@ class Watcher:
             return
         is_own = not is_library_module(kind.__module__)
         has_attributes = is_own or isinstance(thing, type | nn.Cell | types.FunctionType)
-        has_attributes |= structures.is_record(thing)
+        has_attributes |= isinstance(thing, structures.NAMESPACES)
         if is_own and callable(thing) and not isinstance(thing, type | nn.Cell):
             names = {*names, "__call__"}
         if has_attributes and names:
@@ -202,7 +208,9 @@ class Watcher:
                 self._meet(self.unordered[id(thing)][1], False)
             if not ATOMS.issuperset(map(type, held.values())):
                 yield from map(self._part, held, held.values())
-        elif kind.__module__.partition(".")[0] in sys.stdlib_module_names and hasattr(thing, "__dict__"):
+        elif kind.__module__.partition(".")[0] in sys.stdlib_module_names and getattr(
+            thing, "__dict__", None
+        ):
             self.watch(id(thing), functools.partial(guards.settings_of, thing), is_lasting)
             yield from map(vars(thing).get, names)
 
@@ -251,7 +259,7 @@ class Watcher:
             if each.write:
                 each.write(each.first)
 
-    def guards(self, is_made_up: Callable[[Any], bool]) -> Guards:
+    def guards(self) -> Guards:
         """What the call has made cannot change after it. But an object may come from a library's cache."""
         doubtful = [x for x in self.watched.values() if not x.is_lasting and same_parts(x.read(), x.first)]
         doubtful = [x for x in doubtful if not any(map(is_made_up, x.first.values()))]
