@@ -208,9 +208,7 @@ class Watcher:
                 self._meet(self.unordered[id(thing)][1], False)
             if not ATOMS.issuperset(map(type, held.values())):
                 yield from map(self._part, held, held.values())
-        elif kind.__module__.partition(".")[0] in sys.stdlib_module_names and getattr(
-            thing, "__dict__", None
-        ):
+        elif _is_standard(kind) and hasattr(thing, "__dict__") and not callable(thing):
             self.watch(id(thing), functools.partial(guards.settings_of, thing), is_lasting)
             yield from map(vars(thing).get, names)
 
