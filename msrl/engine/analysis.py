@@ -142,6 +142,20 @@ def parts_are_apart(kernels: Iterable[Kernel], buffers: set[Buffer], parts: int)
     return True
 
 
+def period(view: View, shape: Shape, axis: int) -> int | None:
+    """The length after which memory repeats, if an address alone tells its coordinate along `axis`.
+
+    Cut into equally many parts along their axes, two views of one period meet only in parts of one number.
+    """
+    stride = view.strides[axis]
+    if view.indices or stride <= 0 or min(view.strides) < 0:
+        return None
+    length = stride * shape[axis]
+    others = (pair for k, pair in enumerate(zip(shape, view.strides, strict=True)) if k != axis)
+    moved = sum((n - 1) * each for n, each in others if each % length)
+    return length if view.offset % length + moved < stride else None
+
+
 # The accesses of a program.
 
 

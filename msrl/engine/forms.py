@@ -28,7 +28,7 @@ from msrl.engine.ir import (
 )
 
 _UNROLLED_REDUCTION = 6  # up to this many terms, a reduction is an expression, which fuses like any map
-_LARGE, _PIECES = 4096, 4  # a large tensor is reduced along its first axis in pieces, which threads can share
+_LARGE = 4096  # a tensor of this size is reduced along its first axis in pieces, which threads can share
 
 
 def transposed(x: Array) -> Array:
@@ -81,9 +81,10 @@ def reduce(function: str, x: Array, axes: Sequence[int]) -> Array:
         for axis in axes:
             terms = [term.slice(axis, k, 1) for term in terms for k in range(x.shape[axis])]
         return functools.reduce(lambda a, b: apply(function, a, b), terms)
-    if 0 in axes and x.size >= _LARGE and count >= _PIECES**3 and x.shape[0] % _PIECES == 0:
-        pieces = x.reshape((_PIECES, x.shape[0] // _PIECES, *x.shape[1:]))
-        return reduce(function, reduce(function, pieces, [axis + 1 for axis in axes]), [0]).reshape(shape)
+    pieces = x.builder.target.pieces_of_sums
+    if pieces > 1 and 0 in axes and x.size >= _LARGE and count >= pieces**3 and x.shape[0] % pieces == 0:
+        x = x.reshape((pieces, x.shape[0] // pieces, *x.shape[1:]))
+        return reduce(function, reduce(function, x, [axis + 1 for axis in axes]), [0]).reshape(shape)
     result = x.builder.empty(shape, x.dtype)
     x.builder.store(result.broadcast_to(x.shape), x, function, _identity(function, x.dtype))
     return result

@@ -133,10 +133,21 @@ class Check:
 
 
 @dataclass(eq=False)
-class Stage:
-    """Chains that run side by side. Each has its steps in order, and none touches what another writes."""
+class Chain:
+    """Steps in order, cut into a grid of `parts`, where no part touches what another writes.
 
-    chains: list[list[Kernel | Check]]
+    Each kernel's shape begins with `parts`. A Check's indices are dealt out in equal runs.
+    """
+
+    steps: list[Kernel | Check]
+    parts: Shape = ()
+
+
+@dataclass(eq=False)
+class Stage:
+    """Chains that run side by side, since none touches what another writes."""
+
+    chains: list[Chain]
 
 
 @dataclass(eq=False)
@@ -211,6 +222,24 @@ def rewrite_stores(stores: list[Store], change: Callable[[View], View]) -> list[
     return [Store(rewrite(s.target, change), rewrite(s.value, change), s.combine, s.initial) for s in stores]
 
 
+def cut(kernel: Kernel, axes: Sequence[int], parts: Shape) -> Kernel:
+    """The same kernel with each of `axes` in so many equal parts, which new first axes count."""
+    shape = list(kernel.shape)
+    for axis, count in zip(axes, parts, strict=True):
+        shape[axis] //= count
+
+    def with_parts(view: View) -> View:
+        return replace(view, strides=(*(view.strides[axis] * shape[axis] for axis in axes), *view.strides))
+
+    return Kernel((*parts, *shape), rewrite_stores(kernel.stores, with_parts), kernel.routine)
+
+
+def indices_of(check: Check) -> Kernel:
+    """A kernel that touches what a Check does."""
+    view = View(check.indices, (1,))
+    return Kernel((check.indices.size,), [Store(view, view)])
+
+
 def loads(store: Store) -> Iterator[View]:
     """The Views that a store reads to find its value and its address."""
     yield from views(store.value)
@@ -231,7 +260,7 @@ def count_operations(expr: Expr) -> int:
 def steps(statement: Statement) -> Sequence[Statement]:
     """What a Band or a Stage is made of, and otherwise the statement itself."""
     if isinstance(statement, Stage):
-        return [step for chain in statement.chains for step in chain]
+        return [step for chain in statement.chains for step in chain.steps]
     return statement.kernels if isinstance(statement, Band) else [statement]
 
 

@@ -16,6 +16,8 @@ class Target(Protocol):
     groups of C channels and F filters.
     """
 
+    pieces_of_sums: int  # into which a long sum along the first axis is cut, for threads to share
+
     def order(self, shape: Shape) -> Sequence[int]:
         """The axes of a new temporary, from the slowest to the fastest."""
 

@@ -4,7 +4,7 @@
 - **Written before read.** On every path, an element of a temporary is written before it is read, and no
   other temporary takes its place in the arena in between.
 - **No race in a kernel.** A point touches no element that another point writes, but to combine into it.
-- **No race in a band.** A part touches no element that another part writes.
+- **No race in a band or a chain.** A part touches no element that another part writes.
 - **No race in a stage.** A chain touches no element that another chain writes.
 
 It marks elements one by one, where the passes reason about strides. Of their analysis it shares only
@@ -12,9 +12,10 @@ It marks elements one by one, where the passes reason about strides. Of their an
 """
 
 import itertools
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from msrl.engine.errors import BrokenProgram
 from msrl.engine.ir import (
     Band,
     Buffer,
+    Chain,
     Check,
     If,
     Kernel,
@@ -122,35 +124,45 @@ def _has_no_repeats(view: View, shape: Shape) -> bool:
     return np.count_nonzero(marks) == np.prod(shape)
 
 
-def _check_parts(band: Band) -> None:
+def _check_band(band: Band) -> None:
     if any(not k.shape or k.shape[0] % band.parts or k.routine in ("scan", "sort") for k in band.kernels):
         raise _Broken(f"has a kernel that cannot be cut in {band.parts}")
-    written = {buffer for buffer in ir.effects(band).written if buffer.role is not Role.REGISTER}
-    writers = {buffer: np.full(buffer.size, -1, np.int8) for buffer in written}
+    _check_parts(Chain([ir.cut(kernel, [0], (band.parts,)) for kernel in band.kernels], (band.parts,)))
 
-    def pieces(kernel: Kernel, view: View) -> Iterator[tuple[int, np.ndarray]]:
-        if view.buffer in writers:
-            if view.indices:
-                raise _Broken("indexes a buffer that its parts write")
-            rows = kernel.shape[0] // band.parts
-            for part in range(band.parts):
-                moved = View(view.buffer, view.strides, view.offset + part * rows * view.strides[0])
-                yield part, _elements(writers[view.buffer], moved, (rows, *kernel.shape[1:]))
 
-    for kernel in band.kernels:
-        for store in kernel.stores:
-            for part, marks in pieces(kernel, store.target):
-                marks[marks < 0] = part
-    for kernel in band.kernels:
+def _check_parts(chain: Chain) -> None:
+    if not (parts := chain.parts):
+        return
+    kernels = [ir.cut(ir.indices_of(s), [0], parts) if isinstance(s, Check) else s for s in chain.steps]
+    if any(kernel.shape[: len(parts)] != parts or kernel.routine == "sort" for kernel in kernels):
+        raise _Broken(f"has a kernel that is not cut in {list(parts)}")
+    written = {b for kernel in kernels for b in ir.effects(kernel).written if b.role is not Role.REGISTER}
+    writers = {buffer: np.full(buffer.size, -1, np.int16) for buffer in written}
+
+    def numbered(kernel: Kernel, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """Who writes the elements of a view, and which part touches each."""
+        assert view.buffer is not None
+        if view.indices:
+            raise _Broken("indexes a buffer that its parts write")
+        numbers = np.arange(math.prod(parts)).reshape(parts + (1,) * (len(kernel.shape) - len(parts)))
+        return _elements(writers[view.buffer], view, kernel.shape), numbers
+
+    for kernel in kernels:
+        for target in (store.target for store in kernel.stores if store.target.buffer in writers):
+            marks, numbers = numbered(kernel, target)
+            marks[...] = numbers[tuple(map(slice, marks.shape))]
+    for kernel in kernels:
         for view in set(ir.accesses(kernel.stores)):
-            if any(((marks >= 0) & (marks != part)).any() for part, marks in pieces(kernel, view)):
-                raise _Broken("has parts that touch what another part writes")
+            if view.buffer in writers:
+                marks, numbers = numbered(kernel, view)
+                if ((marks >= 0) & (marks != numbers)).any():
+                    raise _Broken("has parts that touch what another part writes")
 
 
 def _check_chains(stage: Stage) -> None:
     """A view with indices, and a Check, count as touching all of their buffers."""
     touches: dict[Buffer, list[tuple[int, bool, View, Shape]]] = defaultdict(list)
-    for k, step in ((k, step) for k, chain in enumerate(stage.chains) for step in chain):
+    for k, step in ((k, step) for k, chain in enumerate(stage.chains) for step in chain.steps):
         if isinstance(step, Check):
             touches[step.indices].append((k, True, View(step.indices, (1,)), (step.indices.size,)))
             continue
@@ -236,9 +248,11 @@ class _Flow:
             if isinstance(step, Kernel):
                 _check_points(step)
         if isinstance(statement, Band):
-            _check_parts(statement)
+            _check_band(statement)
         if isinstance(statement, Stage):
             _check_chains(statement)
+            for chain in statement.chains:
+                _check_parts(chain)
         touched = set.union(*ir.effects(statement)) & self.arena.keys()
         if any(self.overlap(*pair) for pair in itertools.combinations(touched, 2)):
             raise _Broken("uses two temporaries that overlap in the arena")

@@ -105,4 +105,17 @@ class Images(nn.Cell):
         return self.gradient(x)
 
 
-KERNELS = {kind.__name__.lower(): kind for kind in (Sums, Products, Scatters, Sorts, Images)}
+class Chains(nn.Cell):
+    """Steps that are cut by rows, by columns and in tiles, into parts that fill no tile and no block."""
+
+    ARGUMENTS = floats(90, 21), integers(90, 2600), floats(21, 45) / 5, floats(45, 9), floats(180, 132) / 9
+
+    @msrl.jit
+    def run(self, table, rows, first, second, wide):
+        hidden = ops.tanh(table[rows] @ first + first[0])
+        by_rows = ops.cumsum(ops.softmax(hidden @ second), 1) + hidden.amax(1, keepdims=True)
+        in_tiles = ops.relu(wide @ wide.T + wide[:, 0]), ops.relu(wide.T @ wide - wide[0])
+        return by_rows, in_tiles, (wide - wide.mean(0)).square().sum(0)
+
+
+KERNELS = {kind.__name__.lower(): kind for kind in (Sums, Products, Scatters, Sorts, Images, Chains)}

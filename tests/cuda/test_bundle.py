@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from msrl import algorithms
-from msrl.engine.cuda import nvrtc, render
+from msrl.engine import ir
+from msrl.engine.cuda import costs, nvrtc, render, spreading
 from tests.bundle import cases
 from tests.bundle.pack import ROUNDING, Bundle
 
@@ -46,6 +47,32 @@ def test_an_algorithm_compiles_for_cards_and_agrees_with_the_c_target(case, tmp_
     assert_passes(bundle)
 
 
+def stages_of(call):
+    return [statement for statement in ir.walk(call.program.body) if isinstance(statement, ir.Stage)]
+
+
+def test_layers_need_no_barrier_between_them_and_agree_with_the_c_target(tmp_path):
+    bundle, call = Bundle(tmp_path / "bundle"), cases.kernel_call("chains")
+    chains = [chain for stage in stages_of(call) for chain in stage.chains]
+    by_rows = max(chains, key=lambda chain: len(chain.steps))
+    assert [getattr(step, "routine", "check") for step in by_rows.steps].count("matmul") == 2
+    assert len(by_rows.parts) == 1 and any(len(chain.parts) == 2 for chain in chains)
+    bundle.add_check("chains", call, ROUNDING)
+    assert_passes(bundle)
+
+
+@pytest.mark.slow
+def test_generated_programs_are_right_when_all_that_can_be_is_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr(spreading, "is_small", lambda kernel, _: kernel.size == 1)
+    monkeypatch.setattr(costs, "BARRIER", 1e9)
+    bundle, cut = Bundle(tmp_path / "bundle"), 0
+    for seed in range(100, 110):
+        bundle.add_check(f"program {seed}", call := cases.generated_call(seed, tmp_path))
+        cut += sum(bool(chain.parts) for stage in stages_of(call) for chain in stage.chains)
+    assert cut >= 20
+    assert_passes(bundle)
+
+
 @pytest.fixture(scope="module")
 def without_an_arena(tmp_path_factory):
     """Each temporary is an allocation of its own, so that a sanitizer sees any overrun."""
@@ -69,7 +96,7 @@ def test_kernels_are_clean_under_the_address_and_undefined_sanitizers(without_an
 @pytest.mark.slow
 def test_no_threads_race(tmp_path):
     bundle = Bundle(tmp_path / "bundle")
-    for name in ("sums", "scatters", "sorts"):
+    for name in ("sums", "scatters", "sorts", "chains"):
         bundle.add_check(name, cases.kernel_call(name), ROUNDING)
     bundle.add_check("bfloat16", cases.kernel_call("products", bfloat16=True))
     bundle.add_check("A2C", cases.training_call("A2C with gSDE", tmp_path))
@@ -90,9 +117,9 @@ def test_cards_use_tensor_cores_and_no_cache_that_a_barrier_leaves_stale(without
 @pytest.mark.parametrize(
     ("old", "new", "arguments", "words"),
     [
-        ("  GRID_BARRIER();\n", "", [], "FAILED"),
-        ("    if (team.size > 1) GRID_BARRIER();", "    if (team.size > 1) __syncthreads();", [], "FAILED"),
-        ("IN_BLOCKS(first, jobs) if (", "IN_BLOCKS(first, jobs) if (blockIdx.x) if (", [], "LAUNCH_FAILED"),
+        ("    GRID_BARRIER();\n    stage", "    stage", [], "FAILED"),
+        ("    if (blocks > 1) GRID_BARRIER();", "    if (blocks > 1) __syncthreads();", [], "FAILED"),
+        ("if (blockIdx.x) {", "if (blockIdx.x) { if (blockIdx.x > 1) return;", [], "LAUNCH_FAILED"),
         ("else __syncthreads();", "", ["--sanitize", "thread"], "data race"),
         (
             "j < within(start + RUN)",

@@ -80,6 +80,23 @@ def test_the_first_bad_index_is_named_and_nothing_is_written(count):
     assert table.put(0 * places).item() == 2 * count
 
 
+def test_no_block_writes_its_rows_when_another_has_a_bad_index():
+    class Picking(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.picked = Parameter(np.zeros((4096, 8), np.float32))
+
+        @msrl.jit
+        def run(self, table, rows):
+            ops.assign(self.picked, table[rows] * 2)
+
+    cell, rows = on_card(Picking()), np.zeros(4096, np.int32)
+    rows[[3000, 4000]] = 7, 8
+    with pytest.raises(IndexError, match="index 7 is outside a dimension of size 5"):
+        cell.run(np.ones((5, 8), np.float32), rows)
+    assert not cell.picked.asnumpy().any()
+
+
 class Asking(nn.Cell):
     """Adds Python's answers up until they reach 10."""
 

@@ -16,6 +16,8 @@ def _lone_group(x: Array, axis: int) -> Array:
 class Layout:
     """The `Target` for C. A convolution goes through a matrix of patches where it suits no better way."""
 
+    pieces_of_sums = 4
+
     def __init__(self, bfloat16: bool = False) -> None:
         self.bfloat16 = bfloat16
 

@@ -131,12 +131,12 @@ class Card:
         if array.size:
             self._call("cuMemcpyDtoH", array.ctypes.data, address, array.nbytes)
 
-    def load(self, image: bytes, name: str) -> Resource:
-        """Its handle is the kernel of that name."""
+    def load(self, image: bytes, name: str, variable: str) -> tuple[Resource, int]:
+        """The kernel of that name, as a handle, and the address of a variable of the same module."""
         module = self._call("cuModuleLoadData", image)
         kernel = Resource(self._call("cuModuleGetFunction", module, name.encode()))
         self._ends_with(kernel, "cuModuleUnload", module)
-        return kernel
+        return kernel, int(self._call("cuModuleGetGlobal", module, variable.encode())[0])
 
     def most_blocks(self, kernel: Resource, threads: int) -> int:
         """Those that can run at once, as all must that wait for each other."""

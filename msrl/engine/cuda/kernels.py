@@ -1,8 +1,8 @@
-"""Renders a Kernel as the body of a device function, which a `team` of blocks runs."""
+"""Renders a Kernel as the body of a device function, which runs one `job` of it in one block."""
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from msrl.engine import ir
 from msrl.engine.c import scalars
 from msrl.engine.c.points import Point, indented, linear
 from msrl.engine.cuda import spreading
-from msrl.engine.cuda.spreading import BUSY_BLOCKS, THREADS, Bounds, Spread
+from msrl.engine.cuda.spreading import THREADS, Bounds, Spread
 from msrl.engine.ir import Buffer, Kernel, Shape, View
 
 Pointer = Callable[[Buffer], str]
+
+_MOST_ROUNDS, _MOST_LOADS = 8, 32  # that a thread has in registers at once
 
 # NVRTC has no -fwrapv, and the random streams count on integers that wrap around.
 _WRAPPING = {
@@ -33,16 +35,30 @@ class _Point(Point):
         return scalars.call(function, arguments, dtype)
 
 
-class _Counting:
-    """Counts in 32 bits, which a card does twice as fast, wherever all points and addresses fit."""
+@dataclass(frozen=True)
+class _Share:
+    """A job's share of a kernel: one of a chain's `parts`, or else every so many of its points."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        sizes = [view.buffer.size for view in ir.accesses(kernel.stores) if view.buffer]
-        self.type = "int32_t" if max([kernel.size, *sizes]) < 1 << 30 else "int64_t"
+    kernel: Kernel
+    parts: Shape
+    jobs: int  # that share what is not cut
 
-    def loop(self, name: str, first: str, count: int, step: str | int, body: list[str]) -> list[str]:
-        head = f"for (u{self.type} {name} = {first}; {name} < {count}; {name} += {step}) {{"
-        return [head, *indented(body), "}"]
+    @property
+    def type(self) -> str:
+        """32 bits, in which a card counts twice as fast, wherever all points and addresses fit."""
+        sizes = [view.buffer.size for view in ir.accesses(self.kernel.stores) if view.buffer]
+        return "int32_t" if max([self.kernel.size, *sizes]) < 1 << 30 else "int64_t"
+
+    @property
+    def rank(self) -> str:
+        return "job" if self.jobs > 1 else "0"
+
+    def loop(self, name: str, first: str, count: int, step: int, body: list[str], unroll: int) -> list[str]:
+        """`first` is below `step`. A known number of rounds lets the compiler start their loads together."""
+        rounds = f"for (u{self.type} round = 0; round < {spreading.ceil_div(count, step)}; round++) {{"
+        head = [f"const u{self.type} {name} = {first} + round * {step};"]
+        head += [f"if ({name} >= {count}) break;"] if count % step else []
+        return [f"#pragma unroll {unroll}", rounds, *indented(head + body), "}"]
 
     def coordinates(self, number: str, shape: Shape, first: int = 0) -> list[str]:
         """Declares the coordinates of the point with that row-major number, as i0 or from i{first} on."""
@@ -58,21 +74,24 @@ def _names(count: int) -> list[str]:
     return [f"i{axis}" for axis in range(count)]
 
 
-def render_kernel(kernel: Kernel, bounds: Bounds, pointer: Pointer) -> list[str]:
-    if spreading.is_product(kernel):
-        return _product(kernel, pointer)
+def render_kernel(kernel: Kernel, parts: Shape, jobs: int, bounds: Bounds, pointer: Pointer) -> list[str]:
+    """`jobs` is the number of `parts`, if there are any."""
     if kernel.routine == "sort":
         (keys,), n = ir.views(kernel.stores[0].value), kernel.shape[-1]
         rows = [_place(view, [], pointer) for view in (keys, *(store.target for store in kernel.stores))]
-        return [f"sort(team, {kernel.size // n}, {n}, {', '.join(rows)});"]
-    spread = spreading.spread(kernel, bounds)
+        return [f"sort(job, {'gridDim.x' if jobs > 1 else 1}, {kernel.size // n}, {n}, {', '.join(rows)});"]
+    share = _Share(kernel, parts, 1 if parts else jobs)
+    head = [f"ASSUME(job < {jobs});", *share.coordinates("job", parts)]
+    if spreading.is_product(kernel):
+        return head + _product(share, pointer)
+    spread = spreading.spread(kernel, bounds, len(parts))
     if spreading.is_sum(kernel):
-        return _sum(spread, pointer)
+        return head + _sum(spread, share, pointer)
     if (index := spread.rising) is None:
-        return _in_order(spread, pointer)
+        return head + (_in_order if spread.serial else _map)(spread, share, pointer)
     test = f"if (is_rising({_place(index, [], pointer)}, {index.strides[0]}, {spread.terms[0]})) {{"
-    as_map, by_buckets = _in_order(Spread(spread.kernel), pointer), _in_order(spread, pointer)
-    return [test, *indented(as_map), "} else {", *indented(by_buckets), "}"]
+    as_map, by_buckets = _map(Spread(spread.kernel), share, pointer), _in_order(spread, share, pointer)
+    return [*head, test, *indented(as_map), "} else {", *indented(by_buckets), "}"]
 
 
 def _place(view: View, names: list[str], pointer: Pointer) -> str:
@@ -80,72 +99,116 @@ def _place(view: View, names: list[str], pointer: Pointer) -> str:
     return f"{pointer(view.buffer)} + {linear(names, view.strides, view.offset)}"
 
 
-def _product(kernel: Kernel, pointer: Pointer) -> list[str]:
-    side, count = spreading.tile_side(kernel), _Counting(kernel)
-    out, (a, b), (m, n, k) = kernel.stores[0].target, ir.views(kernel.stores[0].value), kernel.shape[-3:]
-    tiles = spreading.tiles(kernel, side)
-    *batch, row, column = _names(len(tiles))
-    corner = [*batch, f"{row} * {side}", f"{column} * {side}"]
-    arguments = (
-        f"{{{_place(a, corner, pointer)}, {a.strides[-3]}, {a.strides[-1]}, {m} - {corner[-2]}}}",
-        f"{{{_place(b, corner, pointer)}, {b.strides[-2]}, {b.strides[-1]}, {n} - {corner[-1]}}}",
-        f"{k}, {_place(out, corner, pointer)}, {out.strides[-3]}",
-    )
-    routine = f"tile<{side}>" if kernel.routine == "matmul" else "tile_on_tensor_cores"
-    body = [*count.coordinates("job", tiles), f"{routine}({', '.join(arguments)});"]
-    return count.loop("job", "team.rank", math.prod(tiles), "team.size", body)
+def _side(view: View, shape: Shape, axis: int, corner: list[str], pointer: Pointer) -> str:
+    """A `Side` of tiles.h, whose lines go along `axis`."""
+    along_sum = view.strides[-1] == 1
+    dense = len(shape) + (-1 if along_sum else axis)
+    others = [stride for k, stride in enumerate(view.strides) if k != dense and shape[k] > 1]
+    in_fours = view.strides[dense] == 1 and not any(x % 4 for x in (view.offset, shape[dense], *others))
+    kind = f"Side<{str(along_sum).lower()}, {str(in_fours).lower()}>"
+    lines = f"{shape[axis]} - {corner[axis + 1]}"
+    return f"{kind}{{{_place(view, corner, pointer)}, {view.strides[axis]}, {view.strides[-1]}, {lines}}}"
 
 
-def _sum(spread: Spread, pointer: Pointer) -> list[str]:
+def _product(share: _Share, pointer: Pointer) -> list[str]:
+    kernel, cut = share.kernel, len(share.parts)
+    out, (a, b), shape = kernel.stores[0].target, ir.views(kernel.stores[0].value), kernel.shape
+    rows, columns = spreading.tile_of(kernel.routine, shape[cut:], in_one_block=share.jobs == 1)
+    tiles = spreading.tiles(shape[cut:], (rows, columns))
+    *batch, row, column = _names(cut + len(tiles))
+    corner = [*batch, f"{row} * {rows}", f"{column} * {columns}"]
+    sides = _side(a, shape, -3, corner, pointer), _side(b, shape, -2, corner, pointer)
+    routine = f"tile<{rows}, {columns}>" if kernel.routine == "matmul" else "tile_on_tensor_cores"
+    call = f"{routine}({', '.join(sides)}, {shape[-1]}, {_place(out, corner, pointer)}, {out.strides[-3]});"
+    body = [*share.coordinates("place", tiles, cut), call]
+    return share.loop("place", share.rank, math.prod(tiles), share.jobs, body, unroll=1)
+
+
+def _sum(spread: Spread, share: _Share, pointer: Pointer) -> list[str]:
     point = _Point(pointer, _names(len(spread.kernel.shape)))
-    (store,), count, lanes = spread.kernel.stores, _Counting(spread.kernel), spread.lanes
+    (store,), lanes = spread.kernel.stores, spread.lanes
     assert store.initial is not None and store.combine
     kind, points, at_once = scalars.value_type(store.target.dtype), math.prod(spread.points), THREADS // lanes
     point.store(store, "total")
-    term = [*count.coordinates("term", spread.terms), *point.lines]
+    term = [*share.coordinates("term", spread.terms, spread.cut), *point.lines]
     lane, place = (
         (f"% {lanes}", f"/ {lanes}") if spread.lanes_are_neighbours else (f"/ {at_once}", f"% {at_once}")
     )
     both = point.call(store.combine, ["a", "b"], store.target.dtype)
     combine = f"[]({kind} a, {kind} b) -> {kind} {{ return {both}; }}"
     fold = f"total = fold<{lanes}, {1 if spread.lanes_are_neighbours else at_once}>(total, lane, {combine});"
+    exists = f"point < {points}" if points % at_once else "true"
     body = [
-        f"const u{count.type} lane = threadIdx.x {lane}, point = job * {at_once} + threadIdx.x {place};",
-        *count.coordinates("point", spread.points, spread.serial),
+        f"const u{share.type} lane = threadIdx.x {lane}, point = batch * {at_once} + threadIdx.x {place};",
+        *share.coordinates("point", spread.points, spread.cut + spread.serial),
         f"{kind} total = {scalars.literal(store.initial)};",
-        f"if (point < {points})",
-        *indented(["#pragma unroll 4", *count.loop("term", "lane", math.prod(spread.terms), lanes, term)]),
+        f"if ({exists})",
+        *indented(share.loop("term", "lane", math.prod(spread.terms), lanes, term, unroll=8)),
         *([fold] if lanes > 1 else []),
-        f"if (point < {points} && lane == 0) {point.element(store.target)} = total;",
+        f"if ({exists} && lane == 0) {point.element(store.target)} = total;",
     ]
-    return count.loop("job", "team.rank", spreading.ceil_div(points, at_once), "team.size", body)
+    return share.loop("batch", share.rank, spreading.ceil_div(points, at_once), share.jobs, body, unroll=2)
 
 
-def _in_order(spread: Spread, pointer: Pointer) -> list[str]:
-    """A map, a scan or a scatter."""
-    kernel, count, points = spread.kernel, _Counting(spread.kernel), math.prod(spread.points)
+def _map(spread: Spread, share: _Share, pointer: Pointer) -> list[str]:
+    """A thread first loads the inputs of several points, so that it waits for memory only once."""
+    kernel, step = spread.kernel, share.jobs * THREADS
+    loading, point = (_Point(pointer, _names(len(kernel.shape))) for _ in range(2))
+    inputs, rounds = _inputs(kernel), spreading.ceil_div(spread.threads, step)
+    moving = sum(any(view.strides[spread.cut :]) or bool(view.indices) for view in inputs)
+    together = max(min(rounds, _MOST_ROUNDS, _MOST_LOADS // max(moving, 1)), 1)
+    loads = [f"in{k}[round] = {loading.element(view)};" for k, view in enumerate(inputs)]
+    point.loaded = {view: f"in{k}[round]" for k, view in enumerate(inputs)}
+    for store in kernel.stores:
+        point.store(store)
+
+    def each_point(lines: list[str]) -> list[str]:
+        head = [f"const u{share.type} thread = first + round * {step} + threadIdx.x;"]
+        head += [f"if (thread >= {spread.threads}) break;"] if spread.threads % (together * step) else []
+        body = [*head, *share.coordinates("thread", spread.points, spread.cut), *lines]
+        return [
+            "#pragma unroll",
+            f"for (int round = 0; round < {together}; round++) {{",
+            *indented(body),
+            "}",
+        ]
+
+    body = [f"{scalars.value_type(view.dtype)} in{k}[{together}];" for k, view in enumerate(inputs)]
+    body += [*each_point(loading.lines + loads), *each_point(point.lines)]
+    return share.loop("first", f"{share.rank} * THREADS", rounds * step, together * step, body, unroll=1)
+
+
+def _inputs(kernel: Kernel) -> list[View]:
+    """What a point reads from memory that it has not written before."""
+    found: dict[View, None] = {}
+    written: set[Buffer | None] = {None}
+    for store in kernel.stores:
+        for view in ir.loads(store):
+            if not written & {part.buffer for part in ir.views(view)}:
+                found[view] = None
+        written.add(store.target.buffer)
+    return list(found)[:_MOST_LOADS]
+
+
+def _in_order(spread: Spread, share: _Share, pointer: Pointer) -> list[str]:
+    """A scan or a scatter."""
+    kernel, points, cut = spread.kernel, math.prod(spread.points), spread.cut
     first, point = kernel.stores[0], _Point(pointer, _names(len(kernel.shape)))
-    body = count.coordinates(
-        f"thread % {points}" if spread.buckets > 1 else "thread", spread.points, spread.serial
-    )
+    number = f"thread % {points}" if spread.buckets > 1 else "thread"
+    body = share.coordinates(number, spread.points, cut + spread.serial)
     if kernel.routine == "scan":  # what the point before has written stays in a register
         (before,) = (view for view in ir.loads(first) if view.buffer is first.target.buffer)
-        start = point.element(replace(before, strides=(0, *before.strides[1:])))
+        start = point.element(replace(before, strides=(*before.strides[:cut], 0, *before.strides[cut + 1 :])))
         body.append(f"{scalars.value_type(before.dtype)} running = {start};")
         point.loaded[before] = "running"
     if spread.buckets > 1:
-        address = f"(u{count.type})({point.address(first.target)})"
+        address = f"(u{share.type})({point.address(first.target)})"
         point.lines.append(f"if ({address} % {spread.buckets} != thread / {points}) continue;")
     for store in kernel.stores:
         point.store(store)
     if kernel.routine == "scan":
         point.lines.append(f"running = {point.loaded[first.target]};")
-    if spread.serial:
-        term = [*count.coordinates("term", spread.terms), *point.lines]
-        body += ["#pragma unroll 4", *count.loop("term", "0", math.prod(spread.terms), 1, term)]
-    else:
-        body += point.lines
-    # Where a thread has many points, unrolling lets it wait for several loads at once.
-    unroll = 4 if spread.threads > 4 * BUSY_BLOCKS * THREADS and not spread.serial else 1
-    loop = count.loop("thread", "team.thread()", spread.threads, "team.threads()", body)
-    return [f"#pragma unroll {unroll}", *loop]
+    term = [*share.coordinates("term", spread.terms, cut), *point.lines]
+    body += share.loop("term", "0", math.prod(spread.terms), 1, term, unroll=4)
+    thread = f"{share.rank} * THREADS + threadIdx.x"
+    return share.loop("thread", thread, spread.threads, share.jobs * THREADS, body, unroll=1)

@@ -19,6 +19,7 @@ _LEAST_FOR_TILES = 8  # along each axis; a thinner product would leave most of a
 class Layout:
     """The `Target` for CUDA. Every convolution goes through a matrix of patches."""
 
+    pieces_of_sums = 1  # splitting.py cuts them, by their sizes
     convolve = staticmethod(patches.convolve)
     convolve_for_weight = staticmethod(patches.for_weight)
     convolve_for_input = staticmethod(patches.for_input)

@@ -1,9 +1,11 @@
 """Renders a Program as CUDA: a device function for each distinct kernel, and `msrl_run` to call them.
 
-Every thread of the grid follows the same path through `msrl_run`, and all wait at a barrier after each Stage.
+The first block follows the program's loops and branches, and does small work by itself. It calls the other
+blocks in for each run of Stages that needs them, and there all wait at a barrier after each Stage.
 A call into Python ends the launch, and the next one goes on behind that call.
 """
 
+import itertools
 from dataclasses import dataclass
 from importlib import resources
 
@@ -12,12 +14,27 @@ from msrl.engine.c import render as c
 from msrl.engine.c import scalars
 from msrl.engine.c.points import function, indented
 from msrl.engine.cuda import spreading
+from msrl.engine.cuda.costs import Step, jobs_of
 from msrl.engine.cuda.kernels import render_kernel
 from msrl.engine.cuda.launcher import ARENA, CONSTANTS, FIRST_OWN, INCOMING, OUTGOING, Checked, Manifest
 from msrl.engine.cuda.layout import Layout
 from msrl.engine.cuda.splitting import split_long_sums
-from msrl.engine.cuda.stages import Step, form_stages, is_small
-from msrl.engine.ir import Buffer, Check, HostCall, If, Kernel, Loop, Program, Repeat, Role, Stage, Statement
+from msrl.engine.cuda.stages import form_stages, needs_grid, waits
+from msrl.engine.ir import (
+    Buffer,
+    Chain,
+    Check,
+    HostCall,
+    If,
+    Kernel,
+    Loop,
+    Program,
+    Repeat,
+    Role,
+    Shape,
+    Stage,
+    Statement,
+)
 from msrl.engine.passes.arena import ALIGNMENT, buffers_of, plan_arena
 from msrl.engine.target import Backend, Rendered
 
@@ -44,9 +61,11 @@ def header(name: str) -> str:
 
 def render(program: Program) -> ForCard:
     renderer = _Renderer(program)
-    body, _ = renderer.block(program.body, set())
-    resumes = [f"if (given.resume == {k + 1}) goto resume{k + 1};" for k in range(len(renderer.host_calls))]
-    main = function("ENTRY(msrl_run, Arguments, given)", [*resumes, *body, "LEAVE(FINISHED);"])
+    body = renderer.block(program.body)
+    resumes = [f"if (resume == {k + 1}) goto resume{k + 1};" for k in range(len(renderer.host_calls))]
+    follow = "if (blockIdx.x) { while (follow() != DISMISSED) {} return; }"
+    main = function("ENTRY(msrl_run, int64_t, resume)", [follow, *resumes, *body, "LEAVE(FINISHED);"])
+    runs = [line for k, run in enumerate(renderer.runs) for line in (f"case {k}:", *indented(run))]
     tensor_cores = "matmul_bfloat16" in renderer.routines
     parts = [
         f"#define THREADS {spreading.THREADS}\n#define SLOTS {len(renderer.sizes)}",
@@ -55,6 +74,7 @@ def render(program: Program) -> ForCard:
         *([header("sort.h")] if "sort" in renderer.routines else []),
         *(f"KERNEL void {name}{text}" for text, name in renderer.kernels.items()),
         *renderer.stages,
+        function("INLINE Outcome run_stages(int run)", ["switch (run) {", *runs, "}", "return DISMISSED;"]),
         main,
     ]
     places, constants = renderer.places, bytearray(renderer.sizes[CONSTANTS])
@@ -76,13 +96,11 @@ def render(program: Program) -> ForCard:
 
 class _Renderer:
     def __init__(self, program: Program) -> None:
-        statements = list(ir.walk(program.body))
         self.bounds = analysis.index_bounds(program)
-        self.host_calls = [statement for statement in statements if isinstance(statement, HostCall)]
-        # A block may still be reading a condition when another is in the next stage.
-        offsets, arena_bytes = plan_arena(
-            program, {s.condition.buffer for s in statements if isinstance(s, If)}
-        )
+        self.host_calls = [
+            statement for statement in ir.walk(program.body) if isinstance(statement, HostCall)
+        ]
+        offsets, arena_bytes = plan_arena(program)
         self.places = {buffer: (ARENA, offset) for buffer, offset in offsets.items()}
         self.sizes = [arena_bytes] + [0] * (FIRST_OWN - 1)
         self.uploads = []
@@ -96,6 +114,7 @@ class _Renderer:
                 self.append(buffer, {Role.SHARED: OUTGOING, Role.CONSTANT: CONSTANTS}.get(buffer.role))
         self.kernels: dict[str, str] = {}
         self.stages: list[str] = []
+        self.runs: list[list[str]] = []
         self.routines: set[str | None] = set()
         self.checks: list[Check] = []
         self.labels: dict[Loop, str] = {}
@@ -116,80 +135,97 @@ class _Renderer:
         slot, start = self.places[buffer]
         return f"AT({scalars.memory_type(buffer.stored_as)}, {slot}, {start})"
 
-    # `unsettled` has the conditions that were read since the last barrier: no block may write them yet.
-
-    def block(self, statements: list[Statement], unsettled: set[Buffer]) -> tuple[list[str], set[Buffer]]:
+    def block(self, statements: list[Statement]) -> list[str]:
         lines: list[str] = []
-        for s in statements:
-            if (isinstance(s, Repeat) and unsettled) or unsettled & ir.effects(s).written:
-                lines.append("GRID_BARRIER();")
-                unsettled = set()
-            more, unsettled = self.statement(s, unsettled)
-            lines += more
-        return lines, unsettled
-
-    def statement(self, s: Statement, unsettled: set[Buffer]) -> tuple[list[str], set[Buffer]]:
-        match s:
-            case Stage():
-                return self.stage(s), set()
-            case HostCall():
-                number = self.host_calls.index(s) + 1
-                return [f"LEAVE({number});", f"resume{number}:;"], set()
-            case If():
-                read = unsettled | ir.effects(s).read
-                (then, first), (otherwise, second) = self.block(s.then, read), self.block(s.otherwise, read)
-                test = f"if ({self.pointer(s.condition.buffer)}[{s.condition.offset}]) {{"
-                return [test, *indented(then), "} else {", *indented(otherwise), "}"], first | second
-            case Loop():
-                self.labels[s] = f"loop{len(self.labels)}"
-                body, unsettled = self.block(s.body, unsettled)
-                return [f"{self.labels[s]}: {{", *indented(body), "}"], unsettled
-        assert isinstance(s, Repeat)
-        return [f"goto {self.labels[s.loop]};"], set()
-
-    def stage(self, stage: Stage) -> list[str]:
-        """Each chain starts at the block after the last one that has a job so far."""
-        lines, taken, checks_before = [], 0, len(self.checks)
-        for chain in stage.chains:
-            step = chain[0]
-            if is_small(step, self.bounds):
-                calls = [self.in_chain(each, is_last=each is chain[-1]) for each in chain]
-                lines += [f"IN_BLOCK({taken}) {{", *indented(calls), "}"]
-                taken += 1
-                continue
-            if isinstance(step, Check):
-                jobs = spreading.ceil_div(step.indices.size, spreading.THREADS)
+        for are_stages, group in itertools.groupby(statements, lambda s: isinstance(s, Stage)):
+            if are_stages:
+                lines += self.stages_in_order([s for s in group if isinstance(s, Stage)])
             else:
-                jobs = spreading.jobs(step, self.bounds)
-            # A sort has barriers of its own, which every block must reach.
-            is_sort = isinstance(step, Kernel) and step.routine == "sort"
-            lines.append(f"IN_BLOCKS({taken}, {'gridDim.x' if is_sort else jobs}) {self.call(step, 'team')};")
-            taken += jobs
-        self.blocks = max(self.blocks, taken)
-        # Inside `msrl_run`, the compiler would work out every address before the loops, and spill them all.
-        self.stages.append(function(f"KERNEL void stage{len(self.stages)}(const Arguments &given)", lines))
-        lines = [f"stage{len(self.stages) - 1}(given);", "GRID_BARRIER();"]
-        if len(self.checks) > checks_before:
-            lines.append(
-                f"if (has_failed(given.failure, {checks_before}, {len(self.checks)})) LEAVE(FAILED);"
-            )
+                lines += [line for s in group for line in self.statement(s)]
         return lines
 
-    def in_chain(self, step: Step, is_last: bool) -> str:
-        call = self.call(step, "ALONE")
-        if isinstance(step, Check):
-            return f"if ({call}) break;"
-        return f"{call};" if is_last else f"{call}; __syncthreads();"
+    def statement(self, s: Statement) -> list[str]:
+        match s:
+            case HostCall():
+                number = self.host_calls.index(s) + 1
+                return [f"LEAVE({number});", f"resume{number}:;"]
+            case If():  # behind the barrier, a fast thread may write where the condition lies
+                test = f"if (__syncthreads_or({self.pointer(s.condition.buffer)}[{s.condition.offset}])) {{"
+                return [
+                    test,
+                    *indented(self.block(s.then)),
+                    "} else {",
+                    *indented(self.block(s.otherwise)),
+                    "}",
+                ]
+            case Loop():
+                self.labels[s] = f"loop{len(self.labels)}"
+                return [f"{self.labels[s]}: {{", *indented(self.block(s.body)), "}"]
+        assert isinstance(s, Repeat)
+        return [f"goto {self.labels[s.loop]};"]
 
-    def call(self, step: Step, team: str) -> str:
+    def stages_in_order(self, stages: list[Stage]) -> list[str]:
+        """Those from the first that needs the grid to the last are one run. The leader does the others."""
+        wide = [k for k, stage in enumerate(stages) if needs_grid(stage, self.bounds)]
+        first, end = (wide[0], wide[-1] + 1) if wide else (0, 0)
+        lines = [line for stage in stages[:first] for line in self.for_leader(stage)]
+        if wide:
+            self.runs.append(
+                [*(line for stage in stages[first:end] for line in self.for_grid(stage)), "return DONE;"]
+            )
+            lines.append(f"if (lead({len(self.runs) - 1}) == BAD_INDEX) LEAVE(FAILED);")
+        return lines + [line for stage in stages[end:] for line in self.for_leader(stage)]
+
+    def stage(self, lines: list[str]) -> str:
+        """The call of a function with these lines.
+
+        Inside `msrl_run`, the compiler would work out every address before the loops, and spill them all.
+        """
+        self.stages.append(function(f"KERNEL bool stage{len(self.stages)}()", [*lines, "return true;"]))
+        return f"stage{len(self.stages) - 1}()"
+
+    def for_leader(self, stage: Stage) -> list[str]:
+        lines = [line for chain in stage.chains for line in self.chain(chain, "0", "return false")]
+        return [f"if (!{self.stage([*lines, '__syncthreads();'])}) LEAVE(FAILED);"]
+
+    def for_grid(self, stage: Stage) -> list[str]:
+        """The jobs of all chains are numbered in one row, and the blocks take them in turn."""
+        branches, sorts, taken, checks_before = [], [], 0, len(self.checks)
+        for chain in stage.chains:
+            jobs, step = jobs_of(chain, self.bounds), chain.steps[0]
+            self.blocks = max(self.blocks, taken + jobs)
+            if jobs > 1 and isinstance(step, Kernel) and step.routine == "sort":
+                sorts += self.chain(chain, "blockIdx.x", "")  # every block must reach its barriers
+            else:
+                calls = self.chain(chain, f"job - {taken}", "continue")
+                branches += [f"{'} else ' * bool(taken)}if (job < {taken + jobs}) {{", *indented(calls)]
+                taken += jobs
+        loop = f"for (uint32_t job = blockIdx.x; job < {taken}; job += gridDim.x) {{"
+        lines = [
+            f"{self.stage([loop, *indented([*branches, '}']), '}', *sorts] if taken else sorts)};",
+            "GRID_BARRIER();",
+        ]
+        if len(self.checks) > checks_before:
+            lines.append(f"if (has_failed({checks_before}, {len(self.checks)})) return BAD_INDEX;")
+        return lines
+
+    def chain(self, chain: Chain, job: str, on_failure: str) -> list[str]:
+        lines, jobs = [], jobs_of(chain, self.bounds)
+        for step, must_wait in zip(chain.steps, waits(chain), strict=True):
+            lines += ["__syncthreads();"] if must_wait else []
+            call = self.call(step, chain.parts, jobs, job)
+            lines.append(f"if ({call}) {on_failure};" if isinstance(step, Check) else f"{call};")
+        return lines
+
+    def call(self, step: Step, parts: Shape, jobs: int, job: str) -> str:
         if isinstance(step, Check):
             self.checks.append(step)
-            indices = f"{self.pointer(step.indices)}, {step.indices.size}, {step.bound}"
-            return f"check({team}, {indices}, {len(self.checks) - 1}, given.failure)"
+            span = ", ".join(f"({place}) * {step.indices.size}ull / {jobs}" for place in (job, f"{job} + 1"))
+            return f"check({self.pointer(step.indices)}, {span}, {step.bound}, {len(self.checks) - 1})"
         self.routines.add(step.routine)
         names: dict[Buffer, str] = {}
-        body = render_kernel(step, self.bounds, lambda buffer: names.setdefault(buffer, f"p{len(names)}"))
+        body = render_kernel(step, parts, jobs, self.bounds, lambda b: names.setdefault(b, f"p{len(names)}"))
         formals = [f"{scalars.memory_type(b.stored_as)} *__restrict__ {name}" for b, name in names.items()]
-        text = function(f"({', '.join(['Team team', *formals])})", body)
+        text = function(f"({', '.join(['uint32_t job', *formals])})", body)
         title = f"kernel{len(self.kernels)}_{'x'.join(map(str, step.shape)) or 'scalar'}"
-        return f"{self.kernels.setdefault(text, title)}({', '.join([team, *map(self.pointer, names)])})"
+        return f"{self.kernels.setdefault(text, title)}({', '.join([job, *map(self.pointer, names)])})"

@@ -1,5 +1,5 @@
 /* The stable order of each row of keys: a merge sort in which every item works out its own place. */
-KERNEL void sort(Team team, int64_t rows, int64_t n, const int32_t *keys, int32_t *order, int32_t *scratch) {
+KERNEL void sort(int64_t block, int64_t blocks, int64_t rows, int64_t n, const int32_t *keys, int32_t *order, int32_t *scratch) {
   constexpr int64_t RUN = 64;
   int32_t *to = order, *from = scratch;
   const auto turn = [&] { int32_t *const other = to; to = from, from = other; };
@@ -7,7 +7,7 @@ KERNEL void sort(Team team, int64_t rows, int64_t n, const int32_t *keys, int32_
   for (int64_t width = RUN; width < n; width *= 2) turn(); /* so that the last merge writes `order` */
 
   /* In a short run, an item's place is the number of those that go before it. */
-  for (int64_t point = team.thread(); point < rows * n; point += team.threads()) {
+  for (int64_t point = block * THREADS + threadIdx.x; point < rows * n; point += blocks * THREADS) {
     const int64_t i = point % n, row = point - i, start = i / RUN * RUN;
     int64_t place = start;
     for (int64_t j = start; j < within(start + RUN); j++)
@@ -17,10 +17,10 @@ KERNEL void sort(Team team, int64_t rows, int64_t n, const int32_t *keys, int32_
 
   /* In a merge, it is its place in its own run plus the number of those that go before it in the other. */
   for (int64_t width = RUN; width < n; width *= 2) {
-    if (team.size > 1) GRID_BARRIER();
+    if (blocks > 1) GRID_BARRIER();
     else __syncthreads();
     turn();
-    for (int64_t point = team.thread(); point < rows * n; point += team.threads()) {
+    for (int64_t point = block * THREADS + threadIdx.x; point < rows * n; point += blocks * THREADS) {
       const int64_t i = point % n, row = point - i, own = i & -width, other = within(own ^ width);
       const int32_t item = from[point], key = keys[row + item];
       int64_t low = other, high = within(other + width);

@@ -13,6 +13,7 @@ from msrl.engine.ir import Buffer, Kernel, Program, Statement, Store, View
 
 _LEAST_TERMS = 256  # of a piece
 _LEAST_PIECES = 4  # fewer would not pay for the barrier before the second kernel
+_MOST_FOR_ONE = 64 * THREADS  # terms that one block adds in less time than that
 _MOST_PIECES = 2 * BUSY_BLOCKS
 
 
@@ -29,13 +30,13 @@ def _split(kernel: Statement) -> list[Statement]:
     kept = tuple(1 if axis in summed else extent for axis, extent in enumerate(kernel.shape))
     results = math.prod(kept)
     if is_product(kernel):  # whose other axes have a stride of 0 where their extent is 1
-        axis, busy = len(kept) - 1, math.prod(tiles(kernel, LARGE_TILE))
+        axis, busy = len(kept) - 1, math.prod(tiles(kernel.shape, (LARGE_TILE, LARGE_TILE)))
     else:
         axis, busy = max(summed, key=kernel.shape.__getitem__), ceil_div(results * 8, THREADS)
     extent, terms = kernel.shape[axis], kernel.size // results
     least = _LEAST_TERMS if is_product(kernel) or results >= 8 else 8 * _LEAST_TERMS
     pieces = min(extent, terms // least, _MOST_PIECES // busy)
-    if pieces < _LEAST_PIECES:
+    if pieces < _LEAST_PIECES or kernel.size <= _MOST_FOR_ONE:
         return [kernel]
 
     length = ceil_div(extent, pieces)

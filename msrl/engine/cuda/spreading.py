@@ -1,4 +1,4 @@
-"""Deals a kernel's points out to threads. A job is as many of them as a block of threads takes at a time.
+"""Deals a kernel's points out to threads. A job is the share of them that one block of threads takes.
 
 Only shapes decide here, never the card. So the order of every sum is the same on any number of blocks.
 """
@@ -13,9 +13,11 @@ from msrl.engine.ir import Buffer, Kernel, Shape, View
 
 THREADS = 256  # of a block
 BUSY_BLOCKS = 128  # about as many as a large card has multiprocessors
+MOST_JOBS = 2 * BUSY_BLOCKS  # each of them runs two blocks at once
 LARGE_TILE, SMALL_TILE = 64, 32
 _SMALL_MAP, _SMALL_SUM = 4 * THREADS, 16 * THREADS  # points that cost one block less than a grid's barrier
 _LEAST_TERMS = 4  # for each lane of a sum
+_ROUNDS = 4  # a thread waits for so many loads about as long as for one
 _BUCKETS = (251, 31)  # primes, so that rows of any usual length reach them all
 
 Bounds = Mapping[Buffer | None, int]
@@ -28,9 +30,12 @@ class Spread:
     A sum gives each point several `lanes`, which take every so many terms and are then added up. A scatter
     gives it several `buckets`: each goes through all terms, and writes those whose address is its own.
     But if its index is seen to be `rising` when it runs, no two points meet, and it runs as a map.
+
+    Before all these come `cut` axes, which count the parts of a chain. The rest describes one part.
     """
 
     kernel: Kernel
+    cut: int = 0
     serial: int = 0
     lanes: int = 1
     lanes_are_neighbours: bool = False  # as threads; otherwise neighbouring threads have neighbouring points
@@ -39,11 +44,11 @@ class Spread:
 
     @property
     def terms(self) -> Shape:
-        return self.kernel.shape[: self.serial]
+        return self.kernel.shape[self.cut : self.cut + self.serial]
 
     @property
     def points(self) -> Shape:
-        return self.kernel.shape[self.serial :]
+        return self.kernel.shape[self.cut + self.serial :]
 
     @property
     def threads(self) -> int:
@@ -69,42 +74,49 @@ def has_order(kernel: Kernel) -> bool:
     return bool(kernel.routine or (kernel.shape and (store.combine or store.target.indices)))
 
 
-def tiles(kernel: Kernel, side: int) -> Shape:
-    """How many a product has along each axis of its result."""
-    return (*kernel.shape[:-3], *(ceil_div(extent, side) for extent in kernel.shape[-3:-1]))
+def tiles(shape: Shape, tile: tuple[int, int]) -> Shape:
+    """How many a product of that shape has along each axis of its result."""
+    return (*shape[:-3], *map(ceil_div, shape[-3:-1], tile))
 
 
-def tile_side(kernel: Kernel) -> int:
-    fills_card = math.prod(tiles(kernel, LARGE_TILE)) >= BUSY_BLOCKS and min(kernel.shape[-3:-1]) > SMALL_TILE
-    return LARGE_TILE if fills_card or kernel.routine == "matmul_bfloat16" else SMALL_TILE
+def tile_of(routine: str | None, shape: Shape, in_one_block: bool) -> tuple[int, int]:
+    """The rows and the columns of a product's tiles."""
+    if routine == "matmul_bfloat16":
+        return LARGE_TILE, LARGE_TILE
+    rows, columns = (LARGE_TILE if extent > SMALL_TILE else SMALL_TILE for extent in shape[-3:-1])
+    fills_card = math.prod(tiles(shape, (rows, columns))) >= BUSY_BLOCKS
+    return (rows, columns) if in_one_block or fills_card else (SMALL_TILE, SMALL_TILE)
 
 
-def _serial_first(kernel: Kernel, serial: list[int]) -> Kernel:
-    axes = serial + [axis for axis in range(len(kernel.shape)) if axis not in serial]
-    return coalesced(with_axes(kernel, axes, [kernel.shape[axis] for axis in axes]), len(serial))
+def _serial_first(kernel: Kernel, cut: int, serial: list[int]) -> Kernel:
+    axes = [*range(cut), *serial]
+    axes += [axis for axis in range(len(kernel.shape)) if axis not in axes]
+    return coalesced(with_axes(kernel, axes, [kernel.shape[axis] for axis in axes]), cut + len(serial))
 
 
-def _sum(kernel: Kernel) -> Spread:
-    kernel = coalesced(kernel, 0)
-    summed = [axis for axis, stride in enumerate(kernel.stores[0].target.strides) if not stride]
-    terms = math.prod(kernel.shape[axis] for axis in summed)
-    points, along_memory = kernel.size // terms, len(kernel.shape) - 1 in summed
-    wanted = THREADS if kernel.size <= _SMALL_SUM else BUSY_BLOCKS * THREADS
+def _sum(kernel: Kernel, cut: int) -> Spread:
+    kernel = coalesced(kernel, cut)
+    summed = [k for k, stride in enumerate(kernel.stores[0].target.strides) if not stride and k >= cut]
+    size, terms = math.prod(kernel.shape[cut:]), math.prod(kernel.shape[axis] for axis in summed)
+    points, along_memory = size // terms, len(kernel.shape) - 1 in summed
+    wanted = THREADS if cut or size <= _SMALL_SUM else BUSY_BLOCKS * THREADS
     # Eight neighbouring floats are the least that memory serves, whether they are terms or points.
     most = max(wanted // points, 8) if along_memory else min(wanted // points, THREADS // min(points, 8))
-    lanes = max(min(most, THREADS, terms // _LEAST_TERMS), 1)
-    return Spread(_serial_first(kernel, summed), len(summed), 1 << lanes.bit_length() - 1, along_memory)
+    lanes = 1 << max(min(most, THREADS, terms // _LEAST_TERMS), 1).bit_length() - 1
+    return Spread(_serial_first(kernel, cut, summed), cut, len(summed), lanes, along_memory)
 
 
-def _scatter(kernel: Kernel, bounds: Bounds) -> Spread:
+def _scatter(kernel: Kernel, cut: int, bounds: Bounds) -> Spread:
     target, shape = kernel.stores[0].target, kernel.shape
-    serial = [axis for axis in range(len(shape)) if not analysis.keeps_apart(target, shape, axis, bounds)]
+    serial = [
+        axis for axis in range(cut, len(shape)) if not analysis.keeps_apart(target, shape, axis, bounds)
+    ]
     terms = math.prod(shape[axis] for axis in serial)
     most = min(4 * terms, 2 * BUSY_BLOCKS * THREADS * terms // kernel.size)
     buckets = next((count for count in _BUCKETS if count <= most), 1)
-    kernel = _serial_first(kernel, serial)
+    kernel = _serial_first(kernel, cut, serial)
     rising = _index_of_rows(kernel.stores[0].target) if len(serial) == 1 and buckets > 1 else None
-    return Spread(kernel, len(serial), buckets=buckets, rising=rising)
+    return Spread(kernel, cut, len(serial), buckets=buckets, rising=rising)
 
 
 def _index_of_rows(target: View) -> View | None:
@@ -115,22 +127,28 @@ def _index_of_rows(target: View) -> View | None:
     return index if step and index.buffer and not index.indices and not any(index.strides[1:]) else None
 
 
-def spread(kernel: Kernel, bounds: Bounds) -> Spread:
+def spread(kernel: Kernel, bounds: Bounds, cut: int = 0) -> Spread:
     """For any kernel but a product or a sort."""
     if kernel.routine == "scan":
-        return Spread(_serial_first(kernel, [len(kernel.shape) - 1]), 1)
+        return Spread(_serial_first(kernel, cut, [len(kernel.shape) - 1]), cut, 1)
     if is_sum(kernel):
-        return _sum(kernel)
-    return _scatter(kernel, bounds) if has_order(kernel) else Spread(coalesced(kernel, 0))
+        return _sum(kernel, cut)
+    return _scatter(kernel, cut, bounds) if has_order(kernel) else Spread(coalesced(kernel, cut), cut)
+
+
+def jobs_for(threads: int) -> int:
+    blocks = ceil_div(threads, THREADS)
+    return min(blocks, max(ceil_div(blocks, _ROUNDS), BUSY_BLOCKS // 2), MOST_JOBS)
 
 
 def jobs(kernel: Kernel, bounds: Bounds) -> int:
+    """For a kernel that is not cut."""
     if is_product(kernel):
-        return math.prod(tiles(kernel, tile_side(kernel)))
+        return math.prod(tiles(kernel.shape, tile_of(kernel.routine, kernel.shape, False)))
     if kernel.routine == "sort":
-        return ceil_div(kernel.size, THREADS)
+        return min(ceil_div(kernel.size, THREADS), MOST_JOBS)
     dealt = spread(kernel, bounds)
-    return ceil_div(max(dealt.threads, kernel.size if dealt.rising else 0), THREADS)
+    return jobs_for(max(dealt.threads, kernel.size if dealt.rising else 0))
 
 
 def is_small(kernel: Kernel, bounds: Bounds) -> bool:

@@ -1,8 +1,5 @@
 """Gives each temporary a place in one arena, which it shares with those that never live at the same time."""
 
-import math
-from collections.abc import Collection
-
 from msrl.engine import ir, verify
 from msrl.engine.analysis import Timeline
 from msrl.engine.ir import Buffer, Program, Role
@@ -24,14 +21,10 @@ def buffers_of(program: Program) -> list[Buffer]:
     return [buffer for buffer in dict.fromkeys(found) if buffer and buffer.role is not Role.REGISTER]
 
 
-def plan_arena(program: Program, lasting: Collection[Buffer | None] = ()) -> tuple[dict[Buffer, int], int]:
-    """The offset in bytes of each temporary, and the arena's size. Reusing low offsets keeps it in cache.
-
-    Those in `lasting` share their place with no other.
-    """
+def plan_arena(program: Program) -> tuple[dict[Buffer, int], int]:
+    """The offset in bytes of each temporary, and the arena's size. Reusing low offsets keeps it in cache."""
     timeline = Timeline(program)
     spans = {buffer: timeline.span(buffer) for buffer in buffers_of(program) if buffer.role is Role.TEMPORARY}
-    spans |= {buffer: (-1, math.inf) for buffer in spans if buffer in lasting}
     offsets: dict[Buffer, int] = {}
     live: list[tuple[int, int, float]] = []  # first byte, end byte, last time
     total = 0

@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msrl.engine import analysis, passes
+from msrl.engine import analysis, ir, passes
 from msrl.engine.errors import BrokenProgram
 from msrl.engine.ir import (
     Apply,
     Band,
     Buffer,
+    Chain,
     Check,
     If,
     Kernel,
@@ -55,6 +56,15 @@ def test_parts_that_are_apart_share_no_element(first, second):
     kernels = [Kernel(shape, [Store(View(buffer, *place), ZERO)]) for shape, *place, _ in (first, second)]
     halves = [{*first[3][part].flat, *second[3][part].flat} for part in (slice(2), slice(2, 4))]
     assert not analysis.parts_are_apart(kernels, {buffer}, 2) or halves[0].isdisjoint(halves[1])
+
+
+@given(accesses())
+@settings(max_examples=2000, derandomize=True, deadline=None)
+def test_with_a_period_an_address_tells_its_coordinate(access):
+    shape, strides, offset, addresses = access
+    for axis in range(len(shape)):
+        if period := analysis.period(View(Buffer(FLOAT, 999), strides, offset), shape, axis):
+            assert (addresses % period * shape[axis] // period == np.indices(shape)[axis]).all()
 
 
 @given(accesses(), accesses(), st.integers(0, 9))
@@ -118,6 +128,10 @@ def looping():
     return [copy(line(A), ZERO), loop]
 
 
+def in_halves(*kernels):
+    return [Stage([Chain([ir.cut(kernel, [0], (2,)) for kernel in kernels], (2,))])]
+
+
 FILL, READ = copy(line(A), ZERO), copy(line(STATE), line(A))
 # A broken program, its nearest twin that is sound, and what the verifier says.
 RULES = [
@@ -145,10 +159,16 @@ RULES = [
         [Band(2, [FILL, copy(line(B), line(A))])],
         "another part",
     ),
-    ([Stage([[FILL], [READ]])], [Stage([[FILL, READ]])], "another chain"),
+    ([Stage([Chain([FILL]), Chain([READ])])], [Stage([Chain([FILL, READ])])], "another chain"),
+    (in_halves(FILL, copy(line(B), line(A, -1, 7))), in_halves(FILL, copy(line(B), line(A))), "another part"),
     (
-        [Stage([[copy(line(A), ZERO, 5)], [copy(line(A, 1, 4), ZERO, 4)]])],
-        [Stage([[copy(line(A), ZERO, 4)], [copy(line(A, 1, 4), ZERO, 4)]])],
+        in_halves(FILL, copy(line(B), line(A, 0))),
+        in_halves(FILL, copy(line(B), line(STATE, 0))),
+        "another part",
+    ),
+    (
+        [Stage([Chain([copy(line(A), ZERO, 5)]), Chain([copy(line(A, 1, 4), ZERO, 4)])])],
+        [Stage([Chain([copy(line(A), ZERO, 4)]), Chain([copy(line(A, 1, 4), ZERO, 4)])])],
         "another chain",
     ),
 ]

@@ -160,7 +160,7 @@ static Status run_grid(uint32_t block_count, uint32_t thread_count) {
 
 static std::recursive_mutex lock;
 static thread_local int contexts;
-static std::map<char *, size_t> on_card, pinned;
+static std::map<char *, size_t> on_card, pinned, variables;
 
 #define IN_CONTEXT const std::lock_guard guard(lock); if (!contexts) return INVALID_CONTEXT
 
@@ -212,7 +212,7 @@ EXPORTED Status cuMemHostGetDevicePointer(char **there, char *here, unsigned) { 
 
 EXPORTED Status cuMemcpyHtoD(char *to, const char *from, size_t size) {
   IN_CONTEXT;
-  return holds(on_card, to, size) ? (memcpy(to, from, size), emulated_uploaded += size, SUCCESS) : INVALID_VALUE;
+  return holds(on_card, to, size) || holds(variables, to, size) ? (memcpy(to, from, size), emulated_uploaded += size, SUCCESS) : INVALID_VALUE;
 }
 
 EXPORTED Status cuMemcpyHtoDAsync(char *to, const char *from, size_t size, void *) {
@@ -240,6 +240,16 @@ EXPORTED Status cuModuleUnload(void *module) { IN_CONTEXT; return dlclose(module
 EXPORTED Status cuModuleGetFunction(void **function, void *module, const char *name) {
   IN_CONTEXT;
   return (*function = dlsym(module, name)) ? SUCCESS : NOT_FOUND;
+}
+
+EXPORTED Status cuModuleGetGlobal(char **address, size_t *size, void *module, const char *name) {
+  IN_CONTEXT;
+  Dl_info found;
+  const Elf64_Sym *symbol;
+  if (!(*address = (char *)dlsym(module, name))) return NOT_FOUND;
+  dladdr1(*address, &found, (void **)&symbol, RTLD_DL_SYMENT);
+  variables.erase(variables.lower_bound(*address), variables.lower_bound(*address + symbol->st_size));
+  return *size = variables[*address] = symbol->st_size, SUCCESS;
 }
 
 EXPORTED Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *, int, size_t) { IN_CONTEXT; return *blocks = 1, SUCCESS; }

@@ -10,6 +10,9 @@
 #define INLINE static inline
 #define KERNEL static __attribute__((noinline))
 #define ENTRY(name, Type, argument) EXPORTED void name(const Type &argument)
+#define CONSTANT(Type, name) extern "C" { __attribute__((visibility("default"))) Type name; }
+#define ASSUME(condition) assert(condition)
+#define GLOBAL(address) (address)
 
 #define threadIdx (emulated_place()->thread)
 #define blockIdx (emulated_place()->block)
@@ -22,6 +25,18 @@
 /* Threads change only at barriers, so nothing comes between the load and the store. */
 INLINE void atomicMin(unsigned long long *place, unsigned long long value) {
   if (value < __atomic_load_n(place, __ATOMIC_RELAXED)) __atomic_store_n(place, value, __ATOMIC_RELAXED);
+}
+
+template <int LANES, typename T, typename Combine> INLINE T fold_in_warp(T value, Combine combine) {
+  T *const own = (T *)shared_memory + threadIdx.x;
+  *own = value;
+  __syncthreads();
+  if (threadIdx.x % LANES == 0)
+    for (int distance = LANES / 2; distance; distance /= 2)
+      for (int lane = 0; lane < distance; lane++) own[lane] = combine(own[lane], own[lane + distance]);
+  if (threadIdx.x % LANES == 0) value = *own;
+  __syncthreads();
+  return value;
 }
 
 struct __nv_bfloat16 {
