@@ -2,13 +2,19 @@
 
 from typing import Literal
 
+from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.actor_critic import ActorCriticLearner
+from msrl.algorithms.actor_critic import ActorCriticPolicy
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
-from msrl.algorithms.parts import SdeSettings
+from msrl.algorithms.parts import SdeSettings, Setup
 from msrl.algorithms.recurrent import RecurrentSettings
+from msrl.blocks.losses import squared_error, standardize
+from msrl.blocks.optimizers import Optimizer, RMSprop
+from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
+from msrl.blocks.state import set_hyperparameters
+from msrl.trainer.learner import Learner
 
 
 class A2CSettings(RecurrentSettings, SdeSettings, OnPolicySettings):
@@ -23,7 +29,43 @@ class A2CSettings(RecurrentSettings, SdeSettings, OnPolicySettings):
     rms_prop_eps: Real = Field(1e-5, gt=0, description="RMSprop's epsilon")
 
 
+class A2CLearner(Learner):
+    """A batch has a rollout's steps, with their "advantage" and "return"."""
+
+    def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
+        super().__init__()
+        s, weights = setup.settings, policy.trainable_params()
+        self.keep_policy(policy)
+        self.optimizer: Optimizer = (
+            setup.adam(weights, epsilon=1e-5)
+            if s.optimizer == "adam"
+            else RMSprop(
+                weights, s.max_grad_norm, s.rms_prop_eps, like_tensorflow=s.optimizer == "rmsprop_tf"
+            )
+        )
+        self.normalize_advantage = s.normalize_advantage
+        set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef)
+
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        advantage = standardize(batch["advantage"]) if self.normalize_advantage else batch["advantage"]
+        rate = scheduled["learning_rate"]
+        return self.optimizer.minimize(self.loss, batch, advantage, scheduled, learning_rate=rate)
+
+    def loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> Fields:
+        now = self.policy.evaluate_actions(batch)
+        policy_loss = -now.log_prob * advantage
+        value_loss = squared_error(now.value, batch["return"])
+        losses = policy_loss + self.vf_coef * value_loss - self.ent_coef * now.entropy
+        return {
+            "entropy": now.entropy,
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "action_std": now.action_std,
+            "loss": ops.mean(losses * batch["weight"]),
+        }
+
+
 class A2CTrainer(OnPolicyTrainer):
     Settings = A2CSettings
-    learner_class = ActorCriticLearner
+    learner_class = A2CLearner
     action_kinds = ("discrete", "multi-discrete", "continuous", "mixed")

@@ -1,7 +1,6 @@
 """Puts a run together from the parts that an algorithm names: environments, actor, learner and buffer."""
 
 import contextlib
-import copy
 from typing import Any
 
 from msrl.algorithms.environments import open_environments, usable_actions
@@ -11,8 +10,10 @@ from msrl.blocks.commander import Commander
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
 from msrl.blocks.modes import in_mode
+from msrl.blocks.policy import PolicyState
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.schema import Schema, check_fields, expecting
+from msrl.blocks.schema import FieldError, Schema
+from msrl.engine.jit import dry_run
 from msrl.trainer.handler import MSRL, Actor
 
 
@@ -32,11 +33,12 @@ def assemble(
         generators = GlobalGenerators()  # MindSpore's own layers draw their first weights from NumPy's
         with generators:
             seed_globals(int(seed_sequence(seed, "layers").generate_state(1)[0]))
-            policy = algorithm.make_policy(setup)
-        actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"))
+            policy = algorithm.policy_for(s)(setup)
+        actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"), setup.schema)
         for shape in policy.usual_draws(train_env.n_envs):
             actor.random.draw_ahead(shape)
-        _check_policy(algorithm, actor, train_env, setup)
+        state = policy.exploring_state(setup)
+        _check_added_fields(algorithm, actor, state, train_env)
         setup.for_learner = True
         with generators:
             learner = algorithm.learner_class(in_mode(policy, training=True), setup)
@@ -45,18 +47,15 @@ def assemble(
         setup.check_models_used()
         on_error.pop_all()
     parts: Any = {"env": train_env, "eval_env": eval_env, "actor": actor, "learner": learner}
-    return MSRL(**parts, buffer=buffer, settings=s, seed=seed, schema=setup.schema)
+    return MSRL(**parts, buffer=buffer, settings=s, seed=seed, schema=setup.schema, policy_state=state)
 
 
-def _check_policy(algorithm: Any, actor: Actor, env: EnvBatch, setup: Setup) -> None:
-    """Let a copy of a user's policy act once, eagerly, and compare its fields with the schema."""
-    is_built_in = all(kind.__module__.startswith("msrl.") for kind in (algorithm, type(actor.policy)))
-    if is_built_in or not algorithm.choose.__module__.startswith("msrl."):  # its own `choose` may add fields
-        return
-    actor, expected = copy.deepcopy(actor), expecting(setup.schema.filled_by("policy"))
-    for method in ["explore"] + ["warm_up"] * hasattr(setup.settings, "learning_starts"):
+def _check_added_fields(algorithm: Any, actor: Actor, state: PolicyState, env: EnvBatch) -> None:
+    """Refuse a policy now if it does not fill the fields that were declared for it. Nothing is computed."""
+    for phase in algorithm.phases if len(actor.fields) > 1 else ():
         try:
-            given = getattr(actor.policy, method)(env.obs, actor.random, actor.commander())
+            dry_run(lambda phase: actor(phase, env.obs, *state(env.first)), phase)
+        except FieldError:
+            raise
         except Exception:
-            return  # some code runs only in a graph, and the compiler says best what is wrong with the rest
-        check_fields(given, expected, env.n_envs, f"{type(actor.policy).__name__}.{method}")
+            return  # the eager engine may run it yet, and the others report it at the first call

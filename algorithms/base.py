@@ -1,36 +1,37 @@
 """The Trainer that the built-in algorithms share. It joins their collector, buffer and learner."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, nn
 
-from msrl.algorithms import workers
 from msrl.algorithms.assembly import assemble
-from msrl.algorithms.info_log import InfoLog
-from msrl.algorithms.learner import named
-from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings, Setup
-from msrl.algorithms.scores import Scores
+from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks import cluster
+from msrl.blocks.buffers.statistics import EpisodeStatistics
+from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.space_record import predates_checks, to_json
+from msrl.blocks.losses import named
+from msrl.blocks.normalizers import Rewards
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.schema import Schema, StepField, as_fields
-from msrl.blocks.state import CheckpointKeys, borrow, unstored, variable, write
+from msrl.blocks.schema import StepField, as_fields
+from msrl.blocks.state import CheckpointKeys, borrow, variable, write
 from msrl.blocks.storage.meaning import Meaning, give_meaning
 from msrl.engine.choice import resolve_engine
 from msrl.engine.jit import engine_of, in_graph, jit
 from msrl.engine.private import eager
 from msrl.errors import UsageError, whole_number
-from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Tensors, TrainingCollector
-from msrl.trainer.handler import EVAL, MSRL
+from msrl.trainer import workers
+from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Report, TrainingCollector
+from msrl.trainer.handler import COLLECT, MSRL
+from msrl.trainer.info_log import InfoLog
 from msrl.trainer.trainer import Trainer
+from msrl.trainer.turns import NoTurns, Turns
 from msrl.trainer.update_log import Totals, UpdateLog, means
 
 
@@ -47,7 +48,7 @@ class Algorithm(Trainer):
     remembered: ClassVar[tuple[str, ...]] = ()  # short for `step_fields` that are the policy's scalars
     needs_bounds: ClassVar[bool] = False
     orthogonal_weights: ClassVar[bool] = False
-    explores: ClassVar[bool] = True
+    phases: ClassVar[tuple[int, ...]] = (COLLECT,)  # in which it acts to collect steps
     may_change: ClassVar[tuple[str, ...]] = ()  # settings that a resumed run can have other values for
     evaluation_keys: ClassVar[tuple[str, ...]] = ("msrl.eval_env.", "scores.")  # in a checkpoint
 
@@ -93,97 +94,110 @@ class Algorithm(Trainer):
             raise UsageError(f"{name} takes what {name}.handler(env) gives. Or call {name}.build(env).")
         super().__init__(msrl, engine)
         self.settings: Any = msrl.settings
-        spaces = dict(zip(("observation", "action"), map(to_json, msrl.env.policy_spaces()), strict=True))
-        give_meaning(self.policy, Meaning.of(self.settings.model_dump(), spaces, self.needs_bounds))
-        self.seed, self.predates_checks = msrl.seed, predates_checks()
+        s, spaces = self.settings, map(to_json, msrl.env.policy_spaces())
+        named_spaces = dict(zip(("observation", "action"), spaces, strict=True))
+        give_meaning(self.policy, Meaning.of(s.model_dump(), named_spaces, self.needs_bounds))
+        self.seed, self.predates_checks, self.matmul_precision = msrl.seed, predates_checks(), s.precision
         self.n_envs, self.n_workers = msrl.env.n_envs, cluster.size()
-        self.clip_reward, self.matmul_precision = self.settings.clip_reward, self.settings.precision
         self._stop, self.step_limit = MAX_STEPS, variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
-        self._log, self._info = UpdateLog(), InfoLog(self.settings.info_keys)
-        borrow(self, call_loss=self._log.loss, call_updates=self._log.updates, _pooled_totals={})
-        self.scores = Scores(msrl.eval_env, self.settings)
-        collector = BacklogCollector if getattr(msrl.env, "resets_late", False) else TrainingCollector
-        self._training = collector(msrl.schema or Schema(msrl.env, self.remembered))
-        self._evaluation = EvaluationCollector()
-        self.choice_fields = self._training.names
-        # MindSpore calls Python from a graph on the CPU alone. Elsewhere Python drives the loop.
-        on_device = ms.get_context("device_target") != "CPU" or os.environ.get("MSRL_HOST_LOOP") == "1"
-        self.host_loop = (on_device and not msrl.env.compiled) or collector is BacklogCollector
-        self.host_evaluation = on_device and not msrl.eval_env.compiled
+        self.update_log, self._info = UpdateLog(), InfoLog(s.info_keys)
+        borrow(self, _pooled_totals={})
+        self.learning_rewards = Rewards(
+            self.n_envs, s.gamma, clip=s.clip_reward, normalize=s.normalize_rewards
+        )
+        self.collector = (BacklogCollector if msrl.env.resets_late else TrainingCollector)(msrl)
+        self.eval_collector = EvaluationCollector(msrl)
         self.shares_environment = msrl.eval_env.takes_turns_with(msrl.env)
         # Several environments, or workers, never all end an episode at once.
-        self.takes_turns = self.shares_environment and self.n_envs == self.n_workers == 1
-        self._waiting_since: int | None = None  # the step at which an evaluation was put off
-        borrow(self, evaluation_waits=unstored(0.0))
+        self.turns = Turns() if self.shares_environment and self.n_envs == self.n_workers == 1 else NoTurns()
 
     def checkpoint_keys(self) -> CheckpointKeys:
-        return {"": self._log}
+        return {
+            "": self.update_log,
+            "rewards": self.learning_rewards,
+            "scores": self.eval_collector,
+            self.collector.state.key: self.collector,
+        }
+
+    @classmethod
+    def policy_for(cls, settings: Any) -> Any:
+        """`policy_class`, or its variant for a setting such as `recurrent` or `use_sde`."""
+        return cls.policy_class
 
     @classmethod
     def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
         """What a step holds beside the environment's fields and the action. Batches then have it too."""
         return as_fields(cls.remembered)
 
-    @classmethod
-    def make_policy(cls, setup: Setup) -> Any:
-        return cls.policy_class(setup)
-
-    def choose_greedily(self, obs: Tensor) -> Tensor:
-        """The policy's action in an evaluation."""
-        return self.msrl.agent_act(EVAL, obs)["action"]
-
-    # What a family of algorithms gives.
+    # What a family of algorithms gives. The collector calls these.
 
     @classmethod
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
         raise NotImplementedError
 
-    def episode_statistics(self) -> Any:
+    def episode_statistics(self) -> EpisodeStatistics:
         raise NotImplementedError
 
-    def choose(self, obs: Tensor) -> Fields:
-        raise NotImplementedError
+    def begin_call(self) -> Tensor:
+        """Returns whether this call takes a step."""
+        return self.msrl.actor.commander.steps < self.step_limit
+
+    def choose(self, obs: Tensor, *state: Tensor) -> Fields:
+        return self.msrl.agent_act(COLLECT, obs, *state)
 
     def observe(self, transition: Fields) -> Tensor:
         """Store a step, and learn if that is due. Returns whether this call takes another."""
         raise NotImplementedError
 
     def between_steps(self) -> None:
-        """Where Python drives the loop, it calls this after each `observe`."""
-
-    def _batch(self, scheduled: Fields) -> Fields:
-        """A batch for the learner, from what the buffer holds."""
-        raise UsageError(f"{type(self).__name__} has a loop of its own: check its methods with msrl.check.")
-
-    def _begin_call(self) -> Tensor:
-        """Returns whether this call takes a step."""
-        return self.msrl.actor.commander.steps < self.step_limit
+        """Follows each `observe`. Where Python drives the loop, this is Python too."""
 
     def finish(self) -> Tensor:
         """Runs after the last step of a call. Returns the call's mean loss."""
-        return self.mean_loss()
+        return self.update_log.mean_loss()
 
-    # Training and evaluation.
+    def draw_batch(self, scheduled: Fields) -> Fields:
+        """A batch for the learner, from what the buffer holds."""
+        raise UsageError(f"{type(self).__name__} has a loop of its own: check its methods with msrl.check.")
 
-    def train_one_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-        """Mean loss, mean return, steps taken, and (episodes ended, their mean length, updates so far)."""
+    def learn_from(self, batch: Fields, scheduled: Fields) -> Fields:
+        """Make one update, count it, and log its values."""
+        values = named(self.msrl.agent_learn(batch, scheduled))
+        self.msrl.actor.commander.count_update()
+        self.update_log.add(values)
+        return values
+
+    # Training.
+
+    def train(self, episodes: int, callbacks: Any = None, ckpt_path: Any = None) -> None:
+        if self.settings.env_workers and not self.msrl.env.compiled:
+            self.msrl.env.runner.find_dead()
+        super().train(episodes, callbacks, ckpt_path)
+        if not self.msrl.env.compiled:  # so that any change that the user now makes to an instance is seen
+            self.msrl.env.runner.originals.read_fully()
+
+    def train_one_episode(self) -> Report:
         report = self._compiled_episode() if in_graph() else self._episode_from_python()
         if self.n_workers == 1:
             return report
         borrow(self, _pooled_totals=workers.pooled_totals(self._totals()))
         return workers.pooled(report)
 
-    def _episode_from_python(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+    def _episode_from_python(self) -> Report:
         env = self.msrl.env
         if env.compiled:
             return self._compiled_episode()
         if env.runner.needs_restart():
             self.drop_episodes()
         with self._naming_divergence(), env.playing():
-            report = self._training.run_from_python(self) if self.host_loop else self._compiled_episode()
+            report = self.collector.run(self) if self.collector.host_loop else self._compiled_episode()
         self._info.read(env)
         return report
+
+    @jit
+    def _compiled_episode(self) -> Report:
+        return self.collector.run(self)
 
     @contextlib.contextmanager
     def _naming_divergence(self) -> Iterator[None]:
@@ -197,77 +211,35 @@ class Algorithm(Trainer):
 
     def _first_non_finite(self) -> str:
         self._totals()
-        return self._log.first_non_finite
-
-    @jit
-    def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-        return self._training.run(self)
+        return self.update_log.first_non_finite
 
     def logged_values(self) -> dict[str, float | None]:
         return means(self._totals() if self.n_workers == 1 else self._pooled_totals)
 
     def _totals(self) -> Totals:
-        return self._log.totals(self.msrl.actor.commander.updates) | self._info.totals
+        return self.update_log.totals(self.msrl.actor.commander.updates) | self._info.totals
+
+    # Evaluation.
 
     def evaluate(self) -> Tensor:
         """The greedy policy's mean return, over the same episodes each time."""
-        return self._compiled_evaluation() if in_graph() else self._evaluation_from_python()
-
-    def _evaluation_from_python(self) -> Tensor:
-        env = self.msrl.eval_env
-        env.require()
-        if self.takes_turns:
-            write(self.evaluation_waits, 0)
-            self._waiting_since = None
-        with self._naming_divergence(), env.playing():
-            if not self.host_evaluation:
-                return self._compiled_evaluation()
-            env.restart_from_python()
-            return self._evaluation.run_from_python(self)
-
-    def ready_to_evaluate(self) -> bool:
-        """Where both use one environment, an evaluation waits for the training episode to end.
-
-        It does not wait past the end of training, nor for over `eval_max_steps`.
-        """
-        if not self.takes_turns or self.msrl.env.first.asnumpy().all() or self.steps >= self._stop:
-            return True
-        if self._waiting_since is None:
-            write(self.evaluation_waits, 1)
-            self._waiting_since = self.steps
-        return bool(self.steps - self._waiting_since >= self.settings.eval_max_steps)
-
-    def train(self, episodes: int, callbacks: Any = None, ckpt_path: Any = None) -> None:
-        if self.settings.env_workers and not self.msrl.env.compiled:
-            self.msrl.env.runner.find_dead()
-        super().train(episodes, callbacks, ckpt_path)
-        if not self.msrl.env.compiled:  # so that any change that the user now makes to an instance is seen
-            self.msrl.env.runner.originals.read_fully()
+        if in_graph():
+            return self._compiled_evaluation()
+        self.msrl.eval_env.require()
+        self.turns.evaluation_begins()
+        with self._naming_divergence(), self.msrl.eval_env.playing():
+            return (
+                self.eval_collector.run(self)
+                if self.eval_collector.host_loop
+                else self._compiled_evaluation()
+            )
 
     @jit
     def _compiled_evaluation(self) -> Tensor:
-        self.msrl.eval_env.restart()
-        return self._evaluation.run(self)
+        return self.eval_collector.run(self)
 
-    # For a family's loop.
-
-    def evaluation_has_its_turn(self, transition: Fields) -> Tensor:
-        """If the trainer `takes_turns`: whether the call should end now, for an evaluation that waits."""
-        waits = ops.logical_and(
-            self.evaluation_waits > 0.0, self.msrl.actor.commander.steps < self.step_limit
-        )
-        return ops.logical_and(waits, ops.logical_or(transition["terminated"], transition["truncated"])[0])
-
-    def learning_reward(self, reward: Tensor) -> Tensor:
-        return ops.sign(reward) if self.clip_reward else reward
-
-    def count_update(self, loss: Fields | Tensor) -> None:
-        """Count an update, and log what the learner returned: its loss, or its values by name."""
-        self.msrl.actor.commander.count_update()
-        self._log.add(named(loss))
-
-    def mean_loss(self) -> Tensor:
-        return self._log.mean_loss()
+    def ready_to_evaluate(self) -> bool:
+        return self.turns.ready_to_evaluate(self)
 
     # From Python.
 
@@ -277,8 +249,8 @@ class Algorithm(Trainer):
 
     @property
     def engine_used(self) -> str | None:
-        """ "native", "graph" or "eager", once an episode has run."""
-        return engine_of(self, self._training, self._evaluation)
+        """Once an episode has run: "native", "graph" or "eager"."""
+        return engine_of(self, self.collector, self.eval_collector)
 
     @property
     def steps(self) -> int:

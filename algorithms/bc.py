@@ -1,14 +1,11 @@
 """Behaviour cloning (Pomerleau, 1988): make the dataset's actions likely, whatever came of them."""
 
-import mindspore as ms
 from mindspore import Tensor, ops
 
-from msrl.algorithms.learner import grad_norm
 from msrl.algorithms.off_policy import OffPolicyLearner
 from msrl.algorithms.offline import OfflineSettings, OfflineTrainer
 from msrl.algorithms.parts import Setup
 from msrl.blocks.distributions import action_spread, apply_mask, distribution_for
-from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 
@@ -42,19 +39,18 @@ class BCLearner(OffPolicyLearner):
     def __init__(self, policy: StochasticPolicy, setup: Setup) -> None:
         super().__init__()
         self.keep_policy(policy)
-        self.optimizer = Adam(policy.trainable_params(), setup.settings.max_grad_norm).keeping_norm()
-        self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights)
-
-    def loss(self, batch: Fields) -> Tensor:
-        return -ops.mean(self.policy.log_prob(batch["obs"], batch["action"]))
+        self.optimizer = setup.adam(policy.trainable_params())
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        distribution, head = self.acting.distribution, self.acting.head(batch["obs"])
-        values = {"entropy": distribution.entropy(head), "action_std": action_spread(distribution, head)}
-        values["loss"], gradients = self.loss_and_gradients(batch)
-        self.optimizer(gradients, scheduled["learning_rate"])
-        values["grad_norm"] = grad_norm(self.optimizer)
-        return values
+        return self.optimizer.minimize(self.loss, batch, learning_rate=scheduled["learning_rate"])
+
+    def loss(self, batch: Fields) -> Fields:
+        distribution, head = self.policy.distribution, self.policy.head(batch["obs"])
+        return {
+            "entropy": distribution.entropy(head),
+            "action_std": action_spread(distribution, head),
+            "loss": -ops.mean(distribution.log_prob(head, batch["action"])),
+        }
 
 
 class BCTrainer(OfflineTrainer):

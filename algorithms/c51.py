@@ -49,9 +49,7 @@ class C51Policy(QPolicy):
         require_memory(4 * s.batch_size * s.n_atoms**2, projection)
         super().__init__(setup, s.n_atoms)
         self.v_min, self.v_max = s.v_min, s.v_max
-        self.atoms = Tensor(
-            np.linspace(s.v_min, s.v_max, s.n_atoms), ms.float32
-        )  # a part of what is exported
+        self.atoms = Tensor(np.linspace(s.v_min, s.v_max, s.n_atoms), ms.float32)
 
     def q_values(self, obs: Tensor) -> Tensor:
         return apply_mask((ops.softmax(self.per_action(obs), 2) * self.atoms).sum(2), obs, self.mask_size)
@@ -70,15 +68,12 @@ class C51Learner(DQNLearner):
             ops.softmax(self.target.net.logits(obs, action), 1), returns, policy.v_min, policy.v_max
         )
 
-    def loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
-        cross_entropy = -(
-            targets * ops.log_softmax(self.policy.logits(batch["obs"], batch["action"]), 1)
-        ).sum(1)
-        return ops.mean(cross_entropy * batch["weight"]), cross_entropy
-
-    def _value_and_target(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities = ops.softmax(self.acting.logits(batch["obs"], batch["action"]), 1)
-        return (probabilities * self.policy.atoms).sum(1), (targets * self.policy.atoms).sum(1)
+    def loss(self, batch: Fields, targets: Tensor) -> Fields:
+        logits = self.policy.logits(batch["obs"], batch["action"])
+        cross_entropy = -(targets * ops.log_softmax(logits, 1)).sum(1)
+        q, target_q = ((each * self.policy.atoms).sum(1) for each in (ops.softmax(logits, 1), targets))
+        loss = ops.mean(cross_entropy * batch["weight"])
+        return {"q_value": q, "td_error": ops.abs(q - target_q), "loss": loss, "errors": cross_entropy}
 
 
 class C51Trainer(OffPolicyTrainer):

@@ -6,19 +6,17 @@ The penalty is the soft maximum of a state's values, less the value of the actio
 import math
 from typing import Any
 
-import mindspore as ms
 from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.dqn import QPolicy
-from msrl.algorithms.learner import grad_norm
 from msrl.algorithms.off_policy import OffPolicyLearner
 from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.sac import SACLearner, SquashedPolicy, TemperatureSettings, reset_temperature, squash
 from msrl.blocks.distributions import Categorical, pick
 from msrl.blocks.losses import huber, squared_error, td_target
-from msrl.blocks.optimizers import Adam, Target
+from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
@@ -50,55 +48,40 @@ class CQLLearner(SACLearner):
         self.count = setup.settings.n_action_samples
         self.log_count, self.log_volume = math.log(3 * self.count), policy.action_size * math.log(2)
         set_hyperparameters(self, conservative_weight=setup.settings.conservative_weight)
-        weights = self.critic_optimizer.weights
-        self.conservative_gradients = ms.value_and_grad(self.conservative_loss, None, weights, has_aux=True)
 
-    def proposals(self, batch: Fields) -> tuple[Tensor, Tensor]:
-        """Actions [3 * count * B, D], and the log densities [3 * count, B] that they were drawn with."""
+    def proposals(self, batch: Fields) -> Fields:
+        """The "proposed" actions [3 * count * B, D], and the "log_density" [3 * count, B] of drawing them."""
         rows, size = batch["action"].shape
-        here, there = (
-            self.acting.mean_and_log_std(batch["obs"]),
-            self.acting.mean_and_log_std(batch["next_obs"]),
-        )
-        mean = _repeated(ops.concat((here[0], there[0])), self.count)
-        log_std = _repeated(ops.concat((here[1], there[1])), self.count)
+        here, there = (self.acting.mean_and_log_std(batch[key]) for key in ("obs", "next_obs"))
+        mean, log_std = (_repeated(ops.concat(pair), self.count) for pair in zip(here, there, strict=True))
         action, log_density = squash(mean, log_std, self.random.normal(mean.shape))
         anywhere = 2.0 * self.random.uniform((self.count * rows, size)) - 1.0
         evenly = ops.zeros((self.count * rows,)) - self.log_volume
-        return ops.concat((action, anywhere)), ops.concat((log_density, evenly)).reshape(-1, rows)
+        log_density = ops.concat((log_density, evenly)).reshape(-1, rows)
+        return {"proposed": ops.concat((action, anywhere)), "log_density": log_density}
 
-    def conservative_loss(self, batch: Fields, targets: Tensor, proposals: Any) -> tuple[Tensor, ...]:
-        """The loss, the first critic's errors, and the penalty of each row as the critics' mean."""
-        (actions, log_density), loss, penalty = proposals, 0.0, 0.0
-        seen = self.critics(batch["obs"], batch["action"])
-        unseen = self.critics(_repeated(batch["obs"], 3 * self.count), actions)
-        for i in range(2):
-            integral = log_sum_exp(unseen[i].reshape(log_density.shape) - log_density, 0) - self.log_count
-            loss, penalty = loss + squared_error(seen[i], targets), penalty + integral - seen[i]
-        loss = ops.mean(loss * batch["weight"] + self.conservative_weight * penalty)
-        return loss, seen[0] - targets, 0.5 * penalty
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        return super().learn(batch | self.proposals(batch), scheduled)
 
     def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
         """Without SAC's bonus for entropy."""
         return self.critic_target.net.lowest(obs, self.acting.sample(obs, noise)[0])
 
-    def _train_critics(self, batch: Fields, next_value: Tensor, scheduled: Fields) -> Fields:
-        targets = td_target(batch["reward"], batch["discount"], next_value)
-        (loss, errors, penalty), gradients = self.conservative_gradients(
-            batch, targets, self.proposals(batch)
-        )
-        self.critic_optimizer(gradients, scheduled["learning_rate"])
-        return _logged(loss, errors, targets, penalty, self.critic_optimizer)
+    def critic_loss(self, batch: Fields, targets: Tensor) -> Fields:
+        seen, log_density = self.critics(batch["obs"], batch["action"]), batch["log_density"]
+        unseen = self.critics(_repeated(batch["obs"], 3 * self.count), batch["proposed"])
+        squared_errors = penalty = 0.0
+        for q, proposed_q in zip(seen, unseen, strict=True):
+            soft_maximum = (
+                log_sum_exp(proposed_q.reshape(log_density.shape) - log_density, 0) - self.log_count
+            )
+            squared_errors, penalty = squared_errors + squared_error(q, targets), penalty + soft_maximum - q
+        loss = ops.mean(squared_errors * batch["weight"] + self.conservative_weight * penalty)
+        return _values(loss, seen[0], targets, penalty / 2)
 
 
-def _logged(loss: Tensor, errors: Tensor, targets: Tensor, penalty: Tensor, optimizer: Adam) -> Fields:
-    return {
-        "q_value": errors + targets,
-        "td_error": ops.abs(errors),
-        "conservative_loss": penalty,
-        "loss": loss,
-        "grad_norm": grad_norm(optimizer),
-    }
+def _values(loss: Tensor, q: Tensor, targets: Tensor, penalty: Tensor) -> Fields:
+    return {"q_value": q, "td_error": ops.abs(q - targets), "conservative_loss": penalty, "loss": loss}
 
 
 class SoftmaxQPolicy(QPolicy):
@@ -118,23 +101,20 @@ class DiscreteCQLLearner(OffPolicyLearner):
         self.keep_policy(policy)
         self.target = Target(policy, s.tau)
         set_hyperparameters(self, conservative_weight=s.conservative_weight)
-        self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm).keeping_norm()
-        self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
-
-    def loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, ...]:
-        """The loss, the errors and the penalty of each row."""
-        q = pick(self.policy.per_action(batch["obs"]), batch["action"])
-        penalty = log_sum_exp(self.policy.q_values(batch["obs"]), 1) - q
-        loss = ops.mean(huber(q, targets) * batch["weight"] + self.conservative_weight * penalty)
-        return loss, q - targets, penalty
+        self.optimizer = setup.adam(policy.trainable_params())
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         next_value = pick(self.target.net.q_values(batch["next_obs"]), self.acting.greedy(batch["next_obs"]))
         targets = td_target(batch["reward"], batch["discount"], next_value)
-        (loss, errors, penalty), gradients = self.loss_and_gradients(batch, targets)
-        self.optimizer(gradients, scheduled["learning_rate"])
+        values = self.optimizer.minimize(self.loss, batch, targets, learning_rate=scheduled["learning_rate"])
         self.target.follow()
-        return _logged(loss, errors, targets, penalty, self.optimizer)
+        return values
+
+    def loss(self, batch: Fields, targets: Tensor) -> Fields:
+        q = pick(self.policy.per_action(batch["obs"]), batch["action"])
+        penalty = log_sum_exp(self.policy.q_values(batch["obs"]), 1) - q
+        loss = ops.mean(huber(q, targets) * batch["weight"] + self.conservative_weight * penalty)
+        return _values(loss, q, targets, penalty)
 
     def match_targets(self) -> None:
         self.target.match()

@@ -1,23 +1,19 @@
 """DDPG (Lillicrap et al., 2016): a deterministic policy that climbs a learned action value."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
-import mindspore as ms
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
-from msrl.algorithms.environments import usable_actions
-from msrl.algorithms.learner import grad_norm, inherits
-from msrl.algorithms.parts import Setup
+from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer, critic_values
+from msrl.algorithms.parts import Setup, variant_of
 from msrl.blocks.commander import Schedule
-from msrl.blocks.noise import AddNoise, DriftingNoise
+from msrl.blocks.losses import squared_error, td_target
+from msrl.blocks.noise import AddNoise, Drift, drifted
 from msrl.blocks.optimizers import Target
-from msrl.blocks.policy import Fields, Policy
+from msrl.blocks.policy import Fields, Policy, PolicyState
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
-from msrl.blocks.state import borrow, unstored
-from msrl.trainer.handler import COLLECT, INIT, MSRL
 
 
 class DDPGSettings(CriticSettings):
@@ -38,14 +34,47 @@ class DeterministicPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
         self.net = setup.network("policy", self.action_size)
-        self.add_noise = AddNoise(setup.actions, floor=getattr(setup.settings, "noise_floor", True))
+        self.noise_floor, self.noise_at_warmup = setup.settings.noise_floor, setup.settings.noise_at_warmup
+        self.add_noise = AddNoise(setup.actions, floor=self.noise_floor)
 
     def greedy(self, obs: Tensor) -> Tensor:
         return ops.tanh(self.net(obs))
 
-    def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
-        action = self.greedy(obs)
+    def noisy(self, action: Tensor, random: RandomStream, settings: Fields) -> Fields:
         return {"action": self.add_noise(action, settings["action_noise"] * random.normal(action.shape))}
+
+    def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+        return self.noisy(self.greedy(obs), random, settings)
+
+    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+        choice = super().warm_up(obs, random, settings)
+        return self.noisy(choice["action"], random, settings) if self.noise_at_warmup else choice
+
+
+class DriftingPolicy(DeterministicPolicy):
+    """For Ornstein-Uhlenbeck noise. Without the last `noise`, as in `predict`, it is new at each step."""
+
+    def exploring_state(self, setup: Setup) -> PolicyState:
+        return Drift(setup.n_envs, self.action_size)
+
+    def _drifting(self, action: Tensor, random: RandomStream, settings: Fields, noise: Tensor) -> Fields:
+        noise = drifted(noise, random.normal(action.shape), floor=self.noise_floor)
+        return {"action": self.add_noise(action, settings["action_noise"] * noise), "next_state": noise}
+
+    def explore(
+        self, obs: Tensor, random: RandomStream, settings: Fields, noise: Tensor | None = None
+    ) -> Fields:
+        if noise is None:
+            return super().explore(obs, random, settings)
+        return self._drifting(self.greedy(obs), random, settings, noise)
+
+    def warm_up(
+        self, obs: Tensor, random: RandomStream, settings: Fields, noise: Tensor | None = None
+    ) -> Fields:
+        choice = Policy.warm_up(self, obs, random, settings)
+        if self.noise_at_warmup and noise is not None:
+            return self._drifting(choice["action"], random, settings, noise)
+        return choice | {"next_state": noise}
 
 
 class DDPGLearner(CriticLearner):
@@ -54,83 +83,46 @@ class DDPGLearner(CriticLearner):
     def __init__(self, policy: DeterministicPolicy, setup: Setup) -> None:
         super().__init__(policy, setup)
         self.actor_target = Target(policy, setup.settings.tau)
-        self.actor_gradients = ms.grad(self.actor_loss, None, self.actor_optimizer.weights)
-        self._actor_loss_and_gradients = ms.value_and_grad(
-            self.actor_loss, None, self.actor_optimizer.weights
-        )
-        self._knows_actor = inherits(self, "update_actor")
-        borrow(self, last_actor_loss=unstored(0.0))
+
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        rate, next_obs = scheduled["learning_rate"], batch["next_obs"]
+        next_value = self.critic_target.net.lowest(next_obs, self.next_action(next_obs))
+        targets = td_target(batch["reward"], batch["discount"], next_value)
+        values = self.critic_optimizer.minimize(self.critic_loss, batch, targets, learning_rate=rate)
+
+        is_due, loss, grad_norm = self.actor_is_due(), 0.0, 0.0
+        if is_due:
+            actor = self.actor_optimizer.minimize(self.actor_loss, batch["obs"], learning_rate=rate)
+            loss, grad_norm = actor["loss"], actor["grad_norm"]
+            self.actor_target.follow()
+            self.critic_target.follow()
+        return values | {"actor_loss": (loss, is_due), "actor_grad_norm": (grad_norm, is_due)}
 
     def next_action(self, obs: Tensor) -> Tensor:
         return self.actor_target.net.greedy(obs)
 
-    def actor_loss(self, obs: Tensor) -> Tensor:
-        return -ops.mean(self.judges.nets[0](obs, self.policy.greedy(obs)))
-
-    def update_actor(self, obs: Tensor, scheduled: Fields) -> None:
-        loss, gradients = self._actor_loss_and_gradients(obs)
-        ops.assign(self.last_actor_loss, loss)
-        self.actor_optimizer(gradients, scheduled["learning_rate"])
-        self.actor_target.follow()
-        self.critic_target.follow()
+    def critic_loss(self, batch: Fields, targets: Tensor) -> Fields:
+        first, *others = self.critics(batch["obs"], batch["action"])
+        losses = sum((squared_error(q, targets) for q in others), squared_error(first, targets))
+        return critic_values(ops.mean(losses * batch["weight"]), first, targets)
 
     def actor_is_due(self) -> Tensor | bool:
         return True
 
-    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        next_value = self.critic_target.net.lowest(batch["next_obs"], self.next_action(batch["next_obs"]))
-        values = self._train_critics(batch, next_value, scheduled)
-        is_due = self.actor_is_due()
-        if is_due:
-            self.update_actor(batch["obs"], scheduled)
-        if self._knows_actor:
-            values["actor_loss"] = (self.last_actor_loss, is_due)
-            values["actor_grad_norm"] = (grad_norm(self.actor_optimizer), is_due)
-        return values
+    def actor_loss(self, obs: Tensor) -> Tensor:
+        return -ops.mean(self.steady_critics.nets[0](obs, self.policy.greedy(obs)))
 
     def match_targets(self) -> None:
         super().match_targets()
         self.actor_target.match()
 
 
-class DeterministicTrainer(CriticTrainer):
-    """Noise that drifts has a state for each environment, so the trainer holds it, and not the policy."""
-
+class DDPGTrainer(CriticTrainer):
+    Settings: ClassVar[type[DDPGSettings]] = DDPGSettings
     policy_class = DeterministicPolicy
-
-    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
-        super().__init__(msrl, engine)
-        s, actions = self.settings, usable_actions(msrl.env.action_spec, self.settings)
-        drifts, floor = getattr(s, "noise_type", "normal") != "normal", getattr(s, "noise_floor", True)
-        self.drift = DriftingNoise((self.n_envs, *actions.shape), floor=floor) if drifts else None
-        self.add_noise = AddNoise(actions, floor=floor)
-        self.noise_at_warmup = getattr(s, "noise_at_warmup", False)
-
-    def choose(self, obs: Tensor) -> Fields:
-        if self.msrl.actor.commander.steps < self.learning_starts:
-            choice = self._warm_up(obs)
-        else:
-            choice = self._explore(obs)
-        return choice
-
-    def _warm_up(self, obs: Tensor) -> Fields:
-        choice = self.msrl.agent_act(INIT, obs)
-        if self.noise_at_warmup:
-            choice["action"] = self._noisy(choice["action"])
-        return choice
-
-    def _explore(self, obs: Tensor) -> Fields:
-        if self.drift is None:
-            return self.msrl.agent_act(COLLECT, obs)
-        return {"action": self._noisy(self.msrl.actor.policy.greedy(obs))}
-
-    def _noisy(self, action: Tensor) -> Tensor:
-        noise = self.msrl.actor.random.normal(action.shape)
-        if self.drift is not None:
-            noise = self.drift(noise, self.msrl.env.first)
-        return self.add_noise(action, self.msrl.actor.commander()["action_noise"] * noise)
-
-
-class DDPGTrainer(DeterministicTrainer):
-    Settings = DDPGSettings
     learner_class = DDPGLearner
+
+    @classmethod
+    def policy_for(cls, settings: Any) -> Any:
+        drifts = settings.noise_type == "ornstein-uhlenbeck"
+        return variant_of(cls.policy_class, DriftingPolicy) if drifts else cls.policy_class

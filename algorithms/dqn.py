@@ -2,19 +2,17 @@
 
 from typing import Literal
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.learner import grad_norm, inherits
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
-from msrl.algorithms.parts import MAX_STEPS, Setup
-from msrl.blocks.commander import Schedule
+from msrl.algorithms.parts import Setup
+from msrl.blocks.commander import MAX_STEPS, Schedule
 from msrl.blocks.distributions import apply_mask, best, pick
 from msrl.blocks.integers import remainder
 from msrl.blocks.losses import huber, td_target
-from msrl.blocks.optimizers import Adam, Target
+from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
@@ -56,7 +54,7 @@ class QPolicy(Policy):
 
     def __init__(self, setup: Setup, width: int = 1) -> None:
         super().__init__(setup.observations, setup.actions)
-        self.dueling, self.width = getattr(setup.settings, "dueling", False), width
+        self.dueling, self.width = setup.settings.dueling, width
         self.net = setup.network("policy", (self.action_size + self.dueling) * width)
 
     def per_action(self, obs: Tensor) -> Tensor:
@@ -94,52 +92,43 @@ class QPolicy(Policy):
 
 
 class DQNLearner(OffPolicyLearner):
+    """A batch's "reward" may sum several steps. Its "discount" is for what follows: 0 after a termination."""
+
     def __init__(self, policy: QPolicy, setup: Setup) -> None:
         super().__init__()
         s = setup.settings
         self.keep_policy(policy)
         self.target = Target(policy, s.tau)
-        self.double_q = getattr(s, "double_q", False)
-        self.target_update_interval = s.target_update_interval
+        self.optimizer = setup.adam(policy.trainable_params())
+        self.double_q, self.target_update_interval = s.double_q, s.target_update_interval
         self.target_age = variable(0, np.int32)
-        self.optimizer = Adam(policy.trainable_params(), s.max_grad_norm).keeping_norm()
-        self._knows_values = inherits(self, "loss")
-        self.loss_and_gradients = ms.value_and_grad(self.loss, None, self.optimizer.weights, has_aux=True)
 
-    def stepped(self, steps: int) -> Tensor:
-        increase(self.target_age, steps)
-        if self.target_age >= self.target_update_interval:
-            self.target.follow()
-            ops.assign(self.target_age, remainder(self.target_age, self.target_update_interval))
-        return self.target_age
-
-    def match_targets(self) -> None:
-        self.target.match()
-
-    def next_value(self, obs: Tensor) -> Tensor:
-        q = self.target.net.q_values(obs)
-        return pick(q, self.acting.greedy(obs)) if self.double_q else ops.amax(q, 1)
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        rate = scheduled["learning_rate"]
+        return self.optimizer.minimize(self.loss, batch, self.targets(batch), learning_rate=rate)
 
     def targets(self, batch: Fields) -> Tensor:
         return td_target(batch["reward"], batch["discount"], self.next_value(batch["next_obs"]))
 
-    def loss(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def next_value(self, obs: Tensor) -> Tensor:
+        """The target network's value of its best action, or with `double_q` of the online network's."""
+        q = self.target.net.q_values(obs)
+        return pick(q, self.acting.greedy(obs)) if self.double_q else ops.amax(q, 1)
+
+    def loss(self, batch: Fields, targets: Tensor) -> Fields:
         q = pick(self.policy.per_action(batch["obs"]), batch["action"])
-        return ops.mean(huber(q, targets) * batch["weight"]), q - targets
+        loss = ops.mean(huber(q, targets) * batch["weight"])
+        return {"q_value": q, "td_error": ops.abs(q - targets), "loss": loss, "errors": q - targets}
 
-    def _value_and_target(self, batch: Fields, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Both [B], in units of return. The compiler computes once what this shares with the loss."""
-        return pick(self.acting.per_action(batch["obs"]), batch["action"]), targets
+    def stepped(self, steps: int) -> None:
+        """The target network follows every `target_update_interval` environment steps."""
+        increase(self.target_age, steps)
+        if self.target_age >= self.target_update_interval:
+            self.target.follow()
+            ops.assign(self.target_age, remainder(self.target_age, self.target_update_interval))
 
-    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        targets, values = self.targets(batch), {}
-        if self._knows_values:
-            q, target = self._value_and_target(batch, targets)
-            values["q_value"], values["td_error"] = q, ops.abs(q - target)
-        (values["loss"], values["errors"]), gradients = self.loss_and_gradients(batch, targets)
-        self.optimizer(gradients, scheduled["learning_rate"])
-        values["grad_norm"] = grad_norm(self.optimizer)
-        return values
+    def match_targets(self) -> None:
+        self.target.match()
 
 
 class DQNTrainer(OffPolicyTrainer):

@@ -147,7 +147,7 @@ def image_cautions(observations: ObservationSpec, s: Any) -> list[str]:
 
 
 def _action_cautions(algorithm: Any, actions: ActionSpec, s: Any) -> list[str]:
-    if not algorithm.explores or not may_be_nominal(actions, s.action_limit):
+    if not algorithm.phases or not may_be_nominal(actions, s.action_limit):
         return []
     name = algorithm.__name__.removesuffix("Trainer")
     stretches = hasattr(s, "log_std_init") and not algorithm.needs_bounds

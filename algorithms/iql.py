@@ -5,18 +5,15 @@ A state's value is an upper expectile of its actions' values. The policy clones 
 
 import math
 
-import mindspore as ms
 from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from msrl.algorithms.bc import StochasticPolicy
-from msrl.algorithms.critics import CriticLearner
-from msrl.algorithms.learner import grad_norm
+from msrl.algorithms.critics import CriticLearner, critic_values
 from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
 from msrl.algorithms.parts import Setup
-from msrl.blocks.losses import squared_error
+from msrl.blocks.losses import squared_error, td_target
 from msrl.blocks.modes import in_mode
-from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Real
 from msrl.blocks.state import borrow, set_hyperparameters
@@ -44,9 +41,25 @@ class IQLLearner(CriticLearner):
         )
         self.value = setup.network("value", 1)
         borrow(self, steady_value=in_mode(self.value, training=False))
-        self.value_optimizer = Adam(self.value.trainable_params(), s.max_grad_norm)
-        self.value_gradients = ms.value_and_grad(self.value_loss, None, self.value_optimizer.weights)
-        self.actor_gradients = ms.value_and_grad(self.actor_loss, None, self.actor_optimizer.weights)
+        self.value_optimizer = setup.adam(self.value.trainable_params())
+
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        """All three losses see the networks as they were before this update."""
+        rate, q = scheduled["learning_rate"], self.critic_target.net.lowest(batch["obs"], batch["action"])
+        value, next_value = (self.steady_value(batch[key]).reshape(-1) for key in ("obs", "next_obs"))
+        targets, advantage = td_target(batch["reward"], batch["discount"], next_value), q - value
+
+        values = self.critic_optimizer.minimize(self.critic_loss, batch, targets, learning_rate=rate)
+        of_value = self.value_optimizer.minimize(self.value_loss, batch["obs"], q, learning_rate=rate)
+        actor = self.actor_optimizer.minimize(self.actor_loss, batch, advantage, learning_rate=rate)
+        self.critic_target.follow()
+        values |= {"advantage": advantage, "value_loss": of_value["loss"]}
+        return values | {"actor_loss": actor["loss"], "actor_grad_norm": actor["grad_norm"]}
+
+    def critic_loss(self, batch: Fields, targets: Tensor) -> Fields:
+        q1, q2 = self.critics(batch["obs"], batch["action"])
+        loss = ops.mean((squared_error(q1, targets) + squared_error(q2, targets)) * batch["weight"])
+        return critic_values(loss, q1, targets)
 
     def value_loss(self, obs: Tensor, q: Tensor) -> Tensor:
         return ops.mean(expectile_loss(self.value(obs).reshape(-1), q, self.expectile))
@@ -54,20 +67,6 @@ class IQLLearner(CriticLearner):
     def actor_loss(self, batch: Fields, advantage: Tensor) -> Tensor:
         weight = ops.exp(ops.minimum(self.weight_temp * advantage, self.log_max_weight))
         return -ops.mean(weight * self.policy.log_prob(batch["obs"], batch["action"]))
-
-    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        """All three losses see the networks as they were before this update."""
-        q = self.critic_target.net.lowest(batch["obs"], batch["action"])
-        advantage = q - self.steady_value(batch["obs"]).reshape(-1)
-        values = self._train_critics(batch, self.steady_value(batch["next_obs"]).reshape(-1), scheduled)
-        values["advantage"] = advantage
-        values["value_loss"], gradients = self.value_gradients(batch["obs"], q)
-        self.value_optimizer(gradients, scheduled["learning_rate"])
-        values["actor_loss"], gradients = self.actor_gradients(batch, advantage)
-        self.actor_optimizer(gradients, scheduled["learning_rate"])
-        values["actor_grad_norm"] = grad_norm(self.actor_optimizer)
-        self.critic_target.follow()
-        return values
 
 
 class IQLTrainer(OfflineTrainer):

@@ -4,12 +4,11 @@ from typing import Any, ClassVar
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import nn, ops
 from pydantic import Field
 
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.datasets import DatasetSettings, fill_buffer, open_dataset
-from msrl.algorithms.learner import update_with
 from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.envs.batch import EnvBatch
@@ -19,14 +18,14 @@ from msrl.blocks.settings import Count, Real, Widths
 from msrl.blocks.state import clear, increase, snapshot, write, zeros
 from msrl.engine.jit import jit
 from msrl.errors import UsageError
-from msrl.trainer.collector import Tensors
+from msrl.trainer.collector import Counts, Report
 from msrl.trainer.handler import MSRL
 
 _UPDATES_IN_CALL = 250
 
 
 class OfflineSettings(DatasetSettings, AlgorithmSettings):
-    is_offline: ClassVar[bool] = True
+    replays: ClassVar[bool] = True
     n_envs: Count = Field(1, ge=1, le=1, description="No environment is stepped, except in an evaluation")
     batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
     net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")
@@ -57,7 +56,7 @@ class DatasetBuffer(ReplayBuffer):
 
     def __init__(self, env: EnvBatch, setup: Setup) -> None:
         s, dataset, failure = setup.settings, None, None
-        how: Any = {"gamma": s.gamma, "n_step": getattr(s, "n_step", 1)}
+        how: Any = {"gamma": s.gamma, "n_step": s.n_step}
         try:
             dataset = open_dataset(env, s)
             what = f"The dataset {s.dataset}, with {dataset.steps:,} steps,"
@@ -73,7 +72,7 @@ class DatasetBuffer(ReplayBuffer):
 class OfflineTrainer(Algorithm):
     """A call is a few hundred updates. It reports no episodes."""
 
-    explores = False
+    phases = ()
     may_change = ("dataset",)  # it may have moved; its checksum tells whether it is the same
 
     @classmethod
@@ -91,7 +90,7 @@ class OfflineTrainer(Algorithm):
         self.checksum = zeros((2,), np.int32)  # the dataset's steps, and their CRC
         self._read_checksum: list[int] | None = None
 
-    def _episode_from_python(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+    def _episode_from_python(self) -> Report:
         self._read_dataset()
         return self._compiled_episode()
 
@@ -113,20 +112,21 @@ class OfflineTrainer(Algorithm):
             write(self.checksum, self._read_checksum)
 
     @jit
-    def _compiled_episode(self) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+    def _compiled_episode(self) -> Report:
         commander = self.msrl.actor.commander
         clear(self.call_steps)
-        self._log.begin()
+        self.update_log.begin()
         while ops.logical_and(self.call_steps < _UPDATES_IN_CALL, commander.steps < self.step_limit):
             commander.count_steps(1)
             scheduled = commander()
-            self.count_update(update_with(self.msrl.learner, self._batch(scheduled), scheduled))
+            self.learn_from(self.draw_batch(scheduled), scheduled)
             increase(self.call_steps, 1)
-        self._log.note({"learning_rate": commander()["learning_rate"]})
+        self.update_log.note({"learning_rate": commander()["learning_rate"]})
         none = ops.zeros((), ms.float32)
-        return self.mean_loss(), none, snapshot(self.call_steps), (none, none, snapshot(commander.updates))
+        counts = Counts(none, none, snapshot(commander.updates))
+        return Report(self.finish(), none, snapshot(self.call_steps), counts)
 
-    def _batch(self, scheduled: Fields) -> Fields:
+    def draw_batch(self, scheduled: Fields) -> Fields:
         return self.msrl.replay_buffer_sample()
 
     def drop_episodes(self) -> None:

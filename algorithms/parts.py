@@ -3,26 +3,28 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from mindspore import Parameter
 from pydantic import Field, field_validator, model_validator
 
 from msrl.algorithms import foreign_names
 from msrl.blocks.cluster import worker_seed
-from msrl.blocks.commander import Schedule
+from msrl.blocks.commander import MAX_STEPS, Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
 from msrl.blocks.networks import Architecture, Network
+from msrl.blocks.noise import HeldDraws, SdeNetwork
 from msrl.blocks.normalizers import ObservationNormalizer
+from msrl.blocks.optimizers import Adam
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.recurrent import GATES, RecurrentNetwork
 from msrl.blocks.schema import Schema
 from msrl.blocks.settings import Count, Names, Real, Settings, Widths
 from msrl.errors import UsageError, suggestion
 
-MAX_STEPS = 2_000_000_000  # the counters are int32, which every device has
 #: Settings that format 1 began without, each with the value that does what was done then.
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "exclusive": False,
@@ -60,11 +62,32 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "partial_minibatch": False,
     "features_dim": None,
 }
+#: The shared code reads these of every algorithm. One that lacks the setting behaves as with this value.
+_UNLESS_OFFERED: dict[str, Any] = {
+    "clip_range_vf": None,
+    "double_q": False,
+    "dueling": False,
+    "gae_lambda": 1.0,
+    "n_epochs": 1,
+    "n_step": 1,
+    "noise_at_warmup": False,
+    "noise_floor": True,
+    "noise_type": "normal",
+    "normalize_observations": False,
+    "normalize_rewards": False,
+    "optimizer": "adam",
+    "ortho_init": True,
+    "partial_minibatch": False,
+    "target_kl": None,
+    "use_sde": False,
+}
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
 
 
 class AlgorithmSettings(Settings):
     """The settings that every algorithm has."""
+
+    replays: ClassVar[bool] = False  # whether it learns from a replay buffer
 
     total_steps: Count = Field(
         100_000, ge=1, le=MAX_STEPS, description="Default length of a run, and the horizon of its schedules"
@@ -121,9 +144,12 @@ class AlgorithmSettings(Settings):
 
     @model_validator(mode="after")
     def _observations_are_scaled_once(self) -> Any:
-        if getattr(self, "normalize_observations", False) and self.scale_observations:
+        if self.normalize_observations and self.scale_observations:
             raise ValueError("normalize_observations and scale_observations do one job: turn one off")
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        return _UNLESS_OFFERED[name] if name in _UNLESS_OFFERED else super().__getattr__(name)  # type: ignore[misc]
 
     @classmethod
     def _implied(cls, layer: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,7 +192,7 @@ class Setup:
     def __init__(self, settings: Any, env: EnvBatch, seed: int, model: Any, orthogonal: bool) -> None:
         self.settings = settings
         self.seed = seed
-        self.n_envs = env.n_envs
+        self.n_envs, self.resets_late = env.n_envs, env.resets_late
         self.observations = env.observation_spec
         self.actions = env.action_spec
         self.schema = Schema(env)
@@ -184,19 +210,15 @@ class Setup:
             settings.net_arch,
             settings.activation,
             rng,
-            orthogonal and getattr(settings, "ortho_init", True),
+            orthogonal and settings.ortho_init,
             settings.scale_observations,
             settings.features_dim,
         )
 
     def normalizer(self) -> ObservationNormalizer | None:
         """A new one, if `normalize_observations` asks for it and the observation is no lone image."""
-        wanted = getattr(self.settings, "normalize_observations", False)
-        return (
-            ObservationNormalizer(self.observations)
-            if wanted and len(self.observations.input_shape) == 1
-            else None
-        )
+        is_wanted = self.settings.normalize_observations and len(self.observations.input_shape) == 1
+        return ObservationNormalizer(self.observations) if is_wanted else None
 
     def network(
         self,
@@ -221,8 +243,7 @@ class Setup:
             raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
         if model is None:
             self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
-        replays = hasattr(self.settings, "learning_starts") or getattr(self.settings, "is_offline", False)
-        normalizer = self.normalizer() if normalize and replays else None
+        normalizer = self.normalizer() if normalize and self.settings.replays else None
         more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "shared": shared}
         masks = self._masks if self.settings.train_mode else None
         architecture = self._architecture if hidden else dataclasses.replace(self._architecture, widths=())
@@ -257,7 +278,23 @@ class Setup:
     def random(self, purpose: str) -> RandomStream:
         return RandomStream(worker_seed(self.seed), purpose)
 
+    def adam(self, weights: Iterable[Parameter], epsilon: float = 1e-8) -> Adam:
+        """With the settings' clipping, betas and weight decay."""
+        return Adam(weights, self.settings.max_grad_norm, epsilon)
+
+    def held_draws(self, net: SdeNetwork, usual_period: int) -> HeldDraws:
+        """The state of a policy under `use_sde`."""
+        period = self.settings.sde_sample_freq
+        return HeldDraws(self.n_envs, net, period if period > 0 else usual_period, self.random("sde"))
+
     def check_models_used(self) -> None:
         """Refuse a model for a role that no network has."""
         for role in sorted(self._models.keys() - self._roles):
             raise UsageError(f"This algorithm has no {role!r} model. {suggestion(role, sorted(self._roles))}")
+
+
+def variant_of(policy_class: type, variant: type) -> type:
+    """A policy that explores as `variant` does, and otherwise is `policy_class`, which may be a user's."""
+    if issubclass(policy_class, variant):
+        return policy_class
+    return type(policy_class.__name__, (variant, policy_class), {})

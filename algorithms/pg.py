@@ -5,7 +5,7 @@ The baseline also stands in for the rest of an episode that a time limit or the 
 
 from pydantic import Field
 
-from msrl.algorithms.actor_critic import ActorCriticLearner
+from msrl.algorithms.a2c import A2CLearner
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
 from msrl.blocks.settings import Count, Real
 
@@ -19,5 +19,5 @@ class PGSettings(OnPolicySettings):
 
 class PGTrainer(OnPolicyTrainer):
     Settings = PGSettings
-    learner_class = ActorCriticLearner
+    learner_class = A2CLearner
     action_kinds = ("discrete", "continuous")

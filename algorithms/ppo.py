@@ -3,19 +3,19 @@
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.actor_critic import ActorCriticLearner, ActorCriticPolicy, ActorCriticSettings
+from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings, Evaluated
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
 from msrl.algorithms.parts import SdeSettings, Setup
 from msrl.algorithms.recurrent import RecurrentSettings
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule
-from msrl.blocks.losses import same_shape, squared_error
+from msrl.blocks.losses import squared_error, standardize
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import set_hyperparameters
-from msrl.errors import UsageError
 from msrl.trainer.handler import MSRL
+from msrl.trainer.learner import Learner
 
 
 class ClipSettings(ActorCriticSettings):
@@ -40,61 +40,67 @@ class PPOSettings(RecurrentSettings, SdeSettings, ClipSettings, OnPolicySettings
     )
 
 
-def clipped_loss(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
-    """The clipped surrogate loss of each row."""
-    same_shape(log_prob.shape, old_log_prob.shape, advantage.shape)
-    ratio = ops.exp(ops.minimum(log_prob - old_log_prob, 20.0))  # an infinite ratio would give NaN
-    # The smaller of the plain and the clipped objective is the ratio stopped at one bound.
-    bound = 1.0 + clip_range * ops.sign(advantage)
-    # The gradient of `ops.select` takes an operator that the GPU lacks.
-    stopped = ((ratio - bound) * advantage > 0.0).astype(ratio.dtype)
-    return -advantage * (stopped * bound + (1.0 - stopped) * ratio)
+def ratio_and_kl(log_prob: Tensor, old_log_prob: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row: the probability ratio, and Schulman's estimate of the divergence from the old policy."""
+    log_ratio = log_prob - old_log_prob
+    ratio = ops.exp(ops.minimum(log_ratio, 20.0))  # an infinite one would give NaN
+    return ratio, ratio - 1.0 - log_ratio
 
 
-def approx_kl(log_ratio: Tensor) -> Tensor:
-    """For each row, Schulman's estimate of the divergence from the old policy. Each is 0 or more."""
-    return ops.exp(ops.minimum(log_ratio, 20.0)) - 1.0 - log_ratio
+class PPOLearner(Learner):
+    """A batch has a rollout's steps, with the old "log_prob" and "value", the "advantage" and "return"."""
 
-
-class PPOLearner(ActorCriticLearner):
     def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
-        super().__init__(policy, setup)
-        set_hyperparameters(self, clip_range_vf=getattr(setup.settings, "clip_range_vf", None))
-        self._has_modes = self.acting is not self.policy
+        super().__init__()
+        s = setup.settings
+        self.keep_policy(policy)
+        self.optimizer = setup.adam(policy.trainable_params(), epsilon=1e-5)
+        self.normalize_advantage = s.normalize_advantage
+        set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef, clip_range_vf=s.clip_range_vf)
 
-    def _diagnosed_update(self, batch: Fields, scheduled: Fields) -> Fields:
-        if self._has_modes:
-            # The rollout saw no Dropout and no batch statistics. Their noise must not pass for a change.
-            head, batch["acting_value"] = self._head_and_value(self.acting, batch)
-            batch["acting_log_prob"] = self.acting.distribution.log_prob(head, batch["action"])
-        return ActorCriticLearner._diagnosed_update(self, batch, scheduled)
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        advantage = standardize(batch["advantage"]) if self.normalize_advantage else batch["advantage"]
+        rate = scheduled["learning_rate"]
+        return self.optimizer.minimize(self.loss, batch, advantage, scheduled, learning_rate=rate)
 
-    def policy_loss(self, log_prob: Tensor, advantage: Tensor, batch: Fields, scheduled: Fields) -> Tensor:
-        return clipped_loss(log_prob, batch["log_prob"], advantage, scheduled["clip_range"])
+    def loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> Fields:
+        now, steady_value = self._evaluate(batch)
 
-    def value_loss(self, value: Tensor, batch: Fields) -> Tensor:
-        if self.clip_range_vf is not None and "acting_value" in batch:
-            moved = batch["acting_value"] - batch["value"]
-            inside = (ops.abs(moved) <= self.clip_range_vf).astype(value.dtype)
-            value = inside * value + (1.0 - inside) * (batch["value"] + ops.sign(moved) * self.clip_range_vf)
-        elif self.clip_range_vf is not None:
-            value = batch["value"] + clip(value - batch["value"], -self.clip_range_vf, self.clip_range_vf)
-        return squared_error(value, batch["return"])
+        # The clipped surrogate objective: moving the ratio beyond 1 ± epsilon earns nothing more.
+        epsilon = scheduled["clip_range"]
+        ratio, approx_kl = ratio_and_kl(now.log_prob, batch["log_prob"])
+        policy_loss = -ops.minimum(ratio * advantage, clip(ratio, 1.0 - epsilon, 1.0 + epsilon) * advantage)
 
-    def log_ratio(self, batch: Fields) -> Tensor:
-        """Of each action's probability now, to that when it was taken."""
-        if "acting_log_prob" in batch:
-            return batch["acting_log_prob"] - batch["log_prob"]
-        head = self._head_and_value(self.acting, batch)[0]
-        return self.acting.distribution.log_prob(head, batch["action"]) - batch["log_prob"]
+        value = now.value
+        if self.clip_range_vf is not None:  # likewise for a value that has moved far from the rollout's
+            moved = steady_value - batch["value"]
+            limit = batch["value"] + ops.sign(moved) * self.clip_range_vf
+            value = ops.where(ops.abs(moved) <= self.clip_range_vf, value, limit)
+        value_loss = squared_error(value, batch["return"])
 
-    def _diagnostics(self, batch: Fields, scheduled: Fields) -> Fields:
-        values, log_ratio = ActorCriticLearner._diagnostics(self, batch, scheduled), self.log_ratio(batch)
-        values["approx_kl"] = approx_kl(log_ratio)
-        values["clip_fraction"] = (
-            ops.abs(ops.exp(ops.minimum(log_ratio, 20.0)) - 1.0) > scheduled["clip_range"]
-        )
-        return values
+        losses = policy_loss + self.vf_coef * value_loss - self.ent_coef * now.entropy
+        return {
+            "entropy": now.entropy,
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "action_std": now.action_std,
+            "approx_kl": approx_kl,
+            "clip_fraction": ops.abs(ratio - 1.0) > epsilon,
+            "loss": ops.mean(losses * batch["weight"]),
+        }
+
+    def _evaluate(self, batch: Fields) -> tuple[Evaluated, Tensor]:
+        """The policy's view of the batch, and its values again without Dropout and batch statistics.
+
+        The rollout saw neither, and their noise must not pass for a change. So it enters only the gradient
+        of the log-probabilities.
+        """
+        if self.acting is self.policy:
+            now = self.policy.evaluate_actions(batch)
+            return now, ops.stop_gradient(now.value)
+        steady, now = self.acting.evaluate_actions(batch), self.policy.evaluate_actions(batch)
+        log_prob = now.log_prob + ops.stop_gradient(steady.log_prob - now.log_prob)
+        return now._replace(log_prob=log_prob), ops.stop_gradient(steady.value)
 
 
 class PPOTrainer(OnPolicyTrainer):
@@ -104,16 +110,14 @@ class PPOTrainer(OnPolicyTrainer):
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)
-        target_kl = getattr(self.settings, "target_kl", None)
-        if target_kl is not None and not hasattr(msrl.learner, "log_ratio"):
-            raise UsageError("target_kl needs a learner that has log_ratio(batch), as PPOLearner does.")
-        set_hyperparameters(self, kl_limit=target_kl and 1.5 * target_kl)
+        set_hyperparameters(self, kl_limit=self.settings.target_kl and 1.5 * self.settings.target_kl)
         self.average = Average()
 
     def has_moved_too_far(self, batch: Fields) -> Tensor | bool:
         if self.kl_limit is None:
             return False
-        kl = self.average((approx_kl(self.msrl.learner.log_ratio(batch)).mean(),))[0]  # workers must agree
+        _, approx_kl = ratio_and_kl(self.policy.evaluate_actions(batch).log_prob, batch["log_prob"])
+        (kl,) = self.average((approx_kl.mean(),))  # workers must agree
         stops = kl > self.kl_limit
-        self._log.note({"stopping_kl": (kl, stops)})
+        self.update_log.note({"stopping_kl": (kl, stops)})
         return stops

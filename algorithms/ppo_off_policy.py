@@ -7,7 +7,7 @@ enough to the current policy for the clipped ratio to leave a gradient.
 from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy
-from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer
+from msrl.algorithms.off_policy import OffPolicySettings, OffPolicyTrainer
 from msrl.algorithms.ppo import ClipSettings, PPOLearner
 from msrl.blocks.losses import explained_variance, td_target
 from msrl.blocks.policy import Fields
@@ -21,14 +21,12 @@ class PPOOffPolicySettings(ClipSettings, OffPolicySettings):
     n_step: Count = Field(8, ge=1, le=1024, description="Rewards summed before bootstrapping")
 
 
-class PPOOffPolicyLearner(PPOLearner, OffPolicyLearner):
+class PPOOffPolicyLearner(PPOLearner):
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        batch["return"] = td_target(batch["reward"], batch["discount"], self.acting.value(batch["next_obs"]))
-        batch["advantage"] = batch["return"] - self.acting.value(batch["obs"])
-        values = self._diagnosed_update(batch, scheduled)
-        values["explained_variance"] = explained_variance(batch["advantage"], batch["return"])
-        values["errors"] = batch["advantage"]
-        return values
+        returns = td_target(batch["reward"], batch["discount"], self.acting.value(batch["next_obs"]))
+        advantage = returns - self.acting.value(batch["obs"])
+        values = super().learn(batch | {"return": returns, "advantage": advantage}, scheduled)
+        return values | {"explained_variance": explained_variance(advantage, returns), "errors": advantage}
 
 
 class PPOOffPolicyTrainer(OffPolicyTrainer):

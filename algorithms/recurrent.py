@@ -8,9 +8,10 @@ from pydantic import Field, model_validator
 from msrl.algorithms.actor_critic import ActorCriticPolicy
 from msrl.algorithms.parts import Setup
 from msrl.blocks.distributions import apply_mask
-from msrl.blocks.policy import Fields
+from msrl.blocks.policy import Fields, PolicyState
 from msrl.blocks.random import RandomStream
-from msrl.blocks.recurrent import RecurrentNetwork
+from msrl.blocks.recurrent import RecurrentNetwork, state_size
+from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count, Settings
 from msrl.errors import UsageError
 
@@ -42,7 +43,7 @@ class RecurrentSettings(Settings):
                 raise ValueError("sequence_length is for a recurrent policy: set recurrent to lstm or gru")
             return self
         length, batch_size = self.steps_in_sequence(), getattr(self, "batch_size", self.n_steps)
-        if getattr(self, "use_sde", False):
+        if self.use_sde:
             raise ValueError("use_sde does not go with recurrent: turn one off")
         if self.n_steps % length:
             raise ValueError(f"sequence_length should divide n_steps={self.n_steps}")
@@ -56,7 +57,7 @@ class RecurrentSettings(Settings):
         return self
 
 
-@ops.constexpr
+@ops.constexpr  # MindSpore's exporters cannot read a `raise` of our own errors
 def _refuse_without_state() -> None:
     raise UsageError(
         "A recurrent policy needs its state as well as the observation. To act, call agent.begin_episode(). "
@@ -71,6 +72,19 @@ class RecurrentPolicy(ActorCriticPolicy):
         super().__init__(setup)
         self.recurrent_state_size = self.actor.state_size + self.critic.state_size
         self.sequence_length = setup.settings.steps_in_sequence()
+
+    @classmethod
+    def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
+        size = 2 * state_size(setup.settings.recurrent, setup.settings.lstm_hidden_size)
+        return StepField("state", (size,)), StepField("begins_episode", (), bool, "trainer")
+
+    def exploring_state(self, setup: Setup) -> PolicyState:
+        if setup.resets_late:
+            raise UsageError(
+                "A recurrent policy cannot follow a vector that spends a step on each reset. Give the vector "
+                "another autoreset_mode, or pass a single environment and set n_envs."
+            )
+        return super().exploring_state(setup)
 
     def _networks(self, setup: Setup) -> tuple[RecurrentNetwork, RecurrentNetwork, bool]:
         actor = setup.recurrent_network("policy", self.distribution.size, gain=0.01)
@@ -115,8 +129,11 @@ class RecurrentPolicy(ActorCriticPolicy):
     ) -> Fields:
         head, value, next_state = self.step(obs, state)
         choice = self._choice(head, value, self.distribution.sample(head, random))
-        choice["state"], choice["next_state"] = state, next_state
-        return choice
+        return choice | {"state": state, "next_state": next_state}
+
+    def act_greedily(self, obs: Tensor, state: Tensor | None = None) -> Fields:
+        head, _, next_state = self.step(obs, state)
+        return {"action": self.distribution.mode(head), "next_state": next_state}
 
     def outputs(self, obs: Tensor, state: Tensor | None = None) -> tuple[Tensor, ...]:
         """One tensor for each of `output_names`, and then the next state."""
@@ -128,3 +145,12 @@ class RecurrentPolicy(ActorCriticPolicy):
         """The greedy action in the environment's units, and the next state."""
         head, _, next_state = self.step(obs, state)
         return self.to_env(self.distribution.mode(head)), next_state
+
+
+def recurrent_variant(policy_class: type) -> type:
+    """A subclass's own methods would lack the state, so one cannot simply be given a memory."""
+    if policy_class is ActorCriticPolicy:
+        return RecurrentPolicy
+    if not issubclass(policy_class, RecurrentPolicy):
+        raise UsageError(f"With recurrent, {policy_class.__name__} must derive from RecurrentPolicy.")
+    return policy_class

@@ -7,18 +7,17 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 from pydantic import Field, field_validator
 
-from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer
-from msrl.algorithms.learner import grad_norm
-from msrl.algorithms.parts import SdeSettings, Setup
+from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer, critic_values
+from msrl.algorithms.parts import SdeSettings, Setup, variant_of
 from msrl.blocks.bounds import clip
 from msrl.blocks.distributions import normal_log_density
-from msrl.blocks.noise import SdeNetwork, held_draws
+from msrl.blocks.losses import squared_error, td_target
+from msrl.blocks.noise import SdeNetwork
 from msrl.blocks.optimizers import Adam
-from msrl.blocks.policy import Fields, Policy
+from msrl.blocks.policy import Fields, Policy, PolicyState
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real, Settings
 from msrl.blocks.state import set_hyperparameters, write
-from msrl.trainer.handler import COLLECT, MSRL
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _SDE_LIMIT = 2.0  # of a mean, so that tanh leaves the noise some effect
@@ -59,14 +58,11 @@ def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor
 class SquashedPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
-        self.net: Any
-        if getattr(s := setup.settings, "use_sde", False):
-            means = setup.network("policy", self.action_size, always_head=True)
-            self.net = SdeNetwork(
-                means, s.log_std_init, trains_features=True, limit=_SDE_LIMIT, floor=s.noise_floor
-            )
-        else:
-            self.net = setup.network("policy", 2 * self.action_size)
+        self.net = self._network(setup)
+
+    def _network(self, setup: Setup) -> Any:
+        """It gives the means, and then the log spreads."""
+        return setup.network("policy", 2 * self.action_size)
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions [B, D] for standard normal `noise` [B, D], and their log-probabilities [B]."""
@@ -75,7 +71,7 @@ class SquashedPolicy(Policy):
 
     def mean_and_log_std(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = ops.split(self.net(obs), self.action_size, 1)
-        return mean, clip(log_std, _LOG_STD_RANGE[0], _LOG_STD_RANGE[1])
+        return mean, clip(log_std, *_LOG_STD_RANGE)
 
     def greedy(self, obs: Tensor) -> Tensor:
         return ops.tanh(self.net(obs)[:, : self.action_size])
@@ -84,7 +80,36 @@ class SquashedPolicy(Policy):
         return {"action": self.sample(obs, random.normal((obs.shape[0], self.action_size)))[0]}
 
 
+class SdeSquashedPolicy(SquashedPolicy):
+    """For `use_sde`: its noise is a function of the observation, which is drawn anew every few steps."""
+
+    def _network(self, setup: Setup) -> Any:
+        s, means = setup.settings, setup.network("policy", self.action_size, always_head=True)
+        self.explores_at_warmup = s.use_sde_at_warmup
+        return SdeNetwork(means, s.log_std_init, trains_features=True, limit=_SDE_LIMIT, floor=s.noise_floor)
+
+    def exploring_state(self, setup: Setup) -> PolicyState:
+        return setup.held_draws(self.net, setup.settings.train_freq)
+
+    def explore(
+        self, obs: Tensor, random: RandomStream, settings: Fields, draws: Tensor | None = None
+    ) -> Fields:
+        """Without `draws`, as in `predict`, the noise is new at each step."""
+        if draws is None:
+            return super().explore(obs, random, settings)
+        return {"action": self.sample(obs, self.net.standard_noise(obs, draws))[0]}
+
+    def warm_up(
+        self, obs: Tensor, random: RandomStream, settings: Fields, draws: Tensor | None = None
+    ) -> Fields:
+        if self.explores_at_warmup:
+            return self.explore(obs, random, settings, draws)
+        return super().warm_up(obs, random, settings)
+
+
 class SACLearner(CriticLearner):
+    """A batch's "reward" may sum several steps. Its "discount" is for what follows: 0 after a termination."""
+
     def __init__(self, policy: SquashedPolicy, setup: Setup) -> None:
         super().__init__(policy, setup)
         s = setup.settings
@@ -94,33 +119,49 @@ class SACLearner(CriticLearner):
         self.temperature_optimizer = Adam([self.log_temperature])
         target_entropy = -policy.action_size if s.target_entropy is None else s.target_entropy
         set_hyperparameters(self, target_entropy=target_entropy)
-        self.actor_gradients = ms.value_and_grad(
-            self.actor_loss, None, self.actor_optimizer.weights, has_aux=True
+
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        """The critics, the actor, the temperature and the target critics, in that order."""
+        rate, temperature = scheduled["learning_rate"], ops.exp(self.log_temperature)
+        next_noise, noise = self.random.normal((2, *batch["action"].shape))
+
+        next_value = self.next_value(batch["next_obs"], next_noise, temperature)
+        targets = td_target(batch["reward"], batch["discount"], next_value)
+        values = self.critic_optimizer.minimize(self.critic_loss, batch, targets, learning_rate=rate)
+
+        actor = self.actor_optimizer.minimize(
+            self.actor_loss, batch["obs"], noise, temperature, learning_rate=rate
         )
+        values |= {"ent_coef": temperature, "entropy": actor["entropy"]}
+        values |= {"actor_loss": actor["loss"], "actor_grad_norm": actor["grad_norm"]}
+
+        if self.learns_temperature:
+            step = self.temperature_optimizer.minimize(
+                self.temperature_loss, actor["entropy"], learning_rate=rate
+            )
+            values["ent_coef_loss"] = step["loss"]
+
+        self.critic_target.follow()
+        return values
 
     def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
+        """The soft value: the lower of the target critics' for a new action, and a bonus for its entropy."""
         action, log_prob = self.acting.sample(obs, noise)
         return self.critic_target.net.lowest(obs, action) - temperature * log_prob
 
-    def actor_loss(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-        action, log_prob = self.policy.sample(obs, noise)
-        return ops.mean(temperature * log_prob - self.judges.lowest(obs, action)), log_prob
+    def critic_loss(self, batch: Fields, targets: Tensor) -> Fields:
+        q1, q2 = self.critics(batch["obs"], batch["action"])
+        loss = ops.mean((squared_error(q1, targets) + squared_error(q2, targets)) * batch["weight"])
+        return critic_values(loss, q1, targets)
 
-    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        temperature = ops.exp(self.log_temperature)
-        noise = self.random.normal((2,) + batch["action"].shape)
-        next_value = self.next_value(batch["next_obs"], noise[0], temperature)
-        values = self._train_critics(batch, next_value, scheduled)
-        (loss, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], temperature)
-        self.actor_optimizer(gradients, scheduled["learning_rate"])
-        values["ent_coef"], values["entropy"], values["actor_loss"] = temperature, -ops.mean(log_prob), loss
-        values["actor_grad_norm"] = grad_norm(self.actor_optimizer)
-        if self.learns_temperature:
-            excess_entropy = values["entropy"] - self.target_entropy  # the gradient of the temperature's loss
-            values["ent_coef_loss"] = self.log_temperature * excess_entropy
-            self.temperature_optimizer((excess_entropy.reshape(1),), scheduled["learning_rate"])
-        self.critic_target.follow()
-        return values
+    def actor_loss(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Fields:
+        action, log_prob = self.policy.sample(obs, noise)
+        loss = ops.mean(temperature * log_prob - self.steady_critics.lowest(obs, action))
+        return {"loss": loss, "entropy": -ops.mean(log_prob)}
+
+    def temperature_loss(self, entropy: Tensor) -> Tensor:
+        """The temperature falls while the entropy is above its target."""
+        return self.log_temperature * (entropy - self.target_entropy)
 
 
 def reset_temperature(learner: SACLearner, s: Any, changed: list[str]) -> None:
@@ -135,22 +176,9 @@ class SACTrainer(CriticTrainer):
     policy_class = SquashedPolicy
     learner_class = SACLearner
 
-    def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
-        super().__init__(msrl, engine)
-        s = self.settings
-        self.held_draws = (
-            held_draws(s, self.policy, s.train_freq, self.seed) if getattr(s, "use_sde", False) else None
-        )
-        self.explores_at_once = self.held_draws is not None and s.use_sde_at_warmup
-
-    def choose(self, obs: Tensor) -> Fields:
-        return self._explore(obs) if self.explores_at_once else CriticTrainer.choose(self, obs)
-
-    def _explore(self, obs: Tensor) -> Fields:
-        if self.held_draws is None:
-            return self.msrl.agent_act(COLLECT, obs)
-        policy = self.msrl.actor.policy
-        return {"action": policy.sample(obs, policy.net.standard_noise(obs, self.held_draws()))[0]}
+    @classmethod
+    def policy_for(cls, settings: Any) -> Any:
+        return variant_of(cls.policy_class, SdeSquashedPolicy) if settings.use_sde else cls.policy_class
 
     def settings_changed(self, names: list[str]) -> None:
         super().settings_changed(names)

@@ -4,7 +4,7 @@ import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.ddpg import DDPGLearner, DDPGSettings, DeterministicPolicy, DeterministicTrainer
+from msrl.algorithms.ddpg import DDPGLearner, DDPGSettings, DDPGTrainer, DeterministicPolicy
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.settings import Count, Real
@@ -37,6 +37,6 @@ class TD3Learner(DDPGLearner):
         return self.actor_age == 0
 
 
-class TD3Trainer(DeterministicTrainer):
+class TD3Trainer(DDPGTrainer):
     Settings = TD3Settings
     learner_class = TD3Learner

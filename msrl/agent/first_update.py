@@ -5,8 +5,8 @@ from typing import Any
 
 from mindspore import nn
 
-from msrl.algorithms.learner import update_with
 from msrl.blocks import cluster
+from msrl.blocks.losses import named
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import named_state
 from msrl.callbacks.callback import Callback, CallbackParam
@@ -22,7 +22,7 @@ class Update(nn.Cell):
 
     @jit
     def run(self, batch: Fields, scheduled: Fields) -> Any:
-        return update_with(self.learner, batch, scheduled)
+        return named(self.learner(batch, scheduled))
 
 
 class FirstUpdateCheck(Callback):
@@ -53,7 +53,7 @@ class FirstUpdateCheck(Callback):
         try:
             start.restore()
             scheduled = trainer.msrl.actor.commander()
-            report = check(Update(trainer).run, trainer._batch(scheduled), scheduled)
+            report = check(Update(trainer).run, trainer.draw_batch(scheduled), scheduled)
             print(f"Checked the first update. {report}", flush=True)
         finally:
             present.restore()

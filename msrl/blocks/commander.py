@@ -10,6 +10,8 @@ from mindspore import Tensor, nn, ops
 from msrl.blocks.state import increase, set_hyperparameters, variable
 from msrl.errors import UsageError, suggestion
 
+MAX_STEPS = 2_000_000_000  # the counters are int32, which every device has
+
 
 class Schedule(nn.Cell):
     """A value that goes from `start` to `end` while a counter goes from 0 to `duration`.
@@ -68,7 +70,4 @@ class Commander(nn.Cell):
         return self.at(self.steps, self.updates)
 
     def at(self, steps: Tensor, updates: Tensor) -> dict[str, Tensor]:
-        settings = {}
-        for i in range(len(self.names)):
-            settings[self.names[i]] = self.schedules[i](steps, updates)
-        return settings
+        return {name: each(steps, updates) for name, each in zip(self.names, self.schedules, strict=True)}

@@ -1,9 +1,25 @@
 """Losses and returns that several algorithms share, as pure functions of tensors."""
 
+from typing import Any
+
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from msrl.errors import UsageError
+
 _SMALLEST = 1e-37  # that a float32 can be divided by
+
+
+def named(result: Any) -> dict[str, Any]:
+    """What a loss or a learner has returned, by name. It may be the loss alone, or with the errors."""
+    if isinstance(result, tuple | list):
+        return dict(zip(("loss", "errors"), result, strict=False))
+    if isinstance(result, Tensor | int | float):
+        return {"loss": result}
+    if not (isinstance(result, dict) and "loss" in result):
+        found = f"only {list(result)}" if isinstance(result, dict) else "no dict"
+        raise UsageError(f'A learner must return a dict with a "loss", but this one returned {found}.')
+    return result
 
 
 @ops.constexpr
@@ -72,13 +88,8 @@ def advantages(
     total = reward + gamma * next_value - value
     carry = (gamma * gae_lambda) * (1.0 - done)
     # Each pass doubles the number of later steps that a sum covers, so there are log2(T) passes.
-    for span in _doublings(reward.shape[0]):
+    for span in (2**k for k in range((reward.shape[0] - 1).bit_length())):
         padding = ops.zeros((span, reward.shape[1]), reward.dtype)
         total = total + carry * ops.concat((total[span:], padding))
         carry = carry * ops.concat((carry[span:], padding))
     return total
-
-
-@ops.constexpr
-def _doublings(length: int) -> tuple[int, ...]:
-    return tuple(2**k for k in range((length - 1).bit_length()))

@@ -1,20 +1,18 @@
 """Noise for continuous actions. Most of it lasts, since noise that is new at each step cancels out."""
 
-from typing import Any
-
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.bounds import clip
-from msrl.blocks.cluster import worker_seed
 from msrl.blocks.envs.leaves import leaf_size, leaves
 from msrl.blocks.envs.spaces import ActionSpec
 from msrl.blocks.networks import Network
+from msrl.blocks.policy import Memory, PolicyState
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import increase, variable, zeros
-from msrl.errors import UsageError
+from msrl.blocks.state import CheckpointKeys, increase, variable, zeros
 
+_THETA, _DT = 0.15, 0.01
 _LEAST_VARIANCE = 1e-6
 _LEAST_RADIUS = 4.0  # in whole numbers: a spread of 0.1 then changes an action at one step in five
 _TINY = 1e-12  # keeps the gradient of a square root finite
@@ -39,28 +37,22 @@ class AddNoise(nn.Cell):
         return clip(action + (noise if self.gain is None else self.gain * noise), -1.0, 1.0)
 
 
-class DriftingNoise(nn.Cell):
-    """An Ornstein-Uhlenbeck process for each environment, with Stable-Baselines3's constants.
+class Drift(Memory):
+    """The noise that `drifted` has last given each environment."""
 
-    There it begins each episode at 0, and takes 100 steps to reach a spread of 1. With `floor`, it begins
-    with that spread.
+    key = "drift"
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"value": self.state}
+
+
+def drifted(noise: Tensor, normal: Tensor, *, floor: bool) -> Tensor:
+    """The next value of an Ornstein-Uhlenbeck process, with Stable-Baselines3's constants.
+
+    There it begins at 0, and takes 100 steps to reach a spread of 1. With `floor`, it has that at once.
     """
-
-    def __init__(
-        self, shape: tuple[int, ...], theta: float = 0.15, dt: float = 0.01, *, floor: bool = True
-    ) -> None:
-        super().__init__()
-        self.decay, self.step = 1 - theta * dt, dt**0.5
-        self.first_step = 1.0 if floor else self.step
-        self.value = zeros(shape)
-
-    def construct(self, normal: Tensor, first: Tensor) -> Tensor:
-        kept = self.decay * (1.0 - first.astype(ms.float32)).reshape(-1, 1)
-        old = kept * self.value
-        begins = (old == 0.0).astype(ms.float32)  # also within an episode, where the warm-up ends
-        value = old + (self.step + (self.first_step - self.step) * begins) * normal
-        ops.assign(self.value, value)
-        return value
+    step, begins = _DT**0.5, (noise == 0.0).astype(ms.float32)  # also where the warm-up ends in an episode
+    return (1 - _THETA * _DT) * noise + (step + (1.0 - step) * floor * begins) * normal
 
 
 def lengthen(features: Tensor) -> Tensor:
@@ -110,28 +102,19 @@ class SdeNetwork(nn.Cell):
         return noise / ops.sqrt(self._variance(features))
 
 
-class HeldDraws(nn.Cell):
-    """Standard normal numbers that stay the same for `period` calls."""
+class HeldDraws(PolicyState):
+    """For each environment, the standard normal draws of an SdeNetwork. They stay for `period` steps."""
 
-    def __init__(self, shape: tuple[int, ...], period: int, random: RandomStream) -> None:
+    key = "held_draws"
+
+    def __init__(self, n_envs: int, net: SdeNetwork, period: int, random: RandomStream) -> None:
         super().__init__()
         self.period, self.random = period, random
-        self.draws, self.left = zeros(shape), variable(0, np.int32)
+        self.draws, self.left = zeros((n_envs, *net.log_std.shape)), variable(0, np.int32)
 
-    def construct(self) -> Tensor:
+    def construct(self, first: Tensor) -> tuple[Tensor, ...]:
         if self.left <= 0:
             ops.assign(self.draws, self.random.normal(self.draws.shape))
             ops.assign(self.left, Tensor(self.period, ms.int32))
         increase(self.left, -1)
-        return self.draws
-
-
-def held_draws(settings: Any, policy: nn.Cell, usual_period: int, seed: int) -> HeldDraws:
-    """For each environment, the draws that the policy's SdeNetwork takes."""
-    for _, cell in policy.cells_and_names():
-        if isinstance(cell, SdeNetwork):
-            period = settings.sde_sample_freq if settings.sde_sample_freq > 0 else usual_period
-            return HeldDraws(
-                (settings.n_envs, *cell.log_std.shape), period, RandomStream(worker_seed(seed), "sde")
-            )
-    raise UsageError(f"use_sde is set, but {type(policy).__name__} has no SdeNetwork.")
+        return (self.draws,)

@@ -118,17 +118,37 @@ class ObservationNormalizer(nn.Cell):
         return ops.concat((standard, obs[:, self.width :]), 1) if self.unseen else standard
 
 
-class RewardNormalizer(nn.Cell):
-    """Divides rewards by the standard deviation of the discounted sum of an episode's rewards so far."""
+class Rewards(nn.Cell):
+    """Turns the environments' rewards into those that are learnt from. Reports keep the former.
 
-    def __init__(self, n_envs: int, gamma: float) -> None:
+    With `clip`, a reward counts as its sign. With `normalize`, it is then divided by the standard deviation
+    of the returns: the discounted sums of each episode's rewards so far.
+    """
+
+    def __init__(self, n_envs: int, gamma: float, *, clip: bool = False, normalize: bool = False) -> None:
         super().__init__()
+        self.clips, self.moments = clip, _ReturnMoments(()) if normalize else None
+        self.discounted = zeros((n_envs,)) if normalize else None
         set_hyperparameters(self, gamma=gamma)
-        self.moments = _ReturnMoments(())
-        self.discounted = zeros((n_envs,))
+
+    def clipped(self, reward: Tensor) -> Tensor:
+        return ops.sign(reward) if self.clips else reward
+
+    def for_replay(self, step: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`step` with its reward clipped, as n-step sums need it. Hindsight takes "unclipped_reward"."""
+        return step | {"reward": self.clipped(step["reward"]), "unclipped_reward": step["reward"]}
 
     def track(self, reward: Tensor, first: Tensor) -> Tensor:
-        """The discounted sums [n] after one more step; `first` marks where an episode begins."""
-        discounted = self.discounted * self.gamma * (1.0 - first.astype(ms.float32)) + reward
-        ops.assign(self.discounted, discounted)
-        return discounted
+        """The returns [n] after one more step, for `learn_scale`. `first` marks where an episode begins."""
+        if self.discounted is None:
+            return reward
+        returns = self.discounted * self.gamma * (1.0 - first.astype(ms.float32)) + self.clipped(reward)
+        ops.assign(self.discounted, returns)
+        return returns
+
+    def learn_scale(self, returns: Tensor) -> None:
+        if self.moments is not None:
+            self.moments.add(returns)
+
+    def scaled(self, clipped: Tensor) -> Tensor:
+        return clipped if self.moments is None else self.moments.scale(clipped)

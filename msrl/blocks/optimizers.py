@@ -1,58 +1,65 @@
 """Ways to change weights: optimisers with gradient clipping, and a target network that follows another."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.cluster import Average
+from msrl.blocks.losses import named
 from msrl.blocks.normalizers import RunningMoments
-from msrl.blocks.state import (
-    borrow,
-    named_state,
-    set_hyperparameters,
-    unstored,
-    variable,
-    write,
-    zeros,
-)
+from msrl.blocks.state import borrow, named_state, set_hyperparameters, variable, write, zeros
 
-_O = TypeVar("_O", bound="Optimizer")
-_BETA1, _BETA2, _RMS_DECAY = 0.9, 0.999, 0.99
-_each = ops.Map()  # over tuples
+_RMS_DECAY = 0.99
 _adam = ops.Adam()
 _half_sum_of_squares = ops.L2Loss()
 
 
-def _joint_norm(gradients: tuple[Tensor, ...]) -> Tensor:
-    return ops.sqrt(2.0 * ops.addn(_each(_half_sum_of_squares, gradients)))
+def _joint_norm(gradients: Sequence[Tensor]) -> Tensor:
+    return ops.sqrt(2.0 * ops.addn([_half_sum_of_squares(gradient) for gradient in gradients]))
 
 
-def clip_by_norm(gradients: tuple[Tensor, ...], max_norm: Tensor | float) -> tuple[Tensor, ...]:
+def clip_by_norm(gradients: Sequence[Tensor], max_norm: Tensor | float) -> tuple[Tensor, ...]:
     """The gradients, scaled down together so that their joint norm is at most `max_norm`."""
-    return _each(ops.partial(ops.mul, max_norm / ops.maximum(_joint_norm(gradients), max_norm)), gradients)
+    scale = max_norm / ops.maximum(_joint_norm(gradients), max_norm)
+    return tuple(scale * gradient for gradient in gradients)
 
 
-def _adam_step(
-    scalars: tuple[Any, ...], weight: Tensor, first: Tensor, second: Tensor, gradient: Tensor
-) -> Any:
-    return _adam(weight, first, second, *scalars, gradient)
+class Optimizer(nn.Cell):
+    """Changes `weights`. Give `minimize` a loss, or call it with their gradients and the learning rate."""
 
+    def __init__(self, weights: Iterable[Parameter], max_grad_norm: float | None) -> None:
+        super().__init__()
+        borrow(self, weights=tuple(weights))
+        set_hyperparameters(self, max_grad_norm=max_grad_norm)
+        self.average = Average()
 
-def _move(share: Tensor, replaces: Tensor, own: Tensor, source: Tensor, at_once: Any) -> Tensor:
-    """`replaces` says that the share is 1, where `own + (source - own)` would round.
+    def minimize(self, loss: Callable[..., Any], *arguments: Any, learning_rate: Tensor) -> dict[str, Any]:
+        """One step down `loss(*arguments)`, which returns a tensor, or a dict of "loss" and other values.
 
-    `at_once` is False, or a flag that makes it so for this Parameter.
-    """
-    if not ops.is_floating_point(own):
-        return ops.assign(own, source)
-    if not isinstance(at_once, bool):
-        replaces = ops.logical_or(replaces, at_once > 0.0)
-    # Every operator follows from `source`, so the native engine fuses them all with the step that wrote it.
-    moved = (own + share * (source - own)).astype(own.dtype)
-    return ops.assign(own, ops.select(ops.broadcast_to(replaces, own.shape), source, moved))
+        Returns those values, and "grad_norm".
+        """
+        values: dict[str, Any] = {}
+
+        def total() -> Tensor:
+            values.update(named(loss(*arguments)))
+            return values["loss"]
+
+        values["grad_norm"] = self(ms.grad(total, None, self.weights)(), learning_rate)
+        return values
+
+    def construct(self, gradients: Sequence[Tensor], learning_rate: Tensor) -> Tensor:
+        """Returns the joint norm of the gradients, averaged over the workers and before clipping."""
+        gradients = self.average(tuple(gradients))
+        clipped = gradients if self.max_grad_norm is None else clip_by_norm(gradients, self.max_grad_norm)
+        self.step(clipped, learning_rate)
+        return _joint_norm(gradients)
+
+    def step(self, gradients: Sequence[Tensor], learning_rate: Tensor) -> None:
+        raise NotImplementedError
 
 
 class _Moments(nn.Cell):
@@ -62,60 +69,34 @@ class _Moments(nn.Cell):
         self.second = zeros(weight.shape)
 
 
-class Optimizer(nn.Cell):
-    """Call it with the gradients of `weights` and the learning rate."""
-
-    def __init__(self, weights: Iterable[Parameter], max_grad_norm: float | None) -> None:
-        super().__init__()
-        borrow(self, weights=tuple(weights), grad_norm=None)
-        set_hyperparameters(self, max_grad_norm=max_grad_norm)
-        self.average = Average()
-
-    def keeping_norm(self: _O) -> _O:
-        """From now on, `grad_norm` is the joint norm of the last step's gradients, before clipping."""
-        borrow(self, grad_norm=unstored(0.0))
-        return self
-
-    def prepared(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The gradients, averaged over the workers and clipped."""
-        gradients = self.average(gradients)
-        if self.grad_norm is not None:
-            ops.assign(self.grad_norm, _joint_norm(gradients))
-        return gradients if self.max_grad_norm is None else clip_by_norm(gradients, self.max_grad_norm)
-
-
 class Adam(Optimizer):
-    """Adam as Kingma and Ba give it."""
+    """Adam as Kingma and Ba give it. `weight_decay` is apart from the gradient, as in AdamW."""
 
     def __init__(
-        self, weights: Iterable[Parameter], max_grad_norm: float | None = None, epsilon: float = 1e-8
+        self,
+        weights: Iterable[Parameter],
+        max_grad_norm: float | None = None,
+        epsilon: float = 1e-8,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
     ) -> None:
         super().__init__(weights, max_grad_norm)
         self.moments = nn.CellList([_Moments(weight) for weight in self.weights])
-        borrow(self, firsts=tuple(moments.first for moments in self.moments))
-        borrow(self, seconds=tuple(moments.second for moments in self.moments))
-        self.decay1 = variable(1.0)
-        self.decay2 = variable(1.0)
+        self.decay1, self.decay2 = variable(1.0), variable(1.0)  # each beta to the power of the steps so far
         self.epsilon = epsilon
+        set_hyperparameters(self, beta1=betas[0], beta2=betas[1], weight_decay=weight_decay or None)
 
-    def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> Any:
-        gradients = self.prepared(gradients)
-        decay1, decay2 = self.decay1 * _BETA1, self.decay2 * _BETA2
+    def step(self, gradients: Sequence[Tensor], learning_rate: Tensor) -> None:
+        decay1, decay2 = self.decay1 * self.beta1, self.decay2 * self.beta2
         ops.assign(self.decay1, decay1)
         ops.assign(self.decay2, decay2)
         # ops.Adam adds epsilon before the bias correction; this moves it after.
-        epsilon = self.epsilon * ops.sqrt(1.0 - decay2)
-        step = ops.partial(_adam_step, (decay1, decay2, learning_rate, _BETA1, _BETA2, epsilon))
-        return _each(step, self.weights, self.firsts, self.seconds, gradients)
-
-
-def _rms_prop_step(scalars: tuple[Any, ...], weight: Tensor, mean_square: Tensor, gradient: Tensor) -> Tensor:
-    learning_rate, inner_epsilon, outer_epsilon = scalars
-    new = _RMS_DECAY * mean_square + (1.0 - _RMS_DECAY) * gradient * gradient
-    ops.assign(mean_square, new)
-    return ops.assign(
-        weight, weight - learning_rate * gradient / (ops.sqrt(new + inner_epsilon) + outer_epsilon)
-    )
+        scalars = decay1, decay2, learning_rate, self.beta1, self.beta2, self.epsilon * ops.sqrt(1.0 - decay2)
+        for weight, moments, gradient in zip(self.weights, self.moments, gradients, strict=True):
+            if self.weight_decay is not None:
+                ops.assign(weight, weight - learning_rate * self.weight_decay * weight)
+            _adam(weight, moments.first, moments.second, *scalars, gradient)
 
 
 class _MeanSquare(nn.Cell):
@@ -139,13 +120,15 @@ class RMSprop(Optimizer):
     ) -> None:
         super().__init__(weights, max_grad_norm)
         self.mean_squares = nn.CellList([_MeanSquare(each, like_tensorflow) for each in self.weights])
-        borrow(self, values=tuple(each.value for each in self.mean_squares))
         inner, outer = (epsilon, 0.0) if like_tensorflow else (0.0, epsilon)
         set_hyperparameters(self, inner_epsilon=inner, outer_epsilon=outer)
 
-    def construct(self, gradients: tuple[Tensor, ...], learning_rate: Tensor) -> Any:
-        step = ops.partial(_rms_prop_step, (learning_rate, self.inner_epsilon, self.outer_epsilon))
-        return _each(step, self.weights, self.values, self.prepared(gradients))
+    def step(self, gradients: Sequence[Tensor], learning_rate: Tensor) -> None:
+        for weight, mean_square, gradient in zip(self.weights, self.mean_squares, gradients, strict=True):
+            new = _RMS_DECAY * mean_square.value + (1.0 - _RMS_DECAY) * gradient * gradient
+            ops.assign(mean_square.value, new)
+            scale = ops.sqrt(new + self.inner_epsilon) + self.outer_epsilon
+            ops.assign(weight, weight - learning_rate * gradient / scale)
 
 
 class Target(nn.Cell):
@@ -165,11 +148,18 @@ class Target(nn.Cell):
         # A run whose normaliser has no factor began with slow copies, and keeps them.
         moments = [cell for _, cell in source.cells_and_names() if isinstance(cell, RunningMoments)]
         flags = {id(each): cell.has_factor for cell in moments for each in named_state(cell).values()}
-        borrow(self, at_once=tuple(flags.get(id(each), False) for each in self.sources))
+        borrow(self, at_once=tuple(flags.get(id(each)) for each in self.sources))
 
-    def follow(self) -> Any:
+    def follow(self) -> None:
         """Move a share `tau` of the way to the source. A normaliser's statistics go all the way."""
-        return _each(ops.partial(_move, self.tau, self.tau >= 1.0), self.copies, self.sources, self.at_once)
+        is_hard = self.tau >= 1.0  # where `own + (source - own)` would round
+        for own, source, at_once in zip(self.copies, self.sources, self.at_once, strict=True):
+            if not ops.is_floating_point(own):
+                ops.assign(own, source)
+                continue
+            replaces = is_hard if at_once is None else ops.logical_or(is_hard, at_once > 0.0)
+            moved = (own + self.tau * (source - own)).astype(own.dtype)
+            ops.assign(own, ops.select(ops.broadcast_to(replaces, own.shape), source, moved))
 
     def match(self) -> None:
         """Become equal to the source. Call it from Python, not from a graph."""

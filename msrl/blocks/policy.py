@@ -1,5 +1,7 @@
 """What every algorithm's policy has in common."""
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -8,11 +10,50 @@ from msrl.blocks.bounds import clip, has_bounds
 from msrl.blocks.distributions import apply_mask, best
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys
+from msrl.blocks.state import CheckpointKeys, zeros
 
 # Named tensors with a leading batch axis.
 Fields = dict[str, Tensor]
 _TINY = 1e-30  # for an entry whose bounds are equal
+
+
+class PolicyState(nn.Cell):
+    """What a policy carries from step to step, for each environment. This class is for a policy with none.
+
+    The collector keeps it. The policy's methods take its tensors after their other arguments.
+    """
+
+    key = "policy_state"  # in a checkpoint
+
+    def construct(self, first: Tensor) -> tuple[Tensor, ...]:
+        """The tensors for the next step. `first` [n_envs] says where that begins an episode."""
+        return ()
+
+    def keep(self, choice: Fields) -> None:
+        """Takes what the policy has returned for that step."""
+
+    def memory(self) -> tuple[Tensor, ...]:
+        """What a value function needs, beside an observation that follows that step."""
+        return ()
+
+
+class Memory(PolicyState):
+    """One tensor [n_envs, size], which the policy returns as "next_state". Episodes begin with zeros."""
+
+    key = "memory"
+
+    def __init__(self, n_envs: int, size: int) -> None:
+        super().__init__()
+        self.state = zeros((n_envs, size))
+
+    def construct(self, first: Tensor) -> tuple[Tensor, ...]:
+        return (self.state * (1.0 - first.astype(ms.float32)).reshape(-1, 1),)
+
+    def keep(self, choice: Fields) -> None:
+        ops.assign(self.state, choice["next_state"])
+
+    def memory(self) -> tuple[Tensor, ...]:
+        return (self.state,)
 
 
 class Policy(nn.Cell):
@@ -22,7 +63,7 @@ class Policy(nn.Cell):
     """
 
     output_names: tuple[str, ...] = ("action",)
-    recurrent_state_size = 0  # above 0, its methods take that state after their other arguments
+    recurrent_state_size = 0  # above 0, even its greedy actions need a `Memory` of that size
 
     def __init__(self, observations: ObservationSpec, actions: ActionSpec) -> None:
         super().__init__()
@@ -41,6 +82,22 @@ class Policy(nn.Cell):
     def checkpoint_keys(self) -> CheckpointKeys:
         """For members that checkpoints know by another name than their attribute's. See `named_state`."""
         return {}
+
+    @classmethod
+    def step_fields(cls, setup: Any) -> tuple[Any, ...]:
+        """The StepFields that it needs to replay its steps."""
+        return ()
+
+    def exploring_state(self, setup: Any) -> PolicyState:
+        """A new state for `explore` and `warm_up`, in the environments of training."""
+        return self.greedy_state(setup.n_envs)
+
+    def greedy_state(self, n_envs: int) -> PolicyState:
+        """A new state for `act_greedily`."""
+        return Memory(n_envs, self.recurrent_state_size) if self.recurrent_state_size else PolicyState()
+
+    def act_greedily(self, obs: Tensor) -> Fields:
+        return {"action": self.greedy(obs)}
 
     def greedy(self, obs: Tensor) -> Tensor:
         """The best action for each observation."""

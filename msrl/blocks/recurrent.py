@@ -6,7 +6,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.scan import Scan
-from msrl.blocks.state import write, zeros
+from msrl.blocks.state import write
 
 GATES = {"lstm": 4, "gru": 3}
 _product = ops.MatMul()  # the wheel shows no Ascend kernel for `ops.matmul`
@@ -65,18 +65,3 @@ class RecurrentNetwork(nn.Cell):
         keep = 1.0 - first.astype(ms.float32)
         states = self.scan(state, (seen.reshape(shape), keep.reshape(shape)), (self.weight,))
         return self.layers(states.reshape(-1, self.state_size)[:, : self.width])
-
-
-class Memory(nn.Cell):
-    """The state that a recurrent policy has in each environment, after its last observation."""
-
-    def __init__(self, n_envs: int, size: int, *, stored: bool = True) -> None:
-        super().__init__()
-        self.state, self.is_unstored = zeros((n_envs, size)), not stored
-
-    def construct(self, first: Tensor) -> Tensor:
-        """The state to meet the next observation with: zeros where that is the `first` of an episode."""
-        return self.state * (1.0 - first.astype(ms.float32)).reshape(-1, 1)
-
-    def keep(self, state: Tensor) -> Tensor:
-        return ops.assign(self.state, state)

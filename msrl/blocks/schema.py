@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor
 from numpy.typing import DTypeLike
 
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.policy import Fields
 from msrl.errors import UsageError, suggestion
 
 Source = Literal["environment", "policy", "trainer"]
@@ -93,23 +92,24 @@ def _dtype_name(dtype: Any) -> str:
         return repr(dtype)
 
 
-Expected = tuple[tuple[str, tuple[int, ...], str], ...]
+class FieldError(UsageError):
+    """A field of a step is missing, or is not as it was declared."""
 
 
-def expecting(fields: Iterable[StepField]) -> Expected:
-    """Fields in the form that `check_fields` takes, which a graph can hold as a constant."""
-    return tuple((field.name, tuple(field.shape), np.dtype(field.dtype).name) for field in fields)
-
-
-def check_fields(given: Fields, expected: Expected, rows: int, giver: str) -> Fields:
+def check_fields(given: Any, fields: Iterable[StepField], rows: int, giver: str) -> None:
     """Refuse a missing or misshapen field by name. In a graph this happens while it compiles."""
-    for field in expected:
-        value = given.get(field[0]) if isinstance(given, dict) else None
-        if isinstance(value, Tensor):
-            _check_field(field, rows, giver, value.shape, value.dtype)
-        else:
-            _check_field(field, rows, giver, None, None)
-    return given
+    for field in fields:
+        name, wanted, stored = field.name, [rows, *field.shape], _dtype_name(field.dtype)
+        value = given.get(name) if isinstance(given, dict) else None
+        declared = f"which is declared as {stored} {wanted[1:]}, or {wanted} with a row for each environment"
+        if not isinstance(value, Tensor):
+            raise FieldError(f"{giver} gives no tensor for the field {name!r}, {declared}.")
+        shape, found = list(value.shape), _dtype_name(value.dtype)
+        if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or not shape:
+            raise FieldError(f"{giver} gives the field {name!r} the shape {shape}, {declared}.")
+        # A float32 holds any number, and the other dtypes would cut one short.
+        if stored != "float32" and not np.can_cast(found, stored) and (found, stored) != ("int64", "int32"):
+            raise FieldError(f"{giver} gives the field {name!r} as {found}, {declared}.")
 
 
 def explain_missing_field(error: KeyError) -> None:
@@ -121,17 +121,3 @@ def explain_missing_field(error: KeyError) -> None:
             "Declare a field of a step in the trainer's step_fields, and a scheduled value in the settings' "
             "schedules."
         ) from error
-
-
-@ops.constexpr
-def _check_field(field: Any, rows: int, giver: str, shape: Any, dtype: Any) -> None:
-    name, wanted, stored = field[0], [rows, *field[1]], field[2]
-    declared = f"which is declared as {stored} {wanted[1:]}, or {wanted} with a row for each environment"
-    if shape is None:
-        raise UsageError(f"{giver} gives no tensor for the field {name!r}, {declared}.")
-    if [size for size in shape if size != 1] != [size for size in wanted if size != 1] or not shape:
-        raise UsageError(f"{giver} gives the field {name!r} the shape {list(shape)}, {declared}.")
-    found = _dtype_name(dtype)
-    # A float32 holds any number, and the other dtypes would cut one short.
-    if stored != "float32" and not np.can_cast(found, stored) and (found, stored) != ("int64", "int32"):
-        raise UsageError(f"{giver} gives the field {name!r} as {found}, {declared}.")

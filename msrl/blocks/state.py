@@ -67,13 +67,10 @@ def freeze_hyperparameters(cell: nn.Cell) -> None:
         borrow(each, **{name: Tensor(value.asnumpy().copy()) for name, value in found.items()})
 
 
-def _clear_one(parameter: Parameter) -> Tensor:
-    return ops.assign(parameter, ops.zeros_like(parameter))
-
-
-def clear(*parameters: Parameter) -> tuple[Tensor, ...]:
+def clear(*parameters: Parameter) -> None:
     """Set Parameters to zero, in a graph or outside one."""
-    return tuple(map(_clear_one, parameters))
+    for parameter in parameters:
+        ops.assign(parameter, ops.zeros_like(parameter))
 
 
 def increase(parameter: Parameter, amount: Tensor | float) -> Tensor:

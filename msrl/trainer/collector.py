@@ -1,59 +1,78 @@
 """The one loop that acts, steps environments and counts, for training and for evaluation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mindspore import Tensor, nn
 
-from msrl.blocks.buffers.statistics import EpisodeStatistics
-from msrl.blocks.policy import Fields
-from msrl.blocks.schema import Schema, check_fields, expecting
-from msrl.blocks.state import clear, increase, snapshot
-from msrl.engine.jit import jit
+from msrl.blocks.envs.batch import Outcome, graphs_call_python
+from msrl.blocks.policy import Fields, PolicyState
+from msrl.blocks.state import CheckpointKeys, borrow, clear, increase, snapshot
+from msrl.engine.jit import in_graph, jit
+from msrl.trainer.handler import EVAL, MSRL
+from msrl.trainer.scores import Scores
 
-Tensors = tuple[Tensor, ...]
+
+class Counts(NamedTuple):
+    episodes: Any  # that ended in the call
+    mean_length: Any  # of those
+    updates: Any  # of the whole run
+
+
+class Report(NamedTuple):
+    """What one call of `train_one_episode` came to."""
+
+    loss: Any  # the mean over its updates
+    mean_return: Any
+    steps: Any
+    counts: Counts
 
 
 class Collector(nn.Cell):
-    """Steps a trainer's environments, which reset themselves, until `take_in` says to stop.
+    """Steps environments, which reset themselves, until `record` says to stop. It keeps the policy's state.
 
-    `run` is usually a part of one compiled call. Where a graph cannot call a Python environment
-    (`trainer.host_loop`), Python runs it, and each method between two steps is a compiled call of its own.
+    `run` is usually a part of one compiled call. Where a graph cannot call the environments, `host_loop` is
+    set: Python then runs it, and each method between two steps is a compiled call of its own.
     """
 
+    def __init__(self, env: Any, state: PolicyState) -> None:
+        super().__init__()
+        borrow(self, env=env)
+        self.state, self.host_loop = state, not (env.compiled or graphs_call_python())
+
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"": self.state}
+
     def run(self, trainer: Any) -> Any:
-        env = self.environments(trainer)
+        if not in_graph():
+            self.engine, self.matmul_precision = trainer.engine, trainer.matmul_precision
         going = self.begin(trainer)
         while going:
-            action, choice = self.act(trainer)
-            outcome = env.advance_from_python(action) if self.from_python(trainer) else env.advance(action)
-            going = self.take_in(trainer, choice, outcome)
-            if self.from_python(trainer):
-                self.between_steps(trainer)
+            going = self.step(trainer)
         return self.end(trainer)
 
-    def between_steps(self, trainer: Any) -> None:
-        """Runs in Python after each step, where Python drives the loop."""
+    def step(self, trainer: Any) -> Tensor:
+        action, choice = self.act(trainer)
+        outcome = self.env.advance_from_python(action) if self.host_loop else self.env.advance(action)
+        return self.record(trainer, choice, outcome)
 
-    def run_from_python(self, trainer: Any) -> Any:
-        self.engine = trainer.engine  # for the compiled methods
-        self.matmul_precision = getattr(trainer, "matmul_precision", "float32")
-        return self.run(trainer)
-
-    def environments(self, trainer: Any) -> Any:
-        raise NotImplementedError
-
-    def from_python(self, trainer: Any) -> bool:
-        return trainer.host_loop
+    @jit
+    def act(self, trainer: Any, obs: Tensor | None = None) -> tuple[Tensor, Fields]:
+        """The action in the environment's units, and the policy's whole choice."""
+        choice = self.choose(trainer, self.env.obs if obs is None else obs, *self.state(self.env.first))
+        self.state.keep(choice)
+        return trainer.policy.to_env(choice["action"]), self.to_store(choice)
 
     def begin(self, trainer: Any) -> Tensor:
         """Returns whether to take a step."""
         raise NotImplementedError
 
-    def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
-        """The action in the environment's units, and the fields that the policy fills."""
+    def choose(self, trainer: Any, obs: Tensor, *state: Tensor) -> Fields:
         raise NotImplementedError
 
-    def take_in(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Tensor:
+    def to_store(self, choice: Fields) -> Fields:
+        return {}
+
+    def record(self, trainer: Any, choice: Fields, outcome: Outcome) -> Tensor:
         """Count a step. Returns whether to take another."""
         raise NotImplementedError
 
@@ -64,100 +83,85 @@ class Collector(nn.Cell):
 class TrainingCollector(Collector):
     """Takes actions from the trainer's `choose`, and gives whole steps to its `observe`."""
 
-    def __init__(self, schema: Schema) -> None:
-        super().__init__()
-        self.names = tuple(field.name for field in schema.filled_by("policy"))
-        self.expected = expecting(schema.filled_by("policy"))
+    def __init__(self, msrl: MSRL) -> None:
+        super().__init__(msrl.env, msrl.policy_state)
+        self.names = tuple(field.name for field in msrl.actor.fields)
 
-    def environments(self, trainer: Any) -> Any:
-        return trainer.msrl.env
-
-    def between_steps(self, trainer: Any) -> None:
+    def step(self, trainer: Any) -> Tensor:
+        going = super().step(trainer)
         trainer.between_steps()
+        return going
 
     @jit
     def begin(self, trainer: Any) -> Tensor:
         clear(trainer.call_steps)
-        trainer._log.begin()
-        return trainer._begin_call()
+        trainer.update_log.begin()
+        return trainer.begin_call()
+
+    def choose(self, trainer: Any, obs: Tensor, *state: Tensor) -> Fields:
+        return trainer.choose(obs, *state)
+
+    def to_store(self, choice: Fields) -> Fields:
+        return {name: choice[name] for name in self.names}
 
     @jit
-    def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
-        return self._act_on(trainer, trainer.msrl.env.obs)
-
-    def _act_on(self, trainer: Any, obs: Tensor) -> tuple[Tensor, Tensors]:
-        choice = check_fields(trainer.choose(obs), self.expected, trainer.n_envs, "The policy")
-        fields: Tensors = ()
-        for name in self.names:
-            fields += (choice[name],)
-        return trainer.msrl.actor.policy.to_env(choice["action"]), fields
-
-    @jit
-    def take_in(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Tensor:
-        transition = self._commit(trainer, choice, outcome)
-        statistics = trainer.episode_statistics()
-        if isinstance(statistics, EpisodeStatistics) and statistics.has_collector:
-            statistics.add(transition)
-        return trainer.observe(transition)
-
-    def _commit(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Fields:
-        transition = trainer.msrl.env.commit(outcome)
-        for i in range(len(choice)):
-            transition[self.names[i]] = choice[i]
+    def record(self, trainer: Any, choice: Fields, outcome: Outcome) -> Tensor:
+        transition = self.env.commit(outcome) | choice
         trainer.msrl.actor.commander.count_steps(trainer.n_envs)
         increase(trainer.call_steps, trainer.n_envs)
-        return transition
+        trainer.episode_statistics().add(transition)
+        return trainer.observe(transition)
 
     @jit
-    def end(self, trainer: Any) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-        loss = trainer.finish()
-        trainer._log.note(_logged_schedules(trainer.msrl.actor.commander()))
+    def end(self, trainer: Any) -> Report:
+        loss, commander = trainer.finish(), trainer.msrl.actor.commander
+        scheduled = commander()
+        trainer.update_log.note(
+            {name: scheduled[name] for name in ("learning_rate", "epsilon") if name in scheduled}
+        )
         episodes, mean_return, mean_length = trainer.episode_statistics().report()
-        updates = snapshot(trainer.msrl.actor.commander.updates)
-        return loss, mean_return, snapshot(trainer.call_steps), (episodes, mean_length, updates)
-
-
-def _logged_schedules(scheduled: Fields) -> Fields:
-    return {name: scheduled[name] for name in ("learning_rate", "epsilon") if name in scheduled}
+        counts = Counts(episodes, mean_length, snapshot(commander.updates))
+        return Report(loss, mean_return, snapshot(trainer.call_steps), counts)
 
 
 class BacklogCollector(TrainingCollector):
-    """For a vector that spends a step on each reset. The policy acts ahead of the steps that are taken in."""
+    """For a vector that spends a step on each reset. The policy acts ahead of the steps that are recorded."""
 
-    def run(self, trainer: Any) -> Any:
-        going = self.begin(trainer)
-        while going:
-            choice, outcome = trainer.msrl.env.advance_through_backlog(lambda obs: self.act_on(trainer, obs))
-            going = self.take_in(trainer, choice, outcome)
-            self.between_steps(trainer)
-        return self.end(trainer)
+    def __init__(self, msrl: MSRL) -> None:
+        super().__init__(msrl)
+        self.host_loop = True
 
-    @jit
-    def act_on(self, trainer: Any, obs: Tensor) -> tuple[Tensor, Tensors]:
-        return self._act_on(trainer, obs)
+    def step(self, trainer: Any) -> Tensor:
+        going = self.record(trainer, *self.env.advance_through_backlog(lambda obs: self.act(trainer, obs)))
+        trainer.between_steps()
+        return going
 
 
 class EvaluationCollector(Collector):
-    """Plays the greedy policy on the evaluation environments, and adds up the trainer's `scores`."""
+    """Plays the greedy policy in the evaluation environments, from their first episodes, and scores it."""
 
-    def environments(self, trainer: Any) -> Any:
-        return trainer.msrl.eval_env
+    def __init__(self, msrl: MSRL) -> None:
+        super().__init__(msrl.eval_env, msrl.actor.policy.greedy_state(msrl.eval_env.n_envs))
+        self.state.is_unstored = True
+        self.scores = Scores(msrl.eval_env, msrl.settings.eval_episodes, msrl.settings.eval_max_steps)
 
-    def from_python(self, trainer: Any) -> bool:
-        return trainer.host_evaluation
+    def checkpoint_keys(self) -> CheckpointKeys:
+        return {"": self.scores}
+
+    def run(self, trainer: Any) -> Tensor:
+        (self.env.restart_from_python if self.host_loop else self.env.restart)()
+        return super().run(trainer)
 
     @jit
     def begin(self, trainer: Any) -> Tensor:
-        return trainer.scores.begin()
+        return self.scores.begin()
+
+    def choose(self, trainer: Any, obs: Tensor, *state: Tensor) -> Fields:
+        return trainer.msrl.agent_act(EVAL, obs, *state)
 
     @jit
-    def act(self, trainer: Any) -> tuple[Tensor, Tensors]:
-        action = trainer.choose_greedily(trainer.msrl.eval_env.obs)
-        return trainer.msrl.actor.policy.to_env(action), ()
-
-    @jit
-    def take_in(self, trainer: Any, choice: Tensors, outcome: Tensors) -> Tensor:
-        return trainer.scores.count(trainer.msrl.eval_env.commit(outcome))
+    def record(self, trainer: Any, choice: Fields, outcome: Outcome) -> Tensor:
+        return self.scores.count(self.env.commit(outcome))
 
     def end(self, trainer: Any) -> Tensor:
-        return trainer.scores.mean()
+        return self.scores.mean()

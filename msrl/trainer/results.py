@@ -95,6 +95,8 @@ def _plain(value: Any) -> Any:
     kind = type(value)
     if kind in (tuple, list):
         return kind([_plain(item) for item in value])
+    if issubclass(kind, tuple) and hasattr(kind, "_make"):
+        return kind._make(map(_plain, value))
     if issubclass(kind, Tensor):
         if not value.shape:
             return _number(value.item())  # ten times as fast as going through NumPy

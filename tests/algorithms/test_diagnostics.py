@@ -94,7 +94,7 @@ def test_the_clipped_losses_by_hand():
     }
     batch["action"] = Tensor(np.zeros(4, np.int32))
     found = trainer.msrl.learner.learn(batch, trainer.msrl.actor.commander())
-    found = {key: value.asnumpy().mean() for key, value in found.items()}
+    found = {key: value.asnumpy().mean() for key, value in found.items() if value is not None}
     assert found["approx_kl"] == pytest.approx(np.mean(ratios - 1 - np.log(ratios)), abs=1e-6)
     assert (found["clip_fraction"], found["entropy"]) == pytest.approx((0.5, math.log(2)))
     assert found["value_loss"] == (5 - 1.5) ** 2

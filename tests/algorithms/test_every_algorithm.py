@@ -172,7 +172,7 @@ def test_learns_the_best_actions_and_the_true_values(rig_of, case):
         if "value" not in found:
             found["value"] = trainer.msrl.learner.critics.lowest(ROOMS, policy.greedy(ROOMS)).asnumpy()
         if getattr(trainer, "rewards", None) is not None:
-            found["value"] = found["value"] * np.sqrt(trainer.rewards.moments.variance.asnumpy())
+            found["value"] = found["value"] * np.sqrt(trainer.learning_rewards.moments.variance.asnumpy())
         np.testing.assert_allclose(found["value"], VALUES, atol=0.1)
     assert trainer.engine_used == "native"
 

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from mindspore import Tensor, nn
 
 from msrl import algorithms
-from msrl.blocks.noise import DriftingNoise, lengthen
+from msrl.blocks.noise import Drift, drifted, lengthen
 from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.network_file import load_model
 
@@ -81,12 +81,16 @@ def test_short_features_get_a_length_of_one_and_a_finite_gradient():
 
 
 def test_a_drift_has_its_spread_from_an_episodes_first_step_and_lasts():
-    drift, rng = DriftingNoise((ROWS, 1)), np.random.default_rng(0)
+    drift, rng = Drift(ROWS, 1), np.random.default_rng(0)
     ends = np.arange(ROWS) % 2 == 0
     firsts = [np.zeros(ROWS, bool), ends]  # the first call comes within an episode, as after a warm-up
-    one, two = (
-        drift(Tensor(rng.normal(size=(ROWS, 1)), ms.float32), Tensor(each)).asnumpy() for each in firsts
-    )
+
+    def step(first):
+        noise = drifted(*drift(Tensor(first)), Tensor(rng.normal(size=(ROWS, 1)), ms.float32), floor=True)
+        drift.keep({"next_state": noise})
+        return noise.asnumpy()
+
+    one, two = map(step, firsts)
     np.testing.assert_allclose([one.std(), two[ends].std()], 1, rtol=0.1)
     assert (two - one)[~ends].std() == pytest.approx(0.1, rel=0.1)
     assert (two - one)[ends].std() == pytest.approx(2**0.5, rel=0.1)

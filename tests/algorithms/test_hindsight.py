@@ -114,14 +114,14 @@ def test_python_can_drive_the_loop_with_the_same_result(make_rig, monkeypatch):
     monkeypatch.setenv("MSRL_HOST_LOOP", "1")
     outside = make_rig("DQN", BitFlip, settings)
     calls = inside.run(100)
-    assert calls[-1, -1] == 160 and outside.trainer.learns_between_steps
+    assert calls[-1, -1] == 160 and not outside.trainer.msrl.buffer.samples_in_graph
     np.testing.assert_allclose(outside.run(100), calls, rtol=1e-4)
     outside.assert_learned(inside.learned(), rtol=1e-3, atol=1e-5)
 
 
 def goals_of(env, **settings):
     trainer = DQNTrainer.build(env, {"her": True, **settings})
-    return trainer, trainer.msrl.buffer.judge
+    return trainer, trainer.msrl.buffer.outcomes_of
 
 
 STEPS = np.float32([[5, 2, 5, 4, -1, -1, -3, 0], [5, 2, 5, 2, -1, -1, -3, 0], [5, 2, -1, -1, -1, -1, -3, 1]])
@@ -136,13 +136,13 @@ def test_methods_that_take_no_batch_are_called_for_each_row():
             return np.array_equal(achieved_goal, desired_goal)
 
     with pytest.warns(EnvWarning, match="for each row"):
-        _trainer, judge = goals_of(OneByOne)
-    assert judge(STEPS).tolist() == [[-2, 0], [0, 1], [-3, 1]]
+        _trainer, outcomes_of = goals_of(OneByOne)
+    assert outcomes_of(STEPS).tolist() == [[-2, 0], [0, 1], [-3, 1]]
 
 
 def test_workers_are_asked_too():
-    trainer, judge = goals_of(Track, n_envs=2, env_workers=2)
-    assert judge(STEPS).tolist() == [[-2, 0], [0, 1], [-3, 1]]
+    trainer, outcomes_of = goals_of(Track, n_envs=2, env_workers=2)
+    assert outcomes_of(STEPS).tolist() == [[-2, 0], [0, 1], [-3, 1]]
     trainer.close()
 
 
@@ -184,8 +184,8 @@ def test_a_method_may_work_in_place_and_an_unwritten_one_counts_as_absent():
         def compute_terminated(self, achieved_goal, desired_goal, info):
             raise NotImplementedError
 
-    _trainer, judge = goals_of(Inherited)
-    assert judge(STEPS[:2]).tolist() == [[-2, 0], [0, 0]]
+    _trainer, outcomes_of = goals_of(Inherited)
+    assert outcomes_of(STEPS[:2]).tolist() == [[-2, 0], [0, 0]]
 
 
 def with_space(**parts):

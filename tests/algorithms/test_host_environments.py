@@ -182,13 +182,13 @@ def test_masks_bind_actions_and_next_values(masked):
 def test_the_host_loop_gives_the_same_run_and_compiles_each_part_once(masked, make_rig, monkeypatch):
     monkeypatch.setenv("MSRL_HOST_LOOP", "1")
     driven = make_rig(masked.name, Doors, MASKED[masked.name])
-    assert driven.trainer.host_loop and not masked.trainer.host_loop
+    assert driven.trainer.collector.host_loop and not masked.trainer.collector.host_loop
     np.testing.assert_allclose(driven.run(300), masked.start().run(300), rtol=1e-5, atol=1e-6)
     driven.assert_learned(masked.learned(), rtol=1e-5, atol=1e-6)
     assert float(driven.trainer.evaluate()) == pytest.approx(float(masked.trainer.evaluate()))
     driven.run(400)
     driven.trainer.evaluate()
-    collectors = driven.trainer._training, driven.trainer._evaluation
+    collectors = driven.trainer.collector, driven.trainer.eval_collector
     assert [len(compiled_methods(collector)) for collector in collectors] == [4, 3]
 
 

@@ -8,7 +8,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import msrl
 from msrl.algorithms.dqn import DQNLearner, DQNTrainer
-from msrl.algorithms.learner import named
+from msrl.blocks.losses import named
 from msrl.blocks.state import variable
 from msrl.callbacks import Callback
 from msrl.errors import UsageError
@@ -67,7 +67,7 @@ def test_the_means_of_each_call_reach_every_reader(host_loop, tmp_path, own_cata
     with kind("CartPole-v1", exp_name=tmp_path, cfg=cfg) as agent:
         agent.train(512, listener, eval_every=0, progress=False)
         agent.train(768, listener, eval_every=0, progress=False)
-        assert agent.trainer.host_loop == host_loop and agent.trainer.engine_used == "native"
+        assert agent.trainer.collector.host_loop == host_loop and agent.trainer.engine_used == "native"
     # A call is 128 rounds. The first has no update, the second numbers 1 to 106, the third 107 to 234.
     own = ("update/number", "reward", "half")
     assert [{name: metrics[name] for name in own} for metrics in listener.seen] == [
@@ -138,8 +138,7 @@ def test_a_result_without_a_loss_is_refused():
 
 class ByPosition(DQNLearner):
     def construct(self, batch, now):
-        loss, _ = super().construct(batch, now)
-        return 7.0 + 0.0 * loss
+        return 7.0 + 0.0 * self.learn(batch, now)["loss"]
 
 
 class ByPositionTrainer(DQNTrainer):

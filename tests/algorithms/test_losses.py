@@ -12,8 +12,8 @@ from scipy.special import log_softmax, logsumexp, softmax
 from scipy.stats import norm
 
 from msrl import COLLECT, EVAL, INIT, algorithms
+from msrl.algorithms.actor_critic import Evaluated
 from msrl.algorithms.c51 import project
-from msrl.algorithms.ppo import clipped_loss
 from msrl.algorithms.sac import squash
 from msrl.algorithms.sql import soft_value
 from msrl.blocks.state import write
@@ -89,14 +89,14 @@ def close(found, expected, tolerance=1e-4):
 
 def assert_first_step_follows(optimizer, loss_of, weights):
     """After one step, Adam's first moment is a tenth of the gradient: compare it with finite differences."""
-    for weight, moment in zip(weights, optimizer.firsts, strict=True):
+    for weight, moments in zip(weights, optimizer.moments, strict=True):
         gradient = np.zeros_like(weight)
         for index in np.ndindex(weight.shape):
             for sign in (1, -1):
                 weight[index] += sign * 1e-6
                 gradient[index] += sign * loss_of(weights) / 2e-6
                 weight[index] -= sign * 1e-6
-        close(moment * 10, gradient, 1e-3)
+        close(moments.first * 10, gradient, 1e-3)
 
 
 def huber(error):
@@ -139,9 +139,9 @@ def test_q_learning(name, masked, settings):
     def loss_of(weights):
         return np.mean(batch["weight"] * huber(errors_of(weights)))
 
-    loss, errors = learn(trainer, batch)
-    close(errors, errors_of(weights))
-    close(loss, loss_of(weights))
+    values = learn(trainer, batch)
+    close(values["errors"], errors_of(weights))
+    close(values["loss"], loss_of(weights))
     assert_first_step_follows(learner.optimizer, loss_of, weights)
 
 
@@ -194,9 +194,9 @@ def test_c51(options):
     def loss_of(weights):
         return np.mean(batch["weight"] * errors_of(weights))
 
-    loss, errors = learn(trainer, batch)
-    close(errors, errors_of(weights))
-    close(loss, loss_of(weights))
+    values = learn(trainer, batch)
+    close(values["errors"], errors_of(weights))
+    close(values["loss"], loss_of(weights))
     assert_first_step_follows(learner.optimizer, loss_of, weights)
 
 
@@ -245,8 +245,7 @@ def test_policy_gradients(name, actions, masked):
         value_loss = (mlp(weights[-4:], batch["obs"])[:, 0] - returns) ** 2
         return np.mean(batch["weight"] * (0.7 * value_loss - gain - 0.3 * entropy))
 
-    result = learn(trainer, batch)
-    close(result[0] if name == "PPOOffPolicy" else result, loss_of(weights))
+    close(learn(trainer, batch)["loss"], loss_of(weights))
     assert_first_step_follows(trainer.msrl.learner.optimizer, loss_of, weights)
 
 
@@ -254,8 +253,12 @@ def test_the_clipped_loss_has_no_gradient_beyond_its_bound_and_no_nan():
     log_ratio = np.array([*np.log([1.5, 0.5, 1.1, 1.5, 0.5, 0.9, 1.5]), 200])
     advantage = np.array([2, 2, 2, -2, -2, -2, 0, 2])
 
+    learner, zeros = build("PPO", CHOICE).msrl.learner, tensor(np.zeros(8))
+    batch = {"log_prob": zeros, "return": zeros, "weight": zeros + 8}
+
     def total(log_prob):
-        return clipped_loss(log_prob, tensor(np.zeros(8)), tensor(advantage), NOW["clip_range"]).sum()
+        learner.policy.evaluate_actions = lambda _: Evaluated(log_prob, zeros, zeros, None)
+        return learner.loss(batch, tensor(advantage), NOW)["loss"]
 
     loss, gradient = ms.value_and_grad(total)(tensor(log_ratio))
     close(loss, -2.4 - 1 - 2.2 + 3 + 1.6 + 1.8 - 2.4)
@@ -267,7 +270,7 @@ def test_a_batch_of_one_gives_no_nan(name):
     trainer = build(name, CHOICE)
     learn(trainer, {key: value[:1] for key, value in (batch_of(CHOICE) | {"log_prob": -np.ones(B)}).items()})
     assert all(np.isfinite(weight).all() for weight in weights_of(trainer.policy))
-    assert trainer.msrl.learner.optimizer.firsts[3].asnumpy().any(), "the policy still learns"
+    assert trainer.msrl.learner.optimizer.moments[3].first.asnumpy().any(), "the policy still learns"
 
 
 def check_critics(trainer, batch, next_value):
@@ -282,9 +285,9 @@ def check_critics(trainer, batch, next_value):
     def loss_of(weights):
         return np.mean(batch["weight"] * (errors_of(weights) ** 2).sum(0))
 
-    loss, errors = learn(trainer, batch)
-    close(loss, loss_of(weights))
-    close(errors, errors_of(weights)[0])
+    values = learn(trainer, batch)
+    close(values["loss"], loss_of(weights))
+    close(values["errors"], errors_of(weights)[0])
     assert_first_step_follows(learner.critic_optimizer, loss_of, weights)
 
 

@@ -163,7 +163,8 @@ def test_the_loss_of_discrete_cql(rig_of):
 def test_the_loss_of_continuous_cql(rig_of):
     learner, batch, b = learner_and_batch(rig_of("CQL"))
     proposals = learner.proposals(batch)
-    actions, densities = proposals[0].asnumpy().reshape(6, 64, 2).astype(float), proposals[1].asnumpy()
+    actions, densities = proposals["proposed"].asnumpy(), proposals["log_density"].asnumpy()
+    actions = actions.reshape(6, 64, 2).astype(float)
     for k, obs in enumerate([b["obs"], b["next_obs"]] * 2):
         mean, log_std = np.split(forward(learner.policy.net, obs), 2, 1)
         expected = norm(mean, np.exp(log_std)).logpdf(np.arctanh(actions[k])) - np.log(1 - actions[k] ** 2)
@@ -176,7 +177,7 @@ def test_the_loss_of_continuous_cql(rig_of):
         expected += (
             (seen - b["reward"]) ** 2 + 0.01 * (np.log(np.exp(unseen - densities).mean(0)) - seen)
         ).mean()
-    assert float(learner.conservative_loss(batch, batch["reward"], proposals)[0]) == pytest.approx(
+    assert float(learner.critic_loss(batch | proposals, batch["reward"])["loss"]) == pytest.approx(
         expected, rel=1e-3
     )
 

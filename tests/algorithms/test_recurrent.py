@@ -78,7 +78,7 @@ def test_a_sequence_replays_what_was_collected_through_resets(rig):
     rig.run(trainer.steps + 1)
     for key, parameter in named_state(trainer.policy).items():
         write(parameter, before[key])
-    rows = trainer._rows_of(Tensor([5, 0, 7], ms.int32))
+    rows = trainer.msrl.buffer.rows_of(Tensor([5, 0, 7], ms.int32))
     batch = trainer.msrl.buffer.table.read(rows)
     first, state = batch["begins_episode"].asnumpy(), batch["state"].asnumpy()
     assert first[3:].any() and not first[:3].all()

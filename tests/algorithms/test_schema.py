@@ -6,8 +6,8 @@ import pytest
 from mindspore import Tensor, ops
 
 import msrl
-from msrl.algorithms.a2c import A2CTrainer
-from msrl.algorithms.actor_critic import ActorCriticLearner, ActorCriticPolicy
+from msrl.algorithms.a2c import A2CLearner, A2CTrainer
+from msrl.algorithms.actor_critic import ActorCriticPolicy
 from msrl.algorithms.dqn import DQNLearner, DQNTrainer, QPolicy
 from msrl.blocks.schema import StepField
 from msrl.blocks.storage.disk import CheckpointError
@@ -78,9 +78,9 @@ class EchoingActor(ActorCriticPolicy):
         return choice
 
 
-class ComparingActor(ActorCriticLearner):
+class ComparingActor(A2CLearner):
     def learn(self, batch, scheduled):
-        return {"loss": self.update(batch, scheduled), "agreement": agreement(batch)}
+        return super().learn(batch, scheduled) | {"agreement": agreement(batch)}
 
 
 class RolledOut(with_fields(*FIELDS, base=A2CTrainer)):

@@ -33,7 +33,7 @@ def test_the_density_is_that_of_the_noise_over_its_draws():
     features, draws = np.tanh(w1.T + b1), rng.normal(size=(4, 5, 2)).astype(np.float32)
     mean, spread = features @ w2.T + b2, np.sqrt(features**2 @ np.exp(2 * log_std))
     action = mean + np.einsum("bf,bfd->bd", features, np.exp(log_std) * draws)
-    choice = policy.explore_with(ROOMS, Tensor(draws))
+    choice = policy.explore(ROOMS, None, {}, Tensor(draws))
     np.testing.assert_allclose(choice["action"].asnumpy(), action, atol=2e-3)
     np.testing.assert_allclose(
         choice["log_prob"].asnumpy(), norm(mean, spread).logpdf(action).sum(1), atol=2e-3

@@ -8,6 +8,7 @@ import time
 import warnings
 from pathlib import Path
 
+import mindspore
 import numpy as np
 import psutil
 from mindspore import Tensor, nn
@@ -47,8 +48,9 @@ class Gradient(nn.Cell):
     @msrl.jit
     def of(self, batch):
         self.moments.add(batch["obs"])
-        gradients = self.learner.loss_and_gradients(batch, self.learner.targets(batch))[1]
-        return self.learner.optimizer.average(gradients)
+        learner, targets = self.learner, self.learner.targets(batch)
+        slopes = mindspore.grad(lambda: learner.loss(batch, targets)["loss"], None, learner.optimizer.weights)
+        return learner.optimizer.average(slopes())
 
 
 def gradient(engine, rows):

@@ -16,6 +16,7 @@ from msrl import algorithms
 from msrl.agent.numpy_comparison import Together
 from msrl.agent.operator_trials import TRIALS
 from msrl.blocks import cluster
+from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.engine import mindir, private
 from msrl.engine.recording.session import Arguments, record
 from tests.devices import ascend
@@ -67,12 +68,7 @@ class Whole(nn.Cell):
         self.trainer = trainer
 
     def outputs(self, obs):
-        policy = self.trainer.policy
-        return (
-            policy.outputs(obs, self.trainer.memory.state)
-            if policy.recurrent_state_size
-            else policy.outputs(obs)
-        )
+        return self.trainer.policy.outputs(obs, *self.trainer.collector.state.memory())
 
     def construct(self, obs):
         t = self.trainer
@@ -84,12 +80,12 @@ class Pieces(Whole):
 
     def construct(self, obs, *outcomes):
         t, results = self.trainer, ()
-        for collector, outcome in ((t._training, outcomes[:5]), (t._evaluation, outcomes[5:])):
+        for collector, outcome in zip((t.collector, t.eval_collector), outcomes, strict=True):
             begun = collector.begin(t)
             action, choice = collector.act(t)
-            results += (begun, action, collector.take_in(t, choice, outcome), collector.end(t))
-        if getattr(t, "learns_between_steps", False):
-            results += (t._pose(), t._update_as_posed())
+            results += (begun, action, collector.record(t, choice, outcome), collector.end(t))
+        if isinstance(t.msrl.buffer, HindsightBuffer):
+            results += (t._draw_goals(), t._update())
         return results, self.outputs(obs)
 
 
@@ -112,11 +108,11 @@ def audit_case(case, folder):
         env, {"net_arch": [8], **settings}, engine="graph"
     )
     arguments = [Tensor(trainer.msrl.env.obs.asnumpy())]
-    for batch in (trainer.msrl.env, trainer.msrl.eval_env) if trainer.host_loop else ():
+    for batch in (trainer.msrl.env, trainer.msrl.eval_env) if trainer.collector.host_loop else ():
         action = np.zeros(batch.action_shape, batch.action_spec.dtype)
         batch.restart_from_python()
-        arguments += batch.advance_from_python(Tensor(action))
-    faults, used = audit((Pieces if trainer.host_loop else Whole)(trainer), *arguments)
+        arguments.append(batch.advance_from_python(Tensor(action)))
+    faults, used = audit((Pieces if trainer.collector.host_loop else Whole)(trainer), *arguments)
     trainer.close()
     return faults, used
 

@@ -39,7 +39,7 @@ def test_training_saving_loading_and_evaluating(like_a_card, tmp_path):
     failing.episode_end = fail
     with msrl.DQNAgent("CartPole-v1", cfg=SETTINGS, exp_name=tmp_path / "run", device="GPU") as agent:
         assert not agent.trainer.step_limit.asnumpy().flags.writeable
-        assert agent.trainer.host_loop
+        assert agent.trainer.collector.host_loop
         result = agent.train(20, eval_every=20, progress=False)
         assert (result.steps, result.engine) == (20, "graph")
         saved = state(agent)

@@ -13,6 +13,7 @@ from msrl.blocks.storage.metrics import read_metrics
 from msrl.callbacks import Callback
 from msrl.cli import main
 from msrl.errors import UsageError
+from msrl.trainer.turns import Turns
 from tests.environments import kit
 
 
@@ -129,7 +130,7 @@ def test_a_test_set_plays_each_day_once():
 def test_one_instance_for_both_takes_turns():
     env = kit.Steps()
     with msrl.PPOAgent(env=env, eval_env=env, cfg={"n_envs": 1}) as agent:
-        assert agent.trainer.takes_turns and agent.make_eval_env().unwrapped is env
+        assert isinstance(agent.trainer.turns, Turns) and agent.make_eval_env().unwrapped is env
 
 
 def test_a_named_test_set_stays_with_the_run(tmp_path, capsys):

@@ -84,9 +84,10 @@ def test_a_backlog_drops_nothing_and_stays_short():
         resetting = times == lengths
         names, times = names + 3 * resetting, np.where(resetting, 0, times + 1)
         pushed |= {(name, time) for name, time in zip(names, times, strict=True) if time}
-        backlog.push((np.stack([names, times], 1), times, times == lengths, np.zeros(3, bool)))
+        ends = {"terminated": times == lengths, "truncated": np.zeros(3, bool)}
+        backlog.push({"next_obs": np.stack([names, times], 1), "reward": times, **ends}, {})
         while result := backlog.pop():
-            (next_obs, reward, *_), following_obs = result
+            next_obs, reward, following_obs = map(result[0].get, ("next_obs", "reward", "following_obs"))
             assert (next_obs == obs + [0, 1]).all() and (reward == next_obs[:, 1]).all()
             popped += map(tuple, next_obs)
             obs = following_obs

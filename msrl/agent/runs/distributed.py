@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from msrl.agent.runs.manager import RunManager
-from msrl.algorithms.parts import MAX_STEPS
 from msrl.blocks import cluster
+from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.storage.folder import Folder
 from msrl.blocks.storage.run_record import RunRecord
 from msrl.blocks.storage.worker_checkpoints import DistributedRunRecord, WorkerCheckpoints, broadcast_command

@@ -12,7 +12,7 @@ from msrl.agent.runs.origin import Origin
 from msrl.agent.runs.run_envs import ENV_CHANGES, RunEnvs, env_changes
 from msrl.agent.runs.stored import find_checkpoint, open_run
 from msrl.agent.runs.stored_environment import require_same_task
-from msrl.algorithms.parts import MAX_STEPS
+from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.metrics import Row

@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Any
 
-from msrl.algorithms.parts import MAX_STEPS
+from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.storage.run_record import RunRecord
 from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.errors import UsageError, whole_number
@@ -69,7 +69,7 @@ class Evaluation(Callback):
 
     def _work(self, steps: int, params: CallbackParam) -> int:
         """Of training so far. An environment that evaluation shares is the costly part, so only it counts."""
-        trainer, updates = self.record.trainer, int(params.others[2])
+        trainer, updates = self.record.trainer, int(params.others.updates)
         rows = 0 if trainer.shares_environment else updates * trainer.settings.rows_in_update()
         return steps + rows // _ROWS_FOR_A_STEP
 

@@ -50,8 +50,8 @@ class Progress(Callback):
             self._bar.start()
 
     def episode_end(self, params: CallbackParam) -> None:
-        if params.others[0]:
-            self._recent.append((params.others[0], params.total_rewards))
+        if params.others.episodes:
+            self._recent.append((params.others.episodes, params.total_rewards))
         steps, now = self.record.steps, monotonic()
         if params.eval_result is not None and not self._evaluated:
             self._evaluated = True

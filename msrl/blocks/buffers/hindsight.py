@@ -7,6 +7,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from msrl.blocks.buffers.replay import ReplayBuffer
+from msrl.blocks.envs.batch import graphs_call_python
 from msrl.blocks.envs.goals import Goals
 from msrl.blocks.integers import divide, wrap
 from msrl.blocks.policy import Fields
@@ -19,18 +20,18 @@ class HindsightBuffer(ReplayBuffer):
     """In `share` of a batch's rows, the goal is one that was achieved at that step or later in its episode.
 
     It stores what a ReplayBuffer does, but rewards before `clip_reward`: `goals` clips them once relabelled.
-    Where each episode ends follows from the rows: see `find_episodes`.
-    Where a graph cannot call Python, set `asked_from_python`, and call `pose` and `answer` before `sample`.
+    The environment's own Python gives the rewards of the new goals. Where a graph cannot call that,
+    `sample` must follow `draw_goals`, which can be compiled, and `relabel`, which cannot.
     """
 
     def __init__(self, *arguments: Any, goals: Goals, share: float, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.achieved, self.desired = ((part.start, part.stop) for part in (goals.achieved, goals.desired))
         self.goal_size, self.slots = self.desired[1] - self.desired[0], self.rows // self.n_envs
-        self.asked_from_python = False
+        self.samples_in_graph = graphs_call_python()
         asked, answered = (self.batch_size, 3 * self.goal_size + 2), (self.batch_size, 2)
-        self.judge = goals.judge
-        self.call_judge = ops.PyFunc(goals.judge, [ms.float32], [asked], [ms.float32], [answered])
+        self.outcomes_of = goals.outcomes
+        self.call_outcomes = ops.PyFunc(goals.outcomes, [ms.float32], [asked], [ms.float32], [answered])
         set_hyperparameters(self, share=share)
         # An environment has no more episodes in the ring than rows. So numbers that wrap there are unique.
         borrow(
@@ -41,7 +42,7 @@ class HindsightBuffer(ReplayBuffer):
             drawn=unstored(np.zeros(self.batch_size), np.int32),
             weight=unstored(np.ones(self.batch_size)),
             goal=unstored(np.zeros((self.batch_size, self.goal_size))),
-            answers=unstored(np.zeros(answered)),
+            outcomes=unstored(np.zeros(answered)),  # the reward and the ending for each new goal
         )
 
     def add(self, transition: Fields) -> None:
@@ -51,10 +52,13 @@ class HindsightBuffer(ReplayBuffer):
         ops.assign(self.episode, episode)
         ops.scatter_update(self.episode_of, rows, places)
         ops.scatter_update(self.newest_row, places, rows)
-        ReplayBuffer.add(self, transition)
+        super().add(transition | {"reward": transition.get("unclipped_reward", transition["reward"])})
 
-    def find_episodes(self) -> None:
-        """Call it from Python, after the rows have been loaded."""
+    def clip_stored_rewards(self) -> None:
+        """They are clipped when they are drawn."""
+
+    def rows_loaded(self) -> None:
+        """Where each episode ends is not stored, since it follows from the rows."""
         size, cursor = int(self.size.asnumpy()), int(self.cursor.asnumpy())
         if not size:
             return
@@ -76,8 +80,8 @@ class HindsightBuffer(ReplayBuffer):
         ahead = ops.minimum((uniform * (left + 1).astype(ms.float32)).astype(ms.int32), left)
         return wrap(rows + ahead * self.n_envs, self.rows)
 
-    def pose(self) -> Tensor:
-        """Draw the next batch's rows and goals. Returns what `Goals.judge` takes."""
+    def draw_goals(self) -> Tensor:
+        """Draw the next batch's rows and goals. Returns what `Goals.outcomes` takes."""
         rows, weight = self.draw()
         uniform = self.random.uniform((2, self.batch_size))
         step, later = self.table.read(rows), self.table.read(self.later_rows(rows, uniform[0]))
@@ -101,11 +105,11 @@ class HindsightBuffer(ReplayBuffer):
         moves = ops.amax(ops.abs(step["next_obs"][:, start:stop] - step["obs"][:, start:stop]), 1) > 0.0
         return ops.logical_or(ops.logical_not(moves), moves.astype(ms.float32).mean() > _NEARLY_ALL)
 
-    def answer(self, posed: Tensor) -> None:
-        write(self.answers, self.judge(posed.asnumpy()))
+    def relabel(self, goals: Tensor) -> None:
+        write(self.outcomes, self.outcomes_of(goals.asnumpy()))
 
     def sample(self) -> Fields:
-        answers = self.answers if self.asked_from_python else self.call_judge(self.pose())[0]
+        outcomes = self.call_outcomes(self.draw_goals())[0] if self.samples_in_graph else self.outcomes
         batch = self.read(self.drawn + 0)
         # A goal may move within an episode, so a real step keeps both of its own.
         real = batch["next_obs"][:, self.desired[0] : self.desired[1]]
@@ -114,7 +118,7 @@ class HindsightBuffer(ReplayBuffer):
             self._aimed(batch["obs"], is_new),
             self._aimed(batch["next_obs"], is_new),
         )
-        batch["reward"], batch["discount"] = answers[:, 0], self.gamma * (1.0 - answers[:, 1])
+        batch["reward"], batch["discount"] = outcomes[:, 0], self.gamma * (1.0 - outcomes[:, 1])
         batch["weight"] = batch["weight"] * self.weight
         return batch
 

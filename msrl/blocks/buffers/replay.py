@@ -14,7 +14,7 @@ from msrl.blocks.integers import divide, wrap
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
-from msrl.blocks.schema import StepField, as_fields, check_fields, expecting
+from msrl.blocks.schema import StepField, as_fields, check_fields
 from msrl.blocks.state import free, set_hyperparameters, variable, write
 from msrl.errors import UsageError
 
@@ -28,6 +28,8 @@ class ReplayBuffer(nn.Cell):
     The environments are interleaved: a row's successor is `n_envs` rows on. With `priority_exponent`, rows
     are drawn in proportion to that power of their last error.
     """
+
+    samples_in_graph = True  # or else Python takes part in each batch, as for a `HindsightBuffer` on a card
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class ReplayBuffer(nn.Cell):
             random.draw_ahead((batch_size,), whole=True)
         self.priorities = None if priority_exponent is None else SumTree(self.rows)
         self.max_priority = variable(1.0)
-        self.kept, self.expected = ("action", *(field.name for field in added)), expecting(added)
+        self.added = added
         self.envs = Tensor(np.arange(n_envs), ms.int32)
         self.ahead = Tensor(np.arange(n_step)[None], ms.int32)
         self.rows_ahead = Tensor(np.arange(n_step)[None] * n_envs % self.rows, ms.int32)
@@ -83,7 +85,7 @@ class ReplayBuffer(nn.Cell):
 
     def add(self, transition: Fields) -> None:
         """Add one step [n_envs, ...] of every environment, as `EnvBatch.step` gives it."""
-        transition = check_fields(transition, self.expected, self.n_envs, "The step that is stored")
+        check_fields(transition, self.added, self.n_envs, "The step that is stored")
         rows, cursor = self.cursor + self.envs, wrap(self.cursor + self.n_envs, self.rows)
         size = ops.minimum(self.size + self.n_envs, self.capacity)
         if self.frames is not None:
@@ -101,6 +103,13 @@ class ReplayBuffer(nn.Cell):
         free(self.table, self.frames, self.priorities)
         write(self.cursor, 0)
         write(self.size, 0)
+
+    def rows_loaded(self) -> None:
+        """Called from Python, after its state has been written."""
+
+    def clip_stored_rewards(self) -> None:
+        """For a fork that begins to clip rewards."""
+        self.table.change("reward", np.sign)
 
     def sample(self) -> Fields:
         """A batch of obs, action, the extras, reward, discount, next_obs, weight and row.
@@ -148,7 +157,7 @@ class ReplayBuffer(nn.Cell):
             "discount": discount * goes_on,
             "weight": ops.ones(rows.shape),
         }
-        for name in self.kept:
+        for name in ("action", *(field.name for field in self.added)):
             batch[name] = start[name]
         if self.frames is None:
             batch["obs"], batch["next_obs"] = start["obs"], last["next_obs"]

@@ -17,7 +17,6 @@ class EpisodeStatistics(nn.Cell):
 
     def __init__(self, n_envs: int) -> None:
         super().__init__()
-        self.has_collector = False
         self.ones = Tensor(np.ones(n_envs, np.float32))
         # Of the episodes under way. A long one's sums move on to `earlier`, or float32 would drift.
         self.running_return = zeros((n_envs,))
@@ -31,13 +30,8 @@ class EpisodeStatistics(nn.Cell):
         self.mean_return = zeros(())
         self.mean_length = zeros(())
 
-    def count(self, transition: Fields) -> None:
-        """Count one step of every environment, unless a Collector does."""
-        if not self.has_collector:
-            self.add(transition)
-
-    def add(self, transition: Fields) -> Tensor:
-        """Returns where an episode has ended."""
+    def add(self, transition: Fields) -> None:
+        """Count one step of every environment."""
         if GAME_OVER in transition:  # wrappers have changed the reward, or cut the episode into several
             reward, done = transition[RAW_REWARD], transition[GAME_OVER]
         else:
@@ -46,7 +40,6 @@ class EpisodeStatistics(nn.Cell):
         self.add_reward(reward)
         if anywhere(done):
             self.end_episodes(done)
-        return done
 
     def add_reward(self, reward: Tensor) -> None:
         increase(self.running_return, reward)

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -15,16 +15,6 @@ from msrl.blocks.envs.spaces import ObservationSpec
 from msrl.blocks.policy import Fields
 from msrl.blocks.schema import StepField
 from msrl.blocks.state import write, zeros
-
-
-class _MakeDict(ops.Primitive):
-    """`dict(zip(keys, values))`, which does not compile. The operator alone does not run eagerly."""
-
-    def __call__(self, keys: tuple[str, ...], values: tuple[Tensor, ...]) -> Fields:
-        return dict(zip(keys, values, strict=True))
-
-
-_make_dict = _MakeDict("make_dict")
 
 
 @dataclass(frozen=True)
@@ -57,25 +47,25 @@ def row_bytes(columns: dict[str, Column]) -> int:
     return sum(column.pixels + 4 * column.floats for column in columns.values())
 
 
-def _as_float(fields: Fields, shape: tuple[int, ...], name: str) -> Tensor:
-    return ops.cast(ops.reshape(fields[name], fields[name].shape[:1] + shape), ms.float32)
+class _Place(NamedTuple):
+    """Where a field lies in a row of floats."""
+
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    dtype: Any  # MindSpore's
+
+    @classmethod
+    def of(cls, name: str, start: int, column: Column) -> "_Place":
+        return cls(name, start, column.shape, Tensor(np.zeros(1, column.dtype)).dtype)
+
+    @property
+    def columns(self) -> slice | int:
+        return slice(self.start, self.start + math.prod(self.shape)) if self.shape else self.start
 
 
-def _side_by_side(fields: Fields, names: tuple[str, ...]) -> Tensor:
-    """One field of any shape, or several scalar ones, as float32 [N, width]."""
-    if len(names) == 1:
-        return _as_float(fields, (-1,), names[0])
-    return ops.stack(tuple(map(ops.partial(_as_float, fields, ()), names)), 1)
-
-
-def _piece(rows: Tensor, start: int, width: int, shape: tuple[int, ...]) -> Tensor:
-    """The columns of one field. A scalar's axis is dropped by the same operator."""
-    end = (rows.shape[0], start + width)
-    return ops.strided_slice(rows, (0, start), end, (1, 1), shrink_axis_mask=2 if shape == (-1,) else 0)
-
-
-def _restored(flat: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
-    return ops.cast(ops.reshape(flat, shape), dtype)
+def _reshaped(values: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    return ops.cast(ops.reshape(values, (values.shape[0], *shape)), dtype)
 
 
 class Table(nn.Cell):
@@ -84,44 +74,36 @@ class Table(nn.Cell):
     def __init__(self, rows: int, columns: dict[str, Column]) -> None:
         super().__init__()
         plain = {name: column for name, column in columns.items() if not (column.pixels or column.exact)}
-        self.names = tuple(plain)
-        # Scalars that are neighbours are written together, which saves an operator for each.
-        runs = itertools.groupby(plain, lambda name: plain[name].shape and name)
-        self.groups = tuple(tuple(names) for _, names in runs)
-        self.widths = tuple(column.floats for column in plain.values())
-        self.starts = tuple(itertools.accumulate(self.widths[:-1], initial=0))
-        self.shapes = tuple((-1, *column.shape) for column in plain.values())
-        self.dtypes = tuple(Tensor(np.zeros(1, column.dtype)).dtype for column in plain.values())
-        self.floats = zeros((rows, sum(self.widths)))
-        self.integer_names = tuple(name for name, column in columns.items() if column.exact)
-        self.integers = nn.CellList([_IntegerColumn(rows, columns[name]) for name in self.integer_names])
-        self.image_names = tuple(name for name, column in columns.items() if column.pixels)
-        self.images = nn.CellList([_ImageColumn(rows, columns[name]) for name in self.image_names])
+        starts = list(itertools.accumulate((column.floats for column in plain.values()), initial=0))
+        self.places = tuple(map(_Place.of, plain, starts, plain.values()))
+        self.floats = zeros((rows, starts[-1]))
+        integers = {name: _IntegerColumn(rows, column) for name, column in columns.items() if column.exact}
+        images = {name: _ImageColumn(rows, column) for name, column in columns.items() if column.pixels}
+        self.integers, self.images = (nn.CellList(list(each.values())) for each in (integers, images))
+        self.other_names = (*images, *integers)
+
+    def _others(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.other_names, (*self.images, *self.integers), strict=True)
 
     def write(self, rows: Tensor, fields: Fields) -> None:
         """Put `fields` [N, ...] into the int32 `rows` [N]. Fields without a column are left out."""
-        pieces = tuple(map(ops.partial(_side_by_side, fields), self.groups))
+        pieces = []
+        for are_scalars, places in itertools.groupby(self.places, lambda place: not place.shape):
+            values = [_reshaped(fields[x.name], () if are_scalars else (-1,), ms.float32) for x in places]
+            pieces += [ops.stack(values, 1)] if are_scalars else values  # one operator for all of them
         ops.scatter_update(self.floats, rows, ops.concat(pieces, 1))
-        for i in range(len(self.image_names)):
-            self.images[i].write(rows, fields[self.image_names[i]])
-        for i in range(len(self.integer_names)):
-            self.integers[i].write(rows, fields[self.integer_names[i]])
+        for name, column in self._others():
+            column.write(rows, fields[name])
 
     def read(self, rows: Tensor) -> Fields:
         """The fields [N, ...] of the int32 `rows` [N]."""
         whole = ops.gather(self.floats, rows, 0)
-        pieces = tuple(map(ops.partial(_piece, whole), self.starts, self.widths, self.shapes))
-        values = tuple(map(_restored, pieces, self.shapes, self.dtypes))
-        fields = _make_dict(self.names, values)
-        for i in range(len(self.image_names)):
-            fields[self.image_names[i]] = self.images[i].read(rows)
-        for i in range(len(self.integer_names)):
-            fields[self.integer_names[i]] = ops.gather(self.integers[i].values, rows, 0)
-        return fields
+        fields = {x.name: _reshaped(whole[:, x.columns], x.shape, x.dtype) for x in self.places}
+        return fields | {name: column.read(rows) for name, column in self._others()}
 
     def place(self, name: str) -> int:
         """Where a field begins in a row of `floats`."""
-        return int(self.starts[self.names.index(name)])
+        return next(place.start for place in self.places if place.name == name)
 
     def change(self, name: str, function: Callable[[np.ndarray], np.ndarray]) -> None:
         """From Python: apply `function`, which keeps 0 as it is, to a scalar field of every row."""
@@ -138,7 +120,10 @@ class _IntegerColumn(nn.Cell):
         self.values = zeros((rows, *column.shape), np.int32)
 
     def write(self, rows: Tensor, values: Tensor) -> None:
-        ops.scatter_update(self.values, rows, _restored(values, (-1,) + self.values.shape[1:], ms.int32))
+        ops.scatter_update(self.values, rows, _reshaped(values, self.values.shape[1:], ms.int32))
+
+    def read(self, rows: Tensor) -> Tensor:
+        return ops.gather(self.values, rows, 0)
 
 
 class _ImageColumn(nn.Cell):
@@ -154,7 +139,7 @@ class _ImageColumn(nn.Cell):
         if self.rest is not None:
             ops.scatter_update(self.rest, rows, obs[:, self.split :])
             obs = obs[:, : self.split]
-        ops.scatter_update(self.pixels, rows, _restored(obs, (-1,) + self.pixels.shape[1:], ms.uint8))
+        ops.scatter_update(self.pixels, rows, _reshaped(obs, self.pixels.shape[1:], ms.uint8))
 
     def read(self, rows: Tensor) -> Tensor:
         pixels = ops.gather(self.pixels, rows, 0)

@@ -1,8 +1,10 @@
 """The interface that algorithms step environments through."""
 
 import contextlib
-from typing import Any
+import os
+from typing import Any, NamedTuple
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
@@ -10,7 +12,23 @@ from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
 from msrl.blocks.state import snapshot, variable, zeros
 
-Outcome = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+class Outcome(NamedTuple):
+    """What came of one action in each environment. All have a row for each, as tensors or as arrays."""
+
+    next_obs: Any  # the true successor, also at an episode's end
+    reward: Any
+    terminated: Any
+    truncated: Any
+    following_obs: Any  # the same, but where an episode has ended: there, the first of the next
+    # Only where wrappers change the rewards, or cut a game into several episodes. These are reported.
+    raw_reward: Any = None
+    game_over: Any = None
+
+
+def graphs_call_python() -> bool:
+    """MindSpore does that on the CPU alone. Elsewhere, Python must drive any loop that needs Python."""
+    return ms.get_context("device_target") == "CPU" and os.environ.get("MSRL_HOST_LOOP") != "1"
 
 
 def anywhere(flags: Tensor) -> Tensor:
@@ -25,7 +43,7 @@ class EnvBatch(nn.Cell):
     """
 
     compiled: bool
-    reports = False  # whether transitions have a raw reward and an end of their own, for the statistics
+    resets_late = False  # whether it is a vector that spends a step on each reset
     single: Any = None  # a SingleEnv, where others must borrow this batch's environment in place of a copy
 
     def __init__(
@@ -45,48 +63,28 @@ class EnvBatch(nn.Cell):
         self.everywhere = Tensor(np.ones(n_envs, np.bool_))
 
     def advance(self, action: Tensor) -> Outcome:
-        """Act: (next_obs, reward f32[n], terminated bool[n], truncated bool[n], following_obs).
-
-        `next_obs` is the true successor, also at an episode's end. `following_obs` is the same, but for
-        the environments whose episode ended: there it is the first observation of the next one.
-        """
+        """Take one action in each environment."""
         raise NotImplementedError
 
     def commit(self, outcome: Outcome) -> dict[str, Tensor]:
         """Move `obs` and `first` on to the outcome of `advance`, and give the transition."""
-        next_obs, reward, terminated, truncated, following_obs = outcome
-        obs = snapshot(self.obs)
-        first = ops.logical_or(self.first, self.first)  # a snapshot of booleans
-        ops.assign(self.obs, following_obs)
-        ops.assign(self.first, ops.logical_or(terminated, truncated))
         transition = {
-            "obs": obs,
-            "first": first,
-            "reward": reward,
-            "next_obs": next_obs,
-            "terminated": terminated,
-            "truncated": truncated,
+            "obs": snapshot(self.obs),
+            "first": ops.logical_or(self.first, self.first),  # a snapshot of booleans
+            "reward": outcome.reward,
+            "next_obs": outcome.next_obs,
+            "terminated": outcome.terminated,
+            "truncated": outcome.truncated,
         }
-        if self.reports:
-            transition[RAW_REWARD] = snapshot(self.raw_reward)
-            transition[GAME_OVER] = self.game_over > 0.0
+        ops.assign(self.obs, outcome.following_obs)
+        ops.assign(self.first, ops.logical_or(outcome.terminated, outcome.truncated))
+        if outcome.raw_reward is not None:
+            transition |= {RAW_REWARD: outcome.raw_reward, GAME_OVER: outcome.game_over > 0.0}
         return transition
 
     def step(self, action: Tensor) -> dict[str, Tensor]:
         """`advance` and `commit`; the transition has the key "action" too."""
-        transition = self.commit(self.advance(action))
-        if self.reports:
-            transition["action"] = action
-            return transition
-        return {
-            "obs": transition["obs"],
-            "first": transition["first"],
-            "action": action,
-            "reward": transition["reward"],
-            "next_obs": transition["next_obs"],
-            "terminated": transition["terminated"],
-            "truncated": transition["truncated"],
-        }
+        return self.commit(self.advance(action)) | {"action": action}
 
     def restart(self) -> None:
         """Take every environment back to the first episode of its seed."""

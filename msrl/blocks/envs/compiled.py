@@ -176,7 +176,7 @@ class CompiledBatch(EnvBatch):
             self.random.skip()
         ops.assign(self.state, following)
         ops.assign(self.elapsed, elapsed)
-        return self._observe(state), reward, terminated, truncated, self._observe(following)
+        return Outcome(self._observe(state), reward, terminated, truncated, self._observe(following))
 
     def restart(self) -> None:
         self.random.rewind()

@@ -143,7 +143,7 @@ class Goals:
         with self.generators, self._checking():
             self.wrappers_scale = self.env.reward_scale(rewards.min(), rewards.max())
 
-    def judge(self, steps: np.ndarray) -> np.ndarray:
+    def outcomes(self, steps: np.ndarray) -> np.ndarray:
         """The reward and whether it is terminal [B, 2], for each step under its new goal.
 
         A row of `steps` is the achieved goal after it, the new goal, the real one, the real reward before

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import mindspore as ms
@@ -14,7 +14,7 @@ from msrl.blocks.envs.batch import EnvBatch, Outcome
 from msrl.blocks.envs.generators import GlobalGenerators
 from msrl.blocks.envs.runner import Runner
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.state import borrow, unstored, write
+from msrl.blocks.state import write
 from msrl.errors import UsageError
 
 if TYPE_CHECKING:
@@ -41,12 +41,8 @@ class _Restarter:
         return first_obs
 
 
-@ops.constexpr
-def _refuse_late_resets() -> None:
-    raise UsageError(
-        "This vector spends a step on each reset, which only the built-in training loops allow for. "
-        "Give it another autoreset_mode, or pass a single environment and set n_envs."
-    )
+def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: Tensor.from_numpy(array.copy()) for name, array in arrays.items()}
 
 
 class HostBatch(EnvBatch):
@@ -66,35 +62,31 @@ class HostBatch(EnvBatch):
         self.purpose = purpose
         self.runner, self.restarter = runner, _Restarter(runner, generators or GlobalGenerators())
         self.closer = weakref.finalize(self, runner.close)
-        self.resets_late, self.reports = runner.resets_late, self._has_reports(runner)
-        if self.reports:
-            borrow(self, raw_reward=unstored(np.zeros(n_envs)), game_over=unstored(np.zeros(n_envs)))
+        self.resets_late = runner.resets_late
         self.action_type = ms.float32 if self.action_spec.dtype == np.float32 else ms.int32
         self.action_shape = (n_envs, *self.action_spec.shape)
         obs_type, obs_shape, row = self.obs.dtype, self.obs.shape, (n_envs,)
-        self.call_step = ops.PyFunc(
-            runner.step,
-            [self.action_type],
-            [self.action_shape],
-            [obs_type, ms.float32, ms.bool_, ms.bool_, obs_type, *[ms.float32] * 2 * self.reports],
-            [obs_shape, row, row, row, obs_shape, *[row] * 2 * self.reports],
-        )
+        reported = [ms.float32] * 2 if self._has_reports(runner) else []
+        types = [obs_type, ms.float32, ms.bool_, ms.bool_, obs_type, *reported]  # of an Outcome
+        shapes = [obs_shape, row, row, row, obs_shape, row, row][: len(types)]
+        self.call_step = ops.PyFunc(runner.step, [self.action_type], [self.action_shape], types, shapes)
         self.call_restart = ops.PyFunc(self.restarter.restart, [ms.bool_], [row], [obs_type], [obs_shape])
         self.reseed(seed)
 
     def _has_reports(self, runner: Any) -> bool:
         return bool(runner.reports)
 
-    def advance(self, action: Tensor) -> Outcome:
+    def _refuse_late_resets(self) -> None:
         if self.resets_late:
-            _refuse_late_resets()
+            raise UsageError(
+                "This vector spends a step on each reset, which only the built-in training loops allow for. "
+                "Give it another autoreset_mode, or pass a single environment and set n_envs."
+            )
+
+    def advance(self, action: Tensor) -> Outcome:
+        self._refuse_late_resets()
         # PyFunc reads its input as the type and shape that it was told, whatever they really are.
-        results = self.call_step(action.astype(self.action_type).reshape(self.action_shape))
-        if not self.reports:
-            return results
-        ops.assign(self.raw_reward, results[5])
-        ops.assign(self.game_over, results[6])
-        return results[:5]
+        return Outcome(*self.call_step(action.astype(self.action_type).reshape(self.action_shape)))
 
     def restart(self) -> None:
         ops.assign(self.obs, self.call_restart(self.everywhere)[0])
@@ -102,36 +94,29 @@ class HostBatch(EnvBatch):
 
     def advance_from_python(self, action: Tensor) -> Outcome:
         """`advance` outside a graph, and without PyFunc, which MindSpore offers for the CPU alone."""
-        if self.resets_late:
-            _refuse_late_resets()
-        return self._outcome(self._step_from_python(action))
+        self._refuse_late_resets()
+        return Outcome(**_tensors(self._step_from_python(action)))
 
-    def _step_from_python(self, action: Tensor) -> tuple[np.ndarray, ...]:
-        return self.runner.step(action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape))
+    def _step_from_python(self, action: Tensor) -> dict[str, np.ndarray]:
+        """The fields of an Outcome."""
+        arrays = self.runner.step(action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape))
+        return dict(zip(Outcome._fields, arrays, strict=False))
 
-    def _outcome(self, arrays: Sequence[np.ndarray]) -> Outcome:
-        if self.reports:
-            write(self.raw_reward, arrays[5])
-            write(self.game_over, arrays[6])
-        return tuple(Tensor.from_numpy(array.copy()) for array in arrays[:5])
+    def advance_through_backlog(self, act: Any) -> tuple[dict[str, Tensor], Outcome]:
+        """The next step of a vector that `resets_late`: the policy's choice, and its outcome.
 
-    def advance_through_backlog(self, act: Any) -> tuple[tuple[Tensor, ...], Outcome]:
-        """The next step of a vector that `resets_late`: what the policy stored with it, and its outcome.
-
-        `act(obs)` gives the action and what to store. It is called as often as it takes to fill every row.
+        `act(obs)` gives the action and the choice. It is called as often as it takes to fill every row.
         """
         backlog = self.restarter.backlog
         assert backlog is not None
-        while (popped := backlog.pop()) is None:
-            action, stored = act(Tensor.from_numpy(backlog.obs))
-            results = self._step_from_python(action)
-            backlog.push((*results[:4], *results[5:], *(each.asnumpy() for each in stored)))
-        (step, following_obs), count = popped, 4 + 2 * self.reports
-        outcome = self._outcome([*step[:4], following_obs, *step[4:count]])
-        return tuple(map(Tensor.from_numpy, step[count:])), outcome
+        while (step := backlog.pop()) is None:
+            action, choice = act(Tensor.from_numpy(backlog.obs))
+            backlog.push(self._step_from_python(action), {name: x.asnumpy() for name, x in choice.items()})
+        outcome, choice = map(_tensors, step)
+        return choice, Outcome(**outcome)
 
     def restart_from_python(self) -> None:
-        """`restart`, likewise."""
+        """`restart`, outside a graph and without PyFunc."""
         write(self.obs, self.restarter.restart())
         write(self.first, np.ones(self.n_envs))
 

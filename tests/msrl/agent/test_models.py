@@ -72,7 +72,8 @@ def test_a_critic_has_dropout_in_its_own_loss_and_a_fork_has_its_own_copy():
         agent.trainer.msrl.learner,
         (Tensor(np.ones((4000, n), np.float32)) for n in (3, 1)),
     )
-    noisy, steady = (each.nets[0](obs, action).asnumpy() for each in (learner.critics, learner.judges))
+    both = learner.critics, learner.steady_critics
+    noisy, steady = (each.nets[0](obs, action).asnumpy() for each in both)
     assert noisy.std() > 0.01 and noisy.mean() == pytest.approx(steady.mean(), abs=0.03)
     assert np.ptp(steady) < 1e-6 and np.ptp(learner.critic_target.net.nets[0](obs, action).asnumpy()) < 1e-6
     other = agent.fork("new").trainer.msrl.learner.critics.nets[0].model

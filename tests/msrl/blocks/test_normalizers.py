@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 import msrl
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.envs.spaces import ObservationSpec
-from msrl.blocks.normalizers import ObservationNormalizer, RewardNormalizer, RunningMoments
+from msrl.blocks.normalizers import ObservationNormalizer, Rewards, RunningMoments
 from msrl.blocks.optimizers import Target
 from msrl.blocks.state import named_state, write
 
@@ -31,7 +31,7 @@ def test_observations_are_standardised_and_clipped_but_pixels_and_masks_are_not(
 
 
 def test_discounted_sums_begin_again_with_each_episode():
-    normalizer, reward = RewardNormalizer(2, 0.5), Tensor(np.float32([4, 8]))
+    normalizer, reward = Rewards(2, 0.5, normalize=True), Tensor(np.float32([4, 8]))
     firsts = [[True, True], [False, True], [False, False]]
     sums = [normalizer.track(reward, Tensor(first)).asnumpy().tolist() for first in firsts]
     assert sums == [[4, 8], [6, 8], [7, 12]]
@@ -119,7 +119,7 @@ def test_statistics_from_an_older_file_keep_their_epsilon_and_go_on():
     [([-2e-12, 2e-12], [-1, 1]), ([0, 4e30], [0, 2]), ([999, 1001], [4.995, 5.005]), ([-7, -7], [-5, -5])],
 )
 def test_rewards_keep_their_differences_at_any_offset_and_scale(returns, expected):
-    moments, rewards = RewardNormalizer(2, 0).moments, Tensor(np.float32(returns))
+    moments, rewards = Rewards(2, 0, normalize=True).moments, Tensor(np.float32(returns))
     moments.add(rewards)
     np.testing.assert_allclose(moments.scale(rewards).asnumpy(), expected, rtol=1e-5)
 

@@ -279,6 +279,6 @@ def test_a_graph_finds_the_names_that_msrl_loads_on_first_use(engine, module_fro
 
         @jit
         def run(x):
-            return x * (msrl.COLLECT != msrl.EVAL) + msrl.algorithms.DQNTrainer.explores
+            return x * (msrl.COLLECT != msrl.EVAL) + msrl.algorithms.SACTrainer.needs_bounds
     """)
     assert module.run(np.float32([2])).asnumpy().tolist() == [3]

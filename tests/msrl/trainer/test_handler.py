@@ -7,6 +7,7 @@ from msrl.blocks.commander import Commander, Schedule
 from msrl.blocks.envs.make import make_envs
 from msrl.blocks.policy import Policy
 from msrl.blocks.random import RandomStream
+from msrl.blocks.schema import Schema
 from msrl.trainer.handler import Actor
 
 
@@ -21,7 +22,7 @@ class Steady(Policy):
 def test_each_phase_asks_the_policy_for_its_kind_of_action():
     env = make_envs("Pendulum-v1", 1, 0)
     policy = Steady(env.observation_spec, env.action_spec)
-    msrl = MSRL(actor=Actor(policy, Commander(nudge=Schedule(0.25)), RandomStream(0, "explore")))
+    msrl = MSRL(actor=Actor(policy, Commander(nudge=Schedule(0.25)), RandomStream(0, "explore"), Schema(env)))
     obs = Tensor(np.full((1000, 3), 0.5, np.float32))
     assert (msrl.agent_act(EVAL, obs)["action"].asnumpy() == 0.5).all()
     assert (msrl.agent_act(COLLECT, obs)["action"].asnumpy() == 0.75).all()

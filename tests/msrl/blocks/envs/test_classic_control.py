@@ -59,7 +59,7 @@ def test_steps_match_gymnasium(env_id):
             inner.state, theirs._elapsed_steps = state, steps
             expected.append(theirs.step(action)[:4])
         obs, reward, terminated, truncated = (np.array(column) for column in zip(*expected, strict=True))
-        ours = [result.asnumpy() for result in stepper.step(Tensor(actions))]
+        ours = [result.asnumpy() for result in stepper.step(Tensor(actions))[:5]]
         tolerance = 2e-4 if "Acrobot" in env_id else 2e-6
         np.testing.assert_allclose(ours[0], obs, rtol=tolerance, atol=tolerance)
         np.testing.assert_allclose(ours[1], reward, rtol=2e-6, atol=2e-6)

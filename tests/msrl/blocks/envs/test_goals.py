@@ -89,7 +89,7 @@ class Replay:
         right[:, 0] = np.sign(right[:, 0]) if self.goals.clip_reward else right[:, 0]
         # An episode's last step can only get the goal that it achieved.
         possible = (steps[:, -1] == 0) | (steps[:, 0] == steps[:, 1])
-        np.testing.assert_allclose(self.goals.judge(steps)[possible], right[possible], atol=1e-5)
+        np.testing.assert_allclose(self.goals.outcomes(steps)[possible], right[possible], atol=1e-5)
 
 
 class Changed(gymnasium.Wrapper):
@@ -140,7 +140,7 @@ def test_steps_from_before_a_curriculum_moved_the_tolerance_get_the_present_rewa
     steps = replay.steps()[0]
     steps = steps[steps[:, 1] != steps[:, 2]]
     replay.batch.apply("set", "tolerance", (0.5,), {})
-    np.testing.assert_array_equal(replay.goals.judge(steps)[:, 0], (steps[:, 0] == steps[:, 1]) - 1)
+    np.testing.assert_array_equal(replay.goals.outcomes(steps)[:, 0], (steps[:, 0] == steps[:, 1]) - 1)
 
 
 class Tally:
@@ -192,9 +192,9 @@ def test_no_live_environment_is_touched_though_its_settings_count(how):
         with batch.playing():
             before = repr(batch.apply("call", "state", (), {}))
             goals, steps = Goals(batch), np.float32([[3, 4, 8, -1, 0]])
-            assert goals.judge(steps).tolist() == [[-1, 0]]
+            assert goals.outcomes(steps).tolist() == [[-1, 0]]
             batch.apply("set", "tolerance", (1.5,), {})
-            assert goals.judge(steps).tolist() == [[0, 0]]
+            assert goals.outcomes(steps).tolist() == [[0, 0]]
             assert repr(batch.apply("call", "state", (), {})) == before
     finally:
         batch.close()
@@ -234,7 +234,7 @@ def test_a_goals_worth_that_changes_with_the_episode_is_refused():
     with pytest.raises(UsageError, match="depends on the episode under way"):
         for _ in range(30):
             replay.batch.runner.step(np.int32([1]))
-            replay.goals.judge(np.float32([[3, 4, 8, -1, 0]]))
+            replay.goals.outcomes(np.float32([[3, 4, 8, -1, 0]]))
 
 
 def test_a_goal_that_is_hit_exactly_teaches_the_bonus_and_the_ending():
@@ -242,7 +242,7 @@ def test_a_goal_that_is_hit_exactly_teaches_the_bonus_and_the_ending():
     steps = replay.steps()[0]
     steps[steps[:, -1] > 0, 1] = steps[steps[:, -1] > 0, 0]  # as the last step of an episode is relabelled
     is_hit = steps[:, 0] == steps[:, 1]
-    assert np.unique(replay.goals.judge(steps)[is_hit], axis=0).tolist() == [[10, 1]]
+    assert np.unique(replay.goals.outcomes(steps)[is_hit], axis=0).tolist() == [[10, 1]]
 
 
 @dataclasses.dataclass
@@ -259,7 +259,7 @@ def test_a_method_may_compare_records_and_keep_a_log(tmp_path):
     with (tmp_path / "log").open("w") as log:
         make = lift(compute_reward=compute_reward, top=Floor(9), log=log, writer=csv.writer(log))
         replay = Replay(make)
-        assert replay.goals.judge(np.float32([[3, 4, 8, -10, 0]])).tolist() == [[-2, 0]]
+        assert replay.goals.outcomes(np.float32([[3, 4, 8, -10, 0]])).tolist() == [[-2, 0]]
     assert not (tmp_path / "log").read_text()
 
 
@@ -273,5 +273,5 @@ def test_a_method_may_compare_records_and_keep_a_log(tmp_path):
 def test_a_run_from_before_the_refusals_goes_on_with_compute_reward(make):
     with pytest.warns(UserWarning, match="goes on as it began"):
         goals = Goals(batch := make_envs(make, 1, 0), predates_checks=True)
-    assert goals.judge(np.float32([[3, 3, 8, -1, 0], [3, 4, 8, -1, 0]])).tolist() == [[0, 0], [-1, 0]]
+    assert goals.outcomes(np.float32([[3, 3, 8, -1, 0], [3, 4, 8, -1, 0]])).tolist() == [[0, 0], [-1, 0]]
     batch.close()

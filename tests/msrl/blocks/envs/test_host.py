@@ -53,7 +53,7 @@ class Scripted(Counter):
 
 
 def advance(envs, *actions):
-    return [part.asnumpy() for part in envs.advance(Tensor(np.array(actions, envs.action_spec.dtype)))]
+    return [part.asnumpy() for part in envs.advance(Tensor(np.array(actions, envs.action_spec.dtype)))[:5]]
 
 
 @pytest.mark.parametrize("eager", [False, True])

@@ -200,7 +200,7 @@ def test_old_gym_environments():
             return np.ones(1), 2.0, True, {"TimeLimit.truncated": action == 1}
 
     envs = make_envs(FourValues(), 2, 0)
-    outcome = [part.asnumpy().ravel().tolist() for part in envs.advance(Tensor(np.array([0, 1], np.int32)))]
+    outcome = [part.asnumpy().ravel().tolist() for part in envs.advance(Tensor(np.int32([0, 1])))[:5]]
     assert outcome == [[1, 1], [2, 2], [True, False], [False, True], [0, 0]]
     newer = make_envs(gym.make("CartPole-v1"), 2, 0)
     assert newer.max_episode_steps == 500

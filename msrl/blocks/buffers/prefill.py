@@ -11,34 +11,29 @@ from scipy.signal import lfilter
 
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.dataset import Dataset, Steps
-from msrl.blocks.policy import Policy
+from msrl.blocks.normalizers import Rewards
+from msrl.blocks.policy import Fields, Policy
 from msrl.engine.jit import forget_compiled, jit
 
-_FIELDS = ("obs", "next_obs", "action", "reward", "terminated", "first")
+_FLAGS = ("terminated", "first")
+_FIELDS = ("obs", "next_obs", "action", "reward", *_FLAGS)
 _NUMBERS_IN_CHUNK, _LONGEST_CHUNK = 1 << 22, 4096
 
 
-class Adder(nn.Cell):
-    def __init__(self, buffer: ReplayBuffer, policy: Policy, clip_reward: bool, engine: Any) -> None:
+class _Writer(nn.Cell):
+    def __init__(self, buffer: ReplayBuffer, policy: Policy, rewards: Rewards, engine: Any) -> None:
         super().__init__(auto_prefix=False)
-        self.buffer, self.policy, self.clip_reward, self.engine = buffer, policy, clip_reward, engine
-        self.zero = Tensor(0, ms.int32)
+        self.buffer, self.policy, self.rewards, self.engine = buffer, policy, rewards, engine
 
     @jit
-    def add(self, count: Tensor, obs: Tensor, next_obs: Tensor, action: Tensor, others: Tensor) -> Tensor:
-        """The first `count` rows of [T, n_envs, ...]. `others` has the reward, terminated and first."""
-        time = self.zero
+    def add(self, count: Tensor, steps: Fields) -> Tensor:
+        """The first `count` of `steps` [T, n_envs, ...]."""
+        time = ops.zeros_like(count)
         while time < count:
-            reward, terminated, first = ops.unstack(ops.gather(others, time, 0))
-            step = {
-                "obs": ops.gather(obs, time, 0),
-                "next_obs": ops.gather(next_obs, time, 0),
-                "action": self.policy.from_env(ops.gather(action, time, 0)),
-                "reward": ops.sign(reward) if self.clip_reward else reward,
-                "terminated": terminated > 0.0,
-                "first": first > 0.0,
-            }
-            self.buffer.add(step)
+            step = {name: ops.gather(values, time, 0) for name, values in steps.items()}
+            step |= {"action": self.policy.from_env(step["action"])}
+            step |= {name: step[name] > 0.0 for name in _FLAGS}
+            self.buffer.add(self.rewards.for_replay(step))
             time = time + 1
         return time
 
@@ -62,31 +57,30 @@ class Moments:
         return self.origin + mean, np.maximum(self.squares / self.count - mean * mean, 0), self.count
 
 
-class Feed:
+class Prefill:
     """After `into`, it has the dataset's checksum, and the moments that the settings' normalisers need."""
 
     def __init__(self, dataset: Dataset, settings: Any) -> None:
         self.dataset, self.settings = dataset, settings
         self.observations, self.returns, self.checksum = Moments(), Moments(), 0
 
-    def into(self, buffer: ReplayBuffer, policy: Policy, engine: Any) -> None:
-        clips = self.settings.clip_reward and not getattr(self.settings, "her", False)  # that clips later
-        adder = Adder(buffer, policy, clips, engine)
+    def into(self, buffer: ReplayBuffer, policy: Policy, rewards: Rewards, engine: Any) -> None:
+        writer = _Writer(buffer, policy, rewards, engine)
         row = buffer.n_envs * int(np.prod(self.dataset.observations.shape))
         size = min(max(_NUMBERS_IN_CHUNK // row, 1), _LONGEST_CHUNK)
         streams = [_chunks(map(self._noted, each), size) for each in self.dataset.streams(buffer.n_envs)]
         try:
             for chunks in zip(*streams, strict=True):
-                arrays = [np.stack([chunk[name] for chunk in chunks], 1) for name in _FIELDS]
-                arrays[3:] = [np.stack(arrays[3:], 1, dtype=np.float32)]
-                count = len(arrays[0])  # the last is filled up, since another shape would compile again
-                padded = (Tensor(array.take(range(size), 0, mode="clip")) for array in arrays)
-                adder.add(Tensor(count, ms.int32), *padded).asnumpy()
+                steps = {name: np.stack([chunk[name] for chunk in chunks], 1) for name in _FIELDS}
+                steps |= {name: steps[name].astype(np.float32) for name in ("reward", *_FLAGS)}
+                # The last chunk is filled up, since another shape would compile again.
+                padded = {name: Tensor(x.take(range(size), 0, mode="clip")) for name, x in steps.items()}
+                writer.add(Tensor(len(steps["obs"]), ms.int32), padded).asnumpy()
         except BaseException:
             buffer.free_memory()
             raise
         finally:
-            forget_compiled(adder)
+            forget_compiled(writer)
 
     def _noted(self, steps: Steps) -> Steps:
         s = self.settings
@@ -94,7 +88,7 @@ class Feed:
             self.checksum = zlib.crc32(np.ascontiguousarray(steps[name]).data, self.checksum)
         if s.normalize_observations and steps["obs"].ndim == 2:
             self.observations.add(steps["obs"])
-        if getattr(s, "normalize_rewards", False):
+        if s.normalize_rewards:
             reward = np.sign(steps["reward"]) if s.clip_reward else steps["reward"]
             self.returns.add(lfilter([1.0], [1.0, -s.gamma], reward))
         return steps

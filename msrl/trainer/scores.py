@@ -4,7 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.algorithms.parts import MAX_STEPS, AlgorithmSettings
+from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.evaluation import EvaluationBatch
 from msrl.blocks.policy import Fields
@@ -15,13 +15,13 @@ from msrl.blocks.sums import accumulate
 class Scores(nn.Cell):
     """Adds up the returns of an evaluation. Each environment plays as many episodes, long or short."""
 
-    def __init__(self, env: EnvBatch, settings: AlgorithmSettings) -> None:
+    def __init__(self, env: EnvBatch, episodes: int, max_steps: int) -> None:
         super().__init__()
         # A host evaluation scores its first row alone, and ends long episodes itself.
         on_host = isinstance(env, EvaluationBatch)
         self.rows = 1 if on_host else env.n_envs
-        self.quota = float(settings.eval_episodes // self.rows)
-        limit = env.max_episode_steps or settings.eval_max_steps
+        self.quota = float(episodes // self.rows)
+        limit = env.max_episode_steps or max_steps
         self.max_steps = MAX_STEPS if on_host else min(limit, MAX_STEPS)
         self.total = zeros((self.rows,))
         borrow(self, remainder=unstored(np.zeros(self.rows)))

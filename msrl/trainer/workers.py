@@ -11,6 +11,7 @@ from msrl.blocks.normalizers import RunningMoments
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import named_state
 from msrl.errors import UsageError
+from msrl.trainer.collector import Report
 from msrl.trainer.update_log import Totals
 
 
@@ -50,11 +51,11 @@ def pooled_totals(totals: Totals) -> Totals:
     return {name: (total, weight) for name, (total, weight) in zip(totals, sums, strict=True)}
 
 
-def pooled(report: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The result of `train_one_episode`, over the updates and the episodes of all workers."""
-    loss, mean_return, steps, (episodes, mean_length, updates) = report
-    own = [value.asnumpy() for value in (loss, episodes, mean_return, mean_length)]
-    losses, counts, returns, lengths = cluster.gather(own).T
-    weights = counts if counts.any() else None
+def pooled(report: Report) -> Report:
+    """Over the updates and the episodes of all workers."""
+    own = report.loss, report.counts.episodes, report.mean_return, report.counts.mean_length
+    losses, episodes, returns, lengths = cluster.gather([value.asnumpy() for value in own]).T
+    weights = episodes if episodes.any() else None
     mean_return, mean_length = (float(np.average(values, weights=weights)) for values in (returns, lengths))
-    return float(losses.mean()), mean_return, steps, (float(counts.sum()), mean_length, updates)
+    counts = report.counts._replace(episodes=float(episodes.sum()), mean_length=mean_length)
+    return report._replace(loss=float(losses.mean()), mean_return=mean_return, counts=counts)
