@@ -1,16 +1,16 @@
 """A2C (Mnih et al., 2016): one policy-gradient update on each short rollout, with GAE."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from mindspore import Tensor, ops
-from pydantic import Field
+from mindspore import Parameter, Tensor, ops
+from pydantic import Field, model_validator
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
 from msrl.algorithms.parts import SdeSettings, Setup
 from msrl.algorithms.recurrent import RecurrentSettings
 from msrl.blocks.losses import squared_error, standardize
-from msrl.blocks.optimizers import Optimizer, RMSprop
+from msrl.blocks.optimizers import USUAL_BETAS, Optimizer, RMSprop
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import set_hyperparameters
@@ -28,21 +28,29 @@ class A2CSettings(RecurrentSettings, SdeSettings, OnPolicySettings):
     )
     rms_prop_eps: Real = Field(1e-5, gt=0, description="RMSprop's epsilon")
 
+    @model_validator(mode="after")
+    def _betas_are_for_adam(self) -> Any:
+        if self.optimizer != "adam" and (self.adam_beta1, self.adam_beta2) != USUAL_BETAS:
+            raise ValueError(f"adam_beta1 and adam_beta2 are for adam, and optimizer is {self.optimizer}")
+        return self
+
+
+def _optimizer(weights: list[Parameter], setup: Setup) -> Optimizer:
+    s = setup.settings
+    if s.optimizer == "adam":
+        return setup.adam(weights, epsilon=1e-5)
+    like_tensorflow = s.optimizer == "rmsprop_tf"
+    return RMSprop(weights, s.max_grad_norm, s.rms_prop_eps, like_tensorflow, weight_decay=s.weight_decay)
+
 
 class A2CLearner(Learner):
     """A batch has a rollout's steps, with their "advantage" and "return"."""
 
     def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
         super().__init__()
-        s, weights = setup.settings, policy.trainable_params()
+        s = setup.settings
         self.keep_policy(policy)
-        self.optimizer: Optimizer = (
-            setup.adam(weights, epsilon=1e-5)
-            if s.optimizer == "adam"
-            else RMSprop(
-                weights, s.max_grad_norm, s.rms_prop_eps, like_tensorflow=s.optimizer == "rmsprop_tf"
-            )
-        )
+        self.optimizer = _optimizer(policy.trainable_params(), setup)
         self.normalize_advantage = s.normalize_advantage
         set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef)
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from mindspore import Tensor
 from pydantic import Field
 
-from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.algorithms.parts import AlgorithmSettings, CriticLayerSettings, Setup
 from msrl.blocks.bounds import Stretch, may_be_nominal, unscaled
 from msrl.blocks.distributions import VaryingGaussian, action_spread, apply_mask, distribution_for
 from msrl.blocks.noise import SdeNetwork
@@ -16,7 +16,7 @@ from msrl.blocks.state import CheckpointKeys
 from msrl.errors import UsageError
 
 
-class ActorCriticSettings(AlgorithmSettings):
+class ActorCriticSettings(CriticLayerSettings, AlgorithmSettings):
     activation: Literal["relu", "tanh", "elu", "silu"] = Field(
         "tanh", description="Of the hidden layers: relu, tanh, elu or silu"
     )

@@ -30,11 +30,6 @@ class CQLSettings(TemperatureSettings, OfflineValueSettings):
     )
 
 
-def log_sum_exp(x: Tensor, axis: int) -> Tensor:
-    highest = ops.stop_gradient(ops.amax(x, axis, True))
-    return ops.log(ops.exp(x - highest).sum(axis)) + highest.reshape(-1)
-
-
 def _repeated(x: Tensor, count: int) -> Tensor:
     """[B, ...] to [count * B, ...]."""
     return ops.concat((x,) * count)
@@ -73,7 +68,7 @@ class CQLLearner(SACLearner):
         squared_errors = penalty = 0.0
         for q, proposed_q in zip(seen, unseen, strict=True):
             soft_maximum = (
-                log_sum_exp(proposed_q.reshape(log_density.shape) - log_density, 0) - self.log_count
+                ops.logsumexp(proposed_q.reshape(log_density.shape) - log_density, 0) - self.log_count
             )
             squared_errors, penalty = squared_errors + squared_error(q, targets), penalty + soft_maximum - q
         loss = ops.mean(squared_errors * batch["weight"] + self.conservative_weight * penalty)
@@ -112,7 +107,7 @@ class DiscreteCQLLearner(OffPolicyLearner):
 
     def loss(self, batch: Fields, targets: Tensor) -> Fields:
         q = pick(self.policy.per_action(batch["obs"]), batch["action"])
-        penalty = log_sum_exp(self.policy.q_values(batch["obs"]), 1) - q
+        penalty = ops.logsumexp(self.policy.q_values(batch["obs"]), 1) - q
         loss = ops.mean(huber(q, targets) * batch["weight"] + self.conservative_weight * penalty)
         return _values(loss, q, targets, penalty)
 

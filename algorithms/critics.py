@@ -7,7 +7,7 @@ from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
-from msrl.algorithms.parts import Setup
+from msrl.algorithms.parts import CriticLayerSettings, Setup
 from msrl.blocks.modes import in_mode
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
@@ -17,7 +17,7 @@ from msrl.blocks.state import borrow
 _ROLES = ("critic", "critic2")
 
 
-class CriticSettings(ReplaySettings):
+class CriticSettings(CriticLayerSettings, ReplaySettings):
     batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
     net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")
     tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")

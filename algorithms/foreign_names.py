@@ -7,6 +7,8 @@ from collections.abc import Collection
 
 _COUNTERPARTS = {
     "activation_fn": ["activation"],
+    "betas": ["adam_beta1", "adam_beta2"],
+    "dropout": ["dropout_rate"],
     "lr": ["learning_rate"],
     "n_steps": ["n_step"],
     "n_timesteps": ["total_steps"],

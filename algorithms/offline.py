@@ -9,7 +9,7 @@ from pydantic import Field
 
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.datasets import DatasetSettings, fill_buffer, open_dataset
-from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.algorithms.parts import AlgorithmSettings, CriticLayerSettings, Setup
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.space_record import stored_run
@@ -41,7 +41,7 @@ class OfflineSettings(DatasetSettings, AlgorithmSettings):
         return self.batch_size
 
 
-class OfflineValueSettings(OfflineSettings):
+class OfflineValueSettings(CriticLayerSettings, OfflineSettings):
     n_step: Count = Field(1, ge=1, le=1024, description="Rewards summed before bootstrapping")
     tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")
 

@@ -15,6 +15,7 @@ from msrl.blocks.cluster import worker_seed
 from msrl.blocks.commander import MAX_STEPS, Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
+from msrl.blocks.modes import HiddenDropout
 from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.noise import HeldDraws, SdeNetwork
 from msrl.blocks.normalizers import ObservationNormalizer
@@ -61,10 +62,21 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "scale_actions": True,
     "partial_minibatch": False,
     "features_dim": None,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "weight_decay": 0.0,
+    "layer_norm": False,
+    "dropout_rate": 0.0,
+    "critic_net_arch": None,
+    "critic_layer_norm": None,
+    "critic_dropout_rate": None,
 }
 #: The shared code reads these of every algorithm. One that lacks the setting behaves as with this value.
 _UNLESS_OFFERED: dict[str, Any] = {
     "clip_range_vf": None,
+    "critic_dropout_rate": None,
+    "critic_layer_norm": None,
+    "critic_net_arch": None,
     "double_q": False,
     "dueling": False,
     "gae_lambda": 1.0,
@@ -119,11 +131,16 @@ class AlgorithmSettings(Settings):
     clip_reward: bool = Field(False, description="Learn from the sign of the reward; reports keep its value")
     learning_rate: Real = Field(1e-3, ge=0, description="Adam's step size")
     learning_rate_final: Real | None = Field(None, ge=0, description="Reached linearly at total_steps")
+    adam_beta1: Real = Field(0.9, ge=0, lt=1, description="Decay of Adam's mean of the gradients")
+    adam_beta2: Real = Field(0.999, ge=0, lt=1, description="Decay of Adam's mean of their squares")
+    weight_decay: Real = Field(0.0, ge=0, description="Shrinks the weights apart from the gradient, as AdamW")
     max_grad_norm: Real | None = Field(None, gt=0, description="Limit of the gradients' joint norm")
     net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
     activation: Literal["relu", "tanh", "elu", "silu"] = Field(
         "relu", description="Of the hidden layers: relu, tanh, elu or silu"
     )
+    layer_norm: bool = Field(False, description="LayerNorm before the activation of each hidden layer")
+    dropout_rate: Real = Field(0.0, ge=0, lt=1, description="Share of hidden units dropped in updates")
     features_dim: Count | None = Field(
         None, ge=1, le=_WIDEST_LAYER, description="Units of a ReLU layer that ends each CNN, before net_arch"
     )
@@ -135,10 +152,10 @@ class AlgorithmSettings(Settings):
         False, description="Take a Box's bounded entries to the range from -1 to 1"
     )
 
-    @field_validator("net_arch")
+    @field_validator("net_arch", "critic_net_arch", check_fields=False)
     @classmethod
-    def _network_is_in_reach(cls, widths: tuple[int, ...]) -> tuple[int, ...]:
-        if len(widths) > _MOST_LAYERS or max(widths, default=0) > _WIDEST_LAYER:
+    def _network_is_in_reach(cls, widths: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if widths and (len(widths) > _MOST_LAYERS or max(widths) > _WIDEST_LAYER):
             raise ValueError(f"should have at most {_MOST_LAYERS} layers, of at most {_WIDEST_LAYER:,} units")
         return widths
 
@@ -168,9 +185,16 @@ class AlgorithmSettings(Settings):
         return {"learning_rate": Schedule(self.learning_rate, self.learning_rate_final, self.total_steps)}
 
 
-class SdeSettings(Settings):
-    """A mixin. Deriving from AlgorithmSettings would bring back its defaults over an algorithm's own."""
+# These two are mixins. Deriving from AlgorithmSettings would bring back its defaults over an algorithm's own.
 
+
+class CriticLayerSettings(Settings):
+    critic_net_arch: Widths | None = Field(None, description="A critic's own widths; none: net_arch")
+    critic_layer_norm: bool | None = Field(None, description="A critic's own layer_norm")
+    critic_dropout_rate: Real | None = Field(None, ge=0, lt=1, description="A critic's own dropout_rate")
+
+
+class SdeSettings(Settings):
     use_sde: bool = Field(
         False, description="Explore with noise that is a smooth function of the state (gSDE)"
     )
@@ -205,14 +229,30 @@ class Setup:
         self.masks: RandomStream | None = None  # for the Dropout layers of models, if there are any
         if (critic := self._models.get("critic")) is not None and critic is self._models.get("critic2"):
             raise UsageError("critic and critic2 must be two Cells: the same one twice is only one opinion.")
-        rng = np.random.default_rng(seed_sequence(seed, "weights"))
-        self._architecture = Architecture(
-            settings.net_arch,
-            settings.activation,
-            rng,
-            orthogonal and settings.ortho_init,
-            settings.scale_observations,
-            settings.features_dim,
+        self._rng = np.random.default_rng(seed_sequence(seed, "weights"))
+        self._orthogonal = orthogonal and settings.ortho_init
+
+    def _hidden_layers(self, role: str) -> tuple[tuple[int, ...], bool, float]:
+        """The widths, LayerNorm and dropout. Every network but the policy counts as a critic."""
+        s = self.settings
+        actor = s.net_arch, s.layer_norm, s.dropout_rate
+        critic = s.critic_net_arch, s.critic_layer_norm, s.critic_dropout_rate
+        own: Any = tuple(a if c is None else c for a, c in zip(actor, critic, strict=True))
+        return actor if role == "policy" else own
+
+    def _architecture(self, role: str) -> Architecture:
+        s, (widths, layer_norm, rate) = self.settings, self._hidden_layers(role)
+        first_layers = {(each[:1], *rest) for each, *rest in map(self._hidden_layers, ("policy", "critic"))}
+        return Architecture(
+            widths,
+            s.activation,
+            self._rng,
+            self._orthogonal,
+            s.scale_observations,
+            s.features_dim,
+            layer_norm,
+            dropout=(lambda: HiddenDropout(rate, self._masks(), self.for_learner)) if rate else None,
+            first_layers_agree=len(first_layers) == 1,
         )
 
     def normalizer(self) -> ObservationNormalizer | None:
@@ -241,12 +281,13 @@ class Setup:
         model = self._models.get(role)
         if shared is not None and model is not None:
             raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
+        architecture = self._architecture(role)
         if model is None:
-            self._require_room((math.prod(self.observations.shape), *self.settings.net_arch, outputs))
+            self._require_room(architecture.widths, outputs)
         normalizer = self.normalizer() if normalize and self.settings.replays else None
         more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "shared": shared}
         masks = self._masks if self.settings.train_mode else None
-        architecture = self._architecture if hidden else dataclasses.replace(self._architecture, widths=())
+        architecture = architecture if hidden else dataclasses.replace(architecture, widths=())
         network = Network(
             self.observations, outputs, architecture, model, masks=masks, always_head=always_head, **more
         )
@@ -260,27 +301,31 @@ class Setup:
         kind, width = self.settings.recurrent, self.settings.lstm_hidden_size
         gates = GATES[kind] * width
         encoder = self.network(role, gates, normalize=False, shared=shared, always_head=True, hidden=False)
-        return RecurrentNetwork(kind, width, encoder, self._architecture, outputs, gain)
+        return RecurrentNetwork(kind, width, encoder, self._architecture(role), outputs, gain)
 
     def _masks(self) -> RandomStream:
         if self.masks is None:
             self.masks = self.random("dropout")
         return self.masks
 
-    def _require_room(self, widths: tuple[int, ...]) -> None:
+    def _require_room(self, hidden: tuple[int, ...], outputs: int) -> None:
         """A weight comes with a gradient and two moments, and a unit with a value and a gradient a row."""
-        rows = self.settings.rows_in_update()
+        rows, widths = self.settings.rows_in_update(), (math.prod(self.observations.shape), *hidden, outputs)
         weights = sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
         self._bytes += 4 * (4 * weights + 2 * rows * sum(widths))
-        arch = list(self.settings.net_arch)
-        require_memory(self._bytes, f"Training networks with net_arch={arch} on {rows:,} rows at once")
+        require_memory(
+            self._bytes, f"Training networks with net_arch={list(hidden)} on {rows:,} rows at once"
+        )
 
     def random(self, purpose: str) -> RandomStream:
         return RandomStream(worker_seed(self.seed), purpose)
 
     def adam(self, weights: Iterable[Parameter], epsilon: float = 1e-8) -> Adam:
         """With the settings' clipping, betas and weight decay."""
-        return Adam(weights, self.settings.max_grad_norm, epsilon)
+        s = self.settings
+        return Adam(
+            weights, s.max_grad_norm, epsilon, betas=(s.adam_beta1, s.adam_beta2), weight_decay=s.weight_decay
+        )
 
     def held_draws(self, net: SdeNetwork, usual_period: int) -> HeldDraws:
         """The state of a policy under `use_sde`."""

@@ -22,6 +22,7 @@ from msrl.blocks.state import set_hyperparameters, write
 _LOG_STD_RANGE = (-20.0, 2.0)
 _SDE_LIMIT = 2.0  # of a mean, so that tanh leaves the noise some effect
 _LOG_2 = math.log(2)
+_softplus = ops.Softplus()
 
 
 class TemperatureSettings(Settings):
@@ -50,8 +51,7 @@ class SACSettings(SdeSettings, TemperatureSettings, CriticSettings):
 def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """tanh of a normal sample [B, D], and its log density [B]."""
     x = mean + ops.exp(log_std) * noise
-    size = ops.abs(x)
-    log_slope = 2.0 * (_LOG_2 - size - ops.log(1.0 + ops.exp(-2.0 * size)))  # log(1 - tanh²), at any size
+    log_slope = 2.0 * (_LOG_2 - x - _softplus(-2.0 * x))  # log(1 - tanh²), at any size
     return ops.tanh(x), normal_log_density(noise, log_std) - log_slope.sum(1)
 
 

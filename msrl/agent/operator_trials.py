@@ -175,6 +175,8 @@ def _layers() -> Iterator[Trial]:
         yield Trial(f"{name}'s gradient", getattr(ops, name), in_numpy, (x,), ROUNDED, 1)
     for trial in [
         Trial("dense", _dense, lambda y, w, b: y @ w + b, (x, _noise(5, 3), _noise(3)), PRODUCTS, 3),
+        Trial("layer norm", _layer_norm, _layer_norm_in_numpy, (x, _noise(5), _noise(5) + 1), PRODUCTS, 3),
+        Trial("softplus", _softplus, lambda y: np.logaddexp(0, y), (4 * x,), ROUNDED, 1),
         Trial("conv2d", ops.Conv2D(2, 3), _correlate, (_noise(2, 2, 5, 5), _noise(2, 2, 3, 3)), PRODUCTS, 2),
         Trial(
             "huber", ops.smooth_l1_loss, lambda y, z: special.huber(1, y - z), (x, x[::-1] / 2), ROUNDED, 1
@@ -182,6 +184,7 @@ def _layers() -> Iterator[Trial]:
     ]:
         yield trial._replace(differentiated=0)
         yield trial._replace(name=f"{trial.name}'s gradient")
+    yield Trial("sqrt's gradient", ops.sqrt, np.sqrt, (x * x + 0.1,), ROUNDED, 1)
     yield Trial("mean's gradient", ops.mean, np.mean, (x,), ROUNDED, 1)
     yield Trial("slice's gradient", _inner, _inner, (x,), ROUNDED, 1)
     yield Trial("select's gradient", _larger, np.maximum, (x, x[::-1].copy()), ROUNDED, 2)
@@ -192,7 +195,19 @@ def _layers() -> Iterator[Trial]:
     yield Trial("adam", _adam, _adam_in_numpy, (x, x / 2, x * x, gradient), ROUNDED)
 
 
+def _layer_norm_in_numpy(x: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * scale + shift
+
+
 # What follows is compiled.
+
+
+def _layer_norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return ops.LayerNorm(1, 1, 1e-5)(x, scale, shift)[0]
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return ops.Softplus()(x)
 
 
 def _add_three(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

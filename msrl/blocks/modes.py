@@ -51,6 +51,19 @@ class _Dropout(nn.Cell):
         return x * ((self.random.uniform(shape) >= self.chance).astype(x.dtype) * self.scale)
 
 
+class HiddenDropout(nn.Cell):
+    """For the built-in networks. Like a user's model, it is at work only where `in_mode` says so."""
+
+    def __init__(self, chance: float, random: RandomStream, training: bool) -> None:
+        super().__init__()
+        twin = _Dropout(chance, 0, random)
+        twin.__deepcopy__ = lambda memo: None  # a copy of a network, such as a target, never learns
+        borrow(self, model=None, training_twin=twin, uses_twin=training)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.training_twin(x) if self.uses_twin and self.training_twin is not None else x
+
+
 class _Attention(nn.MultiheadAttention):
     """Attention whose weights go through a `_Dropout`, where MindSpore's layer calls its own operator."""
 
@@ -178,7 +191,7 @@ def _alike(one: list[np.ndarray], other: list[np.ndarray]) -> bool:
 
 
 def in_mode(cell: _C, training: bool) -> _C:
-    """`cell`, or a copy with the same Parameters whose Networks run their models in this mode."""
+    """`cell`, or a copy with the same Parameters whose models and Dropout layers run in this mode."""
     networks: list[Any] = [
         each for _, each in cell.cells_and_names() if vars(each).get("training_twin") is not None
     ]

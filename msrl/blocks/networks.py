@@ -1,7 +1,7 @@
 """Networks from observations to outputs, with initial weights that follow from a seed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,18 @@ _SMALL_CNN = ((16, 3, 1), (32, 3, 2))
 _SMALLEST_LARGE_IMAGE = 36
 
 
+class _Regularized(nn.Cell):
+    """Dropout, LayerNorm and the activation, in the order of Hiraoka et al. (2022)."""
+
+    def __init__(self, dropout: Any, norm: nn.Cell | None, activation: nn.Cell) -> None:
+        super().__init__()
+        self.dropout, self.norm, self.activation = dropout, norm, activation
+
+    def construct(self, x: Tensor) -> Tensor:
+        x = x if self.dropout is None else self.dropout(x)
+        return self.activation(x if self.norm is None else self.norm(x))
+
+
 @dataclass(frozen=True)
 class Architecture:
     """How to make the layers of a run. Each layer takes its weights from `rng` in turn."""
@@ -35,6 +47,9 @@ class Architecture:
     orthogonal: bool = False
     scale_observations: bool = False
     features_dim: int | None = None  # of a ReLU layer that ends each CNN
+    layer_norm: bool = False
+    dropout: Callable[[], nn.Cell] | None = None
+    first_layers_agree: bool = True  # those of the actor and the critic, so that they could share one
 
     def _weights(self, shape: tuple[int, ...], gain: float) -> dict[str, Tensor]:
         rows, fan_in = shape[0], math.prod(shape[1:])
@@ -54,12 +69,18 @@ class Architecture:
         """A linear layer. `gain` scales orthogonal weights."""
         return nn.Dense(inputs, outputs, **self._weights((outputs, inputs), gain))
 
-    def mlp(self, inputs: int, outputs: int, gain: float = 1.0, first: nn.Cell | None = None) -> nn.Cell:
-        """The hidden layers, then a linear one with `gain`. `first` is a first hidden layer to share."""
+    def _after_dense(self, width: int) -> nn.Cell:
+        activation = ACTIVATIONS[self.activation]()
+        if not (self.layer_norm or self.dropout):
+            return activation
+        norm = nn.LayerNorm((width,), epsilon=1e-5) if self.layer_norm else None
+        return _Regularized(self.dropout and self.dropout(), norm, activation)
+
+    def mlp(self, inputs: int, outputs: int, gain: float = 1.0, first: Sequence[nn.Cell] = ()) -> nn.Cell:
+        """Two Cells for each hidden layer, then a linear one with `gain`. `first` are two to share."""
         layers: list[nn.Cell] = []
         for width in self.widths:
-            dense = self.dense(inputs, width) if layers or first is None else first
-            layers += [dense, ACTIVATIONS[self.activation]()]
+            layers += first if first and not layers else (self.dense(inputs, width), self._after_dense(width))
             inputs = width
         return nn.SequentialCell([*layers, self.dense(inputs, outputs, gain)])
 
@@ -195,10 +216,11 @@ class Network(nn.Cell):
         if spec.images and model is None and shared is None:
             self.images = ImageFeatures(spec, architecture)
         # How many of `layers` can be shared: the first hidden one and its activation, unless the CNNs end so.
-        self.shareable = 2 if architecture.widths and not architecture.features_dim else 0
+        has_own_first = architecture.features_dim or not architecture.first_layers_agree
+        self.shareable = 2 if architecture.widths and not has_own_first else 0
         if model is None:
             width = self.inputs.shape[0] if self.images is None else self.images.width
-            first = shared.layers[0] if shared is not None and self.shareable else None
+            first = [shared.layers[i] for i in range(self.shareable)] if shared is not None else []
             self.layers: Any = architecture.mlp(width + action_size, outputs, gain, first)
         else:
             shapes = [self.inputs.shape, *([(action_size,)] if action_size else [])]

@@ -16,7 +16,6 @@ _THETA, _DT = 0.15, 0.01
 _LEAST_VARIANCE = 1e-6
 _LEAST_RADIUS = 4.0  # in whole numbers: a spread of 0.1 then changes an action at one step in five
 _TINY = 1e-12  # keeps the gradient of a square root finite
-_product = ops.MatMul()  # the wheel shows no Ascend kernel for `ops.matmul`
 
 
 class AddNoise(nn.Cell):
@@ -59,8 +58,7 @@ def lengthen(features: Tensor) -> Tensor:
     """`features` [B, F]. A row that is shorter than 1 gets the same added to each entry, until it is not."""
     mean = ops.mean(features, 1, True)
     missing = ops.relu(1.0 - (features * features).sum(1).reshape(-1, 1))
-    # The root of |features + shift|² = 1. By exp and log, whose gradients devices need anyway.
-    shift = ops.exp(0.5 * ops.log(mean * mean + missing / features.shape[1] + _TINY)) - mean
+    shift = ops.sqrt(mean * mean + missing / features.shape[1] + _TINY) - mean  # so |features + shift|² = 1
     return features + shift * (missing > 0.0).astype(features.dtype)
 
 
@@ -87,7 +85,7 @@ class SdeNetwork(nn.Cell):
         return lengthen(features) if self.floor else features
 
     def _variance(self, features: Tensor) -> Tensor:
-        return _product(features * features, ops.exp(2.0 * self.log_std)) + _LEAST_VARIANCE
+        return ops.matmul(features * features, ops.exp(2.0 * self.log_std)) + _LEAST_VARIANCE
 
     def construct(self, obs: Tensor) -> Tensor:
         features = self.net.last_hidden(obs)

@@ -13,6 +13,7 @@ from msrl.blocks.losses import named
 from msrl.blocks.normalizers import RunningMoments
 from msrl.blocks.state import borrow, named_state, set_hyperparameters, variable, write, zeros
 
+USUAL_BETAS = (0.9, 0.999)
 _RMS_DECAY = 0.99
 _adam = ops.Adam()
 _half_sum_of_squares = ops.L2Loss()
@@ -29,12 +30,17 @@ def clip_by_norm(gradients: Sequence[Tensor], max_norm: Tensor | float) -> tuple
 
 
 class Optimizer(nn.Cell):
-    """Changes `weights`. Give `minimize` a loss, or call it with their gradients and the learning rate."""
+    """Changes `weights`. Give `minimize` a loss, or call it with their gradients and the learning rate.
 
-    def __init__(self, weights: Iterable[Parameter], max_grad_norm: float | None) -> None:
+    `weight_decay` shrinks the weights apart from their gradient, as in AdamW.
+    """
+
+    def __init__(
+        self, weights: Iterable[Parameter], max_grad_norm: float | None, weight_decay: float = 0.0
+    ) -> None:
         super().__init__()
         borrow(self, weights=tuple(weights))
-        set_hyperparameters(self, max_grad_norm=max_grad_norm)
+        set_hyperparameters(self, max_grad_norm=max_grad_norm, weight_decay=weight_decay or None)
         self.average = Average()
 
     def minimize(self, loss: Callable[..., Any], *arguments: Any, learning_rate: Tensor) -> dict[str, Any]:
@@ -55,6 +61,8 @@ class Optimizer(nn.Cell):
         """Returns the joint norm of the gradients, averaged over the workers and before clipping."""
         gradients = self.average(tuple(gradients))
         clipped = gradients if self.max_grad_norm is None else clip_by_norm(gradients, self.max_grad_norm)
+        for weight in self.weights if self.weight_decay is not None else ():
+            ops.assign(weight, weight - learning_rate * self.weight_decay * weight)
         self.step(clipped, learning_rate)
         return _joint_norm(gradients)
 
@@ -70,7 +78,7 @@ class _Moments(nn.Cell):
 
 
 class Adam(Optimizer):
-    """Adam as Kingma and Ba give it. `weight_decay` is apart from the gradient, as in AdamW."""
+    """Adam as Kingma and Ba give it."""
 
     def __init__(
         self,
@@ -78,14 +86,14 @@ class Adam(Optimizer):
         max_grad_norm: float | None = None,
         epsilon: float = 1e-8,
         *,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float, float] = USUAL_BETAS,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(weights, max_grad_norm)
+        super().__init__(weights, max_grad_norm, weight_decay)
         self.moments = nn.CellList([_Moments(weight) for weight in self.weights])
         self.decay1, self.decay2 = variable(1.0), variable(1.0)  # each beta to the power of the steps so far
         self.epsilon = epsilon
-        set_hyperparameters(self, beta1=betas[0], beta2=betas[1], weight_decay=weight_decay or None)
+        set_hyperparameters(self, beta1=betas[0], beta2=betas[1])
 
     def step(self, gradients: Sequence[Tensor], learning_rate: Tensor) -> None:
         decay1, decay2 = self.decay1 * self.beta1, self.decay2 * self.beta2
@@ -94,8 +102,6 @@ class Adam(Optimizer):
         # ops.Adam adds epsilon before the bias correction; this moves it after.
         scalars = decay1, decay2, learning_rate, self.beta1, self.beta2, self.epsilon * ops.sqrt(1.0 - decay2)
         for weight, moments, gradient in zip(self.weights, self.moments, gradients, strict=True):
-            if self.weight_decay is not None:
-                ops.assign(weight, weight - learning_rate * self.weight_decay * weight)
             _adam(weight, moments.first, moments.second, *scalars, gradient)
 
 
@@ -117,8 +123,10 @@ class RMSprop(Optimizer):
         max_grad_norm: float | None = None,
         epsilon: float = 1e-5,
         like_tensorflow: bool = False,
+        *,
+        weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(weights, max_grad_norm)
+        super().__init__(weights, max_grad_norm, weight_decay)
         self.mean_squares = nn.CellList([_MeanSquare(each, like_tensorflow) for each in self.weights])
         inner, outer = (epsilon, 0.0) if like_tensorflow else (0.0, epsilon)
         set_hyperparameters(self, inner_epsilon=inner, outer_epsilon=outer)
@@ -159,7 +167,7 @@ class Target(nn.Cell):
                 continue
             replaces = is_hard if at_once is None else ops.logical_or(is_hard, at_once > 0.0)
             moved = (own + self.tau * (source - own)).astype(own.dtype)
-            ops.assign(own, ops.select(ops.broadcast_to(replaces, own.shape), source, moved))
+            ops.assign(own, ops.where(replaces, source, moved))
 
     def match(self) -> None:
         """Become equal to the source. Call it from Python, not from a graph."""

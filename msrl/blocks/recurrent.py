@@ -9,7 +9,6 @@ from msrl.blocks.scan import Scan
 from msrl.blocks.state import write
 
 GATES = {"lstm": 4, "gru": 3}
-_product = ops.MatMul()  # the wheel shows no Ascend kernel for `ops.matmul`
 
 
 def state_size(kind: str, width: int) -> int:
@@ -23,7 +22,7 @@ def lstm_step(state: Tensor, seen: Tensor, keep: Tensor, weight: Tensor) -> Tens
     """
     width = weight.shape[0]
     output, cell = ops.split(state * keep, width, 1)
-    admit, retain, candidate, show = ops.split(seen + _product(output, weight), width, 1)
+    admit, retain, candidate, show = ops.split(seen + ops.matmul(output, weight), width, 1)
     cell = ops.sigmoid(retain) * cell + ops.sigmoid(admit) * ops.tanh(candidate)
     return ops.concat((ops.sigmoid(show) * ops.tanh(cell), cell), 1)
 
@@ -31,7 +30,7 @@ def lstm_step(state: Tensor, seen: Tensor, keep: Tensor, weight: Tensor) -> Tens
 def gru_step(state: Tensor, seen: Tensor, keep: Tensor, weight: Tensor) -> Tensor:
     """Like `lstm_step`, with a state [B, H] and three gates: reset, update and candidate."""
     width, state = weight.shape[0], state * keep
-    new, old = ops.split(seen, width, 1), ops.split(_product(state, weight), width, 1)
+    new, old = ops.split(seen, width, 1), ops.split(ops.matmul(state, weight), width, 1)
     candidate = ops.tanh(new[2] + ops.sigmoid(new[0] + old[0]) * old[2])
     return candidate + ops.sigmoid(new[1] + old[1]) * (state - candidate)
 

@@ -52,6 +52,8 @@ def settings_of(case, folder):
 
 DATA = {"dataset": "random"}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
+REGULARIZED = {"critic_net_arch": [6, 4], "critic_layer_norm": True, "critic_dropout_rate": 0.1}
+REGULARIZED |= {"weight_decay": 0.01, "adam_beta1": 0.5}
 CASES = {
     "DQN": ("CartPole-v1", {"double_q": True, "dueling": True, "n_step": 3, "prioritized_replay": True}),
     "DQN on frames": (
@@ -77,8 +79,8 @@ CASES = {
         lambda: gymnasium.wrappers.ClipReward(host(VECTOR, VECTOR)(), -1, 1),
         {"n_envs": 2, "train_freq": 3, "gradient_steps": 2, "noise_floor": False, **NORMALIZED},
     ),
-    "SAC": ("Pendulum-v1", {"target_entropy": -2, "max_grad_norm": 1, "action_limit": None}),
-    "PG": ("Acrobot-v1", {"normalize_rewards": False, "max_grad_norm": None}),
+    "SAC": ("Pendulum-v1", {"target_entropy": -2, "max_grad_norm": 1, "action_limit": None, **REGULARIZED}),
+    "PG": ("Acrobot-v1", {"layer_norm": True, "normalize_rewards": False, "max_grad_norm": None}),
     "A2C": (
         host(MIXED, spaces.MultiDiscrete([2, 3]), mask=5),
         {

@@ -37,8 +37,8 @@ def run(case):
         action = agent.begin_episode().predict(example.reset()[0], **mask)
         assert np.shape(action) == (example.action_space.shape or ())
         if settings.get("her"):  # nothing is computed, so no update came due
-            agent.trainer._pose()
-            agent.trainer._update_as_posed()
+            agent.trainer._draw_goals()
+            agent.trainer._update()
         agent.trainer.load_and_eval(max((agent.path / "checkpoints").iterdir()))
     with msrl.load(case, env=env, device="GPU") as agent:
         if case in RESUMED:

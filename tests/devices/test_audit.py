@@ -65,10 +65,10 @@ class Whole(nn.Cell):
 
     def __init__(self, trainer):
         super().__init__(auto_prefix=False)
-        self.trainer = trainer
+        self.trainer, self.state = trainer, trainer.policy.greedy_state(trainer.n_envs)
 
     def outputs(self, obs):
-        return self.trainer.policy.outputs(obs, *self.trainer.collector.state.memory())
+        return self.trainer.policy.outputs(obs, *self.state.memory())
 
     def construct(self, obs):
         t = self.trainer

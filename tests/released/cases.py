@@ -74,9 +74,9 @@ class CountingLearner(DQNLearner):
         self.mean_loss = variable(0.0)
 
     def construct(self, batch, now):
-        loss, errors = super().construct(batch, now)
-        ops.assign(self.mean_loss, 0.9 * self.mean_loss + 0.1 * loss)
-        return self.mean_loss * 1.0, errors * 2.0
+        values = self.learn(batch, now)
+        ops.assign(self.mean_loss, 0.9 * self.mean_loss + 0.1 * values["loss"])
+        return self.mean_loss * 1.0, values["errors"] * 2.0
 
 
 class CountingTrainer(DQNTrainer):

@@ -11,6 +11,10 @@ _COMMON = {
     "learning_rate_final": None,
     "normalize_rewards": False,
     "clip_reward": False,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "weight_decay": 0.0,
+    "dropout_rate": 0.0,
 }
 _ON_POLICY = _COMMON | {
     "net_arch": [64, 64],

@@ -41,10 +41,11 @@ _IDLE_IN_HER = {
 _IDLE_IN_ATARI = {"noop_max": 30, "screen_size": 84, "action_repeat_probability": 0}
 _IDLE_IN_NORMALIZE = {"clip_obs": 10, "clip_reward": 10, "epsilon": 1e-8, "training": True}
 _ACTIVATIONS = {"ReLU": "relu", "Tanh": "tanh", "ELU": "elu", "SiLU": "silu"}
-_OPTIMIZERS = {"Adam": "adam", "RMSprop": "rmsprop", "RMSpropTFLike": "rmsprop_tf"}
+_OPTIMIZERS = {"Adam": "adam", "AdamW": "adam", "RMSprop": "rmsprop", "RMSpropTFLike": "rmsprop_tf"}
 _FRAME_SKIP = 4  # AtariWrapper's, a game's own unless its id has another, and ours
 _FLAGS = {"true": True, "1": True, "false": False, "0": False, "none": False, "": False}
 _SAME_IN_POLICY = {"log_std_init", "ortho_init", "share_features_extractor"}
+_FOR_CRITICS = {"layer_norm", "dropout_rate"}  # as SBX has them
 # The argument for the width of the layer that ends a CNN, and its default.
 _CNN_FEATURES = {"CnnPolicy": ("features_dim", 512), "MultiInputPolicy": ("cnn_output_dim", 256)}
 
@@ -200,20 +201,24 @@ class Translation:
         else:
             defaults["features_dim"] = features
         if written is not None:
-            self.put("net_arch", first + self.widths(written))
+            actor, critic = self.widths(written)
+            self.put("net_arch", first + actor)
+            if critic != actor:
+                self.put("critic_net_arch", first + critic)
+        for key in given.keys() & _FOR_CRITICS if has_q_critics else ():
+            self.put(f"critic_{key}", given.pop(key))
 
-    def widths(self, written: Any) -> list[Any]:
+    def widths(self, written: Any) -> tuple[list[Any], list[Any]]:
+        """The actor's and the critic's."""
         layers = written[0] if isinstance(written, list) and len(written) == 1 else written  # an older form
         if not isinstance(layers, Mapping):
             layers = {"pi": written, "vf": written}
-        each = list(layers.values())
-        if (
-            set(layers) not in ({"pi", "vf"}, {"pi", "qf"})
-            or each[0] != each[1]
-            or not isinstance(each[0], list)
-        ):
-            raise self.lacking("net_arch", written, "The actor and the critic take one list of widths.")
-        return each[0]
+        are_lists = all(isinstance(each, list) for each in layers.values())
+        if set(layers) not in ({"pi", "vf"}, {"pi", "qf"}) or not are_lists:
+            raise self.lacking(
+                "net_arch", written, "Give a list of widths, or one for pi and one for vf or qf."
+            )
+        return layers["pi"], layers.get("vf", layers.get("qf"))
 
     def optimizer(self, given: dict[str, Any]) -> None:
         name, options = given.pop("optimizer_class", None), given.pop("optimizer_kwargs", None)
@@ -233,7 +238,15 @@ class Translation:
             options = dict(options or {})
             self.put("rms_prop_eps", options.pop("eps", 1e-8 if chosen == "rmsprop" else 1e-10))
             self.require_idle("optimizer_kwargs'", options, {"alpha": 0.99, "weight_decay": 0})
-        elif options is not None:  # Adam's epsilon is then PyTorch's, unless they name one
+            return
+        if last_name(name) == "AdamW":
+            options = dict(options or {})
+            self.put("weight_decay", options.pop("weight_decay", 0.01))
+        if options is not None:  # Adam's epsilon is then PyTorch's, unless they name one
+            if isinstance(betas := options.get("betas"), list | tuple) and len(betas) == 2:
+                options = {key: value for key, value in options.items() if key != "betas"}
+                self.put("adam_beta1", betas[0])
+                self.put("adam_beta2", betas[1])
             idle = {"eps": 1e-5 if self.on_policy else 1e-8, "weight_decay": 0}
             self.require_idle("optimizer_kwargs'", {"eps": 1e-8, **options}, idle)
 

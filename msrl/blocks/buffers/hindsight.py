@@ -87,8 +87,7 @@ class HindsightBuffer(ReplayBuffer):
         step, later = self.table.read(rows), self.table.read(self.later_rows(rows, uniform[0]))
         real = step["next_obs"][:, self.desired[0] : self.desired[1]]
         chosen = ops.logical_and(uniform[1] < self.share, self._has_one_goal(step))
-        is_new = ops.broadcast_to(chosen.reshape(-1, 1), real.shape)
-        goal = ops.select(is_new, self._achieved(later["next_obs"]), real)
+        goal = ops.where(chosen.reshape(-1, 1), self._achieved(later["next_obs"]), real)
         ops.assign(self.drawn, rows)
         ops.assign(self.goal, goal)
         if weight is not None:
@@ -128,6 +127,6 @@ class HindsightBuffer(ReplayBuffer):
     def _aimed(self, obs: Tensor, is_new: Tensor) -> Tensor:
         """`obs` with the new goals."""
         start, stop = self.desired
-        goal = ops.select(ops.broadcast_to(is_new, self.goal.shape), self.goal, obs[:, start:stop])
+        goal = ops.where(is_new, self.goal, obs[:, start:stop])
         before, after = (obs[:, :start],) if start else (), (obs[:, stop:],) if stop < obs.shape[1] else ()
         return ops.concat(before + (goal,) + after, 1)

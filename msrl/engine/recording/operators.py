@@ -196,6 +196,15 @@ def _mean(recorder: Recorder, operator: Any, x: Tensor, axes: Any, keeps: bool, 
     return recorder.apply("ReduceMean", x, axes or (), keeps)
 
 
+@_form("MatMulExt")
+def _product(recorder: Recorder, operator: Any, x: Tensor, y: Tensor) -> Tensor:
+    """MindSpore's wheel shows an Ascend kernel only for the operator of plain matrices."""
+    _result(recorder, operator, x, y)
+    if x.ndim == y.ndim == 2:
+        return recorder.apply("MatMul", x, y, False, False)
+    return recorder.apply(operator, x, y)
+
+
 @_form("Concat")
 def _concat(recorder: Recorder, operator: Any, tensors: Any, axis: int) -> Tensor:
     if len({x.dtype for x in tensors}) > 1:

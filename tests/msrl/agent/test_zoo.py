@@ -225,7 +225,7 @@ def test_a_silent_section_undoes_the_recipe_that_a_fork_would_inherit():
         ({"total_steps": 5}, "two keys set total_steps"),
         ({"normalize": "dict(clip_obs=5)"}, "clip_obs"),
         ({"policy_kwargs": "dict(activation_fn=nn.GELU)"}, "activation_fn"),
-        ({"policy_kwargs": "dict(net_arch=dict(pi=[4], qf=[8]))"}, "net_arch"),
+        ({"policy_kwargs": "dict(net_arch=dict(pi=[4], qf=8))"}, "net_arch"),
         ({"policy_kwargs": "dict(net_arch=open('ran', 'w'))"}, "never run"),
         ({"policy_kwargs": "__import__('pathlib').Path('ran').touch()"}, "never run"),
     ],
