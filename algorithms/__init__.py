@@ -1,30 +1,17 @@
 """The built-in algorithms. Importing this package does not import them, or MindSpore."""
 
-import importlib
 from typing import Any
 
-# The Trainer of algorithm NAME is the class NAMETrainer in this module.
-_MODULES = {
-    "A2C": "a2c",
-    "C51": "c51",
-    "DDPG": "ddpg",
-    "DQN": "dqn",
-    "PG": "pg",
-    "PPO": "ppo",
-    "PPOOffPolicy": "ppo_off_policy",
-    "SAC": "sac",
-    "SQL": "sql",
-    "TD3": "td3",
-}
-NAMES = tuple(_MODULES)  # these learn from an environment
-OFFLINE = ("BC", "CQL", "IQL")  # and these from a dataset
-_MODULES |= {name: name.lower() for name in OFFLINE}
-__all__ = [f"{name}Trainer" for name in _MODULES]
+from msrl.algorithms.registry import BUILT_IN
+
+NAMES = tuple(name for name, entry in BUILT_IN.items() if not entry.is_offline)
+OFFLINE = tuple(name for name, entry in BUILT_IN.items() if entry.is_offline)
+__all__ = [f"{name}Trainer" for name in BUILT_IN]
 
 
 def trainer_class(name: str) -> Any:
     """The Trainer of one of NAMES or OFFLINE."""
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), f"{name}Trainer")
+    return BUILT_IN[name].trainer_class()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """A stochastic policy with a state-value network, as PG, A2C, PPO and PPOOffPolicy have it."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from mindspore import Tensor
 from pydantic import Field
@@ -17,6 +17,8 @@ from msrl.errors import UsageError
 
 
 class ActorCriticSettings(CriticLayerSettings, AlgorithmSettings):
+    needs_final_masks: ClassVar[bool] = False  # the value of a state does not depend on its mask
+
     activation: Literal["relu", "tanh", "elu", "silu"] = Field(
         "tanh", description="Of the hidden layers: relu, tanh, elu or silu"
     )

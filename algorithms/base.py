@@ -7,15 +7,18 @@ from typing import Any, ClassVar
 import numpy as np
 from mindspore import Tensor, nn
 
-from msrl.algorithms.assembly import assemble
 from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.algorithms.registry import BUILT_IN
 from msrl.blocks import cluster
+from msrl.blocks.bounds import has_bounds
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.space_record import predates_checks, to_json
+from msrl.blocks.envs.space_record import to_json
+from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.losses import named
+from msrl.blocks.migrations import predates_checks
 from msrl.blocks.normalizers import Rewards
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import seed_sequence
@@ -27,6 +30,7 @@ from msrl.engine.jit import engine_of, in_graph, jit
 from msrl.engine.private import eager
 from msrl.errors import UsageError, whole_number
 from msrl.trainer import workers
+from msrl.trainer.assembly import assemble
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Report, TrainingCollector
 from msrl.trainer.handler import COLLECT, MSRL
 from msrl.trainer.info_log import InfoLog
@@ -86,7 +90,8 @@ class Algorithm(Trainer):
         cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None, eval_env: Any = None
     ) -> MSRL:
         """The environments, actor, learner and buffer that `cls(msrl)` takes. `build` does both steps."""
-        return assemble(cls, env, cls.Settings.resolve(settings), whole_number("seed", seed), model, eval_env)
+        settings, seed = cls.Settings.resolve(settings), whole_number("seed", seed)
+        return assemble(cls, Setup, env, settings, seed, model, eval_env)
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         if not isinstance(msrl, MSRL) or not isinstance(msrl.settings, self.Settings):
@@ -119,6 +124,17 @@ class Algorithm(Trainer):
             "scores": self.eval_collector,
             self.collector.state.key: self.collector,
         }
+
+    @classmethod
+    def serves(cls, actions: ActionSpec) -> bool:
+        is_bounded = bool(has_bounds(actions.low, actions.high).all())
+        return actions.kind in cls.action_kinds and (is_bounded or not cls.needs_bounds)
+
+    @staticmethod
+    def alternatives(actions: ActionSpec, offline: bool = False) -> list[str]:
+        """The built-in algorithms that serve these actions."""
+        family = [entry for entry in BUILT_IN.values() if entry.is_offline == offline]
+        return [entry.name for entry in family if entry.trainer_class().serves(actions)]
 
     @classmethod
     def policy_for(cls, settings: Any) -> Any:

@@ -10,22 +10,22 @@ from mindspore import Tensor, nn, ops
 from pydantic import Field, model_validator
 
 from msrl.algorithms.base import Algorithm
-from msrl.algorithms.datasets import DatasetSettings, FirstSteps, normalizers_in
 from msrl.algorithms.parts import AlgorithmSettings, Setup
 from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import MAX_STEPS, Schedule
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.goals import Goals, require_goals
-from msrl.blocks.envs.space_record import predates_checks
+from msrl.blocks.envs.goals.relabelling import Goals, require_goals
 from msrl.blocks.integers import divide, remainder
+from msrl.blocks.migrations import predates_checks
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import borrow, increase, unstored, variable
 from msrl.engine.jit import jit
 from msrl.errors import UsageError
 from msrl.trainer.collector import Report
+from msrl.trainer.datasets import DatasetSettings, FirstSteps, normalizers_in
 from msrl.trainer.handler import COLLECT, INIT, MSRL
 from msrl.trainer.learner import Learner
 

@@ -8,17 +8,17 @@ from mindspore import nn, ops
 from pydantic import Field
 
 from msrl.algorithms.base import Algorithm
-from msrl.algorithms.datasets import DatasetSettings, fill_buffer, open_dataset
 from msrl.algorithms.parts import AlgorithmSettings, CriticLayerSettings, Setup
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.space_record import stored_run
+from msrl.blocks.migrations import stored_run
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real, Widths
 from msrl.blocks.state import clear, increase, snapshot, write, zeros
 from msrl.engine.jit import jit
 from msrl.errors import UsageError
 from msrl.trainer.collector import Counts, Report
+from msrl.trainer.datasets import DatasetSettings, fill_buffer, open_dataset
 from msrl.trainer.handler import MSRL
 
 _UPDATES_IN_CALL = 250

@@ -10,67 +10,24 @@ import numpy as np
 from mindspore import Parameter
 from pydantic import Field, field_validator, model_validator
 
-from msrl.algorithms import foreign_names
+from msrl.algorithms.registry import BUILT_IN
 from msrl.blocks.cluster import worker_seed
 from msrl.blocks.commander import MAX_STEPS, Schedule
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.memory import require_memory
+from msrl.blocks.migrations import BEFORE_THEY_EXISTED, built_in_value
 from msrl.blocks.modes import HiddenDropout
 from msrl.blocks.networks import Architecture, Network
 from msrl.blocks.noise import HeldDraws, SdeNetwork
 from msrl.blocks.normalizers import ObservationNormalizer
-from msrl.blocks.optimizers import Adam
+from msrl.blocks.optimizers import Adam, Optimizer
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.recurrent import GATES, RecurrentNetwork
 from msrl.blocks.schema import Schema
 from msrl.blocks.settings import Count, Names, Real, Settings, Widths
+from msrl.config import foreign_names
 from msrl.errors import UsageError, suggestion
 
-#: Settings that format 1 began without, each with the value that does what was done then.
-BEFORE_THEY_EXISTED: dict[str, Any] = {
-    "exclusive": False,
-    "terminal_on_life_loss": False,
-    "fire_on_reset": False,
-    "action_masks": "info",
-    "action_limit": None,
-    "float_images": False,
-    "raw_returns": False,
-    "normalize_observations": False,
-    "share_features_extractor": False,
-    "info_keys": [],
-    "train_mode": False,
-    "target_kl": None,
-    "clip_range_vf": None,
-    "optimizer": "adam",
-    "rms_prop_eps": 1e-5,
-    "ortho_init": True,
-    "normalize_rewards": False,
-    "noise_type": "normal",
-    "precision": "float32",
-    "recurrent": None,
-    "lstm_hidden_size": 64,
-    "sequence_length": None,
-    "use_sde": False,
-    "sde_sample_freq": -1,
-    "use_sde_at_warmup": False,
-    "log_std_init": -3.0,  # SAC's; the others always had it
-    "her": False,
-    "n_sampled_goal": 4,
-    "dataset": None,
-    "noise_floor": False,
-    "noise_at_warmup": False,
-    "scale_actions": True,
-    "partial_minibatch": False,
-    "features_dim": None,
-    "adam_beta1": 0.9,
-    "adam_beta2": 0.999,
-    "weight_decay": 0.0,
-    "layer_norm": False,
-    "dropout_rate": 0.0,
-    "critic_net_arch": None,
-    "critic_layer_norm": None,
-    "critic_dropout_rate": None,
-}
 #: The shared code reads these of every algorithm. One that lacks the setting behaves as with this value.
 _UNLESS_OFFERED: dict[str, Any] = {
     "clip_range_vf": None,
@@ -100,6 +57,7 @@ class AlgorithmSettings(Settings):
     """The settings that every algorithm has."""
 
     replays: ClassVar[bool] = False  # whether it learns from a replay buffer
+    needs_final_masks: ClassVar[bool] = True  # to value the best action after an episode's last step
 
     total_steps: Count = Field(
         100_000, ge=1, le=MAX_STEPS, description="Default length of a run, and the horizon of its schedules"
@@ -174,7 +132,14 @@ class AlgorithmSettings(Settings):
 
     @classmethod
     def _advice(cls, unknown: str) -> str:
-        return foreign_names.advice(unknown, cls.model_fields) or super()._advice(unknown)
+        if foreign := foreign_names.advice(unknown, cls.model_fields):
+            return foreign
+        owners = [
+            name for name, each in BUILT_IN.items() if unknown in each.trainer_class().Settings.model_fields
+        ]
+        if not owners:
+            return super()._advice(unknown)
+        return f"It is a setting of {' and '.join(', '.join(owners).rsplit(', ', 1))}."
 
     def rows_in_update(self) -> int:
         """The size of the batch that an update takes."""
@@ -232,11 +197,13 @@ class Setup:
         self._rng = np.random.default_rng(seed_sequence(seed, "weights"))
         self._orthogonal = orthogonal and settings.ortho_init
 
+    def _values(self, *names: str) -> tuple[Any, ...]:
+        return tuple(built_in_value(self.settings, name) for name in names)
+
     def _hidden_layers(self, role: str) -> tuple[tuple[int, ...], bool, float]:
         """The widths, LayerNorm and dropout. Every network but the policy counts as a critic."""
-        s = self.settings
-        actor = s.net_arch, s.layer_norm, s.dropout_rate
-        critic = s.critic_net_arch, s.critic_layer_norm, s.critic_dropout_rate
+        actor = self.settings.net_arch, *self._values("layer_norm", "dropout_rate")
+        critic = self._values("critic_net_arch", "critic_layer_norm", "critic_dropout_rate")
         own: Any = tuple(a if c is None else c for a, c in zip(actor, critic, strict=True))
         return actor if role == "policy" else own
 
@@ -322,10 +289,25 @@ class Setup:
 
     def adam(self, weights: Iterable[Parameter], epsilon: float = 1e-8) -> Adam:
         """With the settings' clipping, betas and weight decay."""
-        s = self.settings
-        return Adam(
-            weights, s.max_grad_norm, epsilon, betas=(s.adam_beta1, s.adam_beta2), weight_decay=s.weight_decay
-        )
+        beta1, beta2, decay = self._values("adam_beta1", "adam_beta2", "weight_decay")
+        return Adam(weights, self.settings.max_grad_norm, epsilon, betas=(beta1, beta2), weight_decay=decay)
+
+    def check_optimizers(self, learner: Any) -> None:
+        """Refuse betas or a weight decay that none of msrl's optimisers in `learner` has taken."""
+        optimizers = [cell for _, cell in learner.cells_and_names() if isinstance(cell, Optimizer)]
+        for name in ("adam_beta1", "adam_beta2", "weight_decay"):
+            (value,) = self._values(name)
+            if not optimizers or value in (
+                BEFORE_THEY_EXISTED[name],
+                type(self.settings).model_fields[name].default,
+            ):
+                continue
+            taken = [getattr(each, name.removeprefix("adam_"), None) for each in optimizers]
+            if not any(each is not None and np.isclose(float(each), value) for each in taken):
+                raise UsageError(
+                    f"{name} is set, but no optimiser of {type(learner).__name__} takes it. "
+                    "Make them with setup.adam(weights)."
+                )
 
     def held_draws(self, net: SdeNetwork, usual_period: int) -> HeldDraws:
         """The state of a policy under `use_sde`."""

@@ -64,7 +64,7 @@ class CheckpointCallback(Callback):
         return NetworkFolder(self.directory, params.vars)
 
     def _save(self, params: CallbackParam) -> None:
-        from msrl.blocks.storage.network_file import find_non_finite
+        from msrl.blocks.storage.network_writer import find_non_finite
 
         episode, self._unsaved = params.cur_episode + 1, False
         bad = find_non_finite(params.vars) if math.isfinite(params.loss) else "the loss"

@@ -14,7 +14,7 @@ from types import TracebackType
 
 from msrl.blocks.storage.disk import WriteError, warn
 from msrl.blocks.storage.metrics import Row
-from msrl.blocks.storage.network_file import find_non_finite
+from msrl.blocks.storage.network_writer import find_non_finite
 from msrl.blocks.storage.run_record import RunRecord
 from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.callbacks.loss import check_loss, diverged

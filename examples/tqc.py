@@ -67,41 +67,40 @@ class TQCLearner(OffPolicyLearner):
         self.n_kept = s.n_critics * (s.n_quantiles - s.n_dropped)
         self.target_entropy = -float(policy.action_size)
         self.random = setup.random("learn")
-        self.critic_optimizer = Adam(self.critics.trainable_params())
-        self.actor_optimizer = Adam(policy.trainable_params())
+        self.critic_optimizer = setup.adam(self.critics.trainable_params())
+        self.actor_optimizer = setup.adam(policy.trainable_params())
         self.alpha_optimizer = Adam([self.log_alpha])
-        self.critic_gradients = ms.value_and_grad(self.critic_loss, None, self.critic_optimizer.weights)
-        self.actor_gradients = ms.value_and_grad(
-            self.actor_loss, None, self.actor_optimizer.weights, has_aux=True
-        )
-        self.alpha_gradients = ms.grad(self.alpha_loss, None, self.alpha_optimizer.weights)
 
-    def critic_loss(self, obs: Tensor, action: Tensor, targets: Tensor) -> Tensor:
-        return quantile_huber_loss(self.critics(obs, action), targets)
+    def critic_loss(self, batch: Fields, targets: Tensor) -> Tensor:
+        return quantile_huber_loss(self.critics(batch["obs"], batch["action"]), targets)
 
-    def actor_loss(self, obs: Tensor, noise: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+    def actor_loss(self, obs: Tensor, noise: Tensor, alpha: Tensor) -> Fields:
         action, log_prob = self.policy.sample(obs, noise)
-        return (alpha * log_prob - self.critics(obs, action).mean(2).mean(1)).mean(), log_prob
+        loss = (alpha * log_prob - self.critics(obs, action).mean(2).mean(1)).mean()
+        return {"loss": loss, "entropy": -log_prob}
 
-    def alpha_loss(self, log_prob: Tensor) -> Tensor:
-        return -(self.log_alpha * (log_prob + self.target_entropy)).mean()
+    def alpha_loss(self, entropy: Tensor) -> Tensor:
+        return (self.log_alpha * (entropy - self.target_entropy)).mean()
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
         alpha, rate = ops.exp(self.log_alpha), scheduled["learning_rate"]
-        noise = self.random.normal((2,) + batch["action"].shape)
+        next_noise, noise = self.random.normal((2, *batch["action"].shape))
 
-        next_action, next_log_prob = self.policy.sample(batch["next_obs"], noise[0])
+        next_action, next_log_prob = self.policy.sample(batch["next_obs"], next_noise)
         pooled = self.target.net(batch["next_obs"], next_action).reshape(next_action.shape[0], -1)
         atoms = ops.sort(pooled, axis=1)[0][:, : self.n_kept] - alpha * next_log_prob[:, None]
         targets = batch["reward"][:, None] + batch["discount"][:, None] * atoms
-        loss, gradients = self.critic_gradients(batch["obs"], batch["action"], targets)
-        self.critic_optimizer(gradients, rate)
+        critic = self.critic_optimizer.minimize(self.critic_loss, batch, targets, learning_rate=rate)
 
-        (actor_loss, log_prob), gradients = self.actor_gradients(batch["obs"], noise[1], alpha)
-        self.actor_optimizer(gradients, rate)
-        self.alpha_optimizer(self.alpha_gradients(log_prob), rate)
+        actor = self.actor_optimizer.minimize(self.actor_loss, batch["obs"], noise, alpha, learning_rate=rate)
+        self.alpha_optimizer.minimize(self.alpha_loss, actor["entropy"], learning_rate=rate)
         self.target.follow()
-        return {"loss": loss, "actor_loss": actor_loss, "alpha": alpha, "entropy": -log_prob}
+        return {
+            "loss": critic["loss"],
+            "actor_loss": actor["loss"],
+            "alpha": alpha,
+            "entropy": actor["entropy"],
+        }
 
     def match_targets(self) -> None:
         self.target.match()

@@ -17,6 +17,7 @@ if os.path.isfile(os.path.join(__path__[0], "algorithms")):  # Git on Windows wr
         "This checkout of msrl has lost its links. Clone it with: git clone -c core.symlinks=true"
     )
 
+_registry = importlib.import_module("msrl.algorithms.registry")  # only now that the links are known to hold
 _HOMES = {
     "msrl.errors": ["MsrlError"],
     "msrl.engine.jit": ["jit"],
@@ -26,22 +27,7 @@ _HOMES = {
     "msrl.blocks.envs.compiled": ["CompiledEnv"],
     "msrl.blocks.storage.network_file": ["load_model"],
     "msrl.agent.agent": ["Agent"],
-    "msrl.agent.built_in": [
-        "A2CAgent",
-        "BCAgent",
-        "C51Agent",
-        "CQLAgent",
-        "DDPGAgent",
-        "DQNAgent",
-        "IQLAgent",
-        "PGAgent",
-        "PPOAgent",
-        "PPOF",
-        "PPOOffPolicyAgent",
-        "SACAgent",
-        "SQLAgent",
-        "TD3Agent",
-    ],
+    "msrl.agent.built_in": [*(f"{name}Agent" for name in _registry.BUILT_IN), *_registry.ALIASES],
     "msrl.agent.loading": ["load", "load_policy"],
     "msrl.agent.acting.evaluator": ["Evaluator"],
     "msrl.agent.catalogue": [

@@ -15,7 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # These watch the compiler at work, or put faults into it. All other tests share their programs.
-COMPILING_ANEW = ("msrl/engine/", "test_operator_count", "test_check_flag", "test_quiet")
+COMPILING_ANEW = ("msrl/engine/test_", "test_operator_count", "test_first_update", "test_quiet")
 CHOSEN_CACHE_MODE = os.environ.get("MSRL_PROGRAM_CACHE", "on")
 
 
@@ -35,13 +35,12 @@ def _default_signals():
 @pytest.fixture
 def own_catalogue():
     """Forgets the algorithms that a test registers."""
-    from msrl.agent import catalogue, recipes
+    from msrl.algorithms.registry import entries
 
-    saved = [(table, dict(table)) for table in (catalogue._registered, recipes.folders)]
+    before = dict(entries)
     yield
-    for table, before in saved:
-        table.clear()
-        table.update(before)
+    entries.clear()
+    entries.update(before)
 
 
 @pytest.hookimpl(tryfirst=True)

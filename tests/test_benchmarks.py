@@ -10,7 +10,7 @@ from benchmarks.learning import record
 from benchmarks.learning.measure import Outcome, curve
 from benchmarks.learning.tasks import TASKS
 from msrl.agent import catalogue
-from msrl.blocks.yaml_file import read_yaml
+from msrl.config.yaml_file import read_yaml
 
 ROOT = Path(__file__).parent.parent
 

@@ -13,8 +13,8 @@ import typer
 from msrl import algorithms
 from msrl.agent import catalogue
 from msrl.blocks.envs.ids import canonical_id
-from msrl.blocks.yaml_file import parse_assignments
 from msrl.cli import app
+from msrl.config.yaml_file import parse_assignments
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -13,7 +13,7 @@ import pytest
 from msrl import algorithms
 
 ROOT = Path(__file__).parent.parent
-FLOORS = ["cli", "agent", "algorithms", "trainer", "callbacks", "blocks", "engine", "errors"]
+FLOORS = "cli jobs doctor agent algorithms trainer callbacks blocks config engine errors".split()  # noqa: SIM905
 
 
 def imported(path):
@@ -42,19 +42,34 @@ def test_a_floor_imports_only_from_below(floor):
     ] == []
 
 
-@pytest.mark.parametrize("depth", [3, 4], ids=["rooms", "files"])
-def test_the_agent_has_no_circle_of_imports(depth):
-    files = {
-        path.relative_to(ROOT).with_suffix("").as_posix().removesuffix("/__init__").replace("/", "."): path
-        for path in (ROOT / "msrl" / "agent").rglob("*.py")
-    }
+def circle_among(room, depth=None):
+    """Of the modules in `room`, or of their packages `depth` levels down. It raises at one, and names it."""
+    files = {}
+    for floor in FLOORS[:-1]:
+        for path in (folder := (ROOT / "msrl" / floor).resolve()).rglob("*.py"):
+            parts = path.relative_to(folder).with_suffix("").parts
+            files[".".join(("msrl", floor, *parts)).removesuffix(".__init__")] = path
     needs = {}
-    for module, path in files.items():
+    for module, path in ((module, path) for module, path in files.items() if module.startswith(room)):
         homes = [name if name in files else name.rpartition(".")[0] for name in imported(path)]
         own, *others = [".".join(name.split(".")[:depth]) for name in (module, *homes) if name in files]
         needs.setdefault(own, set()).update(set(others) - {own})
-    order = list(graphlib.TopologicalSorter(needs).static_order())  # raises at a circle, and names it
-    assert order.index("msrl.agent.player") < order.index("msrl.agent.agent")
+    return list(graphlib.TopologicalSorter(needs).static_order())
+
+
+def test_no_modules_import_each_other():
+    order = circle_among("msrl")
+    assert order.index("msrl.engine.array") < order.index("msrl.cli.curves")
+
+
+def test_no_rooms_of_the_agent_import_each_other():
+    order = circle_among("msrl.agent", depth=3)
+    assert order.index("msrl.agent.trained_policy") < order.index("msrl.agent.agent")
+
+
+def test_each_folder_of_tests_for_msrl_is_one_of_the_source():
+    folders = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests/msrl").rglob("test_*.py")}
+    assert len(folders) > 10 and [each for each in folders if not (ROOT / each).is_dir()] == []
 
 
 def test_the_product_has_no_mocks():

@@ -12,7 +12,7 @@ import gymnasium
 import pytest
 
 from msrl.blocks import cluster
-from msrl.blocks.envs.workers import WorkerPool
+from msrl.blocks.envs.host.workers.pool import WorkerPool
 from msrl.blocks.storage import disk
 from msrl.engine.c.build import build
 from msrl.engine.errors import NativeUnavailable

@@ -70,7 +70,7 @@ def libraries_for(name: str, plan: Plan) -> list[str]:
 def record_of(name: str, plan: Plan) -> Record:
     if name in STUDIES:
         study = STUDIES[name]
-        record = {"kind": "study", "title": study.title, "target": study.target, "rows": study.measure(plan)}
+        record = {"kind": "study", "title": study.title, "rows": study.measure(plan)}
     else:
         workload = COMPARISONS[name]
         record = asdict(workload)

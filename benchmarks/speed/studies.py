@@ -163,35 +163,20 @@ def bfloat16(plan: Plan) -> Rows:
 @dataclass(frozen=True)
 class Study:
     title: str
-    target: str
     measure: Callable[[Plan], Rows]
     peers: tuple[str, ...] = ()
 
 
 STUDIES = {
-    "engines": Study("The two engines on A", "", engines),
-    "buffers": Study(
-        "A with a small and a large buffer, both full",
-        "a step within 15%, the same compile time, and prioritised sampling logarithmic",
-        buffers,
-    ),
-    "memory": Study("Peak memory on A at ten times the steps", "the same on both engines", memory),
-    "two-at-once": Study("Two runs at once", "on two cores, a ratio of about 2 at most", two_at_once),
-    "warm-start": Study(
-        "Starting A, to its first updates and an evaluation",
-        "0.2 or less, with another seed and learning rate on the warm cache",
-        warm_start,
-    ),
+    "engines": Study("The two engines on A", engines),
+    "buffers": Study("A with a small and a large buffer, both full", buffers),
+    "memory": Study("Peak memory on A at ten times the steps", memory),
+    "two-at-once": Study("Two runs at once", two_at_once),
+    "warm-start": Study("Starting A, to its first updates and an evaluation", warm_start),
     "seeds": Study(
         f"{SEEDS} seeds of A, {SEEDS_STEPS:,} steps each, from process start with empty caches",
-        "rejax's `vmap` takes 3 times as long as `msrl train --seeds`",
         many_seeds,
         ("rejax",),
     ),
-    "bfloat16": Study(
-        "bfloat16 beside float32",
-        "1.6 times float32's speed on C, and 4 times Stable-Baselines3's on HalfCheetah",
-        bfloat16,
-        ("sb3",),
-    ),
+    "bfloat16": Study("bfloat16 beside float32", bfloat16, ("sb3",)),
 }

@@ -12,11 +12,9 @@ def table(head: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] + ["---:"] * (len(head) - 1), *rows])
 
 
-def verdict(record: Record, rival: str) -> str:
-    ratio, target = speed_ups(record).get(rival), record["targets"].get(rival)
-    if ratio is None or target is None:
-        return "" if ratio is None else f"{figure(ratio)}x"
-    return f"**{figure(ratio)}x** (target {target:g}x{'' if ratio >= target else ', missed'})"
+def speed_up(record: Record, rival: str) -> str:
+    ratio = speed_ups(record).get(rival)
+    return "" if ratio is None else f"{figure(ratio)}x"
 
 
 def share_of_limit(record: Record, records: list[Record]) -> str:
@@ -53,13 +51,13 @@ def steady_state(records: list[Record]) -> list[str]:
         table(
             [*head, "Over the fastest peer", "Over Stable-Baselines3", "Of the product limit"],
             (
-                [*row(r, step), verdict(r, "fastest"), verdict(r, "sb3"), share_of_limit(r, records)]
+                [*row(r, step), speed_up(r, "fastest"), speed_up(r, "sb3"), share_of_limit(r, records)]
                 for r in records
             ),
         ),
         "## Compile time",
         "Seconds from the end of the imports to the end of the first steps, with empty caches. Each peer has "
-        "the threads that make it train fastest. Target: no slower than rejax.",
+        "the threads that make it train fastest.",
         table(head, (row(record, compiling) for record in records)),
         "## Peak memory",
         "MiB resident in the training process, its framework included.",
@@ -76,7 +74,7 @@ def solve(record: Record) -> list[str]:
             TITLES[library],
             figure(seconds) if math.isfinite(seconds) else "not solved",
             ", ".join(seed(run) for run in record["sides"][library]),
-            verdict(record, {"msrl": "sb3", WARM: "sb3-warm"}.get(library, "")),
+            speed_up(record, {"msrl": "sb3", WARM: "sb3-warm"}.get(library, "")),
         ]
         for library, seconds in typical_times(record).items()
     ]
@@ -93,14 +91,10 @@ def solve(record: Record) -> list[str]:
 
 def study(record: Record) -> list[str]:
     if not (rows := record["rows"]):
-        return [
-            f"## {record['title']}",
-            f"Not measured: this machine cannot run it. Target: {record['target']}.",
-        ]
+        return [f"## {record['title']}", "Not measured: this machine cannot run it."]
     columns = list(next(iter(rows.values())))
     return [
         f"## {record['title']}",
-        *([f"Target: {record['target']}."] if record["target"] else []),
         table(["", *columns], ([label, *map(figure, row.values())] for label, row in rows.items())),
     ]
 

@@ -1,6 +1,6 @@
 """The work to be timed. Every side reads it from here, under Stable-Baselines3's names, in float32."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -12,7 +12,6 @@ class Workload:
     settings: dict[str, Any]
     unit: int  # the fewest steps that are run at a time: a whole rollout, if on-policy
     options: dict[str, dict[str, Any]]  # the libraries that can run it, each with its best settings
-    targets: dict[str, float] = field(default_factory=dict)  # msrl's speed-up over "fastest" and "sb3"
 
     def but(self, **settings: Any) -> "Workload":
         return replace(self, settings={**self.settings, **settings})
@@ -112,7 +111,6 @@ WORKLOADS = {
         DQN,
         unit=200,
         options={"msrl": NATIVE, "rejax": ONE_THREAD | TINY_BUFFER, "sb3": ONE_THREAD},
-        targets={"fastest": 3.3},
     ),
     "B": Workload(
         "B. SAC, Pendulum, 64x64",
@@ -126,7 +124,6 @@ WORKLOADS = {
             "rltools": ONE_THREAD,
             "sb3": TWO_THREADS,
         },
-        targets={"fastest": 1.6, "sb3": 12},
     ),
     "C": Workload(
         "C. SAC, Pendulum, 256x256",
@@ -140,7 +137,6 @@ WORKLOADS = {
             "rltools": TWO_THREADS,
             "sb3": TWO_THREADS,
         },
-        targets={"fastest": 1.1, "sb3": 3},
     ),
     "D": Workload(
         "D. PPO, CartPole, 16 environments",
@@ -149,7 +145,6 @@ WORKLOADS = {
         PPO,
         unit=16 * 128,
         options={"msrl": NATIVE, "rejax": ONE_THREAD, "sb3": ONE_THREAD},
-        targets={"fastest": 2, "sb3": 20},
     ),
     "A-gymnasium": Workload(
         "A with Gymnasium's Python CartPole",
@@ -158,7 +153,6 @@ WORKLOADS = {
         {**DQN, "env_backend": "gymnasium"},
         unit=200,
         options={"msrl": NATIVE, "sb3": ONE_THREAD},
-        targets={"sb3": 20},
     ),
     # The RL Zoo's minibatches and epochs, so its updates for each step, in a rollout an eighth as long.
     "lunar-lander": Workload(
@@ -168,7 +162,6 @@ WORKLOADS = {
         {**PPO, "batch_size": 64, "gamma": 0.999, "gae_lambda": 0.98},
         unit=16 * 128,
         options={"msrl": NATIVE | TWO_WORKERS, "sb3": ONE_THREAD},
-        targets={"sb3": 4.5},
     ),
     "half-cheetah": Workload(
         "SAC, HalfCheetah (MuJoCo), 256x256",
@@ -177,7 +170,6 @@ WORKLOADS = {
         {**SAC, "net_arch": [256, 256]},
         unit=25,
         options={"msrl": NATIVE, "sb3": TWO_THREADS},
-        targets={"sb3": 2.6},
     ),
     "pong-ppo": Workload(
         "PPO, Pong (Atari)",
@@ -186,7 +178,6 @@ WORKLOADS = {
         PONG_PPO,
         unit=8 * 128,
         options={"msrl": NATIVE | TWO_WORKERS, "sb3": TWO_THREADS},
-        targets={"sb3": 2},
     ),
     "pong-dqn": Workload(
         "DQN, Pong (Atari)",
@@ -195,7 +186,6 @@ WORKLOADS = {
         PONG_DQN,
         unit=40,
         options={"msrl": NATIVE, "sb3": TWO_THREADS},
-        targets={"sb3": 2},
     ),
     # sb3-contrib's minibatch is two whole rollouts of one environment, cut at the ends of episodes.
     "recurrent": Workload(
@@ -205,7 +195,6 @@ WORKLOADS = {
         {**PPO, "net_arch": [64], "recurrent": "lstm", "lstm_hidden_size": 64, "sequence_length": 128},
         unit=16 * 128,
         options={"msrl": NATIVE, "sb3": ONE_THREAD},
-        targets={"sb3": 25},
     ),
     "iql": Workload(
         "IQL, HalfCheetah's sizes, 256x256",
@@ -240,7 +229,6 @@ SOLVE = Workload(
     },
     unit=1,
     options={"msrl": NATIVE | {"recipe": True}, "sb3": ONE_THREAD},
-    targets={"sb3": 4.5, "sb3-warm": 7},
 )
 # Solved is a mean return of `target` in a greedy evaluation. One is made `every` so many steps, to `limit`.
 SOLVED = {"target": 475, "every": 2560, "limit": 50_000}

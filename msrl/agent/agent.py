@@ -11,10 +11,8 @@ from typing import Any, ClassVar, TypeVar
 import mindspore as ms
 
 from msrl import algorithms
-from msrl.agent import forking, models, zoo
+from msrl.agent import forking, models
 from msrl.agent.device import engine_on
-from msrl.agent.player import PathLike, Player
-from msrl.agent.recipes import recipe_file, title_of
 from msrl.agent.runs import trust as consent
 from msrl.agent.runs.distributed import manager_class
 from msrl.agent.runs.manager import Metrics
@@ -30,15 +28,19 @@ from msrl.agent.runs.stored import (
 )
 from msrl.agent.runs.stored_environment import environment_record, stored_spaces, with_stored_eval_env
 from msrl.agent.runs.warm_start import warm_start
-from msrl.agent.settings_warnings import settings_warnings
+from msrl.agent.trained_policy import PathLike, TrainedPolicy
+from msrl.algorithms.registry import recipe_file
 from msrl.blocks import cluster
-from msrl.blocks.envs.space_record import building_for
+from msrl.blocks.migrations import building_for
 from msrl.blocks.state import borrow
 from msrl.blocks.storage.network_file import LoadReport, load_model
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.callback import Callback
 from msrl.callbacks.manager import CallbackManager
 from msrl.callbacks.run import SaveCallback
+from msrl.config import zoo
+from msrl.config.names import title_of
+from msrl.config.settings_warnings import settings_warnings
 from msrl.engine.choice import resolve_engine
 from msrl.engine.jit import forget_compiled
 from msrl.errors import UsageError, whole_number
@@ -63,7 +65,7 @@ class TrainResult:
     eval_steps: int | None = None  # where the last evaluation was
 
 
-class Agent(Player):
+class Agent(TrainedPolicy):
     """Trains an algorithm on `env_id`, or on `env`: an environment, its class or a function that makes one.
 
     Settings are the algorithm's defaults, then the environment's recipe unless `recipe` is False, then
@@ -185,10 +187,10 @@ class Agent(Player):
     ) -> None:
         super().__init__(trainer, trainer.policy, environment, path)
         self.trainer, self.seed = trainer, trainer.seed
-        envs = self._venue.envs
+        envs = self._policy_envs.envs
         self.envs, self.eval_envs = envs.training, envs.evaluation
         self._manager = manager_class()(path, trainer, envs, identity, save_buffer)
-        self._best: Player | None = None
+        self._best: TrainedPolicy | None = None
         self._warned: set[str] = set()
         self._closed = False
 
@@ -279,14 +281,16 @@ class Agent(Player):
             warnings.warn(texts[setting], stacklevel=3)
 
     @property
-    def best(self) -> Player:
+    def best(self) -> TrainedPolicy:
         """The policy of the best evaluation, or the newest saved before any. The agent stays as it is."""
         _, found = find_checkpoint(self._manager.opened().path, best=True)
         if self._best is None or self._best.steps != found.extras["steps"]:
             policy = copy.deepcopy(self.policy)
             load_model(policy, found.network_file())
-            self._best = Player(self.trainer, policy, self._environment, self.path, found.extras["steps"])
-            self._best._venue, self._best._run_id = self._venue, self._manager.run.id
+            self._best = TrainedPolicy(
+                self.trainer, policy, self._environment, self.path, found.extras["steps"]
+            )
+            self._best._policy_envs, self._best._run_id = self._policy_envs, self._manager.run.id
         return self._best
 
     def fork(

@@ -1,7 +1,7 @@
 """Which algorithms there are, and for which environments each has a recipe. It imports no MindSpore."""
 
 import csv
-import importlib
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msrl import algorithms
-from msrl.agent.recipes import BUILT_IN, folders, recipe_file, recipes_of, spelling, title_of
+from msrl.algorithms import registry
+from msrl.algorithms.registry import Entry, recipe_file, spelling
+from msrl.config.names import title_of
 from msrl.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
     from msrl.agent.agent import Agent
-
-_registered: dict[str, type["Agent"]] = {}
 
 supported_algo_list: list[str]  # these two come from `__getattr__`, so that they follow registrations
 supported_env: list[str]
@@ -23,10 +23,9 @@ supported_env: list[str]
 
 def algorithm_name(algo: str) -> str:
     """The catalogue's spelling of an algorithm's name."""
-    name = spelling(algo, folders) or ("PPO" if spelling(algo, ["PPOF"]) else None)
-    if name is None:
-        raise UsageError(f"There is no algorithm {algo!r}. {suggestion(str(algo), folders)}")
-    return name
+    if (entry := registry.find(algo)) is None:
+        raise UsageError(f"There is no algorithm {algo!r}. {suggestion(str(algo), registry.entries)}")
+    return entry.name
 
 
 def environment_name(env_id: str) -> str:
@@ -43,7 +42,7 @@ def environment_name(env_id: str) -> str:
 
 def recipe_results() -> dict[tuple[str, str], dict[str, Any]]:
     """What the built-in recipes reached, by (algorithm, environment), for those that were run to the end."""
-    file = BUILT_IN / "results.csv"
+    file = registry.RECIPES / "results.csv"
     if not file.exists():
         return {}
     with file.open(encoding="utf-8", newline="") as text:
@@ -60,16 +59,16 @@ def recipe_results() -> dict[tuple[str, str], dict[str, Any]]:
 
 def env_supported(algo: str | None = None) -> list[str]:
     """The environments for which `algo`, or any algorithm, has a recipe."""
-    names = folders if algo is None else [algorithm_name(algo)]
-    return sorted({env_id for name in names for env_id in recipes_of(name)})
+    names = registry.entries if algo is None else [algorithm_name(algo)]
+    return sorted({env_id for name in names for env_id in registry.entries[name].recipes()})
 
 
 def algo_supported(env_id: str | None = None) -> list[str]:
     """The algorithms that have a recipe for `env_id`, or all algorithms."""
     if env_id is None:
-        return list(folders)
+        return list(registry.entries)
     env_id = environment_name(env_id)
-    return [name for name in folders if recipe_file(name, env_id)]
+    return [name for name in registry.entries if recipe_file(name, env_id)]
 
 
 def is_supported(env_id: str | None = None, algo: str | None = None) -> bool:
@@ -89,18 +88,25 @@ def agent_class(algo: str) -> type["Agent"]:
         where = algo.rpartition(":")[0]
         if where.endswith(".py") and not Path(where).expanduser().is_file():
             raise UsageError(f"The algorithm {algo!r} is in the file {where}, which does not exist.")
-        return _new_agent_class(ids.canonical_id(algo), sources.resolve(algo))
-    name = algorithm_name(algo)
-    return _registered.get(name) or getattr(importlib.import_module("msrl.agent.built_in"), f"{name}Agent")
+        return agent_for(Entry(ids.canonical_id(algo), _checked(sources.resolve(algo))))
+    return agent_for(registry.entries[algorithm_name(algo)])
 
 
-def _new_agent_class(name: str, trainer: Any) -> type["Agent"]:
+@functools.cache
+def agent_for(entry: Entry) -> type["Agent"]:
     from msrl.agent.agent import Agent
+
+    members = {"algorithm": entry.name, "__doc__": entry.summary, "__module__": "msrl.agent.built_in"}
+    own = {} if isinstance(entry.trainer, str) else {"trainer_class": entry.trainer}
+    return type(f"{title_of(entry.name)}Agent", (Agent,), members | own)
+
+
+def _checked(trainer: Any) -> type:
     from msrl.algorithms.base import Algorithm
 
     if not (isinstance(trainer, type) and issubclass(trainer, Algorithm)):
         raise UsageError(f"An algorithm must be a subclass of {Algorithm.__module__}.Algorithm: {trainer!r}.")
-    return type(f"{title_of(name)}Agent", (Agent,), {"algorithm": name, "trainer_class": trainer})
+    return trainer
 
 
 def register_algorithm(
@@ -112,17 +118,16 @@ def register_algorithm(
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
         raise UsageError(f"An algorithm's name is a word of letters, digits, _ and -, unlike {name!r}.")
-    if spelling(name, [*algorithms.NAMES, "PPOF"]):
+    if spelling(name, [*algorithms.NAMES, *registry.ALIASES]):
         raise UsageError(f"{name} is built in. Give yours another name.")
     folder = None if recipes is None else Path(recipes).expanduser().absolute()
     if folder is not None and not folder.is_dir():
         raise UsageError(f"recipes should be a folder of <environment id>.yaml files, unlike {folder}.")
-    agent = _new_agent_class(name, trainer)
-    if earlier := spelling(name, folders):
-        _registered.pop(earlier, None)
-        del folders[earlier]
-    _registered[name], folders[name] = agent, folder
-    return agent
+    entry = Entry(name, _checked(trainer), recipe_folder=folder)
+    if earlier := registry.find(name):
+        del registry.entries[earlier.name]
+    registry.entries[name] = entry
+    return agent_for(entry)
 
 
 class _AgentClasses(Mapping[str, type["Agent"]]):
@@ -134,13 +139,13 @@ class _AgentClasses(Mapping[str, type["Agent"]]):
         return agent_class(algo)
 
     def __contains__(self, algo: object) -> bool:
-        return spelling(algo, [*folders, "PPOF"]) is not None
+        return registry.find(algo) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(folders)
+        return iter(registry.entries)
 
     def __len__(self) -> int:
-        return len(folders)
+        return len(registry.entries)
 
     def __repr__(self) -> str:
         return f"<Agent classes for {', '.join(self)}>"

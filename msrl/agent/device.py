@@ -1,5 +1,6 @@
 """Choosing the device that a run computes on."""
 
+import importlib
 import logging
 import os
 import sys
@@ -97,3 +98,14 @@ def engine_on(device: str, device_id: int | None, engine: str | None) -> str:
             f"{without_plugin}Using the native engine on {card.name}. {caution}", file=sys.stderr, flush=True
         )
     return f"cuda:{index}"
+
+
+def card_count(device: str, engine: str) -> int:
+    """How many cards there are for runs to choose from: 0 on the CPU. It raises as `engine_on` does."""
+    if card_in(chosen := engine_on(device, None, engine)) is not None:
+        from msrl.engine.cuda.build import open_card
+
+        return 1 if ":" in engine else open_card(card_in(chosen)).card_count
+    if device == "CPU":
+        return 0
+    return int(importlib.import_module(f"mindspore.device_context.{device.lower()}").device_count())

@@ -4,14 +4,14 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from msrl.agent import zoo
 from msrl.agent.runs.naming import Environment, default_folder
 from msrl.agent.runs.origin import Origin
 from msrl.agent.runs.stored import as_path, same_source, stored_settings
 from msrl.agent.runs.stored_environment import environment_record, stored_spaces
-from msrl.agent.settings_warnings import schedules_under_way
 from msrl.blocks import cluster
-from msrl.blocks.envs.space_record import building_for
+from msrl.blocks.migrations import building_for
+from msrl.config import zoo
+from msrl.config.settings_warnings import schedules_under_way
 from msrl.errors import UsageError, whole_number
 
 
@@ -78,7 +78,7 @@ def start(
         extras = (
             environment_record(trainer, environment) | trainer.given_model.record() | {"forked_from": source}
         )
-        extras |= {"predates_checks": True} if built_for.predates_checks else {}
+        extras |= built_for.for_a_fork()
         identity = {"algorithm": agent_class.algorithm, "environment": environment.name, "seed": seed}
         folder = (
             folder or default_folder(agent_class.algorithm, environment.title, seed, resume=False).absolute()

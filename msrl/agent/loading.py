@@ -9,14 +9,14 @@ from typing import Any
 
 from msrl.agent import catalogue, forking
 from msrl.agent.agent import Agent
-from msrl.agent.player import PathLike, Player
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.origin import Origin
 from msrl.agent.runs.run_envs import env_changes
 from msrl.agent.runs.stored import as_path, environment_title, find_checkpoint, same_source, stored_settings
 from msrl.agent.runs.stored_environment import eval_env_difference, stored_spaces, with_stored_eval_env
 from msrl.agent.runs.trust import require_for_run
-from msrl.blocks.envs.space_record import building_for
+from msrl.agent.trained_policy import PathLike, TrainedPolicy
+from msrl.blocks.migrations import building_for
 from msrl.blocks.storage.disk import CheckpointError
 from msrl.blocks.storage.network_file import load_model
 from msrl.blocks.storage.run_folder import RunFolder
@@ -85,7 +85,7 @@ def load_policy(
     device_id: int | None = None,
     eval_env: Any = None,
     trust: bool = False,
-) -> Player:
+) -> TrainedPolicy:
     """Only the policy of a run's folder, of its `best/`, or of one checkpoint: no buffer, no workers.
 
     Loading is strict but for `omit_keys` and `replace_prefix`; a warning lists what they left out.
@@ -120,17 +120,17 @@ def load_policy(
         report = load_model(
             trainer.policy, found.network_file(), omit_keys=omit_keys, replace_prefix=replace_prefix
         )
-        player = Player(trainer, trainer.policy, environment, run.path, found.extras["steps"])
-        player._run_id, changes = run.id, env_changes(found) if is_as_it_was else {}
+        trained = TrainedPolicy(trainer, trainer.policy, environment, run.path, found.extras["steps"])
+        trained._run_id, changes = run.id, env_changes(found) if is_as_it_was else {}
         if eval_env_difference(run, trainer, environment):
             changes = {key: value for key, value in changes.items() if key != "eval_envs"}
-        player._venue.envs.restore(changes)
+        trained._policy_envs.envs.restore(changes)
         if trainer.settings.exclusive:  # its one environment stays, for the policy to play in
-            player._release = weakref.finalize(player, release.pop_all().close)
+            trained._release = weakref.finalize(trained, release.pop_all().close)
     if report.kept or report.unused:
         warnings.warn(str(report), stacklevel=2)
-    player.settings = type(trainer.settings).resolve(stored, cfg)
-    return player
+    trained.settings = type(trainer.settings).resolve(stored, cfg)
+    return trained
 
 
 def fork_run(

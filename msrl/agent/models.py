@@ -9,7 +9,7 @@ from typing import Any
 import mindspore as ms
 
 from msrl.blocks.envs import ids, sources
-from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
+from msrl.blocks.envs.host.generators import GlobalGenerators, seed_globals
 from msrl.errors import UsageError
 
 

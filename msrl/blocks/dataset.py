@@ -13,9 +13,9 @@ from gymnasium.spaces import Box, Dict, Space, Tuple
 from msrl.blocks import extras
 from msrl.blocks.dataset_files import DatasetFiles
 from msrl.blocks.envs.errors import EnvError, EnvWarning
-from msrl.blocks.envs.mask_flags import MASK_KEY
 from msrl.blocks.envs.space_record import difference, in_order_of
-from msrl.blocks.envs.spaces import NO_BOUND, ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
+from msrl.blocks.envs.spaces.specs import NO_BOUND, ActionSpec, ObservationSpec
 from msrl.errors import MsrlError, UsageError, first_line
 
 #: obs, next_obs, action, reward, terminated and first, with a row for each step.

@@ -6,7 +6,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from msrl.blocks.envs.spaces import ActionSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.random import RandomStream
 
 # The least score of an allowed action, and the score of a masked one. They are finite, and so are their

@@ -13,7 +13,7 @@ _PACKAGES = {
     "mujoco": "mujoco imageio",
     "onnx": "onnx onnxruntime",
     "plot": "matplotlib",
-    "sweep": '"ray[tune]" "pyarrow<26" matplotlib',
+    "sweep": "ray matplotlib",
     "video": "pygame-ce imageio imageio-ffmpeg",
 }
 

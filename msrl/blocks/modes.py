@@ -13,7 +13,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, mint, nn, ops
 
-from msrl.blocks.envs.space_record import predates_checks
+from msrl.blocks.migrations import predates_checks
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import borrow, named_state, variable, write
 from msrl.errors import UsageError

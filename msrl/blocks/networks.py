@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.bounds import has_bounds
-from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.modes import training_twin
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import borrow, variable

@@ -5,8 +5,8 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.bounds import clip
-from msrl.blocks.envs.leaves import leaf_size, leaves
-from msrl.blocks.envs.spaces import ActionSpec
+from msrl.blocks.envs.spaces.leaves import leaf_size, leaves
+from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.networks import Network
 from msrl.blocks.policy import Memory, PolicyState
 from msrl.blocks.random import RandomStream

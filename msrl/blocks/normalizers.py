@@ -6,7 +6,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
-from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.state import set_hyperparameters, variable, write, zeros
 from msrl.blocks.sums import accumulate
 

@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.bounds import clip, has_bounds
 from msrl.blocks.distributions import apply_mask, best
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import CheckpointKeys, zeros
 

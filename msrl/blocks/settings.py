@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
 
-from msrl.blocks.yaml_file import read_yaml, to_yaml
+from msrl.config.yaml_file import read_yaml, to_yaml
 from msrl.errors import UsageError, suggestion
 
 _S = TypeVar("_S", bound="Settings")

@@ -81,7 +81,7 @@ def _show_settings(algorithms: list[str], environments: list[str], json: bool) -
     if json:
         print_json(settings.model_dump())
         return
-    from msrl.blocks.yaml_file import to_yaml
+    from msrl.config.yaml_file import to_yaml
 
     for key, value in settings.model_dump().items():  # as YAML, so that it can start a --config file
         first, *rest = to_yaml({key: value}).splitlines()

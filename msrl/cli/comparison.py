@@ -5,9 +5,10 @@ from statistics import median
 from typing import Any
 
 from msrl.agent.acting.statistics import STATISTICS
+from msrl.agent.runs.studies import groups_of
 from msrl.blocks.storage.run_folder import RunFolder
-from msrl.cli.output import print_table, shell_path
-from msrl.cli.studies import groups_of
+from msrl.cli.output import print_table
+from msrl.config.names import shell_path
 
 Report = dict[str, Any]
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from msrl.agent.acting.statistics import half_width, interquartile_mean
+from msrl.agent.runs.studies import find_runs, groups_of
 from msrl.algorithms import OFFLINE
 from msrl.blocks.storage.disk import warn
 from msrl.blocks.storage.metrics import read_metrics
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.cli import figure
-from msrl.cli.studies import find_runs, groups_of
+from msrl.cli.figure import Curve
 from msrl.errors import UsageError, suggestion
 
 STATISTICS = ("iqm", "mean")
@@ -22,19 +23,6 @@ _COUNTERS = ("episode", "steps", "seconds", "episodes_ended", "updates")
 Series = tuple[np.ndarray, np.ndarray]
 Table = dict[str, list[float]]
 Metrics = str | Sequence[str] | None  # None for every column that has a value
-
-
-@dataclass(frozen=True)
-class Curve:
-    env: str
-    label: str
-    runs: list[Path]
-    x: np.ndarray
-    mean: np.ndarray  # of all the runs, or of their middle half
-    band: np.ndarray | None  # half the width of `interval`
-    extent: tuple[float, float]  # the lowest and the highest point of any of the runs
-    metric: str = "return"
-    interval: np.ndarray | None = None  # [2, points]: the ends at 95%, or two runs themselves; None for one
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,11 +91,11 @@ def command(
 def _check_environment(env: str, assignments: list[str], json: bool) -> bool:
     """Print the findings, and return whether none is a problem."""
     from msrl.blocks.envs.ids import canonical_id
-    from msrl.blocks.yaml_file import parse_assignments
+    from msrl.config.yaml_file import parse_assignments
 
     env, layer = canonical_id(env), parse_assignments(assignments)
 
-    from msrl.agent.env_checkup import examine, settings_for
+    from msrl.doctor.env_checks import examine, settings_for
 
     findings = []
     with only_json(json):
@@ -136,7 +136,7 @@ def run_check(device: str, engine: str, device_id: int | None, thorough: bool = 
         arguments = [json_format.dumps([device, engine, device_id, thorough]), str(file)]
         try:
             done = subprocess.run(
-                [sys.executable, "-m", "msrl.agent.checkup", *arguments],
+                [sys.executable, "-m", "msrl.doctor.device_checks", *arguments],
                 capture_output=True,
                 text=True,
                 errors="replace",

@@ -42,9 +42,10 @@ def command(
     trust: options.Trust = False,
 ) -> None:
     """Score runs in Gymnasium's own environment. Several play the same episodes, and seeds are summed up."""
+    from msrl.agent.runs import studies
     from msrl.agent.runs.stored import environment_title, same_source
-    from msrl.blocks.yaml_file import parse_assignments
-    from msrl.cli import comparison, studies
+    from msrl.cli import comparison
+    from msrl.config.yaml_file import parse_assignments
 
     paths, found = zip(*studies.find_policies(runs, best), strict=True)
     titles = {environment_title(run) for run, _ in found}
@@ -63,7 +64,7 @@ def command(
             evaluator = Evaluator(
                 episodes=episodes, seed=seed, stats=stats or "rewards", deterministic=deterministic
             )
-            player = load_policy(
+            trained = load_policy(
                 checkpoint.path,
                 env,
                 model,
@@ -73,25 +74,25 @@ def command(
                 device_id=device_id,
                 trust=trust,
             )
-            with player:
+            with trained:
                 # The film comes first, so that an environment that cannot render says so at once.
                 videos = (
-                    player.deploy(
+                    trained.deploy(
                         True, seed=episode_seeds(seed, evaluator.name, 1), deterministic=deterministic
                     ).videos
                     if video
                     else []
                 )
-                result = evaluator.run(player)
-            scored_in = player._environment.for_evaluation
+                result = evaluator.run(trained)
+            scored_in = trained._environment.for_evaluation
             reports.append(
                 {
                     "run": str(path),
                     "algorithm": run.info["algorithm"],
                     "env": scored_in.name if scored_in else env or run.info["environment"],
-                    "env_kwargs": {} if scored_in else player.settings.env_kwargs,
+                    "env_kwargs": {} if scored_in else trained.settings.env_kwargs,
                     "checkpoint": checkpoint.path,
-                    "steps": player.steps,
+                    "steps": trained.steps,
                     "episodes": episodes,
                     "seed": seed,
                     "deterministic": deterministic,

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from msrl.cli import options
-from msrl.cli.output import only_json, print_json, shell_path
+from msrl.cli.output import only_json, print_json
+from msrl.config.names import shell_path
 from msrl.errors import UsageError, suggestion
 
 _FORMATS = ("onnx", "mindir")
@@ -46,17 +47,17 @@ def command(
     from msrl.agent.loading import load_policy
 
     with only_json(json):
-        player = load_policy(checkpoint.path, env, model, trust=trust)
-        file = player.export(out)
-    specs: dict[str, Any] = {"observation": player.observation_spec, "action": player.action_spec}
+        trained = load_policy(checkpoint.path, env, model, trust=trust)
+        file = trained.export(out)
+    specs: dict[str, Any] = {"observation": trained.observation_spec, "action": trained.action_spec}
     ports = {
         name: {"dtype": str(spec.dtype), "shape": ["batch", *spec.shape]} for name, spec in specs.items()
     }
-    if player.state_size:
-        state = {"dtype": "float32", "shape": ["batch", player.state_size]}
+    if trained.state_size:
+        state = {"dtype": "float32", "shape": ["batch", trained.state_size]}
         ports |= {"state": state, "next_state": state}
     if json:
-        print_json({"path": file, "steps": player.steps, **ports})
+        print_json({"path": file, "steps": trained.steps, **ports})
         return
     texts = [f"{name} {p['dtype']}[{', '.join(map(str, p['shape']))}]" for name, p in ports.items()]
     print(f"Wrote {shell_path(file)}: {', '.join(texts[::2])} -> {', '.join(texts[1::2])}")

@@ -1,18 +1,16 @@
 """Drawing curves: a panel for each environment and column."""
 
-from __future__ import annotations
-
 import math
 import textwrap
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from msrl.blocks import extras
 from msrl.blocks.storage.disk import writing
 from msrl.errors import UsageError
-
-if TYPE_CHECKING:
-    from msrl.cli.curves import Curve
 
 _FORMATS = (".png", ".svg", ".pdf")
 _X_TITLES = {"steps": "Environment steps", "seconds": "Seconds", "episode": "Episodes (compiled calls)"}
@@ -48,6 +46,19 @@ _BANDS = {"iqm": "interquartile mean and 95% bootstrap interval", "mean": "mean 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _STYLE = {"font.size": 9, "pdf.fonttype": 42, "text.parse_math": False}  # journals refuse Type 3 fonts
+
+
+@dataclass(frozen=True)
+class Curve:
+    env: str
+    label: str
+    runs: list[Path]
+    x: np.ndarray
+    mean: np.ndarray  # of all the runs, or of their middle half
+    band: np.ndarray | None  # half the width of `interval`
+    extent: tuple[float, float]  # the lowest and the highest point of any of the runs
+    metric: str = "return"
+    interval: np.ndarray | None = None  # [2, points]: the ends at 95%, or two runs themselves; None for one
 
 
 def check_name(file: Path) -> None:

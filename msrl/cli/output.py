@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -41,9 +40,3 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_colum
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         cells = [cell + gaps[i] if i < text_columns else gaps[i] + cell for i, cell in enumerate(row)]
         print("  ".join(cells).rstrip())
-
-
-def shell_path(path: Path) -> str:
-    """`path` as one word of a command, relative if it is below the current folder."""
-    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    return shlex.quote(f"./{text}" if text.startswith(("-", "~")) else text)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from msrl.cli import options
-from msrl.cli.output import print_json, shell_path
+from msrl.cli.output import print_json
+from msrl.config.names import shell_path
 from msrl.errors import UsageError
 
 if TYPE_CHECKING:

@@ -1,34 +1,28 @@
-"""`msrl train --seeds`: a run for each seed, as many at once as there are cores. No MindSpore here.
-
-Each run is a process, so none can affect another. They fork from one that has done the imports and nothing
-else, and the first to need a program compiles it for all.
-"""
+"""`msrl train --seeds`: a run for each seed, as many at once as there are cores. No MindSpore here."""
 
 import contextlib
 import dataclasses
-import multiprocessing
 import os
 import re
-import signal
 import sys
 import time
 import warnings
-from collections import deque
-from collections.abc import Iterator
-from multiprocessing.connection import wait
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from msrl.cli.comparison import mean_and_interval
-from msrl.cli.job import Job
-from msrl.cli.output import only_json, print_json, shell_path
+from msrl.cli.output import only_json, print_json
 from msrl.cli.seed_display import Display
+from msrl.config.names import shell_path
 from msrl.engine.threads import available_cores, thread_count
 from msrl.errors import MsrlError, UsageError
+from msrl.jobs.pool import Pool, sigterm_as_exit
+from msrl.jobs.seed import train_seed
+from msrl.jobs.training import Job
 
 _MOST_SEEDS = 10_000
-_PRELOADED = ["msrl.cli.seed_process", "msrl.agent.loading", "msrl.agent.first_update", "tensorboardX"]
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -54,83 +48,35 @@ def parse_seeds(text: str) -> list[int]:
 class _Runs:
     """`reports` and `failures` are by seed. After an error that another seed would meet too, none starts."""
 
-    def __init__(self, jobs: list[Job], at_once: int, threads: int, json: bool) -> None:
-        self.waiting, self.at_once, self.options = deque(jobs), at_once, (threads, json)
-        self.running: dict[Any, tuple[int, Any]] = {}  # by the end of its pipe: a seed and its process
+    def __init__(self, jobs: list[Job], pool: Pool) -> None:
+        self.pool, self.display = pool, Display(len(jobs))
         self.reports: dict[int, dict[str, Any]] = {}
         self.failures: dict[int, str] = {}
-        self.display = Display(len(jobs))
-        self.context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-        self.context.set_forkserver_preload(_PRELOADED)
+        pool.waiting |= {job.seed: partial(train_seed, job) for job in jobs}
 
     def run(self) -> None:
-        try:
-            with self.display.bar or contextlib.nullcontext():
-                while self.waiting or self.running:
-                    while self.waiting and len(self.running) < self.at_once:
-                        self._start(self.waiting.popleft())
-                    self._listen()
-        finally:
-            for _, process in self.running.values():
-                process.terminate()  # it saves first
-            self.waiting.clear()
-            while self.running:
-                self._listen(is_stopping=True)
-
-    def _start(self, job: Job) -> None:
-        ours, theirs = self.context.Pipe(duplex=False)
-        with theirs:
-            process = self.context.Process(target=_run, args=(job, theirs, *self.options))
-            process.start()
-        self.running[ours] = int(job.seed or 0), process
-
-    def _listen(self, is_stopping: bool = False) -> None:
-        ready = wait([*self.running, *(process.sentinel for _, process in self.running.values())], 1)
-        for pipe, (seed, process) in list(self.running.items()):
-            with contextlib.suppress(EOFError):
-                while pipe.poll():
-                    self._hear(seed, *pipe.recv())
-            if process.sentinel in ready:
-                process.join()
-                del self.running[pipe]
-                pipe.close()
-                if not (is_stopping or seed in self.reports or seed in self.failures):
-                    self._hear(seed, "error", f"Its process ended with status {process.exitcode}.")
-        if not is_stopping:
-            self.display.refresh()
+        with self.display.bar or contextlib.nullcontext():
+            self.pool.run(self._hear, self.display.refresh)
 
     def _hear(self, seed: int, kind: str, content: Any) -> None:
         display = self.display
+        kind, content = content if kind == "result" else (kind, content)
         if kind == "begun":
             display.begun(seed, *content)
         elif kind == "steps":
             display.steps[seed] = content
-        elif kind == "warning" and display.is_new(content):
-            warnings.warn(content, stacklevel=1)
+        elif kind == "warning":
+            if display.is_new(content):
+                warnings.warn(content, stacklevel=1)
         elif kind == "done":
             self.reports[seed], score = content, content["final_return"]
             display.end(seed)
             display.say(f"seed {seed}: return {score:,.2f} after {content['steps']:,} steps")
-        elif kind in ("diverged", "error"):
+        else:
             self.failures[seed] = content
             display.end(seed)
-            if kind == "error":
-                self.waiting.clear()
-
-
-def _run(*arguments: Any) -> None:
-    from msrl.cli.seed_process import run
-
-    run(*arguments)
-
-
-@contextlib.contextmanager
-def _sigterm_as_exit() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+            if kind != "diverged":
+                self.pool.waiting.clear()
 
 
 def _jobs_for(job: Job, seeds: list[int]) -> list[Job]:
@@ -159,11 +105,11 @@ def train_seeds(job: Job, seeds: str, at_once: int | None, json: bool) -> None:
     take_turns = job.placement[1] != "CPU" or any(layer.get("exclusive") for layer in job.layers)
     at_once = min(at_once or (1 if take_turns else max(available_cores() // threads, 1)), len(jobs))
     started, where = time.monotonic(), shell_path(Path(job.out or "runs").expanduser().absolute())
-    with only_json(json), _sigterm_as_exit():
+    with only_json(json), sigterm_as_exit():
         print(
             f"Training {len(jobs)} seed{'s' * (len(jobs) > 1)}, {at_once} at a time, in {where}", flush=True
         )
-        runs = _Runs(jobs, at_once, threads, json)
+        runs = _Runs(jobs, Pool(at_once, threads))
         try:
             runs.run()
         except (KeyboardInterrupt, SystemExit):

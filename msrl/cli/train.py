@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from msrl.cli import options
-from msrl.cli.job import Job, Plan
 from msrl.cli.options import count
-from msrl.cli.output import only_json, print_json, shell_path
+from msrl.cli.output import only_json, print_json
+from msrl.config.names import shell_path
 from msrl.errors import UsageError
+from msrl.jobs.training import Job, Plan
 
 if TYPE_CHECKING:
     from msrl.agent.agent import TrainResult
@@ -93,7 +94,7 @@ def command(
     from msrl.agent.device import device_name
     from msrl.blocks.envs.ids import canonical_id
     from msrl.blocks.storage.run_folder import RunFolder
-    from msrl.blocks.yaml_file import parse_assignments, read_yaml
+    from msrl.config.yaml_file import parse_assignments, read_yaml
 
     # What can be refused without MindSpore is refused at once.
     if source is None and (algo is None or env is None):

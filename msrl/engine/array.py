@@ -11,15 +11,12 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from msrl.engine import ir
 from msrl.engine.ir import Apply, Buffer, Expr, Kernel, Literal, Role, Shape, Statement, Store, View
-
-if TYPE_CHECKING:
-    from msrl.engine.target import Target
 
 BOOL, INT32, FLOAT32 = np.dtype("bool"), np.dtype("int32"), np.dtype("float32")
 
@@ -82,7 +79,8 @@ def _simplified(function: str, arguments: tuple[Expr, ...], dtype: np.dtype) -> 
 class Builder:
     """Makes Arrays, and collects the statements that they emit."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Any) -> None:
+        """`target` is a `target.Target`, whose products are made of these arrays."""
         self.target = target
         self.block: list[Statement] = []
         self.writes: list[Buffer] = []  # the Parameter of each store to one so far

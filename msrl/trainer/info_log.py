@@ -3,8 +3,8 @@
 import warnings
 
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.episode_info import SUCCESS, InfoSums
 from msrl.blocks.envs.errors import EnvWarning
+from msrl.blocks.envs.host.episode_info import SUCCESS, InfoSums
 from msrl.errors import suggestion
 from msrl.trainer.update_log import Totals
 

@@ -6,7 +6,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.evaluation import EvaluationBatch
+from msrl.blocks.envs.host.evaluation import EvaluationBatch
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import borrow, clear, unstored, variable, zeros
 from msrl.blocks.sums import accumulate

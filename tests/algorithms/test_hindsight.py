@@ -9,7 +9,7 @@ import msrl
 from examples.tasks import BitFlip
 from msrl.algorithms import DQNTrainer, PPOTrainer, SACTrainer
 from msrl.blocks.envs.errors import EnvWarning
-from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.state import write
 from msrl.errors import UsageError
 

@@ -117,3 +117,13 @@ def test_such_a_run_resumes_exactly_forks_and_is_exported(tmp_path):
                 assert again.train(440, progress=False).steps == 440
         with pytest.raises(UsageError, match="layer_norm"):
             whole.fork(tmp_path / "other", {"layer_norm": False})
+
+
+def test_a_setting_that_no_optimizer_takes_is_refused():
+    class Learner(DQNTrainer.learner_class):
+        def __init__(self, policy, setup):
+            super().__init__(policy, setup)
+            self.optimizer = Adam(policy.trainable_params())
+
+    with pytest.raises(UsageError, match=r"weight_decay is set.*setup\.adam"):
+        type("Own", (DQNTrainer,), {"learner_class": Learner}).build("CartPole-v1", {"weight_decay": 0.1})

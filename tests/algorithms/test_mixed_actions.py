@@ -13,9 +13,9 @@ from msrl.agent.export.onnx_model import run_onnx
 from msrl.algorithms import PPOTrainer, SACTrainer
 from msrl.blocks.distributions import distribution_for
 from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.host.protocol import specs
 from msrl.blocks.envs.options import PLAIN
-from msrl.blocks.envs.protocol import specs
-from msrl.blocks.envs.spaces import ActionSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.errors import UsageError
 
 SPACE = Tuple([Discrete(9, start=-4), Box(2, 4, (2,)), Dict(a=MultiDiscrete([2, 3]), b=Box(-3, 1, ()))])

@@ -13,9 +13,9 @@ from msrl.blocks.storage.disk import CheckpointError, StorageWarning, WriteError
 from msrl.blocks.storage.metrics import read_metrics
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks import Callback, EvaluateCallback
-from msrl.cli.sweep.folder import SweepFolder
-from msrl.cli.sweep.halving import Plan
 from msrl.errors import UsageError
+from msrl.jobs.sweep.folder import SweepFolder
+from msrl.jobs.sweep.halving import Plan
 from tests.callbacks.test_run import train
 from tests.released.cases import FIXTURES
 

@@ -13,8 +13,8 @@ from mindspore import ops
 import msrl
 from msrl import algorithms
 from msrl.agent.device import select_device
-from msrl.agent.numpy_comparison import Trial, faults
-from msrl.agent.operator_trials import TRIALS
+from msrl.doctor.numpy_comparison import Trial, faults
+from msrl.doctor.operator_trials import TRIALS
 from tests.devices.cases import CASES, settings_of
 
 SMALL = {"net_arch": [8], "eval_episodes": 1, "learning_starts": 0, "buffer_size": 64, "n_steps": 4}

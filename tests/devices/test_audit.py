@@ -13,10 +13,10 @@ import pytest
 from mindspore import Tensor, nn, ops
 
 from msrl import algorithms
-from msrl.agent.numpy_comparison import Together
-from msrl.agent.operator_trials import TRIALS
 from msrl.blocks import cluster
 from msrl.blocks.buffers.hindsight import HindsightBuffer
+from msrl.doctor.numpy_comparison import Together
+from msrl.doctor.operator_trials import TRIALS
 from msrl.engine import mindir, private
 from msrl.engine.recording.session import Arguments, record
 from tests.devices import ascend

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
 
 _SIZES = (1, 8, 64, 512)  # each compiles once, so a batch is padded to one of these

@@ -14,7 +14,7 @@ from msrl.agent.acting.episodes import play, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.runs.stored import as_path
 from msrl.blocks import extras
-from msrl.blocks.envs.mask_flags import MASK_KEY
+from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.errors import UsageError, whole_number
@@ -25,9 +25,9 @@ _STEPS_IN_MEMORY = 1000
 class _Recorder(gymnasium.Wrapper):
     """Remembers the episode since the last reset."""
 
-    def __init__(self, env: gymnasium.Env, player: Predictor) -> None:
+    def __init__(self, env: gymnasium.Env, predictor: Predictor) -> None:
         super().__init__(env)
-        self.player = player
+        self.predictor = predictor
 
     def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)
@@ -46,7 +46,7 @@ class _Recorder(gymnasium.Wrapper):
 
     def _see(self, observation: Any, info: Any) -> None:
         self.observations.append(copy.deepcopy(observation))  # an environment may reuse its array
-        spec = self.player.observation_spec
+        spec = self.predictor.observation_spec
         if spec.mask_size:
             self.masks.append(spec.encode(observation, info.get(MASK_KEY))[-spec.mask_size :].astype(np.int8))
 
@@ -66,7 +66,7 @@ class _Recorder(gymnasium.Wrapper):
         )
 
 
-def _destination(player: Predictor, path: Any, dataset_id: str | None, kind: str) -> tuple[Path, str]:
+def _destination(predictor: Predictor, path: Any, dataset_id: str | None, kind: str) -> tuple[Path, str]:
     from minari.dataset.minari_dataset import parse_dataset_id
     from minari.storage import get_dataset_path
 
@@ -82,7 +82,7 @@ def _destination(player: Predictor, path: Any, dataset_id: str | None, kind: str
     elif dataset_id is not None:
         folder = Path(get_dataset_path(dataset_id))
     else:
-        folders = (player._own_folder() / "datasets" / f"{kind}-v{n}" for n in itertools.count())
+        folders = (predictor._own_folder() / "datasets" / f"{kind}-v{n}" for n in itertools.count())
         folder = next(each for each in folders if not each.exists())
         dataset_id = folder.name
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -91,7 +91,7 @@ def _destination(player: Predictor, path: Any, dataset_id: str | None, kind: str
 
 
 def collect(
-    player: Predictor,
+    predictor: Predictor,
     n_sample: Any,
     n_episode: Any,
     path: Any,
@@ -99,7 +99,7 @@ def collect(
     seed: Any,
     deterministic: bool = True,
 ) -> Any:
-    """See `Player.collect_data`. The dataset gets its name only when it is whole."""
+    """See `TrainedPolicy.collect_data`. The dataset gets its name only when it is whole."""
     if (n_sample is None) == (n_episode is None):
         raise UsageError("collect_data needs either n_sample, a number of steps, or n_episode.")
     steps = None if n_sample is None else whole_number("n_sample", n_sample, least=1)
@@ -108,18 +108,18 @@ def collect(
     minari = extras.require("minari", "data", "collect_data")
     extras.require("h5py", "data", "collect_data")
     kind = "greedy" if deterministic else "sampled"
-    folder, dataset_id = _destination(player, path, dataset_id, kind)
+    folder, dataset_id = _destination(predictor, path, dataset_id, kind)
     draft = partial_path(folder)
     try:
-        with seeded_globals(seed), player.make_env() as env:
+        with seeded_globals(seed), predictor.make_env() as env:
             storage = DatasetWriter(draft, env)
-            recorder = _Recorder(env, player)
+            recorder = _Recorder(env, predictor)
             waiting: list[Any] = []
             done_steps = done_episodes = stored_steps = 0
             while done_steps != steps and done_episodes != episodes:
                 left = None if steps is None else steps - done_steps
                 (episode,) = play(
-                    player,
+                    predictor,
                     [recorder],
                     [int(rng.integers(2**31))],
                     limit=left,
@@ -134,7 +134,7 @@ def collect(
                     waiting, stored_steps = [], done_steps
         with writing(folder):
             storage.add(waiting)
-            description = f"The {kind} policy of an msrl run, after {player.steps} steps of training."
+            description = f"The {kind} policy of an msrl run, after {predictor.steps} steps of training."
             storage.describe(
                 {"dataset_id": dataset_id, "minari_version": minari.__version__, "description": description}
             )

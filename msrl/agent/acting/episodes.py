@@ -11,12 +11,12 @@ import gymnasium
 import numpy as np
 
 from msrl.agent.acting.predictor import Predictor
-from msrl.blocks.envs import protocol
-from msrl.blocks.envs.encoder import Encoder
 from msrl.blocks.envs.errors import EnvError, EnvWarning
-from msrl.blocks.envs.generators import GlobalGenerators, InnerGenerators, seed_globals
-from msrl.blocks.envs.returns import RAW_REWARD, hidden_returns
-from msrl.blocks.envs.slots import slots_of
+from msrl.blocks.envs.host import protocol
+from msrl.blocks.envs.host.generators import GlobalGenerators, InnerGenerators, seed_globals
+from msrl.blocks.envs.host.slots import slots_of
+from msrl.blocks.envs.host.wrappers.returns import RAW_REWARD, hidden_returns
+from msrl.blocks.envs.spaces.encoder import Encoder
 from msrl.blocks.random import seed_sequence
 from msrl.errors import UsageError
 
@@ -45,18 +45,18 @@ class _Runner:
     `observations` and `state` have a row for the episode, and then one for each other slot of a vector.
     """
 
-    def __init__(self, player: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
-        self.player, self.env, self.waiting, self.limit = player, env, iter(episodes), limit
+    def __init__(self, predictor: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
+        self.predictor, self.env, self.waiting, self.limit = predictor, env, iter(episodes), limit
         self.slots = slots_of(env)
-        self.encoder = Encoder(protocol.name_of(env), player.observation_spec, player.action_spec)
-        self.is_recurrent = getattr(player, "state_size", 0) > 0
+        self.encoder = Encoder(protocol.name_of(env), predictor.observation_spec, predictor.action_spec)
+        self.is_recurrent = getattr(predictor, "state_size", 0) > 0
         self.generators = InnerGenerators()  # so that an episode does not depend on those beside it
         self._begin()
 
     def _begin(self) -> None:
         self.episode = episode = next(self.waiting, None)
         if self.is_recurrent:
-            self.state = np.zeros((1 + self.slots.companions, self.player.state_size), np.float32)
+            self.state = np.zeros((1 + self.slots.companions, self.predictor.state_size), np.float32)
         if episode:
             self.slots.deal(episode.number)
             episode.seed = self.slots.usable_seed(episode.seed)
@@ -69,13 +69,13 @@ class _Runner:
     def _see(self, observation: np.ndarray) -> None:
         self.observations = observation[None]
         if self.slots.companions:
-            others, first = self.slots.companion_observations(self.player.observation_spec)
+            others, first = self.slots.companion_observations(self.predictor.observation_spec)
             self.observations = np.concatenate([self.observations, others])
             if self.is_recurrent:
                 self.state[1:][first] = 0.0
 
     def step(self, episode: Episode, actions: np.ndarray) -> None:
-        action, *others = map(self.player.action_spec.decode, actions)
+        action, *others = map(self.predictor.action_spec.decode, actions)
         self.slots.give_companions(others)
         try:
             with self.generators:
@@ -88,7 +88,7 @@ class _Runner:
         episode.length += 1
         if not math.isfinite(episode.total):
             raise EnvError(f"{protocol.name_of(self.env)}: The reward is {reward}.")
-        limit = min(self.own_limit or self.player.settings.eval_max_steps, self.limit or math.inf)
+        limit = min(self.own_limit or self.predictor.settings.eval_max_steps, self.limit or math.inf)
         episode.was_cut = not (terminated or truncated) and episode.length >= limit
         if terminated or truncated or episode.was_cut:
             self._begin()
@@ -96,14 +96,14 @@ class _Runner:
             self._see(self.encoder.following(observation, info, ended=False))
 
 
-def _outputs(player: Predictor, runners: list[_Runner], **more: Any) -> dict[str, np.ndarray]:
+def _outputs(predictor: Predictor, runners: list[_Runner], **more: Any) -> dict[str, np.ndarray]:
     if runners[0].is_recurrent:
         more["state"] = np.concatenate([runner.state for runner in runners])
-    return player.outputs_for(np.concatenate([runner.observations for runner in runners]), **more)
+    return predictor.outputs_for(np.concatenate([runner.observations for runner in runners]), **more)
 
 
 def play(
-    player: Predictor,
+    predictor: Predictor,
     envs: Sequence[gymnasium.Env],
     seeds: Sequence[int],
     outputs: Sequence[str] = (),
@@ -121,32 +121,32 @@ def play(
         for number, seed in enumerate(seeds, first)
     ]
     with GlobalGenerators():
-        runners = [_Runner(player, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
+        runners = [_Runner(predictor, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
         while any(runner.episode for runner in runners):
             if deterministic:  # a runner that is done keeps its row, since another size would compile again
-                results = _outputs(player, runners)
+                results = _outputs(predictor, runners)
             for place, runner in enumerate(runners):
                 if episode := runner.episode:
                     if not deterministic:  # alone, so that its draws follow from the episode's seed
-                        results, place = _outputs(player, [runner], rng=runner.rng), 0
+                        results, place = _outputs(predictor, [runner], rng=runner.rng), 0
                     width = len(runner.observations)
                     rows = slice(place * width, (place + 1) * width)
                     if runner.is_recurrent:
                         runner.state = results["next_state"][rows].copy()
                     for name, values in episode.outputs.items():
                         value = results[name][rows.start]
-                        values.append(player.action_spec.decode(value) if name == "action" else value)
+                        values.append(predictor.action_spec.decode(value) if name == "action" else value)
                     runner.step(episode, results["action"][rows])
     return episodes
 
 
 def score(
-    player: Predictor, envs: Sequence[gymnasium.Env], seeds: Sequence[int], **how: Any
+    predictor: Predictor, envs: Sequence[gymnasium.Env], seeds: Sequence[int], **how: Any
 ) -> list[Episode]:
     """`play`, for returns that will be reported."""
-    if player.settings.raw_returns and (advice := hidden_returns(envs[0])):
+    if predictor.settings.raw_returns and (advice := hidden_returns(envs[0])):
         raise UsageError(advice)
-    episodes = play(player, envs, seeds, **how)
+    episodes = play(predictor, envs, seeds, **how)
     if cut := [episode for episode in episodes if episode.was_cut]:
         warnings.warn(
             f"{len(cut)} of {len(episodes)} episodes of {protocol.name_of(envs[0])} had not ended after "

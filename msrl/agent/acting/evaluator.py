@@ -13,8 +13,8 @@ from msrl.agent.acting.episodes import Episode, score, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.acting.statistics import STATISTICS
 from msrl.blocks.envs.adapter import GymnasiumAdapter
-from msrl.blocks.envs.layers import innermost, layers
-from msrl.blocks.envs.slots import Slots
+from msrl.blocks.envs.host.layers import innermost, layers
+from msrl.blocks.envs.host.slots import Slots
 from msrl.blocks.envs.sources import another
 from msrl.blocks.random import seed_sequence
 from msrl.errors import UsageError, flag, suggestion, whole_number
@@ -78,18 +78,18 @@ class Evaluator:
             )
         self._statistics = [STATISTICS[each]() for each in dict.fromkeys(chosen)]
 
-    def run(self, player: Predictor) -> EvalResult:
+    def run(self, predictor: Predictor) -> EvalResult:
         """Score an agent, its `best`, or what `load_policy` gave. It changes nothing in the agent."""
-        if not hasattr(player, "outputs_for"):
-            raise UsageError(f"An evaluator runs an agent or a loaded policy, not {player!r:.60}.")
-        for unknown in (name for name in self.outputs if name not in player.output_names):
+        if not hasattr(predictor, "outputs_for"):
+            raise UsageError(f"An evaluator runs an agent or a loaded policy, not {predictor!r:.60}.")
+        for unknown in (name for name in self.outputs if name not in predictor.output_names):
             raise UsageError(
-                f"This policy has no output {unknown!r}. {suggestion(unknown, player.output_names)}"
+                f"This policy has no output {unknown!r}. {suggestion(unknown, predictor.output_names)}"
             )
         seeds = episode_seeds(self.seed, self.name, self.episodes)
-        make = player.make_eval_env if self.env is None else partial(player.make_env, self.env)
+        make = predictor.make_eval_env if self.env is None else partial(predictor.make_env, self.env)
         # A test set may move on at each reset, and several would all begin with its first episode.
-        n_envs = 1 if self.env is None and player._environment.for_evaluation else self.n_envs
+        n_envs = 1 if self.env is None and predictor._environment.for_evaluation else self.n_envs
         with ExitStack() as stack:
             with seeded_globals(seeds[0]):
                 envs = [stack.enter_context(make())]
@@ -99,7 +99,7 @@ class Evaluator:
                         break
                     envs.append(env)
             return self.summarize(
-                score(player, envs, seeds, outputs=self.outputs, deterministic=self.deterministic)
+                score(predictor, envs, seeds, outputs=self.outputs, deterministic=self.deterministic)
             )
 
     def summarize(self, episodes: list[Episode], videos: Iterable[Path] = ()) -> EvalResult:

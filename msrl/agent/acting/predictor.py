@@ -8,12 +8,12 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from msrl.agent.acting import batches
-from msrl.agent.acting.venue import Venue
+from msrl.agent.acting.policy_envs import PolicyEnvs
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.stored import open_run
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.mask_flags import MASK_KEY
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.state import borrow
 from msrl.blocks.storage.run_folder import RunFolder
@@ -60,7 +60,11 @@ class Predictor:
         self.action_spec: ActionSpec = trainer.msrl.env.action_spec
         self.output_names: tuple[str, ...] = tuple(policy.output_names)
         self.state_size: int = getattr(policy, "recurrent_state_size", 0)
-        self._environment, self._venue, self._steps = environment, Venue(trainer, environment), steps
+        self._environment, self._policy_envs, self._steps = (
+            environment,
+            PolicyEnvs(trainer, environment),
+            steps,
+        )
         self._outputs, self._native = _Outputs(policy, trainer), set[bool]()
         self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
 
@@ -165,12 +169,12 @@ class Predictor:
 
         With `exclusive` it is the only one, on loan. Closing it ends the loan.
         """
-        is_own = env is None or self._venue.is_own(env)
-        return self._venue.own(render_mode) if is_own else self._venue.other(env, render_mode)
+        is_own = env is None or self._policy_envs.is_own(env)
+        return self._policy_envs.own(render_mode) if is_own else self._policy_envs.other(env, render_mode)
 
     def make_eval_env(self, *, render_mode: str | None = None) -> gymnasium.Env:
         """Like `make_env`, but the environment that the policy is scored in."""
-        return self._venue.for_scoring(render_mode)
+        return self._policy_envs.for_scoring(render_mode)
 
 
 class OngoingEpisode:

@@ -13,7 +13,7 @@ from msrl.agent.acting.episodes import Episode, score, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks import extras
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.protocol import name_of
+from msrl.blocks.envs.host.protocol import name_of
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.errors import UsageError
 
@@ -86,7 +86,7 @@ class _Camera(gymnasium.Wrapper):
 
 
 def film(
-    player: Predictor, seeds: Sequence[int], folder: Path, deterministic: bool = True
+    predictor: Predictor, seeds: Sequence[int], folder: Path, deterministic: bool = True
 ) -> tuple[list[Episode], list[Path]]:
     """An episode and an MP4 file for each seed. A file's name holds the policy's steps and the seed."""
     extras.require("imageio_ffmpeg", "video", "A video")
@@ -96,14 +96,14 @@ def film(
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     ending = ".mp4" if deterministic else "-sampled.mp4"
     episodes: list[Episode] = []
-    files = [folder.absolute() / f"step{player.steps}-seed{seed}{ending}" for seed in seeds]
-    with seeded_globals(seeds[0]), player.make_eval_env(render_mode="rgb_array") as env:
+    files = [folder.absolute() / f"step{predictor.steps}-seed{seed}{ending}" for seed in seeds]
+    with seeded_globals(seeds[0]), predictor.make_eval_env(render_mode="rgb_array") as env:
         for seed, file in zip(seeds, files, strict=True):
             camera = _Camera(env, partial_path(file))
             try:
                 try:
                     episodes += score(
-                        player, [camera], [seed], deterministic=deterministic, first=len(episodes)
+                        predictor, [camera], [seed], deterministic=deterministic, first=len(episodes)
                     )
                 finally:
                     camera.cut()

@@ -21,17 +21,17 @@ class ExportError(MsrlError):
     """The policy cannot be written in this format."""
 
 
-def export(player: Predictor, file: Path) -> Path:
+def export(predictor: Predictor, file: Path) -> Path:
     writers = {".onnx": _onnx, ".mindir": _mindir}
     if file.suffix.lower() not in writers:
         raise UsageError(f"A policy's file ends in .onnx or .mindir, unlike {file}.")
-    policy = copy.deepcopy(player.policy)  # the exporters change a Cell's mode and its Parameters' names
+    policy = copy.deepcopy(predictor.policy)  # the exporters change a Cell's mode and its Parameters' names
     freeze_hyperparameters(policy)
     # MindSpore refuses a file name with a space or a non-Latin letter.
     with tempfile.TemporaryDirectory() as scratch, Interrupts():
         try:
             content = writers[file.suffix.lower()](
-                player, policy, Path(scratch, f"policy{file.suffix.lower()}")
+                predictor, policy, Path(scratch, f"policy{file.suffix.lower()}")
             )
         except RuntimeError as error:
             raise ExportError(
@@ -48,54 +48,64 @@ def export(player: Predictor, file: Path) -> Path:
     return file
 
 
-def _mindir(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
-    spec = player.observation_spec
+def _mindir(predictor: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
+    spec = predictor.observation_spec
     any_batch = Tensor(shape=(None, *spec.shape), dtype=Tensor(np.zeros(1, spec.dtype)).dtype)
-    state = [Tensor(shape=(None, player.state_size), dtype=ms.float32)] if player.state_size else []
+    state = [Tensor(shape=(None, predictor.state_size), dtype=ms.float32)] if predictor.state_size else []
     ms.export(policy, any_batch, *state, file_name=str(scratch), file_format="MINDIR")
+    graph = nn.GraphCell(ms.load(str(scratch)))
+    inputs, expected = _examples(predictor)
+    outputs = graph(*map(Tensor, inputs))
+    if not _agree([each.asnumpy() for each in (outputs if state else [outputs])], expected):
+        raise ExportError(
+            "What MindSpore wrote as MindIR acts unlike the policy: its exporter misreads the model."
+        )
     return scratch.read_bytes()
 
 
-def _onnx(player: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
+def _onnx(predictor: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     extras.require("onnx", "onnx", "An ONNX file")
     extras.require("onnxruntime", "onnx", "An ONNX file")
-    from msrl.agent.export.onnx_model import to_onnx
+    from msrl.agent.export.onnx_model import outputs_of, to_onnx
 
-    inputs, specs = [_probes(player)], (player.observation_spec, player.action_spec)
-    if player.state_size:
-        shape = len(inputs[0]), player.state_size
-        inputs.append(np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32))
-    rows = zip(*(array[:, None] for array in inputs), strict=True)
-    results = [player.outputs_for(observation, None, *state) for observation, *state in rows]
-    names = ("action", "next_state")[: len(inputs)]
-    expected = [np.concatenate([result[name] for result in results]) for name in names]
+    (inputs, expected), specs = _examples(predictor), (predictor.observation_spec, predictor.action_spec)
     for row_by_row in (False, True):
         content = to_onnx(
-            copy.deepcopy(policy), *specs, scratch, metadata(player), row_by_row, player.state_size
+            copy.deepcopy(policy), *specs, scratch, metadata(predictor), row_by_row, predictor.state_size
         )
-        if not (fault := _fault(content, inputs, expected)):
-            return content
+        try:
+            if _agree(outputs_of(content, inputs), expected):
+                return content
+            fault = "What MindSpore wrote as ONNX acts unlike the policy. Use .mindir."
+        except Exception as error:  # onnxruntime's errors have no base class of their own
+            fault = f"onnxruntime refuses what MindSpore wrote; use .mindir. {error}"
     raise ExportError(fault)
 
 
-def _fault(content: bytes, inputs: list[np.ndarray], expected: list[np.ndarray]) -> str | None:
-    from msrl.agent.export.onnx_model import outputs_of
+def _examples(predictor: Predictor) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Inputs, and the policy's outputs for them. The exporters parse a model's source, and may misread it."""
+    inputs = [_probes(predictor)]
+    if predictor.state_size:
+        shape = len(inputs[0]), predictor.state_size
+        inputs.append(np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32))
+    rows = zip(*(array[:, None] for array in inputs), strict=True)
+    results = [predictor.outputs_for(observation, None, *state) for observation, *state in rows]
+    names = ("action", "next_state")[: len(inputs)]
+    return inputs, [np.concatenate([result[name] for result in results]) for name in names]
 
-    try:
-        outputs = outputs_of(content, inputs)
-    except Exception as error:  # onnxruntime's errors have no base class of their own
-        return f"onnxruntime refuses what MindSpore wrote; use .mindir. {error}"
+
+def _agree(outputs: list[np.ndarray], expected: list[np.ndarray]) -> bool:
     for found, wanted in zip(outputs, expected, strict=True):
         tolerance = 1e-3 * (wanted.dtype.kind == "f")
         # Rounding may settle a near tie the other way, but not many.
         if found.shape != wanted.shape or np.isclose(found, wanted, tolerance, tolerance).mean() < 0.9:
-            return "What MindSpore wrote as ONNX acts unlike the policy. Use .mindir."
-    return None
+            return False
+    return True
 
 
-def _probes(player: Predictor, count: int = 32) -> np.ndarray:
+def _probes(predictor: Predictor, count: int = 32) -> np.ndarray:
     """Random observations. Each has a random mask, of which the policy takes an empty one for a full one."""
-    spec, rng = player.observation_spec, np.random.default_rng(0)
+    spec, rng = predictor.observation_spec, np.random.default_rng(0)
     space = copy.deepcopy(spec.space)
     space.seed(0)
     rows = [spec.encode(space.sample(), rng.integers(2, size=spec.mask_size)) for _ in range(count)]

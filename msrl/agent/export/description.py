@@ -9,8 +9,8 @@ from gymnasium.spaces import Box
 
 import msrl
 from msrl.agent.acting.predictor import Predictor
-from msrl.blocks.envs.leaves import leaves
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.leaves import leaves
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 
 README = """A greedy policy, trained with msrl. The metadata "observation" and "action" are JSON.
 
@@ -28,12 +28,14 @@ Continuous actions are in the environment's units.
 A recurrent policy also takes `state`, which is zeros at an episode's start, and gives `next_state`."""
 
 
-def metadata(player: Predictor) -> dict[str, str]:
+def metadata(predictor: Predictor) -> dict[str, str]:
     return {
-        "observation": json.dumps(_observation(player.observation_spec, player.action_spec, player.settings)),
-        "action": json.dumps(_action(player.action_spec)),
-        "environment": player._environment.title,
-        "steps": str(player.steps),
+        "observation": json.dumps(
+            _observation(predictor.observation_spec, predictor.action_spec, predictor.settings)
+        ),
+        "action": json.dumps(_action(predictor.action_spec)),
+        "environment": predictor._environment.title,
+        "steps": str(predictor.steps),
         "msrl_version": msrl.__version__,
     }
 

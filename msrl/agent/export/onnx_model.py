@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from msrl.agent.export.description import README
 from msrl.agent.export.plain_layers import spell_out
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 
 _INPUTS, _OUTPUTS = ("observation", "state"), ("action", "next_state")  # the second ones: if recurrent
 # The exporter writes the batch size into slices and shapes. A prime shows where it went.

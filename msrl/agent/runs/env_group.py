@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from msrl.blocks.envs import attributes
-from msrl.blocks.envs.attributes import NoSuchAttribute
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.plain_values import from_text, to_text
+from msrl.blocks.envs.host import attributes
+from msrl.blocks.envs.host.attributes import NoSuchAttribute
+from msrl.blocks.envs.host.plain_values import from_text, to_text
 from msrl.errors import MsrlError, UsageError
 
 _EPISODE_METHODS = ("reset", "step", "render", "close")  # Gymnasium's, which leave the task as it is

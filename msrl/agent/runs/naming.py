@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from msrl.agent.recipes import title_of
+from msrl.blocks.envs import sources
+from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.ids import canonical_id
 from msrl.blocks.storage.disk import writing
+from msrl.config.names import title_of
 from msrl.errors import UsageError
 
 _RUNS = Path("runs")
@@ -36,6 +38,11 @@ class Environment:
         if env is not None and env_id is not None:
             return cls(source, name, title_of(canonical_id(str(env_id))))
         return cls(source, name, title_of(name) if name else _object_title(source))
+
+    def atari_game(self) -> Any:
+        """Its EnvSpec, if it is an Atari game that is named by its id."""
+        spec = sources.resolve(self.source)
+        return spec if atari.is_game(spec) else None
 
     def evaluated_in(self, eval_env: Any) -> "Environment":
         return replace(self, for_evaluation=None if eval_env is None else Environment.of(eval_env, None))

@@ -8,6 +8,7 @@ from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.storage.run_record import RunRecord
 from msrl.callbacks.callback import Callback, CallbackParam
 from msrl.errors import UsageError, whole_number
+from msrl.trainer.collector import Counts
 
 _EVALUATION_SHARE = 0.03  # of a run's work
 _ROWS_FOR_A_STEP = 10  # in an update, cost about as much as one step of an environment in Python
@@ -69,7 +70,7 @@ class Evaluation(Callback):
 
     def _work(self, steps: int, params: CallbackParam) -> int:
         """Of training so far. An environment that evaluation shares is the costly part, so only it counts."""
-        trainer, updates = self.record.trainer, int(params.others.updates)
+        trainer, updates = self.record.trainer, int(Counts(*params.others).updates)
         rows = 0 if trainer.shares_environment else updates * trainer.settings.rows_in_update()
         return steps + rows // _ROWS_FOR_A_STEP
 

@@ -9,6 +9,7 @@ from typing import Any
 from msrl.agent.runs.bar import live_bar
 from msrl.blocks.storage.run_record import RunRecord
 from msrl.callbacks.callback import Callback, CallbackParam
+from msrl.trainer.collector import Counts
 
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 10.0  # and a line for each tenth of the way
@@ -50,8 +51,8 @@ class Progress(Callback):
             self._bar.start()
 
     def episode_end(self, params: CallbackParam) -> None:
-        if params.others.episodes:
-            self._recent.append((params.others.episodes, params.total_rewards))
+        if episodes := Counts(*params.others).episodes:
+            self._recent.append((episodes, params.total_rewards))
         steps, now = self.record.steps, monotonic()
         if params.eval_result is not None and not self._evaluated:
             self._evaluated = True

@@ -5,7 +5,7 @@ from typing import Any
 
 from msrl.agent.runs.env_group import EnvGroup
 from msrl.agent.runs.naming import Environment
-from msrl.blocks.envs.layers import is_instance
+from msrl.blocks.envs.host.layers import is_instance
 from msrl.blocks.storage.checkpoints import Checkpoint
 
 ENV_CHANGES = "env_changes"  # their key in a RunRecord's `extras`

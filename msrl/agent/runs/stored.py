@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from msrl.blocks import migrations
 from msrl.blocks.storage.checkpoints import MANIFEST, Checkpoint
 from msrl.blocks.storage.disk import CheckpointError, DamagedError, warn
 from msrl.blocks.storage.run_folder import RunFolder
-from msrl.blocks.yaml_file import Layer
+from msrl.config.yaml_file import Layer
 from msrl.errors import UsageError
 
 _TASK = ("env_kwargs", "action_masks", "raw_returns", "fire_on_reset", "eval_episodes")
@@ -60,15 +61,7 @@ def _refuse_edits(run: RunFolder, stored: Layer, newer: dict[str, Any]) -> None:
 
 def predated_settings(run: RunFolder, trainer_class: Any) -> dict[str, Any]:
     """The settings that did not exist when the run began, with the values that it behaves by."""
-    from msrl.algorithms.parts import BEFORE_THEY_EXISTED
-
-    fields, known = trainer_class.Settings.model_fields, run.info.get("settings", {})
-    newer = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key in fields and key not in known}
-    if "n_steps" in fields:  # on-policy algorithms always had these
-        newer = {key: value for key, value in newer.items() if not key.startswith("normalize_")}
-    if "vf_coef" in fields:  # and those with a value network this
-        newer.pop("log_std_init", None)
-    return newer
+    return migrations.predated_settings(trainer_class.Settings.model_fields, run.info.get("settings", {}))
 
 
 def refuse_newer_settings(run: RunFolder, trainer_class: Any, layers: list[Any]) -> None:

@@ -4,12 +4,13 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from msrl.agent.recipes import title_of
 from msrl.agent.runs.naming import Environment
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.space_record import StoredRun, from_json, to_json
+from msrl.blocks.envs.space_record import from_json, to_json
+from msrl.blocks.migrations import StoredRun
 from msrl.blocks.storage.disk import DamagedError
 from msrl.blocks.storage.run_folder import RunFolder
+from msrl.config.names import title_of
 from msrl.errors import MsrlError, UsageError
 
 
@@ -39,9 +40,10 @@ def _task(batch: EnvBatch) -> dict[str, Any]:
 
 def stored_spaces(run: RunFolder) -> StoredRun:
     record = run.info["extras"].get("spaces")
-    is_older = "id" not in run.info or run.info["extras"].get("predates_checks", False)
     try:
-        return StoredRun(record and (from_json(record["observation"]), from_json(record["action"])), is_older)
+        return StoredRun.of(
+            run.info, record and (from_json(record["observation"]), from_json(record["action"]))
+        )
     except (KeyError, TypeError, ValueError, AssertionError) as error:
         raise DamagedError(f"{run.path / 'run.json'} is damaged: its spaces cannot be read.") from error
 

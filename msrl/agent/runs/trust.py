@@ -146,7 +146,7 @@ def _is_built_in(name: str) -> bool:
         return True
     if not module.startswith("msrl."):
         return False
-    from msrl.blocks.envs import classic_control
+    from msrl.blocks.envs.tasks import classic_control
 
     ours = [*map(algorithms.trainer_class, (*algorithms.NAMES, *algorithms.OFFLINE))]
     ours += [make for make in classic_control.BY_ID.values() if isinstance(make, type)]

@@ -8,7 +8,7 @@ from mindspore import Tensor, ops
 
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.envs.batch import graphs_call_python
-from msrl.blocks.envs.goals import Goals
+from msrl.blocks.envs.goals.relabelling import Goals
 from msrl.blocks.integers import divide, wrap
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import borrow, set_hyperparameters, unstored, write

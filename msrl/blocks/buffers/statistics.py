@@ -5,7 +5,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.batch import anywhere
-from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
+from msrl.blocks.envs.host.wrappers.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import clear, increase, snapshot, zeros
 

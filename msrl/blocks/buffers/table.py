@@ -11,7 +11,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 from numpy.typing import DTypeLike
 
-from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.policy import Fields
 from msrl.blocks.schema import StepField
 from msrl.blocks.state import write, zeros

@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import Tensor
 
 from msrl.blocks.envs.compiled import CheckedRules, CompiledEnv
-from msrl.blocks.envs.spaces import ActionSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.engine.jit import jit
 
 

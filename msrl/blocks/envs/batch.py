@@ -8,8 +8,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.envs.returns import GAME_OVER, RAW_REWARD
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.host.wrappers.returns import GAME_OVER, RAW_REWARD
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.state import snapshot, variable, zeros
 
 

@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.envs.batch import EnvBatch, Outcome, anywhere
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import snapshot, write, zeros
 from msrl.engine.jit import dry_run

@@ -9,22 +9,25 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from msrl.blocks.envs import atari, classic_control, sources, vector
+from msrl.blocks.envs import sources
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv
-from msrl.blocks.envs.evaluation import EvaluationBatch, EvaluationRunner
-from msrl.blocks.envs.generators import GlobalGenerators, seed_globals
-from msrl.blocks.envs.host import HostBatch, env_seeds
-from msrl.blocks.envs.instance_batch import InstanceBatch
+from msrl.blocks.envs.host import vector
+from msrl.blocks.envs.host.batch import HostBatch, env_seeds
+from msrl.blocks.envs.host.copying.originals import Originals
+from msrl.blocks.envs.host.evaluation import EvaluationBatch, EvaluationRunner
+from msrl.blocks.envs.host.generators import GlobalGenerators, seed_globals
+from msrl.blocks.envs.host.instance_batch import InstanceBatch
+from msrl.blocks.envs.host.prepare import open_runner
+from msrl.blocks.envs.host.protocol import describe, time_limit
+from msrl.blocks.envs.host.sharing import SingleEnv, unshared, using
+from msrl.blocks.envs.host.slots import as_one
+from msrl.blocks.envs.host.workers.pool import WorkerPool
+from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.options import PLAIN, EnvOptions
-from msrl.blocks.envs.originals import Originals
-from msrl.blocks.envs.prepare import open_runner
-from msrl.blocks.envs.protocol import describe, time_limit
-from msrl.blocks.envs.sharing import SingleEnv, unshared, using
-from msrl.blocks.envs.slots import as_one
-from msrl.blocks.envs.space_record import predates_record
-from msrl.blocks.envs.workers import WorkerPool
+from msrl.blocks.envs.tasks import classic_control
+from msrl.blocks.migrations import predates_record
 from msrl.errors import UsageError, suggestion
 
 __all__ = ["describe", "make_envs", "make_gymnasium"]

@@ -19,10 +19,11 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from msrl.blocks import extras
-from msrl.blocks.envs import atari, ids
-from msrl.blocks.envs.copies import ONLY_ONE, duplicate
-from msrl.blocks.envs.generators import seed_globals
-from msrl.blocks.envs.layers import is_instance
+from msrl.blocks.envs import ids
+from msrl.blocks.envs.host.copying.copies import ONLY_ONE, duplicate
+from msrl.blocks.envs.host.generators import seed_globals
+from msrl.blocks.envs.host.layers import is_instance
+from msrl.blocks.envs.host.wrappers import atari
 from msrl.errors import MsrlError, UsageError, first_line, suggestion
 
 Factory = Callable[[], Any]

@@ -1,15 +1,11 @@
 """A run's spaces as JSON, and whether other spaces mean the same. MindSpore is not imported here."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.errors import UsageError
 
 Spaces = tuple[Space, Space]  # of observations, and of actions
@@ -121,36 +117,3 @@ def require_same(trained: Spaces, found: Spaces, settings: Any, masked: bool = F
             f"The policy sees {trained[0]} and acts in {trained[1]}, but this environment has {found[0]} and "
             f"{found[1]}: {fault}. Wrap the environment so that it has the policy's spaces."
         )
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    """The run that a trainer is being built for. `spaces` is None for one that has no record of them.
-
-    One that `predates_checks` may have begun with what a new run is refused, such as an unusable mask.
-    """
-
-    spaces: Spaces | None
-    predates_checks: bool = True
-
-
-# It passes by `build` and `handler`, whose arguments are fixed since users override them.
-stored_run: contextvars.ContextVar[StoredRun | None] = contextvars.ContextVar("stored_run", default=None)
-
-
-@contextlib.contextmanager
-def building_for(run: StoredRun | None) -> Iterator[None]:
-    token = stored_run.set(run)
-    try:
-        yield
-    finally:
-        stored_run.reset(token)
-
-
-def predates_record() -> bool:
-    """Whether a trainer is being built for a run from before spaces were stored."""
-    return (run := stored_run.get()) is not None and run.spaces is None
-
-
-def predates_checks() -> bool:
-    return (run := stored_run.get()) is not None and run.predates_checks

@@ -17,7 +17,7 @@ from msrl.blocks.storage.checkpoints import MANIFEST, Checkpoint, Parts, write_c
 from msrl.blocks.storage.disk import DamagedError, partial_path, remove_if_empty, sync, warn, writing
 
 if TYPE_CHECKING:
-    from msrl.blocks.storage.network_file import Network
+    from msrl.blocks.storage.network_writer import Network
 
 _NUMBER = "[0-9]{6,}"
 _RETIRED = f"{_NUMBER}-(damaged|undone)"

@@ -18,7 +18,7 @@ from msrl.blocks.storage.disk import FORMAT, CheckpointError, DamagedError, chec
 if TYPE_CHECKING:
     from mindspore import Parameter
 
-    from msrl.blocks.storage.network_file import Network
+    from msrl.blocks.storage.network_writer import Network
 
 #: Parameters by key, for each state file of a checkpoint: {"state": {...}, "buffer": {...}}.
 Parts = Mapping[str, Mapping[str, "Parameter"]]
@@ -31,7 +31,7 @@ def _crc(content: dict[str, Any]) -> int:
 
 def write_checkpoint(folder: Path, networks: Mapping[str, "Network"], parts: Parts, **fields: Any) -> None:
     """Make `folder`, and sync it. The `fields` go into the manifest as JSON, and include `episode`."""
-    from msrl.blocks.storage.network_file import write_network
+    from msrl.blocks.storage.network_writer import write_network
 
     manifest = {"format": FORMAT, "files": {}, "parts": {}, **json.loads(json.dumps(fields))}
     folder.mkdir(parents=True)

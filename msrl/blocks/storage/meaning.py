@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import nn
 
 from msrl.blocks.envs.space_record import difference, from_json, in_order_of, to_json
-from msrl.blocks.envs.spaces import ActionSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.networks import Network
 from msrl.blocks.state import borrow, named_state
 

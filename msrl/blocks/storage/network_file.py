@@ -1,24 +1,22 @@
-"""One network in one `.ckpt` file, keyed by attribute path."""
+"""Loading a network from a `.ckpt` file, strictly or in part."""
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor
 
-from msrl.blocks.state import named_state, numpy_dtype, write
+from msrl.blocks.state import numpy_dtype, write
 from msrl.blocks.storage.checkpoints import MANIFEST
-from msrl.blocks.storage.ckpt_note import add_note, read_note
-from msrl.blocks.storage.disk import CheckpointError, DamagedError, sync
+from msrl.blocks.storage.ckpt_note import read_note
+from msrl.blocks.storage.disk import CheckpointError, DamagedError
 from msrl.blocks.storage.meaning import Meaning, layers_among, meaning_of
+from msrl.blocks.storage.network_writer import Network, parameters_of
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError, suggestion
-
-Network: TypeAlias = nn.Cell | Parameter
 
 
 @dataclass(frozen=True)
@@ -50,34 +48,6 @@ class PendingLoad:
         for parameter, value in self.writes:
             write(parameter, value)
         return self.report
-
-
-def _parameters(network: Network) -> dict[str, Parameter]:
-    return {"value": network} if isinstance(network, Parameter) else named_state(network)
-
-
-def find_non_finite(networks: Mapping[str, Network]) -> str | None:
-    """The first key with a NaN, or with an infinite weight. State that is no weight may hold a bound."""
-    for name, network in networks.items():
-        for key, parameter in _parameters(network).items():
-            value = parameter.asnumpy()
-            if not np.isfinite(value).all() and (parameter.requires_grad or np.isnan(value).any()):
-                return f"{name}.{key}"
-    return None
-
-
-def write_network(network: Network, path: Path) -> None:
-    """Write and sync `path`, with a CRC. The caller renames it into place."""
-    entries = [{"name": key, "data": Tensor(value.asnumpy())} for key, value in _parameters(network).items()]
-    try:
-        ms.save_checkpoint(entries, str(path), crc_check=True)
-    except BaseException:
-        path.with_suffix(".tmp").unlink(missing_ok=True)  # MindSpore's half-written file
-        raise
-    path.chmod(path.parent.stat().st_mode & 0o666)  # MindSpore lets only the owner read it
-    if meaning := meaning_of(network):
-        add_note(path, asdict(meaning))
-    sync(path)
 
 
 def run_holding(path: Path) -> RunFolder | None:
@@ -175,7 +145,7 @@ def prepare_load(
 ) -> PendingLoad:
     """Read `path` and check it against `network`, which is not changed yet."""
     parameters = {
-        key: value for key, value in _parameters(network).items() if value.size
+        key: value for key, value in parameters_of(network).items() if value.size
     }  # none is stored empty
     stored, omit_keys = _read(path), list(omit_keys)
     renamed = _rename(list(stored), replace_prefix or {}, path)

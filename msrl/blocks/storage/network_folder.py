@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msrl.blocks.storage.disk import CheckpointError, DamagedError, partial_path, sync, warn, writing
-from msrl.blocks.storage.network_file import Network, prepare_load, write_network
+from msrl.blocks.storage.network_file import prepare_load
+from msrl.blocks.storage.network_writer import Network, write_network
 
 
 class NothingSavedError(CheckpointError):

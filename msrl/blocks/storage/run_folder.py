@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msrl
+from msrl.blocks.migrations import renamed
 from msrl.blocks.storage.checkpoint_folder import CheckpointFolder, Owner
 from msrl.blocks.storage.disk import (
     FORMAT,
@@ -28,7 +29,7 @@ from msrl.blocks.storage.disk import (
 )
 from msrl.blocks.storage.folder import Folder
 from msrl.blocks.storage.metrics import CSV_FILE, EVENTS_FOLDER, delete_events
-from msrl.blocks.yaml_file import Layer, read_yaml, to_yaml
+from msrl.config.yaml_file import Layer, read_yaml, to_yaml
 from msrl.errors import UsageError
 
 _INFO, _CONFIG = "run.json", "config.yaml"
@@ -264,7 +265,7 @@ class RunFolder(Folder):
         names = info["algorithm"], info["environment"] or ""
         if not (all(isinstance(name, str) for name in names) and isinstance(info["extras"], dict)):
             raise DamagedError(f"{file} is damaged: its algorithm, environment or extras cannot be read.")
-        self.info = info
+        self.info = renamed(info, "environment") | {"extras": renamed(info["extras"], "eval_env")}
 
     def _check_same(
         self, identity: dict[str, Any], stored: Layer, given: Mapping[str, Any], may_change: Collection[str]

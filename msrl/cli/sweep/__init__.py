@@ -1,6 +1,6 @@
 """`msrl sweep`. Ray and MindSpore are imported only when it runs."""
 
-import importlib.util
+import contextlib
 import re
 import sys
 from pathlib import Path
@@ -8,12 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from msrl.agent.catalogue import title_of
 from msrl.blocks import extras
 from msrl.cli import options
 from msrl.cli.options import count
-from msrl.cli.output import only_json, print_json, shell_path
+from msrl.cli.output import only_json, print_json
+from msrl.config.names import shell_path, title_of
+from msrl.engine.threads import available_cores
 from msrl.errors import UsageError
+from msrl.jobs import ray_pool
+from msrl.jobs.pool import Pool, sigterm_as_exit
 
 
 def command(
@@ -66,21 +69,20 @@ def command(
     device: options.Device = "CPU",
     json: options.Json = False,
 ) -> None:
-    """Compare settings over several seeds, with Ray Tune.
+    """Compare settings over several seeds.
 
     It ends with a table, a plot and best.yaml, which `msrl train --config` takes.
     """
     from msrl.agent import catalogue
-    from msrl.agent.device import device_name, engine_on
+    from msrl.agent.device import device_name
     from msrl.blocks.envs.ids import canonical_id
-    from msrl.blocks.yaml_file import parse_assignments, read_yaml
     from msrl.cli.sweep import report
-    from msrl.cli.sweep.cluster import Resources
-    from msrl.cli.sweep.folder import SweepFolder
-    from msrl.cli.sweep.planning import Request, parse_seeds
-    from msrl.cli.sweep.space import Space
+    from msrl.config.yaml_file import parse_assignments, read_yaml
+    from msrl.jobs.sweep.folder import SweepFolder
+    from msrl.jobs.sweep.planning import Request, parse_seeds
+    from msrl.jobs.sweep.space import Space
 
-    _require_extra()
+    extras.require("matplotlib", "plot", "A sweep")
     if more_seeds and seeds is None:
         raise UsageError(f"Unexpected argument {more_seeds[0]!r}. A search space goes after --space.")
     if resume and overwrite:
@@ -102,14 +104,19 @@ def command(
         score=score.lower(),
         recipe=recipe,
     )
-    resources = Resources(address, jobs, cores, device_name(device))
-    resources.check_reachable()
+    if jobs == 0 or cores == 0:
+        raise UsageError("--jobs and --cores must be at least 1.")
+    device = device_name(device)
+    if address is not None:
+        ray_pool.check_reachable(address)
 
     from msrl.engine.choice import resolve_engine
 
     engine = resolve_engine(engine)
     if address is None:
-        engine_on(resources.device, None, engine)
+        pool: Any = contextlib.nullcontext(_local_pool(jobs, cores, device, engine))
+    else:
+        pool = ray_pool.joined(address, jobs, cores, device)
     titles = (title_of(name) for name in (request.algorithm.lower(), request.environment))
     path = out or Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(["sweep", *titles])))
 
@@ -124,7 +131,7 @@ def command(
         else:
             folder.create(request.identity(), request.plan(try_building=address is None), overwrite)
         if folder.halving.due():
-            _run(folder, resources, engine)
+            _run(folder, pool, engine, device)
         summary = report.write(folder)
     if json:
         print_json(summary)
@@ -132,23 +139,20 @@ def command(
         report.show(summary)
 
 
-def _require_extra() -> None:
-    if not all(importlib.util.find_spec(name) for name in ("ray", "pandas", "pyarrow", "matplotlib")):
-        raise extras.missing("sweep", "A sweep")
+def _local_pool(jobs: int | None, cores: int, device: str, engine: str) -> Pool:
+    """On cards, each run has one to itself."""
+    from msrl.agent.device import card_count
+
+    at_once, cards = jobs or max(available_cores() // cores, 1), card_count(device, engine)
+    return Pool(min(at_once, cards or at_once), cores, numbers_slots=cards > 1)
+
+
+def _run(folder: Any, pool: Any, engine: str, device: str) -> None:
+    from msrl.jobs.sweep.rounds import Rounds
+
     try:
-        importlib.import_module("pyarrow")  # from 26 on it refuses the NumPy that MindSpore needs
-    except ImportError as error:
-        raise extras.missing("sweep", f"Ray Tune cannot be imported: {error}. A sweep") from error
-
-
-def _run(folder: Any, resources: Any, engine: str) -> None:
-    from msrl.cli.sweep.cluster import connected
-
-    try:
-        with connected(resources) as scratch:
-            from msrl.cli.sweep.tuning import tune_sweep  # Ray reads its switches as it is imported
-
-            tune_sweep(folder, resources, engine, scratch)
+        with sigterm_as_exit(), pool as opened:
+            Rounds(folder, opened, engine, device).run()
     except (KeyboardInterrupt, SystemExit):
         print(
             f"Stopped. Go on with: msrl sweep ... --out {shell_path(folder.path)} --resume", file=sys.stderr

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from msrl.agent.acting.statistics import half_width
-from msrl.agent.catalogue import title_of
 from msrl.blocks.storage.disk import writing
-from msrl.cli.sweep.halving import Standing, SuccessiveHalving
+from msrl.config.names import title_of
+from msrl.jobs.sweep.halving import Standing, SuccessiveHalving
 
 _CURVES, _ROWS = 4, 20
 

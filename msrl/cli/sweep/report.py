@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import shlex
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,15 @@ from typing import Any
 import numpy as np
 
 from msrl.agent.acting.statistics import half_width
-from msrl.agent.catalogue import title_of
 from msrl.blocks.storage.disk import replace_text
-from msrl.blocks.yaml_file import to_yaml
-from msrl.cli.output import print_table, shell_path
-from msrl.cli.sweep.folder import SweepFolder
-from msrl.cli.sweep.halving import Standing, SuccessiveHalving
+from msrl.cli.output import print_table
+from msrl.config.names import shell_path, title_of
+from msrl.config.yaml_file import to_yaml
 from msrl.errors import UsageError
+from msrl.jobs.sweep.folder import SweepFolder
+from msrl.jobs.sweep.halving import Standing, SuccessiveHalving, as_text, label
 
 _SHOWN_ROWS = 30
-
-
-def label(configuration: int, varied: dict[str, Any]) -> str:
-    return " ".join([f"#{configuration}", *(f"{name}={_text(value)}" for name, value in varied.items())])
-
-
-def _text(value: Any) -> str:
-    """As `--set` takes it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace(", ", ",")
 
 
 def _interval(values: Any) -> list[float] | None:
@@ -103,7 +93,7 @@ def _csv(rows: list[dict[str, Any]], seeds: list[int]) -> str:
     writer.writerow([*head, *rows[0]["settings"], *(f"seed_{seed}" for seed in seeds), "error"])
     for row in rows:
         interval, scores = row["ci95"] or [None, None], row["scores"] or [None] * len(seeds)
-        settings = map(_text, row["settings"].values())
+        settings = map(as_text, row["settings"].values())
         writer.writerow([*(row[key] for key in head[:4]), *interval, *settings, *scores, row["error"]])
     return text.getvalue()
 
@@ -132,7 +122,7 @@ def show(summary: dict[str, Any]) -> None:
     cells = [
         [
             str(row["id"]),
-            *map(_text, row["settings"].values()),
+            *map(as_text, row["settings"].values()),
             row["status"],
             *((f"{row['steps']:,}", f"{row['mean']:,.2f}") if row["scores"] else ("-", "-")),
             _span(row["ci95"]),

@@ -48,7 +48,8 @@ class Card:
         if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:
             raise CardError("The NVIDIA driver finds no card. See nvidia-smi, and CUDA_VISIBLE_DEVICES.")
         self._check("cuInit", status)
-        if index >= (count := self._call("cuDeviceGetCount")):
+        self.card_count = count = int(self._call("cuDeviceGetCount"))  # of this machine
+        if index >= count:
             raise CardError(f"There is no GPU {index}: the driver finds {count}, numbered from 0.")
         self._device = self._call("cuDeviceGet", index)
         title = self._call("cuDeviceGetName", 256, self._device).partition(b"\0")[0]

@@ -11,8 +11,8 @@ from msrl.engine import ports
 from msrl.engine.cuda.build import build, open_card
 from msrl.engine.cuda.driver import Card
 from msrl.engine.cuda.launcher import Launcher
+from msrl.engine.cuda.parameters import card_parameter, update_views
 from msrl.engine.cuda.render import ForCard, backend
-from msrl.engine.cuda.residence import resident, update_views
 from msrl.engine.ir import Role
 from msrl.engine.memory import NativeBinding
 from msrl.engine.plans import Plan, plan_for
@@ -33,15 +33,15 @@ class Executable:
         image, self.source_path = build(card, rendered.source)
         self._launcher = launcher = Launcher(card, rendered.manifest, image, rendered.constants)
         memory, slots, written = {}, {}, set(map(id, plan.written))
-        self._residents, self._written = [], []
+        self._card_parameters, self._written = [], []
         for buffer, (slot, start) in rendered.places.items():
             if buffer.role is Role.SHARED:
                 end = start + buffer.size * buffer.dtype.itemsize
                 memory[buffer] = launcher.host[slot][start:end].view(buffer.dtype)
             elif buffer.role is Role.STATE:
-                slots[id(buffer.source)], place = slot, resident(card, buffer.source)
+                slots[id(buffer.source)], place = slot, card_parameter(card, buffer.source)
                 launcher.bind(slot, place.memory.handle)
-                self._residents.append(place)
+                self._card_parameters.append(place)
                 self._written += [place] if id(buffer.source) in written else []
         # The program needs no address of the host's, but Parameters that share one are refused all the same.
         self.binding = NativeBinding(parameters, {}, slots, written)
@@ -52,7 +52,7 @@ class Executable:
 
     @contextlib.contextmanager
     def _parameters_on_card(self) -> Iterator[None]:
-        absent = [each for each in self._residents if not each.is_on_card]
+        absent = [each for each in self._card_parameters if not each.is_on_card]
         try:
             for each in absent:
                 each.send()

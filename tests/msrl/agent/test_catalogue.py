@@ -92,7 +92,7 @@ def test_a_registered_algorithm_has_recipes_and_an_agent(tmp_path, own_catalogue
     for name, trainer, cause in [("dqn", Mine, "built in"), ("a b", Mine, "a word"), ("X", dict, "subclass")]:
         with pytest.raises(ValueError, match=cause):
             msrl.register_algorithm(name, trainer)
-    del catalogue._registered["Mine"], catalogue.folders["Mine"]
+    del catalogue.registry.entries["Mine"]
     with pytest.raises(ValueError, match="register_algorithm"):
         msrl.load(agent.path)
 

@@ -151,3 +151,26 @@ def test_a_model_describes_its_input_and_output():
         (["x"], 0, [-1]),
         (["y"], 1, [0]),
     ]
+
+
+def _flip(options):
+    options["sign"] = -1.0
+
+
+class Misread(ms.nn.Cell):
+    """MindSpore's parser drops what a helper writes to a dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = ms.nn.Dense(4, 2)
+
+    def construct(self, obs):
+        options = {"sign": 1.0}
+        _flip(options)
+        return options["sign"] * self.dense(obs)
+
+
+@pytest.mark.parametrize("file", ["policy.mindir", "policy.onnx"])
+def test_a_model_that_the_exporter_misreads_is_refused(file):
+    with pytest.raises(msrl.MsrlError, match="acts unlike the policy"):
+        msrl.DQNAgent("CartPole-v1", model=Misread(), recipe=False).export(file)

@@ -13,7 +13,7 @@ from msrl.algorithms import DQNTrainer
 from msrl.blocks.state import named_state
 from msrl.blocks.storage.network_folder import NetworkFolder
 from msrl.errors import UsageError
-from tests.environments.kit import with_spaces
+from tests.msrl.blocks.envs.host.kit import with_spaces
 from tests.released.cases import FIXTURES
 
 SEEN, MOVE = Box(-2, 2, (3,)), Box(-8, 8, (1,))

@@ -13,7 +13,7 @@ from PIL import EpsImagePlugin, Image
 
 from msrl.blocks.dataset import Dataset
 from msrl.blocks.envs.errors import EnvWarning
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
 from tests.datasets import random_dataset, store
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.envs.space_record import StoredRun, building_for
+from msrl.blocks.migrations import StoredRun, building_for
 from msrl.blocks.modes import training_twin
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import write

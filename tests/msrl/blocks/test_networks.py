@@ -3,7 +3,7 @@ import pytest
 from gymnasium.spaces import Box, Dict
 from mindspore import Tensor, nn
 
-from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.networks import Architecture, Inputs, Network
 
 FLAT = ObservationSpec.of(Box(-9, 9, (3,)))

@@ -6,7 +6,7 @@ from mindspore import Tensor, nn, ops
 
 import msrl
 from msrl.blocks.buffers.statistics import EpisodeStatistics
-from msrl.blocks.envs.spaces import ObservationSpec
+from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.normalizers import ObservationNormalizer, Rewards, RunningMoments
 from msrl.blocks.optimizers import Target
 from msrl.blocks.state import named_state, write

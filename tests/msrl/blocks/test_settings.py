@@ -5,7 +5,7 @@ import pytest
 from pydantic import Field, model_validator
 
 from msrl.blocks.settings import Count, Real, Settings, Widths
-from msrl.blocks.yaml_file import parse_assignments
+from msrl.config.yaml_file import parse_assignments
 from msrl.errors import UsageError
 
 

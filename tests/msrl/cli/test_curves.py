@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from msrl.agent.runs.studies import find_runs
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.cli.curves import curves_of, plot
-from msrl.cli.studies import find_runs
 
 
 def make_run(path, rows, env="Maze-v0", seed=0, extras=(), **settings):

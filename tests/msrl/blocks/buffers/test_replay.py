@@ -11,7 +11,7 @@ from msrl import jit
 from msrl.blocks.buffers import frames
 from msrl.blocks.buffers.priorities import SumTree
 from msrl.blocks.buffers.replay import ReplayBuffer
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
 
 GAMMA = 0.9

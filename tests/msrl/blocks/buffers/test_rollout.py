@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, MultiDiscrete
 from mindspore import Tensor
 
 from msrl.blocks.buffers.rollout import RolloutBuffer
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 
 
 @pytest.fixture

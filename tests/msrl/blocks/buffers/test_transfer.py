@@ -10,7 +10,7 @@ from mindspore import Tensor
 from msrl.blocks.buffers import frames
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.transfer import refill
-from msrl.blocks.envs.spaces import ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import named_state
 

@@ -68,7 +68,8 @@ def test_unknown_ids(text, message):
 
 
 def test_ids_need_no_mindspore():
-    code = "import sys, msrl.blocks.envs.ids, msrl.blocks.envs.spaces; assert 'mindspore' not in sys.modules"
+    code = "import sys, msrl.blocks.envs.ids, msrl.blocks.envs.spaces.specs"
+    code += "; assert 'mindspore' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -5,7 +5,8 @@ from mindspore import nn
 
 from msrl.blocks.state import named_state, variable, write
 from msrl.blocks.storage.disk import CheckpointError
-from msrl.blocks.storage.network_file import load_model, write_network
+from msrl.blocks.storage.network_file import load_model
+from msrl.blocks.storage.network_writer import write_network
 
 
 def network(value, **widths):

@@ -1,4 +1,4 @@
-"""The command round its training: what it refuses, its folder and its report. Ray is not started here."""
+"""The command round its training: what it refuses, its folder and its report. Nothing trains here."""
 
 import csv
 import json
@@ -11,6 +11,8 @@ import filelock
 import pytest
 
 from msrl.cli import main, sweep
+from msrl.errors import UsageError
+from msrl.jobs import ray_pool
 
 COMMAND = ["sweep", "PPO", "CartPole-v1", "--space", "space.yaml", "--rounds", "1", "--out", "out"]
 SCORES = {0: [1.0, 2.0, 3.0], 1: [10.0, 20.0, 30.0], 2: [9.0, 18.5, 29.0]}
@@ -139,9 +141,11 @@ def test_an_address_where_nothing_listens_is_refused(refusal):
         )
 
 
-def test_missing_ray_is_named_with_its_install_command(refusal, monkeypatch):
+def test_only_a_cluster_needs_ray(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert 'pip install "ray[tune]"' in refusal(*COMMAND)
+    assert main(COMMAND) == 0
+    with pytest.raises(UsageError, match="pip install ray"), ray_pool.joined("127.0.0.1:1", None, 1, "CPU"):
+        pass
 
 
 def test_a_cut_before_learning_starts_is_named(capsys):

@@ -1,0 +1,83 @@
+"""The environments that a policy plays in outside training: new ones, or one that it must borrow."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from msrl.agent.runs.naming import Environment
+from msrl.agent.runs.run_envs import RunEnvs
+from msrl.blocks.envs import sources
+from msrl.blocks.envs.host.sharing import SingleEnv
+from msrl.blocks.envs.host.wrappers import atari
+from msrl.blocks.envs.make import lend, make_gymnasium
+from msrl.blocks.envs.options import EnvOptions
+from msrl.blocks.envs.space_record import require_same
+
+
+class PolicyEnvs:
+    """The run's own environment, and the one that it is scored in. Both are checked against its spaces."""
+
+    def __init__(self, trainer: Any, environment: Environment) -> None:
+        self.environment, self.settings = environment, trainer.settings
+        self._train, self._evaluation = trainer.msrl.env, trainer.msrl.eval_env
+        self._options = EnvOptions.of(
+            self.settings, predates_checks=getattr(trainer, "predates_checks", False)
+        )
+        self.envs = RunEnvs(trainer, environment)
+
+    def own(self, render_mode: str | None) -> gymnasium.Env:
+        if self._train.single is not None:
+            return self._borrow(self._train.single, self.environment.source, render_mode)
+        make = partial(self.other, self.environment.source, render_mode)
+        is_training = not self._train.compiled and self._train.closer.alive
+        env = sources.another(make) if is_training else make()
+        if not self._train.compiled:
+            self.envs.training.repeat_in(env)
+        return env
+
+    def for_scoring(self, render_mode: str | None) -> gymnasium.Env:
+        """It is the trainer's very evaluation environment where a new one might be unlike it."""
+        self.envs.evaluation.require()
+        given = self.environment.for_evaluation
+        source = self.environment.source if given is None else given.source
+        is_set_up = self.envs.training.changed or self.envs.evaluation.changed
+        if self._evaluation.compiled:
+            return self.other(self._evaluation.rules.env if is_set_up else source, render_mode)
+        if is_set_up or (given is not None and (self.settings.exclusive or sources.is_instance(source))):
+            with self._evaluation.playing():  # which first passes on what the user has done to an instance
+                return self._borrow(self._evaluation.single, source, render_mode)
+        return self.own(render_mode) if given is None else self.other(source, render_mode)
+
+    def other(self, env: Any, render_mode: str | None) -> gymnasium.Env:
+        return self._checked(
+            make_gymnasium(
+                env,
+                frame_stack=self.settings.frame_stack,
+                env_kwargs=self._kwargs_for(env),
+                render_mode=render_mode,
+                options=self._options,
+            )
+        )
+
+    def is_own(self, env: Any) -> bool:
+        own = self.environment
+        return env is own.source or (isinstance(env, str) and Environment.of(env, None).name == own.name)
+
+    def _kwargs_for(self, env: Any) -> dict[str, Any] | None:
+        return self.settings.env_kwargs if self.is_own(env) else None
+
+    def _borrow(self, single: SingleEnv, source: Any, render_mode: str | None) -> gymnasium.Env:
+        frames = atari.frames_to_stack(
+            sources.resolve(source), self.settings.frame_stack, self._kwargs_for(source)
+        )
+        return self._checked(lend(single, frames, render_mode, self._options))
+
+    def _checked(self, env: gymnasium.Env) -> gymnasium.Env:
+        found, masked = (env.observation_space, env.action_space), self._train.observation_spec.mask_size > 0
+        try:
+            require_same(self._train.policy_spaces(), found, self.settings, masked)
+        except BaseException:
+            env.close()
+            raise
+        return env

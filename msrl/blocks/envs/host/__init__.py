@@ -1,0 +1,1 @@
+"""Gymnasium environments, stepped in Python. Of these modules, only the batches import MindSpore."""

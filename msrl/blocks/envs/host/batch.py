@@ -1,0 +1,161 @@
+"""Gymnasium environments in a graph: each step is one call back into Python."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+from msrl.blocks.envs.batch import EnvBatch, Outcome
+from msrl.blocks.envs.host.backlog import Backlog
+from msrl.blocks.envs.host.generators import GlobalGenerators
+from msrl.blocks.envs.host.runner import Runner
+from msrl.blocks.random import seed_sequence
+from msrl.blocks.state import write
+from msrl.errors import UsageError
+
+if TYPE_CHECKING:
+    from msrl.blocks.envs.host.workers.pool import WorkerPool
+
+
+def env_seeds(seed: int, purpose: str, n_envs: int) -> list[int]:
+    words = seed_sequence(seed, f"environments/{purpose}").generate_state(n_envs)
+    return list((words >> 1).tolist())  # Some simulators take only a signed 32-bit seed.
+
+
+class _Restarter:
+    """The seeds to restart from. MindSpore keeps this for ever, so it must not refer to the batch."""
+
+    def __init__(self, runner: "Runner | WorkerPool", generators: GlobalGenerators) -> None:
+        self.runner, self.generators = runner, generators
+        self.seeds: list[int] = []
+        self.backlog: Backlog | None = None
+
+    def restart(self, _: np.ndarray | None = None) -> np.ndarray:
+        with self.generators:
+            first_obs = self.runner.restart(self.seeds)
+        self.backlog = Backlog(first_obs) if self.runner.resets_late else None
+        return first_obs
+
+
+def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: Tensor.from_numpy(array.copy()) for name, array in arrays.items()}
+
+
+class HostBatch(EnvBatch):
+    """A batch of Gymnasium environments, stepped by `runner`, which it closes."""
+
+    compiled = False
+
+    def __init__(
+        self,
+        runner: "Runner | WorkerPool",
+        n_envs: int,
+        seed: int,
+        purpose: str,
+        generators: GlobalGenerators | None = None,
+    ) -> None:
+        super().__init__(n_envs, runner.observation_spec, runner.action_spec, runner.max_episode_steps)
+        self.purpose = purpose
+        self.runner, self.restarter = runner, _Restarter(runner, generators or GlobalGenerators())
+        self.closer = weakref.finalize(self, runner.close)
+        self.resets_late = runner.resets_late
+        self.action_type = ms.float32 if self.action_spec.dtype == np.float32 else ms.int32
+        self.action_shape = (n_envs, *self.action_spec.shape)
+        obs_type, obs_shape, row = self.obs.dtype, self.obs.shape, (n_envs,)
+        reported = [ms.float32] * 2 if self._has_reports(runner) else []
+        types = [obs_type, ms.float32, ms.bool_, ms.bool_, obs_type, *reported]  # of an Outcome
+        shapes = [obs_shape, row, row, row, obs_shape, row, row][: len(types)]
+        self.call_step = ops.PyFunc(runner.step, [self.action_type], [self.action_shape], types, shapes)
+        self.call_restart = ops.PyFunc(self.restarter.restart, [ms.bool_], [row], [obs_type], [obs_shape])
+        self.reseed(seed)
+
+    def _has_reports(self, runner: Any) -> bool:
+        return bool(runner.reports)
+
+    def _refuse_late_resets(self) -> None:
+        if self.resets_late:
+            raise UsageError(
+                "This vector spends a step on each reset, which only the built-in training loops allow for. "
+                "Give it another autoreset_mode, or pass a single environment and set n_envs."
+            )
+
+    def advance(self, action: Tensor) -> Outcome:
+        self._refuse_late_resets()
+        # PyFunc reads its input as the type and shape that it was told, whatever they really are.
+        return Outcome(*self.call_step(action.astype(self.action_type).reshape(self.action_shape)))
+
+    def restart(self) -> None:
+        ops.assign(self.obs, self.call_restart(self.everywhere)[0])
+        ops.assign(self.first, self.everywhere)
+
+    def advance_from_python(self, action: Tensor) -> Outcome:
+        """`advance` outside a graph, and without PyFunc, which MindSpore offers for the CPU alone."""
+        self._refuse_late_resets()
+        return Outcome(**_tensors(self._step_from_python(action)))
+
+    def _step_from_python(self, action: Tensor) -> dict[str, np.ndarray]:
+        """The fields of an Outcome."""
+        arrays = self.runner.step(action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape))
+        return dict(zip(Outcome._fields, arrays, strict=False))
+
+    def advance_through_backlog(self, act: Any) -> tuple[dict[str, Tensor], Outcome]:
+        """The next step of a vector that `resets_late`: the policy's choice, and its outcome.
+
+        `act(obs)` gives the action and the choice. It is called as often as it takes to fill every row.
+        """
+        backlog = self.restarter.backlog
+        assert backlog is not None
+        while (step := backlog.pop()) is None:
+            action, choice = act(Tensor.from_numpy(backlog.obs))
+            backlog.push(self._step_from_python(action), {name: x.asnumpy() for name, x in choice.items()})
+        outcome, choice = map(_tensors, step)
+        return choice, Outcome(**outcome)
+
+    def restart_from_python(self) -> None:
+        """`restart`, outside a graph and without PyFunc."""
+        write(self.obs, self.restarter.restart())
+        write(self.first, np.ones(self.n_envs))
+
+    def _choose_seeds(self, seed: int) -> None:
+        self._wait()
+        self.restarter.seeds = env_seeds(seed, self.purpose, self.n_envs)
+
+    def reseed(self, seed: int) -> None:
+        self._choose_seeds(seed)
+        self.restart_from_python()
+
+    def given_spaces(self) -> tuple[Any, Any]:
+        return self.runner.spaces
+
+    @contextlib.contextmanager
+    def playing(self) -> Iterator[None]:
+        with self.restarter.generators:
+            yield
+            self._wait()
+
+    def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
+        if operation == "call" and name in ("reset", "step"):
+            self.runner.use.disturbed = True
+        with self.playing():
+            results = self.runner.apply(operation, name, arguments, keywords)
+        if operation == "set":
+            self.remember(name, *arguments)
+        return results
+
+    def remember(self, name: str, value: Any) -> None:
+        self.runner.remember(name, value)
+        if self.single is not None:
+            self.single.remember(name, value)
+
+    def restarts(self) -> int:
+        return self.runner.restarts()
+
+    def close(self) -> None:
+        try:
+            self._wait()
+        finally:
+            self.closer()

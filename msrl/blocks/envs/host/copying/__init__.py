@@ -1,0 +1,1 @@
+"""Copies of an environment that are, and stay, the one that its user made."""

@@ -1,0 +1,1 @@
+"""Gymnasium's spaces, observations and masks as the arrays that networks take."""

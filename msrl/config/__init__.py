@@ -1,0 +1,1 @@
+"""Settings as users write them: YAML, the Zoo's files, and advice on both. It imports no MindSpore."""

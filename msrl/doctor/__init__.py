@@ -1,0 +1,1 @@
+"""The checks of devices, environments and compiled updates."""

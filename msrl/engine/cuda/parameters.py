@@ -1,0 +1,93 @@
+"""Keeps a Parameter on a card for as long as Python leaves it alone."""
+
+import gc
+import time
+import weakref
+
+import numpy as np
+from mindspore import Parameter, Tensor
+
+from msrl.engine import private
+from msrl.engine.cuda.driver import Card
+from msrl.engine.memory import held_memory, make_contiguous, memory_of
+from msrl.engine.private import guards, views
+from msrl.errors import UsageError
+
+_MOST_AXES = 8  # a Parameter of up to so many numbers could be a shape
+_SECONDS_BETWEEN_COLLECTIONS = 10
+
+
+class CardParameter:
+    """A Parameter's memory on a card, which all programs there share.
+
+    Python's first use of the Parameter brings its value back, if a program may have written it. That use may
+    be a write, so the next program sends the value again. The use of a view goes unseen, so a Parameter that
+    has one counts as used after every launch.
+    """
+
+    def __init__(self, card: Card, parameter: Parameter) -> None:
+        self._card, self._parameter, self._size = card, parameter, parameter.nbytes
+        with card.held():
+            self.memory = card.allocate(self._size, f"the Parameter {parameter.name} {parameter.shape}")
+        self.is_on_card = self.is_written = False
+        self.next_collection = 0.0
+        # A guard does not see MindSpore read a size from a Parameter, so small ones go back after each call.
+        self.is_small = parameter.size <= _MOST_AXES
+        self._home: Tensor  # keeps the Parameter's memory on the host
+        self._bytes: np.ndarray  # of that memory
+
+    def send(self) -> None:
+        """With the card held."""
+        private.finish_eager_work()
+        guards.report_use([self._parameter])  # another card may have a newer value
+        if self._parameter.nbytes != self._size:
+            raise UsageError(
+                f"{self._parameter.name} changed its shape or dtype while a compiled method ran."
+            )
+        self._home = held_memory(make_contiguous(self._parameter))
+        self._bytes = memory_of(self._home)
+        self._card.upload(self.memory.handle, self._bytes)
+        guards.guard(self._parameter, self.bring_back)
+        self.is_on_card = True
+
+    def has_views(self) -> bool:
+        return self.is_on_card and views.has_views(self._parameter)
+
+    def copy_back(self) -> None:
+        """With the card held. The value also stays on the card."""
+        if self.is_written:
+            self._card.download(self._bytes, self.memory.handle)
+            self.is_written = False
+
+    def bring_back(self) -> None:
+        with self._card.held():
+            if not self.is_on_card:  # another thread came first
+                return
+            self.copy_back()
+            self.is_on_card = False
+            guards.unguard(self._parameter)
+            del self._home, self._bytes
+
+
+def update_views(sent: list[CardParameter]) -> None:
+    """After the launch that these were sent for. To take a view later on is a use, which the guard sees."""
+    viewed = list(filter(CardParameter.has_views, sent))
+    if any(time.monotonic() >= each.next_collection for each in viewed):
+        gc.collect()  # until then, what compiling or loading a checkpoint has left behind holds its memory
+        for each in viewed:
+            each.next_collection = time.monotonic() + _SECONDS_BETWEEN_COLLECTIONS
+        viewed = list(filter(CardParameter.has_views, viewed))
+    for each in viewed:
+        each.bring_back()
+
+
+_card_parameters: weakref.WeakValueDictionary[tuple[Card, int, int], CardParameter] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def card_parameter(card: Card, parameter: Parameter) -> CardParameter:
+    key = card, id(parameter), parameter.nbytes
+    if (found := _card_parameters.get(key)) is None:
+        found = _card_parameters[key] = CardParameter(card, parameter)
+    return found

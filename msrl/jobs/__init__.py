@@ -1,0 +1,1 @@
+"""Training in other processes: several seeds, and sweeps. Only those processes import MindSpore."""

@@ -1,0 +1,1 @@
+"""A search over settings, by successive halving."""
