@@ -95,7 +95,7 @@ class StoredRun:
     """
 
     spaces: Any
-    predates_checks: bool
+    predates_checks: bool = True
     own_settings: tuple[str, ...] = ()  # its algorithm had these before msrl gave the names a meaning
 
     @classmethod

@@ -322,7 +322,7 @@ def described_as(data, tmp_path, **changes):
         (CQLTrainer, Levers, {"total_steps": 10**13}, "10,000,000,000,000 steps, would need .* of memory"),
         (BCTrainer, Levers, {"total_steps": 0}, "has no steps"),
         (SACTrainer, Levers, {"total_steps": 10**6}, "buffer_size=100,000"),
-        (PPOTrainer, Levers, {}, "a setting of BC"),
+        (PPOTrainer, Levers, {}, "a setting of C51, .* BC, CQL and IQL"),
     ],
 )
 def test_a_dataset_that_cannot_serve_is_refused_before_it_is_read(

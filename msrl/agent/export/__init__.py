@@ -57,9 +57,7 @@ def _mindir(predictor: Predictor, policy: nn.Cell, scratch: Path) -> bytes:
     inputs, expected = _examples(predictor)
     outputs = graph(*map(Tensor, inputs))
     if not _agree([each.asnumpy() for each in (outputs if state else [outputs])], expected):
-        raise ExportError(
-            "What MindSpore wrote as MindIR acts unlike the policy: its exporter misreads the model."
-        )
+        raise ExportError("What MindSpore wrote as MindIR acts unlike the policy: it misreads the model.")
     return scratch.read_bytes()
 
 

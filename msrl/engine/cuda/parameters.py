@@ -15,6 +15,7 @@ from msrl.errors import UsageError
 
 _MOST_AXES = 8  # a Parameter of up to so many numbers could be a shape
 _SECONDS_BETWEEN_COLLECTIONS = 10
+_next_collection = 0.0
 
 
 class CardParameter:
@@ -30,7 +31,6 @@ class CardParameter:
         with card.held():
             self.memory = card.allocate(self._size, f"the Parameter {parameter.name} {parameter.shape}")
         self.is_on_card = self.is_written = False
-        self.next_collection = 0.0
         # A guard does not see MindSpore read a size from a Parameter, so small ones go back after each call.
         self.is_small = parameter.size <= _MOST_AXES
         self._home: Tensor  # keeps the Parameter's memory on the host
@@ -71,11 +71,11 @@ class CardParameter:
 
 def update_views(sent: list[CardParameter]) -> None:
     """After the launch that these were sent for. To take a view later on is a use, which the guard sees."""
+    global _next_collection
     viewed = list(filter(CardParameter.has_views, sent))
-    if any(time.monotonic() >= each.next_collection for each in viewed):
-        gc.collect()  # until then, what compiling or loading a checkpoint has left behind holds its memory
-        for each in viewed:
-            each.next_collection = time.monotonic() + _SECONDS_BETWEEN_COLLECTIONS
+    if viewed and time.monotonic() >= _next_collection:
+        gc.collect()  # until then, a dead Parameter, such as a loaded checkpoint's, holds its memory
+        _next_collection = time.monotonic() + _SECONDS_BETWEEN_COLLECTIONS
         viewed = list(filter(CardParameter.has_views, viewed))
     for each in viewed:
         each.bring_back()

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore
-from mindspore import JitConfig, Tensor, nn, ops
+from mindspore import JitConfig, Parameter, Tensor, nn, ops
 from mindspore._c_expression import GraphExecutor_, TensorPy, set_cluster_exit_with_exception
 from mindspore.common.initializer import Zero
 from mindspore.graph import _parse
@@ -68,21 +68,31 @@ def without_garbage_collection(is_frozen: bool = True) -> Iterator[None]:
             gc.enable()
 
 
+def _without_data(parameter: Parameter) -> Parameter:
+    like = Tensor(shape=parameter.shape, dtype=parameter.dtype, init=Zero())
+    return Parameter(like, requires_grad=parameter.requires_grad)
+
+
 @contextlib.contextmanager
-def _loaded(source: Any) -> Iterator[tuple[nn.Cell, list[Tensor]]]:
+def _loaded(source: Any, with_data: bool = True) -> Iterator[tuple[nn.Cell, list[Tensor]]]:
     """A recording's Source as a Cell for the front end, with tensors like its arguments."""
     module = types.ModuleType(f"recording{next(_numbers)}")
-    names = [parameter.name for parameter in source.parameters]
+    parameters = source.parameters if with_data else list(map(_without_data, source.parameters))
+    names, standing_for = (
+        [each.name for each in parameters],
+        dict(zip(map(id, source.parameters), parameters, strict=True)),
+    )
     with taking_turns(), without_merged_reads(), tempfile.NamedTemporaryFile("w", suffix=".py") as file:
         print(source.text, file=file, flush=True)  # the parser reads a file
         known = {
-            key: Tensor(x.data, x.dtype) if isinstance(x, Value) else x for key, x in source.names.items()
+            key: Tensor(x.data, x.dtype) if isinstance(x, Value) else standing_for.get(id(x), x)
+            for key, x in source.names.items()
         }
         vars(module).update(known, __file__=file.name, Cell=nn.Cell, value_and_grad=mindspore.value_and_grad)
         vars(module)["zeros_like"] = ops.zeros_like
         try:
             sys.modules[module.__name__] = module
-            for k, parameter in enumerate(source.parameters):  # a graph tells them apart by name
+            for k, parameter in enumerate(parameters):  # a graph tells them apart by name
                 parameter.name = str(k)
             exec(compile(source.text, file.name, "exec"), vars(module))
             yield module.Program(), [Tensor(shape=x.shape, dtype=x.dtype, init=Zero()) for x in source.inputs]
@@ -94,7 +104,7 @@ def _loaded(source: Any) -> Iterator[tuple[nn.Cell, list[Tensor]]]:
             raise place.refusal(f"MindSpore cannot compile this: {brief(error)}") from None
         finally:
             del sys.modules[module.__name__]
-            for parameter, name in zip(source.parameters, names, strict=True):
+            for parameter, name in zip(parameters, names, strict=True):
                 parameter.name = name
 
 
@@ -104,7 +114,8 @@ def export(source: Any) -> Any:
     `mindspore.export` would copy every Parameter into the model, however large.
     """
     config, executor = JitConfig(jit_syntax_level="STRICT").jit_config_dict, _cell_graph_executor
-    with _loaded(source) as (cell, arguments):
+    # MindSpore never frees a graph whose gradient has `has_aux`, nor the Parameters that it has read.
+    with _loaded(source, with_data=False) as (cell, arguments):
         graph_id, _ = executor.compile(
             cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=config
         )

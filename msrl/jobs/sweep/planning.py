@@ -179,6 +179,6 @@ class Request:
                 if section:
                     section.check_images(built)
                 return
-            except UsageError as error:
+            except Exception as error:  # an environment's own fails only its configuration, too
                 errors.append(error)
         raise errors[0]

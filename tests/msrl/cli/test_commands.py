@@ -181,7 +181,7 @@ def test_list_tells_what_was_run(tmp_path, monkeypatch):
         "DQN,CartPole-v1,50000,0 1 2,500 490 480,490,2.5,475\n"
         "DQN,Acrobot-v1,100000,0,-300,-300,9,-100\n"
     )
-    monkeypatch.setattr(catalogue, "BUILT_IN", tmp_path)
+    monkeypatch.setattr(catalogue.registry, "RECIPES", tmp_path)
     rows = {line.split()[1]: line.split()[2:] for line in run("list", "dqn")[1].splitlines() if line}
     assert rows["CartPole-v1"] == ["reached", "490.0", "475", "3", "50,000", "2"]
     assert rows["Acrobot-v1"][:2] == ["below", "target"] and rows["ALE/Pong-v5"] == ["not", "run"]

@@ -53,7 +53,8 @@ def test_a_run_moves_between_a_card_and_the_cpu():
     assert_alike(found, expected)
 
 
-def test_the_replay_buffer_stays_on_the_card_between_episodes(driver):
+def test_the_replay_buffer_stays_on_the_card_between_episodes(driver, monkeypatch):
+    monkeypatch.setenv("MSRL_PROGRAM_CACHE", "off")  # compiling must leave nothing that holds a Parameter
     moved = []
 
     class Watch(Callback):

@@ -10,6 +10,7 @@ from mindspore.common.initializer import initializer
 
 import msrl
 from msrl.blocks.state import write
+from msrl.engine.cuda import parameters
 
 SHAPE = (6, 5)
 
@@ -164,6 +165,7 @@ NO_VIEWS = {
 
 @pytest.mark.parametrize("kind", NO_VIEWS)
 def test_a_parameter_without_a_view_stays_on_the_card(cell, kind, bytes_moved, monkeypatch):
+    monkeypatch.setattr(parameters, "_next_collection", 0)
     _kept = NO_VIEWS[kind](cell.rows)
     assert bytes_moved(cell.double) == 0
     assert cell.rows.asnumpy().tolist() == (4 * ones()).tolist()
