@@ -15,6 +15,7 @@ from msrl.agent import catalogue
 from msrl.blocks.envs.ids import canonical_id
 from msrl.cli import app
 from msrl.config.yaml_file import parse_assignments
+from scripts import manual
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -76,3 +77,16 @@ def test_links_lead_somewhere(page):
         if anchor and file.suffix == ".md":
             headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", manual.PAGES)
+def test_a_generated_page_is_current(name):
+    assert (ROOT / name).read_text(encoding="utf-8") == manual.PAGES[name](), "run scripts/docs.sh"
+
+
+def test_the_site_builds_with_its_reference_and_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Train until" in (tmp_path / "docs/reference/api.html").read_text(encoding="utf-8")
+    assert (tmp_path / "index.html").exists() and (tmp_path / "examples/tqc.py").exists()

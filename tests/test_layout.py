@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from msrl import algorithms
-
 ROOT = Path(__file__).parent.parent
 FLOORS = "cli jobs doctor agent algorithms trainer callbacks blocks config engine errors".split()  # noqa: SIM905
 
@@ -94,11 +92,3 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     (wheel,) = (source / "dist").glob("*.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
-
-
-@pytest.mark.parametrize("name", [*algorithms.NAMES, *algorithms.OFFLINE])
-def test_the_manual_has_every_setting(name):
-    page = (ROOT / "docs/algorithms.md").read_text(encoding="utf-8")
-    assert [
-        key for key in algorithms.trainer_class(name).Settings.model_fields if f"`{key}`" not in page
-    ] == []

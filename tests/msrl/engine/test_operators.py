@@ -1,9 +1,7 @@
 """Every operator against MindSpore's runtime, on seeded shapes and dtypes, with gradients."""
 # ruff: noqa: E501  (a case is one line)
 
-import re
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -437,9 +435,3 @@ def test_the_cases_above_reach_every_operator(request):
     if sum(item.module is request.module for item in request.session.items) < len(DIFFERENTIABLE):
         pytest.skip("needs the whole file")
     assert not " ".join(sorted(set(RULES) - LOWERED - {"AllReduce", "AllGather"}))  # tested with workers
-
-
-def test_the_docs_list_every_operator():
-    page = (Path(__file__).parents[3] / "docs/engine.md").read_text(encoding="utf-8")
-    listed = re.findall(r"`(\w+)`", page.split("## Operators")[1].split("\n## ")[0])
-    assert set(RULES) - set(listed) == set()
