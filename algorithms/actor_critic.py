@@ -110,7 +110,7 @@ class ActorCriticPolicy(Policy):
         return self.distribution.mode(self.head(obs))
 
     def _in_units(self, action: Tensor) -> Tensor:
-        linear = super()._in_units(action)
+        linear = Policy._in_units(self, action)  # in a subclass, MindSpore's exporters misread `super()`
         scaled = linear if self.stretch is None else self.stretch(action, linear)
         return scaled if self.unscaled is None else self.unscaled(action, scaled)
 
@@ -121,9 +121,9 @@ class ActorCriticPolicy(Policy):
     def _choice(self, head: Tensor, value: Tensor, action: Tensor) -> Fields:
         return {"action": action, "log_prob": self.distribution.log_prob(head, action), "value": value}
 
-    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *state: Any) -> Fields:
         """The untrained policy is random enough, and its log-probabilities are needed."""
-        return self.explore(obs, random, settings)
+        return self.explore(obs, random, settings, *state)
 
     def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:
         both = (self.construct(obs), self.value(obs))

@@ -12,7 +12,7 @@ from pydantic import Field
 from msrl.algorithms.dqn import QPolicy
 from msrl.algorithms.off_policy import OffPolicyLearner
 from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
-from msrl.algorithms.parts import Setup
+from msrl.algorithms.parts import CriticLayerSettings, Setup
 from msrl.algorithms.sac import SACLearner, SquashedPolicy, TemperatureSettings, reset_temperature, squash
 from msrl.blocks.distributions import Categorical, pick
 from msrl.blocks.losses import huber, squared_error, td_target
@@ -21,6 +21,7 @@ from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import set_hyperparameters
+from msrl.errors import UsageError
 
 
 class CQLSettings(TemperatureSettings, OfflineValueSettings):
@@ -93,6 +94,8 @@ class DiscreteCQLLearner(OffPolicyLearner):
     def __init__(self, policy: QPolicy, setup: Setup) -> None:
         super().__init__()
         s = setup.settings
+        for name in (name for name in CriticLayerSettings.model_fields if getattr(s, name) is not None):
+            raise UsageError(f"With discrete actions CQL has one network, and no critic. Leave {name} out.")
         self.keep_policy(policy)
         self.target = Target(policy, s.tau)
         set_hyperparameters(self, conservative_weight=s.conservative_weight)

@@ -46,7 +46,7 @@ class DeterministicPolicy(Policy):
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         return self.noisy(self.greedy(obs), random, settings)
 
-    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *state: Any) -> Fields:
         choice = super().warm_up(obs, random, settings)
         return self.noisy(choice["action"], random, settings) if self.noise_at_warmup else choice
 
@@ -68,13 +68,9 @@ class DriftingPolicy(DeterministicPolicy):
             return super().explore(obs, random, settings)
         return self._drifting(self.greedy(obs), random, settings, noise)
 
-    def warm_up(
-        self, obs: Tensor, random: RandomStream, settings: Fields, noise: Tensor | None = None
-    ) -> Fields:
+    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *noise: Any) -> Fields:
         choice = Policy.warm_up(self, obs, random, settings)
-        if self.noise_at_warmup and noise is not None:
-            return self._drifting(choice["action"], random, settings, noise)
-        return choice | {"next_state": noise}
+        return self._drifting(choice["action"], random, settings, *noise) if self.noise_at_warmup else choice
 
 
 class DDPGLearner(CriticLearner):

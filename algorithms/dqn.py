@@ -55,7 +55,8 @@ class QPolicy(Policy):
     def __init__(self, setup: Setup, width: int = 1) -> None:
         super().__init__(setup.observations, setup.actions)
         self.dueling, self.width = setup.settings.dueling, width
-        self.net = setup.network("policy", (self.action_size + self.dueling) * width)
+        heads = self.action_size + 1 if self.dueling else self.action_size  # the first is the state's value
+        self.net = setup.network("policy", heads * width)
 
     def per_action(self, obs: Tensor) -> Tensor:
         """The outputs [B, A] or [B, A, width] for every action, allowed or not."""
@@ -79,11 +80,12 @@ class QPolicy(Policy):
         return self.greedy(obs)
 
     def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
+        """The shapes that `explore` draws. They are drawn ahead, for speed."""
         return (n_envs,), (n_envs, self.action_size)
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         at_random = random.uniform(obs.shape[:1]) < settings["epsilon"]
-        any_action = self.warm_up(obs, random, settings)["action"]
+        any_action = self.warm_up(obs, random, settings)["action"]  # uniform among the allowed ones
         return {"action": ops.select(at_random, any_action, self.exploit(obs, random))}
 
     def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:
@@ -116,6 +118,7 @@ class DQNLearner(OffPolicyLearner):
         return pick(q, self.acting.greedy(obs)) if self.double_q else ops.amax(q, 1)
 
     def loss(self, batch: Fields, targets: Tensor) -> Fields:
+        """Huber's loss, with a threshold of 1. Prioritised replay gives "weight", and takes "errors"."""
         q = pick(self.policy.per_action(batch["obs"]), batch["action"])
         loss = ops.mean(huber(q, targets) * batch["weight"])
         return {"q_value": q, "td_error": ops.abs(q - targets), "loss": loss, "errors": q - targets}

@@ -89,8 +89,8 @@ class AlgorithmSettings(Settings):
     clip_reward: bool = Field(False, description="Learn from the sign of the reward; reports keep its value")
     learning_rate: Real = Field(1e-3, ge=0, description="Adam's step size")
     learning_rate_final: Real | None = Field(None, ge=0, description="Reached linearly at total_steps")
-    adam_beta1: Real = Field(0.9, ge=0, lt=1, description="Decay of Adam's mean of the gradients")
-    adam_beta2: Real = Field(0.999, ge=0, lt=1, description="Decay of Adam's mean of their squares")
+    adam_beta1: Real = Field(0.9, ge=0, lt=1, description="Decay of a network's mean gradient, in Adam")
+    adam_beta2: Real = Field(0.999, ge=0, lt=1, description="Decay of its mean squared gradient")
     weight_decay: Real = Field(0.0, ge=0, description="Shrinks the weights apart from the gradient, as AdamW")
     max_grad_norm: Real | None = Field(None, gt=0, description="Limit of the gradients' joint norm")
     net_arch: Widths = Field((64, 64), description="Widths of the hidden layers")
@@ -189,6 +189,7 @@ class Setup:
             dict(model) if isinstance(model, Mapping) else {} if model is None else {"policy": model}
         )
         self._roles: set[str] = set()
+        self._with_hidden_layers: set[str] = set()  # the roles whose network has built-in ones
         self._bytes = 0
         self.for_learner = False  # networks that a learner makes begin in training mode
         self.masks: RandomStream | None = None  # for the Dropout layers of models, if there are any
@@ -251,6 +252,8 @@ class Setup:
         architecture = self._architecture(role)
         if model is None:
             self._require_room(architecture.widths, outputs)
+        if architecture.widths and (model is None or not hidden):
+            self._with_hidden_layers.add(role)
         normalizer = self.normalizer() if normalize and self.settings.replays else None
         more: Any = {"action_size": action_size, "gain": gain, "normalizer": normalizer, "shared": shared}
         masks = self._masks if self.settings.train_mode else None
@@ -296,14 +299,9 @@ class Setup:
         """Refuse betas or a weight decay that none of msrl's optimisers in `learner` has taken."""
         optimizers = [cell for _, cell in learner.cells_and_names() if isinstance(cell, Optimizer)]
         for name in ("adam_beta1", "adam_beta2", "weight_decay"):
-            (value,) = self._values(name)
-            if not optimizers or value in (
-                BEFORE_THEY_EXISTED[name],
-                type(self.settings).model_fields[name].default,
-            ):
-                continue
             taken = [getattr(each, name.removeprefix("adam_"), None) for each in optimizers]
-            if not any(each is not None and np.isclose(float(each), value) for each in taken):
+            is_taken = any(x is not None and np.isclose(float(x), *self._values(name)) for x in taken)
+            if optimizers and self._is_changed(name) and not is_taken:
                 raise UsageError(
                     f"{name} is set, but no optimiser of {type(learner).__name__} takes it. "
                     "Make them with setup.adam(weights)."
@@ -319,9 +317,30 @@ class Setup:
         for role in sorted(self._models.keys() - self._roles):
             raise UsageError(f"This algorithm has no {role!r} model. {suggestion(role, sorted(self._roles))}")
 
+    def check_layers(self) -> None:
+        """Refuse a setting for hidden layers if none of the networks that it is for has any."""
+        critics = self._roles - {"policy"}
+        concerned = dict.fromkeys(("layer_norm", "dropout_rate"), self._roles)
+        concerned |= dict.fromkeys(("critic_net_arch", "critic_layer_norm", "critic_dropout_rate"), critics)
+        for name, roles in concerned.items():
+            if roles and not roles & self._with_hidden_layers and self._is_changed(name):
+                raise UsageError(
+                    f"{name} is for the built-in hidden layers, and {' and '.join(sorted(roles))} would have "
+                    "none. Leave it out, or put such layers into your model."
+                )
+
+    def _is_changed(self, name: str) -> bool:
+        field, (value,) = type(self.settings).model_fields.get(name), self._values(name)
+        is_off = value == BEFORE_THEY_EXISTED[name] or (
+            name not in ("adam_beta1", "adam_beta2") and not value
+        )
+        return not is_off and field is not None and value != field.default
+
 
 def variant_of(policy_class: type, variant: type) -> type:
     """A policy that explores as `variant` does, and otherwise is `policy_class`, which may be a user's."""
     if issubclass(policy_class, variant):
         return policy_class
+    if issubclass(variant, policy_class):
+        return variant
     return type(policy_class.__name__, (variant, policy_class), {})

@@ -48,7 +48,11 @@ def ratio_and_kl(log_prob: Tensor, old_log_prob: Tensor) -> tuple[Tensor, Tensor
 
 
 class PPOLearner(Learner):
-    """A batch has a rollout's steps, with the old "log_prob" and "value", the "advantage" and "return"."""
+    """Makes one update on a minibatch. `OnPolicyTrainer` runs the epochs.
+
+    A batch has a rollout's steps with their old "log_prob" and "value", GAE's "advantage", the "return" (the
+    sum of those two), and a "weight", which is 1 unless they come from prioritised replay.
+    """
 
     def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
         super().__init__()
@@ -90,10 +94,10 @@ class PPOLearner(Learner):
         }
 
     def _evaluate(self, batch: Fields) -> tuple[Evaluated, Tensor]:
-        """The policy's view of the batch, and its values again without Dropout and batch statistics.
+        """The policy's present outputs for the batch, and its values without Dropout and BatchNorm.
 
-        The rollout saw neither, and their noise must not pass for a change. So it enters only the gradient
-        of the log-probabilities.
+        `acting` is the policy with those off, as it was in the rollout. Their noise would look like a change
+        of the policy and be clipped. So the ratio has `acting`'s value, and the gradient of `policy`.
         """
         if self.acting is self.policy:
             now = self.policy.evaluate_actions(batch)
@@ -105,6 +109,7 @@ class PPOLearner(Learner):
 
 class PPOTrainer(OnPolicyTrainer):
     Settings = PPOSettings
+    policy_class = ActorCriticPolicy
     learner_class = PPOLearner
     action_kinds = ("discrete", "multi-discrete", "continuous", "mixed")
 
@@ -119,5 +124,5 @@ class PPOTrainer(OnPolicyTrainer):
         _, approx_kl = ratio_and_kl(self.policy.evaluate_actions(batch).log_prob, batch["log_prob"])
         (kl,) = self.average((approx_kl.mean(),))  # workers must agree
         stops = kl > self.kl_limit
-        self.update_log.note({"stopping_kl": (kl, stops)})
+        self.update_log.note({"stopping_kl": (kl, stops)})  # logged only when it stops
         return stops

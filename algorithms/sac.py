@@ -20,7 +20,7 @@ from msrl.blocks.settings import Real, Settings
 from msrl.blocks.state import set_hyperparameters, write
 
 _LOG_STD_RANGE = (-20.0, 2.0)
-_SDE_LIMIT = 2.0  # of a mean, so that tanh leaves the noise some effect
+_SDE_LIMIT = 2.0  # gSDE clips its means to ± this. Further out, tanh would flatten the noise.
 _LOG_2 = math.log(2)
 _softplus = ops.Softplus()
 
@@ -99,11 +99,9 @@ class SdeSquashedPolicy(SquashedPolicy):
             return super().explore(obs, random, settings)
         return {"action": self.sample(obs, self.net.standard_noise(obs, draws))[0]}
 
-    def warm_up(
-        self, obs: Tensor, random: RandomStream, settings: Fields, draws: Tensor | None = None
-    ) -> Fields:
+    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *draws: Any) -> Fields:
         if self.explores_at_warmup:
-            return self.explore(obs, random, settings, draws)
+            return self.explore(obs, random, settings, *draws)
         return super().warm_up(obs, random, settings)
 
 
@@ -141,7 +139,7 @@ class SACLearner(CriticLearner):
             )
             values["ent_coef_loss"] = step["loss"]
 
-        self.critic_target.follow()
+        self.critic_target.follow()  # a share `tau` of the way to the critics
         return values
 
     def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
@@ -155,6 +153,7 @@ class SACLearner(CriticLearner):
         return critic_values(loss, q1, targets)
 
     def actor_loss(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Fields:
+        """`steady_critics` are the critics with any Dropout and BatchNorm off, as `acting` is the policy."""
         action, log_prob = self.policy.sample(obs, noise)
         loss = ops.mean(temperature * log_prob - self.steady_critics.lowest(obs, action))
         return {"loss": loss, "entropy": -ops.mean(log_prob)}

@@ -38,7 +38,10 @@ class PolicyState(nn.Cell):
 
 
 class Memory(PolicyState):
-    """One tensor [n_envs, size], which the policy returns as "next_state". Episodes begin with zeros."""
+    """One tensor [n_envs, size], which is zeros when an episode begins.
+
+    The policy changes it by returning a "next_state" beside its action.
+    """
 
     key = "memory"
 
@@ -111,7 +114,7 @@ class Policy(nn.Cell):
         """The shape of each `random.uniform` in `explore`, to draw ahead. Only speed depends on it."""
         return ()
 
-    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
+    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *state: Any) -> Fields:
         """Like `explore`, before learning starts: any allowed action, all equally likely."""
         noise = random.uniform((obs.shape[0], self.action_size))
         if self.continuous:

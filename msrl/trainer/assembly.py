@@ -44,6 +44,7 @@ def assemble(
         if setup.masks is not None:
             learner.dropout_masks = setup.masks  # so that checkpoints hold it
         setup.check_models_used()
+        setup.check_layers()
         setup.check_optimizers(learner)
         on_error.pop_all()
     parts: Any = {"env": train_env, "eval_env": eval_env, "actor": actor, "learner": learner}

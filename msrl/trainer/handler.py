@@ -33,7 +33,7 @@ class Actor(nn.Cell):
         method = "warm_up" if phase == INIT else "explore"
         choice = getattr(self.policy, method)(obs, self.random, self.commander(), *state)
         check_fields(choice, self.fields, obs.shape[0], f"{type(self.policy).__name__}.{method}")
-        return choice
+        return {"next_state": state[0]} | choice if state else choice
 
 
 class MSRL(nn.Cell):

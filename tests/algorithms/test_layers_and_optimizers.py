@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from mindspore import Parameter, Tensor
+from mindspore import Parameter, Tensor, nn
 
 import msrl
 from msrl.algorithms import A2CTrainer, DQNTrainer, PPOTrainer, SACTrainer
@@ -127,3 +127,17 @@ def test_a_setting_that_no_optimizer_takes_is_refused():
 
     with pytest.raises(UsageError, match=r"weight_decay is set.*setup\.adam"):
         type("Own", (DQNTrainer,), {"learner_class": Learner}).build("CartPole-v1", {"weight_decay": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("settings", "role"),
+    [
+        ({"layer_norm": True, "net_arch": []}, None),
+        ({"critic_dropout_rate": 0.1}, "critic"),
+        ({"critic_net_arch": [4]}, "critic"),
+    ],
+)
+def test_a_setting_for_layers_that_do_not_exist_is_refused(settings, role):
+    with pytest.raises(UsageError, match=f"{next(iter(settings))} is for the built-in hidden layers"):
+        PPOTrainer.build("CartPole-v1", settings, model=role and {role: nn.Dense(4, 1)})
+    assert PPOTrainer.build("CartPole-v1", {"layer_norm": True}, model={"critic": nn.Dense(4, 1)})

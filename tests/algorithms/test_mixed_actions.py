@@ -9,7 +9,7 @@ from scipy.special import entr, log_softmax, softmax
 from scipy.stats import norm
 
 import msrl
-from msrl.agent.export.onnx_model import run_onnx
+from msrl.agent.export.onnx_model import outputs_of
 from msrl.algorithms import PPOTrainer, SACTrainer
 from msrl.blocks.distributions import distribution_for
 from msrl.blocks.envs.errors import EnvError
@@ -76,7 +76,7 @@ def test_it_learns_each_part_within_the_masks(name, more, tmp_path):
         assert agent.predict_batch([0, 1], masks)[0].tolist() == [action[0] for action in actions]
         assert agent.batch_evaluate(deterministic=False).eval_value > 0
         rows = np.stack([agent.encode(state, mask) for state, mask in enumerate(masks)])
-        exported = run_onnx(agent.export().read_bytes(), rows)
+        (exported,) = outputs_of(agent.export().read_bytes(), [rows])
         np.testing.assert_allclose(exported, agent.outputs_for(rows)["action"], atol=1e-4)
 
 

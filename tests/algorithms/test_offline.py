@@ -15,7 +15,7 @@ from scipy.special import log_softmax, logsumexp
 from scipy.stats import norm
 
 import msrl
-from msrl.agent.export.onnx_model import run_onnx
+from msrl.agent.export.onnx_model import outputs_of
 from msrl.algorithms import BCTrainer, CQLTrainer, DQNTrainer, IQLTrainer, PPOTrainer, SACTrainer
 from msrl.blocks.state import named_state
 from msrl.cli.curves import plot
@@ -201,7 +201,7 @@ def test_a_run_resumes_exactly_where_its_dataset_has_moved_and_acts_without_it(d
     moved = here.rename(tmp_path / "moved")
     policy = msrl.load_policy(agent.path, env=Levers)
     np.testing.assert_allclose(
-        run_onnx(policy.export().read_bytes(), np.eye(4, dtype="f"))[2], policy.predict(2), 1e-4
+        outputs_of(policy.export().read_bytes(), [np.eye(4, dtype="f")])[0][2], policy.predict(2), 1e-4
     )
     with msrl.load(agent.path, env=Levers) as lost, pytest.raises(UsageError, match="no Minari dataset in"):
         lost.train(700, progress=False)

@@ -1,7 +1,10 @@
 """Writing a policy as one file: a batch of encoded observations in, greedy actions out."""
 
+import contextlib
 import copy
+import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import mindspore as ms
@@ -28,7 +31,7 @@ def export(predictor: Predictor, file: Path) -> Path:
     policy = copy.deepcopy(predictor.policy)  # the exporters change a Cell's mode and its Parameters' names
     freeze_hyperparameters(policy)
     # MindSpore refuses a file name with a space or a non-Latin letter.
-    with tempfile.TemporaryDirectory() as scratch, Interrupts():
+    with tempfile.TemporaryDirectory() as scratch, Interrupts(), _reports_in(scratch):
         try:
             content = writers[file.suffix.lower()](
                 predictor, policy, Path(scratch, f"policy{file.suffix.lower()}")
@@ -46,6 +49,18 @@ def export(predictor: Predictor, file: Path) -> Path:
         finally:
             partial_path(file).unlink(missing_ok=True)
     return file
+
+
+@contextlib.contextmanager
+def _reports_in(folder: str) -> Iterator[None]:
+    """Or MindSpore leaves its account of a failure in the current folder."""
+    is_chosen = "MS_OM_PATH" in os.environ
+    os.environ.setdefault("MS_OM_PATH", folder)
+    try:
+        yield
+    finally:
+        if not is_chosen:
+            del os.environ["MS_OM_PATH"]
 
 
 def _mindir(predictor: Predictor, policy: nn.Cell, scratch: Path) -> bytes:

@@ -117,10 +117,6 @@ def _free_batch(graph: onnx.GraphProto) -> None:
     del graph.value_info[:]
 
 
-def run_onnx(content: bytes, observations: np.ndarray) -> np.ndarray:
-    return outputs_of(content, [observations])[0]
-
-
 def outputs_of(content: bytes, inputs: list[np.ndarray]) -> list[np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # a failure is raised too

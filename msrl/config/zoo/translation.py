@@ -205,7 +205,11 @@ class Translation:
             self.put("net_arch", first + actor)
             if critic != actor:
                 self.put("critic_net_arch", first + critic)
-        for key in given.keys() & _FOR_CRITICS if has_q_critics else ():
+        for key in given.keys() & _FOR_CRITICS:
+            if not has_q_critics:
+                raise self.lacking(
+                    f"policy_kwargs' {key}", given[key], f"Remove it, and use the setting {key}."
+                )
             self.put(f"critic_{key}", given.pop(key))
 
     def widths(self, written: Any) -> tuple[list[Any], list[Any]]:
@@ -248,7 +252,11 @@ class Translation:
                 self.put("adam_beta1", betas[0])
                 self.put("adam_beta2", betas[1])
             idle = {"eps": 1e-5 if self.on_policy else 1e-8, "weight_decay": 0}
-            self.require_idle("optimizer_kwargs'", {"eps": 1e-8, **options}, idle)
+            if self.on_policy and "eps" not in options:
+                raise self.lacking(
+                    "optimizer_kwargs", options, "They leave Adam's eps at 1e-8: add eps=1e-5."
+                )
+            self.require_idle("optimizer_kwargs'", options, idle)
 
     def normalize(self) -> None:
         if "normalize" not in self.left:

@@ -64,7 +64,7 @@ class Rounds:
         elif kind == "exception":
             self._record(job, {"error": content.splitlines()[-1], "traceback": content})
         elif self._deaths[job] == _RETRIES:
-            self._record(job, {"error": _DIED})
+            self._record(job, {"error": f"{_DIED} {content.splitlines()[0]}"})
         elif not self.obstacle:
             self._deaths[job] += 1
             self.pool.waiting[job] = self._task(job)

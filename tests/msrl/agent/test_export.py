@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import msrl
 from msrl.agent.export import ExportError
-from msrl.agent.export.onnx_model import run_onnx
+from msrl.agent.export.onnx_model import outputs_of
 from msrl.algorithms.dqn import DQNTrainer, QPolicy
 from msrl.blocks.state import named_state, set_hyperparameters, write
 
@@ -94,7 +94,7 @@ def test_a_policy_with_hyperparameters_of_its_own_is_exported(own_catalogue):
 
     agent = msrl.register_algorithm("Mine", Mine)("CartPole-v1")
     agent.export("policy.mindir")
-    actions = run_onnx(agent.export("policy.onnx").read_bytes(), np.zeros((3, 4), np.float32))
+    (actions,) = outputs_of(agent.export("policy.onnx").read_bytes(), [np.zeros((3, 4), np.float32)])
     assert actions.tolist() == [1, 1, 1]
 
 
@@ -133,7 +133,7 @@ def test_sequence_models_export_for_any_batch(model):
     content, expected = agent.export().read_bytes(), agent.predict_batch(batch)
     assert expected.std(0).max() > 1e-3
     for rows in (1, 8):
-        assert run_onnx(content, batch[:rows]) == pytest.approx(expected[:rows], abs=1e-5)
+        assert outputs_of(content, [batch[:rows]])[0] == pytest.approx(expected[:rows], abs=1e-5)
 
 
 def test_a_model_describes_its_input_and_output():
@@ -174,3 +174,10 @@ class Misread(ms.nn.Cell):
 def test_a_model_that_the_exporter_misreads_is_refused(file):
     with pytest.raises(msrl.MsrlError, match="acts unlike the policy"):
         msrl.DQNAgent("CartPole-v1", model=Misread(), recipe=False).export(file)
+
+
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("cfg", [{"use_sde": True}, {"recurrent": "lstm"}])
+def test_a_variant_of_a_continuous_policy_is_exported(cfg):
+    agent = msrl.PPOAgent("Pendulum-v1", cfg=cfg, recipe=False)
+    assert agent.export("policy.onnx").stat().st_size and agent.export("policy.mindir").stat().st_size
