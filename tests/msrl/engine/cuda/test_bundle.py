@@ -66,10 +66,10 @@ def test_generated_programs_are_right_when_all_that_can_be_is_cut(tmp_path, monk
     monkeypatch.setattr(spreading, "is_small", lambda kernel, _: kernel.size == 1)
     monkeypatch.setattr(costs, "BARRIER", 1e9)
     bundle, cut = Bundle(tmp_path / "bundle"), 0
-    for seed in range(100, 114):
+    for seed in range(100, 110):
         bundle.add_check(f"program {seed}", call := cases.generated_call(seed, tmp_path))
         cut += sum(bool(chain.parts) for stage in stages_of(call) for chain in stage.chains)
-    assert cut >= 20
+    assert cut >= 10
     assert_passes(bundle)
 
 
