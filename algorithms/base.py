@@ -202,9 +202,7 @@ class Algorithm(Trainer):
 
     def _episode_from_python(self) -> Report:
         env = self.msrl.env
-        if env.compiled:
-            return self._compiled_episode()
-        if env.runner.needs_restart():
+        if not env.compiled and env.runner.needs_restart():
             self.drop_episodes()
         with self._naming_divergence(), env.playing():
             report = self.collector.run(self) if self.collector.host_loop else self._compiled_episode()

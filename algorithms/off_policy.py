@@ -96,6 +96,10 @@ class OffPolicyTrainer(Algorithm):
         kind: Any = ReplayBuffer
         if _uses_hindsight(s):
             require_goals(env.observation_spec)
+            if env.compiled:
+                raise UsageError(
+                    "her calls compute_reward of a Gymnasium environment, and this one is compiled."
+                )
             goals = Goals(env, s.clip_reward, predates_checks())
             kind = partial(HindsightBuffer, goals=goals, share=1 - 1 / (s.n_sampled_goal + 1))
         return kind(

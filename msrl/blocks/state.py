@@ -80,7 +80,7 @@ def increase(parameter: Parameter, amount: Tensor | float) -> Tensor:
 
 def snapshot(value: Tensor) -> Tensor:
     """A Parameter's present value. The bare Parameter is an alias, which shows later assignments."""
-    return ops.maximum(value, value)
+    return ops.logical_or(value, value) if value.dtype == ms.bool_ else ops.maximum(value, value)
 
 
 def named_state(cell: nn.Cell) -> dict[str, Parameter]:

@@ -16,7 +16,8 @@ from msrl import algorithms
 from msrl.algorithms.base import Algorithm
 from msrl.blocks.bounds import has_bounds, may_be_nominal
 from msrl.blocks.envs import make, sources
-from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv, check_definition
+from msrl.blocks.envs.compiled import CompiledEnv, check_definition
+from msrl.blocks.envs.compiled_batch import CompiledBatch
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.goals import relabelling
 from msrl.blocks.envs.host import vector
@@ -80,7 +81,7 @@ def examine(env: Any, settings: Any) -> Iterator[Finding]:
 def _compiled(env: CompiledEnv, settings: Any) -> Iterator[Finding]:
     check_definition(env)
     try:
-        CompiledBatch(env, 2, 0, "doctor", bool(settings.float_images)).try_rules()
+        CompiledBatch(env, 2, 0, "doctor", EnvOptions.of(settings)).try_rules()
         yield Finding("kind", "ok", "compiled, and its rules give the right shapes.")
     except MsrlError as error:
         yield Finding("kind", "problem", str(error))

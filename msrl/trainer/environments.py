@@ -40,8 +40,8 @@ def open_environments(
     _check_returns(train)
     if not train.compiled:
         train.runner.needs_final_masks = s.needs_final_masks
-    if s.info_keys and train.compiled:
-        raise UsageError("info_keys is set, but a compiled environment has no info. Leave it out.")
+    if s.info_keys and not train.has_info:
+        raise UsageError("info_keys is set, but this compiled environment has no info. Leave it out.")
     check_actions(algorithm, train.action_spec, s)
     if s.float_images and train.observation_spec.images == ObservationSpec.of(spaces[0]).images:
         raise UsageError(f"float_images is set, but {spaces[0]} has no such image, of 8x8 or more.")
@@ -66,6 +66,8 @@ def open_environments(
     release.callback(evaluation.close)
     if is_given:
         require_same(spaces, evaluation.given_spaces(), s, masked)
+        if evaluation.observation_spec.mask_size != train.observation_spec.mask_size:
+            raise UsageError("env and eval_env must both give action masks, or neither.")
         _check_statistics(evaluation)
         _check_returns(evaluation)
     return train, evaluation

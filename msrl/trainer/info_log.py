@@ -20,7 +20,9 @@ class InfoLog:
 
     def read(self, env: EnvBatch) -> None:
         """Take in the episodes that have ended since the last time."""
-        sums = env.runner.take_info()
+        if not env.has_info:
+            return
+        sums = env.take_info()
         self._all.merge(sums)
         self.totals = self._totals_of(sums)
         if not self._warned and self._all.episodes >= _PATIENCE:

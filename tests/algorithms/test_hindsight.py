@@ -234,7 +234,7 @@ def test_an_environment_is_told_what_it_lacks(kind, env, settings, message):
 )
 def test_a_goal_reaches_the_environment_as_it_gave_it(leaf):
     spec, members = ObservationSpec.of(Dict(goal=leaf)), np.array([leaf.sample() for _ in range(4)])
-    found = spec._parts[0].decode(np.stack([spec.encode({"goal": each}) for each in members]))
+    found = spec.parts[0].decode(np.stack([spec.encode({"goal": each}) for each in members]))
     assert found.dtype == members.dtype
     np.testing.assert_allclose(found, members, rtol=1e-6)
 

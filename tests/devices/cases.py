@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tests.datasets import random_dataset
+from tests.devices.boxes import Boxes
 
 
 def host(observations, actions, mask=0):
@@ -112,6 +113,7 @@ CASES = {
     "PPOOffPolicy": (host(COUNTS, spaces.Discrete(2)), {"ent_coef": 0.01, "n_envs": 1}),
     "PPO with a memory": (host(VECTOR, PARTS, mask=5), {"recurrent": "lstm", "sequence_length": 2}),
     "A2C with a memory": ("CartPole-v1", {"recurrent": "gru"}),
+    "A2C with named state": (Boxes, {"info_keys": ["paid"], "n_envs": 2}),
     "A2C with gSDE": ("Pendulum-v1", {"use_sde": True}),
     "SAC with goals": (WithGoals, {"her": True, "use_sde": True, "use_sde_at_warmup": True}),
     "BC": ("CartPole-v1", DATA),

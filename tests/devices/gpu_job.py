@@ -13,6 +13,8 @@ from mindspore import ops
 import msrl
 from msrl import algorithms
 from msrl.agent.device import select_device
+from msrl.blocks.envs.batch import EnvBatch
+from msrl.blocks.envs.compiled_batch import CompiledBatch
 from msrl.doctor.numpy_comparison import Trial, faults
 from msrl.doctor.operator_trials import TRIALS
 from tests.devices.cases import CASES, settings_of
@@ -34,7 +36,7 @@ def run(case):
             example = gymnasium.wrappers.FrameStackObservation(example, settings["frame_stack"])
         size = agent.trainer.msrl.env.observation_spec.mask_size
         mask = {"action_mask": np.ones(size)} if size else {}
-        action = agent.begin_episode().predict(example.reset()[0], **mask)
+        action = agent.begin_episode().predict(example.observation_space.sample(), **mask)
         assert np.shape(action) == (example.action_space.shape or ())
         if settings.get("her"):  # nothing is computed, so no update came due
             agent.trainer._draw_goals()
@@ -57,6 +59,7 @@ OTHERS = {"operators": lambda: faults("graph", TRIALS), "without a kernel": with
 
 if __name__ == "__main__":
     select_device("GPU")
+    CompiledBatch.playing = EnvBatch.playing  # nothing is computed, so a mask may seem to allow nothing
     for case in sys.argv[1:]:
         try:
             found = OTHERS[case]() if case in OTHERS else run(case)

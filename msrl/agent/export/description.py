@@ -46,7 +46,7 @@ def _keys(keys: tuple[Any, ...]) -> list[Any]:
 
 def _observation(spec: ObservationSpec, actions: ActionSpec, settings: Any) -> dict[str, Any]:
     parts, start = [], 0
-    for part in spec._parts:
+    for part in spec.parts:
         entry = {"keys": _keys(part.keys), "shape": part.shape, "start": start, "size": part.size}
         if part.axes:
             entry["transpose"] = part.axes

@@ -43,6 +43,7 @@ class EnvBatch(nn.Cell):
     """
 
     compiled: bool
+    has_info = True
     resets_late = False  # whether it is a vector that spends a step on each reset
     single: Any = None  # a SingleEnv, where others must borrow this batch's environment in place of a copy
 
@@ -70,7 +71,7 @@ class EnvBatch(nn.Cell):
         """Move `obs` and `first` on to the outcome of `advance`, and give the transition."""
         transition = {
             "obs": snapshot(self.obs),
-            "first": ops.logical_or(self.first, self.first),  # a snapshot of booleans
+            "first": snapshot(self.first),
             "reward": outcome.reward,
             "next_obs": outcome.next_obs,
             "terminated": outcome.terminated,
@@ -100,6 +101,10 @@ class EnvBatch(nn.Cell):
 
     def remember(self, name: str, value: Any) -> None:
         """Give this attribute to any environment that has to be made again."""
+
+    def take_info(self) -> Any:
+        """The InfoSums of the episodes that have ended since the last call of this."""
+        raise NotImplementedError
 
     def restarts(self) -> int:
         """How many workers have died."""

@@ -12,7 +12,8 @@ from gymnasium.vector import VectorEnv
 from msrl.blocks.envs import sources
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.compiled import CompiledBatch, CompiledEnv
+from msrl.blocks.envs.compiled import CompiledEnv, has_method
+from msrl.blocks.envs.compiled_batch import CompiledBatch
 from msrl.blocks.envs.host import vector
 from msrl.blocks.envs.host.batch import HostBatch, env_seeds
 from msrl.blocks.envs.host.copying.originals import Originals
@@ -68,7 +69,7 @@ class _Plan:
                 f"{type(env).__name__} is a compiled environment, and {' and '.join(asked)} "
                 "can only be used with Gymnasium's."
             )
-        return CompiledBatch(env, int(n_envs), seed, purpose, options.float_images)
+        return CompiledBatch(env, int(n_envs), seed, purpose, options)
 
 
 def make_envs(
@@ -186,7 +187,8 @@ def make_eval_envs(
     """
     if train.compiled and not is_given:
         return make_envs(env, episodes, seed, "eval", options=options, **how)
-    on_host = not is_given or how["backend"] == "gymnasium" or train.observation_spec.mask_size
+    has_host_masks = train.observation_spec.mask_size and not train.compiled
+    on_host = not is_given or how["backend"] == "gymnasium" or has_host_masks
     plan = _Plan.of(env, "gymnasium" if on_host else "auto", 0, how["frame_stack"], how["env_kwargs"], False)
     with (generators := GlobalGenerators()):
         seed_globals(env_seeds(seed, "making eval", 1)[0])
@@ -252,9 +254,11 @@ def lend(single: SingleEnv, frame_stack: int, render_mode: str | None, options: 
 
 def _playable(env: Any, frame_stack: int, render_mode: str | None, options: EnvOptions) -> gymnasium.Env:
     if isinstance(env, CompiledEnv):
-        if render_mode:
-            raise UsageError(f"{type(env).__name__} is a compiled environment, which cannot be rendered.")
-        adapter, limit = GymnasiumAdapter(env), env.max_episode_steps
+        if render_mode and not has_method(env, "render"):
+            raise UsageError(
+                f"The compiled {type(env).__name__} cannot be rendered: it has no render(state)."
+            )
+        adapter, limit = GymnasiumAdapter(env, options.predates_checks), env.max_episode_steps
         env = gymnasium.wrappers.TimeLimit(adapter, int(limit)) if limit else adapter
     return as_one(env, frame_stack, render_mode, options)
 

@@ -26,7 +26,7 @@ _ROWS_TO_MATTER = 200  # among so many relabelled steps, a goal must have made s
 def _part(spec: ObservationSpec, key: str) -> tuple[slice, Any]:
     """Where a key lies in the encoded observation, and how it is written there."""
     start = 0
-    for part in spec._parts:
+    for part in spec.parts:
         if part.keys == (key,):
             return slice(start, start + part.size), part
         start += part.size

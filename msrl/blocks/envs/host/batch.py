@@ -151,6 +151,9 @@ class HostBatch(EnvBatch):
         if self.single is not None:
             self.single.remember(name, value)
 
+    def take_info(self) -> Any:
+        return self.runner.take_info()
+
     def restarts(self) -> int:
         return self.runner.restarts()
 

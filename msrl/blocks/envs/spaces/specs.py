@@ -144,7 +144,7 @@ class ObservationSpec:
     images: tuple[tuple[int, int, int], ...]
     mask_size: int
     frame_stack: int
-    _parts: tuple[_Part, ...] = field(repr=False, compare=False)
+    parts: tuple[_Part, ...] = field(repr=False, compare=False)
     #: Or "method", or "observation", or "wrapper" for one of those two beneath an action wrapper.
     mask_source: str = "info"
     masked_actions: Space | None = field(default=None, repr=False, compare=False)  # to read a nested mask by
@@ -182,7 +182,7 @@ class ObservationSpec:
     @property
     def pixels(self) -> int:
         """How many elements, from the first on, are whole numbers from 0 to 255."""
-        return sum(part.size for part in self._parts if part.bytes)
+        return sum(part.size for part in self.parts if part.bytes)
 
     @property
     def image_size(self) -> int:
@@ -192,7 +192,7 @@ class ObservationSpec:
     @property
     def image_scale(self) -> list[float]:
         """For each of `images`, the factor that a network takes it with."""
-        return [part.image_scale() for part in self._parts if part.axes]
+        return [part.image_scale() for part in self.parts if part.axes]
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -207,7 +207,7 @@ class ObservationSpec:
 
     def flattened_images(self) -> list[str]:
         """The parts that are read as vectors, though they look like images. Two short axes may be a table."""
-        flat = [part for part in self._parts if part.axes is None]
+        flat = [part for part in self.parts if part.axes is None]
         return [
             f"{p.name}, {p.leaf}," for p in flat if p.side >= _LEAST_SIDE * (2 if len(p.shape) == 2 else 1)
         ]
@@ -215,7 +215,7 @@ class ObservationSpec:
     @property
     def image_axes(self) -> tuple[int, ...] | None:
         """For a space that is one image, the transposition that puts its height and width last."""
-        return self._parts[0].axes if isinstance(self.space, Box) else None
+        return self.parts[0].axes if isinstance(self.space, Box) else None
 
     def mask_in(self, observation: Any) -> Any:
         """The observation's own mask, if the policy's masks come from there. Otherwise None."""
@@ -230,7 +230,7 @@ class ObservationSpec:
         """A new array of `shape` and `dtype`. Without `action_mask`, every action is allowed."""
         out = np.empty(math.prod(self.shape), self.dtype)
         start = 0
-        for part in self._parts:
+        for part in self.parts:
             part.write(observation, out[start : start + part.size])
             start += part.size
         if self.mask_size:

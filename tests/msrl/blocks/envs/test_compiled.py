@@ -148,7 +148,8 @@ def test_a_wrong_shape_is_named(in_graph):
         (CompiledEnv, {}, r"must define observation_space, .*, transition\(\)"),
         (type("Bad", (Walk,), {"max_episode_steps": 0}), {}, "Bad.max_episode_steps must be"),
         (type("Bad", (Walk,), {"noise_size": 1}), {}, r"transition\(self, state, action, noise\)"),
-        (type("Bad", (Walk,), {"observation_space": Dict()}), {}, "is a Box or a Discrete"),
+        (type("Bad", (Walk,), {"observation_space": Dict()}), {}, "is empty"),
+        (type("Bad", (Walk,), {"state_fields": {"x": float}}), {}, r"state_fields\['x'\].*np.float32"),
         (Walk, {"workers": 1, "frame_stack": 2}, "env_workers and frame_stack can only"),
     ],
 )
