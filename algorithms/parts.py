@@ -298,10 +298,10 @@ class Setup:
     def check_optimizers(self, learner: Any) -> None:
         """Refuse betas or a weight decay that none of msrl's optimisers in `learner` has taken."""
         optimizers = [cell for _, cell in learner.cells_and_names() if isinstance(cell, Optimizer)]
-        for name in ("adam_beta1", "adam_beta2", "weight_decay"):
+        for name in filter(self._is_changed, ("adam_beta1", "adam_beta2", "weight_decay")):
             taken = [getattr(each, name.removeprefix("adam_"), None) for each in optimizers]
             is_taken = any(x is not None and np.isclose(float(x), *self._values(name)) for x in taken)
-            if optimizers and self._is_changed(name) and not is_taken:
+            if optimizers and not is_taken:
                 raise UsageError(
                     f"{name} is set, but no optimiser of {type(learner).__name__} takes it. "
                     "Make them with setup.adam(weights)."
@@ -321,7 +321,7 @@ class Setup:
         """Refuse a setting for hidden layers if none of the networks that it is for has any."""
         critics = self._roles - {"policy"}
         concerned = dict.fromkeys(("layer_norm", "dropout_rate"), self._roles)
-        concerned |= dict.fromkeys(("critic_net_arch", "critic_layer_norm", "critic_dropout_rate"), critics)
+        concerned |= dict.fromkeys(CriticLayerSettings.model_fields, critics)
         for name, roles in concerned.items():
             if roles and not roles & self._with_hidden_layers and self._is_changed(name):
                 raise UsageError(

@@ -21,11 +21,15 @@ supported_algo_list: list[str]  # these two come from `__getattr__`, so that the
 supported_env: list[str]
 
 
-def algorithm_name(algo: str) -> str:
-    """The catalogue's spelling of an algorithm's name."""
+def _entry(algo: str) -> Entry:
     if (entry := registry.find(algo)) is None:
         raise UsageError(f"There is no algorithm {algo!r}. {suggestion(str(algo), registry.entries)}")
-    return entry.name
+    return entry
+
+
+def algorithm_name(algo: str) -> str:
+    """The catalogue's spelling of an algorithm's name."""
+    return _entry(algo).name
 
 
 def environment_name(env_id: str) -> str:
@@ -59,8 +63,8 @@ def recipe_results() -> dict[tuple[str, str], dict[str, Any]]:
 
 def env_supported(algo: str | None = None) -> list[str]:
     """The environments for which `algo`, or any algorithm, has a recipe."""
-    names = registry.entries if algo is None else [algorithm_name(algo)]
-    return sorted({env_id for name in names for env_id in registry.entries[name].recipes()})
+    entries = registry.entries.values() if algo is None else [_entry(algo)]
+    return sorted({env_id for entry in entries for env_id in entry.recipes()})
 
 
 def algo_supported(env_id: str | None = None) -> list[str]:
@@ -89,7 +93,7 @@ def agent_class(algo: str) -> type["Agent"]:
         if where.endswith(".py") and not Path(where).expanduser().is_file():
             raise UsageError(f"The algorithm {algo!r} is in the file {where}, which does not exist.")
         return agent_for(Entry(ids.canonical_id(algo), _checked(sources.resolve(algo))))
-    return agent_for(registry.entries[algorithm_name(algo)])
+    return agent_for(_entry(algo))
 
 
 @functools.cache

@@ -61,8 +61,8 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "critic_dropout_rate": None,
 }
 # Of those, the ones that a user's algorithm may well have had already.
-_USUAL_NAMES = ["adam_beta1", "adam_beta2", "weight_decay", "layer_norm", "dropout_rate"]
-_USUAL_NAMES += ["critic_net_arch", "critic_layer_norm", "critic_dropout_rate"]
+_ADDED_TO_ALL = ("adam_beta1", "adam_beta2", "weight_decay", "layer_norm", "dropout_rate")
+_ADDED_FOR_CRITICS = ("critic_net_arch", "critic_layer_norm", "critic_dropout_rate")
 _MOVED = {"msrl.blocks.envs.classic_control": "msrl.blocks.envs.tasks.classic_control"}
 
 
@@ -102,8 +102,8 @@ class StoredRun:
     def of(cls, info: Mapping[str, Any], spaces: Any) -> "StoredRun":
         """`info` is its run.json. Runs got ids along with the checks, and a fork notes its origin's age."""
         extras, recorded = info["extras"], info.get("settings", {})
-        is_older = not recorded.keys() >= {*_USUAL_NAMES[:5]}  # which every algorithm has now
-        own = [name for name in _USUAL_NAMES if name in recorded and is_older]
+        is_older = any(name not in recorded for name in _ADDED_TO_ALL)
+        own = [name for name in _ADDED_TO_ALL + _ADDED_FOR_CRITICS if name in recorded and is_older]
         predates_checks = "id" not in info or extras.get("predates_checks", False)
         return cls(spaces, predates_checks, tuple(extras.get("own_settings", own)))
 

@@ -78,10 +78,8 @@ def _loaded(source: Any, with_data: bool = True) -> Iterator[tuple[nn.Cell, list
     """A recording's Source as a Cell for the front end, with tensors like its arguments."""
     module = types.ModuleType(f"recording{next(_numbers)}")
     parameters = source.parameters if with_data else list(map(_without_data, source.parameters))
-    names, standing_for = (
-        [each.name for each in parameters],
-        dict(zip(map(id, source.parameters), parameters, strict=True)),
-    )
+    names = [parameter.name for parameter in parameters]
+    standing_for = dict(zip(map(id, source.parameters), parameters, strict=True))
     with taking_turns(), without_merged_reads(), tempfile.NamedTemporaryFile("w", suffix=".py") as file:
         print(source.text, file=file, flush=True)  # the parser reads a file
         known = {
