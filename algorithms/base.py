@@ -295,9 +295,9 @@ class Algorithm(Trainer):
         cluster.copy_from_first(workers.shared_state(self))
 
     def state_loaded(self) -> None:
-        """Call after writing saved state back. A host environment's cannot be saved, so it starts over."""
+        """Call after writing saved state back. An environment in Python has none, and starts over."""
         self.stop_at(self._stop)  # the saved limit was another call's
-        if not self.msrl.env.compiled:
+        if not self.msrl.env.has_its_state:
             self.drop_episodes()
 
     def settings_changed(self, names: list[str]) -> None:

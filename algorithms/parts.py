@@ -64,7 +64,7 @@ class AlgorithmSettings(Settings):
     )
     n_envs: Count = Field(1, ge=1, le=65_536, description="Environments stepped at once")
     env_backend: Literal["auto", "compiled", "gymnasium"] = Field(
-        "auto", description="auto takes the compiled environment where there is one"
+        "auto", description="auto compiles the environment if that is safe and repays its time"
     )
     env_workers: Count = Field(0, ge=0, le=1024, description="Subprocesses for host environments")
     env_kwargs: dict[str, Any] = Field({}, description="Arguments for making the environment")

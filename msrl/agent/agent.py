@@ -203,6 +203,11 @@ class Agent(TrainedPolicy):
         """Environment steps so far."""
         return int(self.trainer.steps)
 
+    @property
+    def env_backend(self) -> str:
+        """How the training environments are stepped: "compiled", or "gymnasium" for in Python."""
+        return str(self.trainer.msrl.env.backend)
+
     def train(
         self,
         step: int | None = None,
@@ -230,6 +235,7 @@ class Agent(TrainedPolicy):
         self._manager.require_same_task()
         if every:
             self.trainer.msrl.eval_env.require()
+        self.trainer.msrl.env.expect((step - self.steps) * bool(self.trainer.phases))
         with self.trainer.stopping_at(step), self._following_the_folder():
             if cluster.rank():
                 return TrainResult(self.path, **self._manager.follow(listed))

@@ -16,12 +16,13 @@ from msrl.engine.c.build import build
 from msrl.engine.c.layout import Layout
 from msrl.engine.c.render import HOST_FAILED, header, render
 from msrl.engine.errors import IndexOutOfRange, NativeUnavailable
-from msrl.engine.ir import Buffer, Role
+from msrl.engine.ir import Buffer, HostCall, Role
 from msrl.engine.memory import NativeBinding
 from msrl.engine.passes import optimize
 from msrl.engine.passes.arena import ALIGNMENT
 from msrl.engine.plans import Plan, plan_for
 from msrl.engine.recording.source import Source
+from msrl.engine.shortcut import WithShortcut
 from msrl.engine.target import Backend
 from msrl.engine.threads import thread_count
 
@@ -39,6 +40,9 @@ class _Context(ctypes.Structure):
         ("host", _HOST_FUNCTION),
         ("bad_index", ctypes.c_int64),
         ("float_mode", ctypes.c_uint64),
+        ("host_calls", ctypes.c_void_p),
+        ("calling", ctypes.c_void_p),
+        ("needs_python", ctypes.c_int),
     )
 
 
@@ -94,11 +98,14 @@ class Executable:
         self._arguments = [ports.array(port, self._memory) for port in plan.arguments]
         self._result = ports.reader(plan.result, self._memory)
         self._failures: list[BaseException] = []
+        self._host_calls = [_host_call(call, self._memory) for call in rendered.host_calls]
+        self._host_table = np.array([(address, each.ctypes.data) for address, each in self._host_calls], np.int64)
         self._context = _Context(
             ctypes.addressof(table),
             -(-self._arena.ctypes.data // ALIGNMENT) * ALIGNMENT,
             ctypes.addressof(self._pointers),
             _host_dispatcher([ports.caller(x, self._memory) for x in rendered.host_calls], self._failures),
+            host_calls=self._host_table.ctypes.data,
         )
         self._lock = threading.Lock()
 
@@ -114,6 +121,12 @@ class Executable:
                 check = self._checks[status - 1]
                 raise IndexOutOfRange.of(check.operator, self._context.bad_index, check.bound)
             return self._result()
+
+
+def _host_call(call: HostCall, memory: ports.Memory) -> tuple[int, np.ndarray]:
+    """The address of its function's Shortcut or 0, and those of its ports."""
+    shortcut = ctypes.addressof(call.function.shortcut) if isinstance(call.function, WithShortcut) else 0
+    return shortcut, np.array([memory[port.buffer].ctypes.data for port in (*call.inputs, *call.outputs)], np.int64)
 
 
 def _host_dispatcher(calls: list[Callable[[], None]], failures: list[BaseException]) -> Any:

@@ -17,7 +17,7 @@ from msrl.blocks.state import named_state, write, write_rows
 from msrl.blocks.storage.checkpoints import Checkpoint
 from msrl.blocks.storage.meaning import Meaning
 from msrl.blocks.storage.run_folder import RunFolder
-from msrl.blocks.storage.run_record import BUFFER_PREFIX, added_fields, state_parts
+from msrl.blocks.storage.run_record import BUFFER_PREFIX, added_fields, saved_environments, state_parts
 from msrl.errors import UsageError
 
 Arrays = dict[str, np.ndarray]
@@ -50,15 +50,15 @@ class Origin:
     fields: list[str] | None
     seconds: float
     env_changes: Mapping[str, Any]
+    env_state: bytes | None
 
     @classmethod
     def of_checkpoint(cls, run: RunFolder, checkpoint: Checkpoint) -> "Origin":
         buffer = checkpoint.arrays("buffer") if "buffer" in checkpoint.parts else {}
         state, extras = checkpoint.arrays("state"), checkpoint.extras
         fields, seconds = extras.get("fields"), extras.get("seconds", 0.0)
-        return cls(
-            run, state, buffer, checkpoint.episode, extras["steps"], fields, seconds, env_changes(checkpoint)
-        )
+        envs = env_changes(checkpoint), saved_environments(checkpoint)
+        return cls(run, state, buffer, checkpoint.episode, extras["steps"], fields, seconds, *envs)
 
     @classmethod
     def of_trainer(cls, run: RunFolder, trainer: Any, holds_buffer: bool, envs: RunEnvs) -> "Origin":
@@ -76,7 +76,7 @@ class Origin:
             buffer = saved.arrays("buffer")
         seconds = saved.extras.get("seconds", 0.0) if saved else 0.0
         moment = trainer.episodes_done, trainer.steps
-        return cls(run, state, buffer, *moment, added_fields(trainer), seconds, envs.record())
+        return cls(run, state, buffer, *moment, added_fields(trainer), seconds, envs.record(), trainer.msrl.env.saved_state())
 
     def give_to(self, trainer: Any, before: Mapping[str, Any], same_env: bool) -> None:
         """Put a new trainer at this moment. `before` are the old run's settings."""
@@ -97,6 +97,8 @@ class Origin:
         self._copy(self.state, parts["state"], afresh, changed)
         self._fill_buffer(trainer, parts.get("buffer", {}), afresh, before, changed)
         trainer.episodes_done = self.episode
+        if _EPISODES[0] not in afresh:
+            trainer.msrl.env.restore_state(self.env_state, has_trained=False)
         trainer.state_loaded()
         trainer.settings_changed(changed)
 

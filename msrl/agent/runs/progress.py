@@ -35,7 +35,7 @@ class Progress(Callback):
         self._bar: Any = None
         self._start: tuple[float, int] | None = None
         self._due_time = self._due_steps = 0.0
-        self._shown_steps = -1
+        self._shown_steps, self._note = -1, ""
         self._last_time, self._evaluated = 0.0, False
         self._tenth = (goal - record.steps) / 10
 
@@ -59,6 +59,9 @@ class Progress(Callback):
             if self._start:
                 self._start = (self._start[0] + now - self._last_time, self._start[1] + params.steps)
         self._last_time = now
+        if self.shown and (note := self.record.trainer.msrl.env.note) != self._note:
+            self._note = note
+            print(f"Environment: {note}", flush=True)
         if self._start is None:
             self._start = (now, steps)
             self._postpone(now, steps)

@@ -42,7 +42,7 @@ class EnvBatch(nn.Cell):
     `obs` [n,*shape] is what to act on now, and `first` bool[n] says where it begins an episode.
     """
 
-    compiled: bool
+    compiled: bool  # whether the environments are a part of the graph
     has_info = True
     resets_late = False  # whether it is a vector that spends a step on each reset
     single: Any = None  # a SingleEnv, where others must borrow this batch's environment in place of a copy
@@ -101,6 +101,31 @@ class EnvBatch(nn.Cell):
 
     def remember(self, name: str, value: Any) -> None:
         """Give this attribute to any environment that has to be made again."""
+
+    @property
+    def backend(self) -> str:
+        """The `env_backend` in use: compiled or gymnasium."""
+        return "compiled"
+
+    @property
+    def note(self) -> str:
+        """Why that is so, where there was a choice."""
+        return ""
+
+    def expect(self, steps: int) -> None:
+        """So many steps are to come, which may repay compiling the environments."""
+
+    def saved_state(self) -> bytes | None:
+        """Any state that is no Parameter and can be saved."""
+        return None
+
+    def restore_state(self, saved: bytes | None, has_trained: bool) -> None:
+        """From a checkpoint, along with the Parameters."""
+
+    @property
+    def has_its_state(self) -> bool:
+        """Whether the episodes can go on after that."""
+        return True
 
     def take_info(self) -> Any:
         """The InfoSums of the episodes that have ended since the last call of this."""

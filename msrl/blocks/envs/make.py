@@ -28,7 +28,7 @@ from msrl.blocks.envs.host.workers.pool import WorkerPool
 from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.tasks import classic_control
-from msrl.blocks.migrations import predates_record
+from msrl.blocks.migrations import predates_record, stored_run
 from msrl.errors import UsageError, suggestion
 
 __all__ = ["describe", "make_envs", "make_gymnasium"]
@@ -108,8 +108,6 @@ def make_envs(
         single = SingleEnv(None if is_users and first is source else plan.factory, first)
         runner: Any
         try:
-            if backend == "compiled":
-                raise _not_compiled(env, plan.host_only)
             if workers:
                 runner = WorkerPool(plan.factory, n_envs, workers, plan.frame_stack, options, seeds)
             elif isinstance(first, VectorEnv):
@@ -131,6 +129,8 @@ def make_envs(
             batch = (InstanceBatch if is_followed else HostBatch)(
                 runner, int(n_envs), seed, purpose, generators
             )
+            obstacle = _obstacle(runner, workers, options)
+            batch.steps.choose(backend, obstacle, at_once=stored_run.get() is None)
         except BaseException:
             runner.close()
             raise
@@ -149,12 +149,11 @@ def _follow(instance: Any, runner: Any) -> None:
         runner.originals = Originals(part.envs)
 
 
-def _not_compiled(env: Any, host_only: list[str]) -> UsageError:
-    reason = f"it rules out {' and '.join(host_only)}" if host_only else f"{env!r:.80} is not compiled"
-    return UsageError(
-        f"env_backend is 'compiled', but {reason}. The compiled environments are "
-        f"{', '.join(classic_control.BY_ID)}, with their specs unchanged, and subclasses of CompiledEnv."
-    )
+def _obstacle(runner: Any, workers: int, options: EnvOptions) -> str | None:
+    """What keeps host environments in Python, whatever their code."""
+    if workers or options.exclusive:
+        return f"{'env_workers' if workers else 'exclusive'} rules compiling out"
+    return "a vector steps its own environments" if isinstance(runner, vector.VectorRunner) else None
 
 
 def open_vector(env: VectorEnv, frame_stack: int, options: EnvOptions) -> Any:

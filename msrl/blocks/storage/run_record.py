@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mindspore import nn
+import numpy as np
+from mindspore import Tensor, nn
 
+from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.schema import Schema
 from msrl.blocks.state import named_state
 from msrl.blocks.storage.checkpoints import Checkpoint, Parts
@@ -16,6 +18,7 @@ from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
 
 BUFFER_PREFIX = "msrl.buffer."
+_ENVIRONMENTS = "environments"
 _CHECKPOINTS_KEPT = 2
 COLUMNS = ("episode", "steps", "seconds", "loss", "return", "eval_return")
 
@@ -27,6 +30,23 @@ def state_parts(trainer: nn.Cell, buffer: bool) -> Parts:
     if buffer and len(parts["state"]) < len(state):
         parts["buffer"] = {key: value for key, value in state.items() if key not in parts["state"]}
     return parts
+
+
+def saved_parts(trainer: nn.Cell, buffer: bool) -> Parts:
+    """`state_parts`, with the state that compiled environments keep in Python's objects."""
+    env, parts = _environments(trainer), dict(state_parts(trainer, buffer))
+    if env is not None and (saved := env.saved_state()):
+        parts[_ENVIRONMENTS] = {"json": Tensor(np.frombuffer(saved, np.uint8).copy())}
+    return parts
+
+
+def saved_environments(checkpoint: Checkpoint) -> bytes | None:
+    return checkpoint.arrays(_ENVIRONMENTS)["json"].tobytes() if _ENVIRONMENTS in checkpoint.parts else None
+
+
+def _environments(trainer: nn.Cell) -> EnvBatch | None:
+    env = getattr(getattr(trainer, "msrl", None), "env", None)
+    return env if isinstance(env, EnvBatch) else None
 
 
 def added_fields(trainer: nn.Cell) -> list[str]:
@@ -46,6 +66,8 @@ def load_state(trainer: nn.Cell, checkpoint: Checkpoint, *, buffer: bool = True)
     # Each evaluation starts afresh, so a run may go on with another environment for them.
     checkpoint.load(state_parts(trainer, buffer), optional=getattr(trainer, "evaluation_keys", ()))
     trainer.episodes_done = checkpoint.episode
+    if (env := _environments(trainer)) is not None:
+        env.restore_state(saved_environments(checkpoint), has_trained=checkpoint.episode > 0)
     if hasattr(trainer, "state_loaded"):
         trainer.state_loaded()
 
@@ -104,7 +126,7 @@ class RunRecord:
         self._check_locked()
         self._gather()
         extras = {"score": float(score), "steps": self.steps, "extras": self.extras}
-        networks, parts = self.trainer.trainable_variables(), state_parts(self.trainer, buffer=False)
+        networks, parts = self.trainer.trainable_variables(), saved_parts(self.trainer, buffer=False)
         self._best = self.run.best.save(self.episode, networks, parts, extras).path.name
         self.best_score = float(score)
         self._prune_best()
@@ -132,7 +154,7 @@ class RunRecord:
             "fields": added_fields(self.trainer),
             "extras": self.extras,
         }
-        checkpoints, parts = self.run.checkpoints, state_parts(self.trainer, self.save_buffer)
+        checkpoints, parts = self.run.checkpoints, saved_parts(self.trainer, self.save_buffer)
         checkpoints.save(self.episode, self.trainer.trainable_variables(), parts, extras)
         self._saved = self._moment()
         checkpoints.remove(checkpoints.names()[:-_CHECKPOINTS_KEPT])

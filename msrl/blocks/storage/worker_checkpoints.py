@@ -16,7 +16,7 @@ from msrl.blocks.storage.checkpoints import Checkpoint
 from msrl.blocks.storage.disk import DamagedError, warn, writing
 from msrl.blocks.storage.folder import Folder
 from msrl.blocks.storage.run_folder import RunLockedError
-from msrl.blocks.storage.run_record import RunRecord, load_state, state_parts
+from msrl.blocks.storage.run_record import RunRecord, load_state, saved_parts
 
 _CHECKPOINTS_KEPT = 3  # the counterparts of worker 0's two, and one that it may not finish
 
@@ -79,7 +79,7 @@ class WorkerCheckpoints:
             raise RunLockedError(f"{self.folder.path} is in use by another training. Wait for its end.")
 
     def _save(self, episode: int, mark: str, buffer: bool) -> None:
-        self.checkpoints.save(episode, {}, state_parts(self.trainer, buffer), {"mark": mark})
+        self.checkpoints.save(episode, {}, saved_parts(self.trainer, buffer), {"mark": mark})
         self.checkpoints.remove(self.checkpoints.names()[:-_CHECKPOINTS_KEPT])
         cluster.gather(True)
 

@@ -37,6 +37,17 @@ typedef struct {
   void (*sort)(long n, const int32_t *keys, int32_t *order, int32_t *scratch);
 } Runtime;
 
+/* See shortcut.py. `ports` has the addresses of a call's inputs, and then of its outputs. */
+typedef struct {
+  int64_t (*function)(int64_t data, void **ports, int64_t part, int64_t parts);
+  int64_t data, parts;
+} Shortcut;
+
+typedef struct {
+  const Shortcut *shortcut;
+  void **ports;
+} HostCall;
+
 struct Context {
   const Runtime *runtime;
   char *arena;
@@ -44,6 +55,8 @@ struct Context {
   int (*host)(int index);
   int64_t bad_index;
   uint64_t float_mode; /* the caller's, to put back for Python */
+  const HostCall *host_calls, *calling;
+  int needs_python;
 };
 
 #define ARENA(type, offset) ((type *)(c->arena + offset))

@@ -9,7 +9,22 @@ static int enter(int (*program)(Context *), Context *c) {
   return status;
 }
 
+static void take_shortcut(Context *c, long part) {
+  const Shortcut *shortcut = c->calling->shortcut;
+  const uint64_t own = float_mode();
+  set_float_mode(c->float_mode);
+  if (!shortcut->function(shortcut->data, c->calling->ports, part, shortcut->parts))
+    __atomic_store_n(&c->needs_python, 1, __ATOMIC_RELAXED);
+  set_float_mode(own);
+}
+
 static int call_host(Context *c, int index) {
+  const Shortcut *shortcut = (c->calling = c->host_calls + index)->shortcut;
+  if (shortcut && shortcut->function) {
+    c->needs_python = 0;
+    parallel(take_shortcut, c, shortcut->parts, shortcut->parts == 1);
+    if (!c->needs_python) return 0;
+  }
   set_float_mode(c->float_mode);
   const int succeeded = c->host(index) == 1;
   set_float_mode(c->float_mode | FLUSH_DENORMALS);

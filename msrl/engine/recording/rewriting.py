@@ -10,22 +10,17 @@ The statements stay where they are, in the function's own frame:
                             b.join()
 """
 
-import __future__
-
 import ast
 import contextlib
-import copy
 import dis
 import functools
 import itertools
-import linecache
 import marshal
 import pickle
-import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
+from msrl.engine import source_code
 from msrl.engine import cache
 from msrl.engine.recording import flow
 from msrl.engine.recording.exits import Unsupported, assign, at, load, within, without_exits
@@ -33,7 +28,6 @@ from msrl.engine.recording.exits import Unsupported, assign, at, load, within, w
 _FLOW = "<the module flow>"  # a constant in the code, so that no name is added to the user's module
 _THUNK = "flow:thunk"
 _DEEPEST = 10  # Python allows 20 blocks within each other, and the function has its own
-_FUTURE = __future__.annotations.compiler_flag
 _DECIDING = {
     code
     for name, code in dis.opmap.items()
@@ -222,19 +216,12 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit(ast.fix_missing_locations(check)) if __debug__ else at(ast.Pass(), node)
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
-
-
 def decides(code: types.CodeType) -> bool:
-    return any(_DECIDING & set(x.co_code[::2]) or flow.BUILTINS & set(x.co_names) for x in _codes(code))
+    return any(_DECIDING & set(x.co_code[::2]) or flow.BUILTINS & set(x.co_names) for x in source_code.codes(code))
 
 
 def is_rewritten(code: types.CodeType) -> bool:
-    return any(constant is flow for each in _codes(code) for constant in each.co_consts)
+    return any(constant is flow for each in source_code.codes(code) for constant in each.co_consts)
 
 
 def _linked(code: types.CodeType) -> types.CodeType:
@@ -243,35 +230,6 @@ def _linked(code: types.CodeType) -> types.CodeType:
         for x in code.co_consts
     ]
     return code.replace(co_consts=tuple(constants))
-
-
-def _namesakes(body: list[ast.stmt], like: types.CodeType) -> list[types.CodeType]:
-    """The functions in these statements that have the name and the first line of `like`."""
-    module = compile(
-        ast.Module(body, []), like.co_filename, "exec", like.co_flags & _FUTURE, dont_inherit=True
-    )
-    found = (x for x in _codes(module) if _THUNK not in x.co_varnames)
-    return [x for x in found if (x.co_name, x.co_firstlineno) == (like.co_name, like.co_firstlineno)]
-
-
-@functools.lru_cache(64)
-def _parsed(source: str) -> ast.Module:
-    return ast.parse(source)
-
-
-def _around(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
-    """The one that has this line. A class keeps only the member that has it."""
-    for each in statements:
-        if (
-            min(x.lineno for x in (each, *getattr(each, "decorator_list", ())))
-            <= line
-            <= (each.end_lineno or 0)
-        ):
-            if isinstance(each, ast.ClassDef):
-                each = copy.copy(each)
-                each.body = _around(each.body, line) or [at(ast.Pass(), each)]
-            return [each]
-    return []
 
 
 class _Functions(ast.NodeTransformer):
@@ -283,12 +241,6 @@ class _Functions(ast.NodeTransformer):
     visit_Lambda = visit_FunctionDef
 
 
-def _source(code: types.CodeType, namespace: dict[str, Any]) -> str:
-    if code.co_filename == "<string>" and "-c" in sys.orig_argv:
-        return sys.orig_argv[sys.orig_argv.index("-c") + 1]
-    return "".join(linecache.getlines(code.co_filename, namespace))
-
-
 _rewritten: dict[tuple[str, types.CodeType], types.CodeType | None] = {}
 
 
@@ -298,7 +250,7 @@ def rewritten(function: types.FunctionType) -> types.CodeType | None:
     if (key := (code.co_filename, code)) not in _rewritten:
         new = None
         if decides(code) and not is_rewritten(code):
-            source = _source(code, function.__globals__)
+            source = source_code.source_of(code, function.__globals__)
             with contextlib.suppress(SyntaxError, Unsupported):
                 new = cache.kept_code(lambda: _rewrite(code, source), source, marshal.dumps(code, 2))
         _rewritten[key] = new and _linked(new)
@@ -306,17 +258,10 @@ def rewritten(function: types.FunctionType) -> types.CodeType | None:
 
 
 def _rewrite(code: types.CodeType, source: str) -> types.CodeType | None:
-    tree = _parsed(source)
-    own = _around(tree.body, code.co_firstlineno)
-    # A call of an imported module's function has other bytecode. A notebook compiles each statement alone.
-    imports = [x for x in tree.body if not isinstance(x, ast.FunctionDef | ast.ClassDef) and x not in own]
-    imports = [x for x in within(*imports) if isinstance(x, ast.Import | ast.ImportFrom)]
-    for body in (imports + own, own):
-        namesakes = _namesakes(body, code)
-        has_pytests_asserts = any("@pytest_ar" in x.co_names for x in _codes(code)) and len(namesakes) == 1
-        if code in namesakes or has_pytests_asserts:
-            fresh = pickle.loads(pickle.dumps(own))  # a deep copy, and fast
-            new = [ast.fix_missing_locations(_Functions().visit(x)) for x in fresh]
-            twin = _namesakes(new, code)[0 if has_pytests_asserts else namesakes.index(code)]
-            return twin if twin.co_freevars == code.co_freevars else None
-    return None
+    if (found := source_code.find(code, source)) is None:
+        return None
+    own, number = found
+    fresh = pickle.loads(pickle.dumps(own))  # a deep copy, and fast
+    new = [ast.fix_missing_locations(_Functions().visit(x)) for x in fresh]
+    twin = [x for x in source_code.namesakes(new, code) if _THUNK not in x.co_varnames][number]
+    return twin if twin.co_freevars == code.co_freevars else None

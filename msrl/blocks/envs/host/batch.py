@@ -1,4 +1,4 @@
-"""Gymnasium environments in a graph: each step is one call back into Python."""
+"""Gymnasium environments in a graph: each step is one call of Python, or of their compiled form."""
 
 import contextlib
 import weakref
@@ -13,6 +13,7 @@ from msrl.blocks.envs.batch import EnvBatch, Outcome
 from msrl.blocks.envs.host.backlog import Backlog
 from msrl.blocks.envs.host.generators import GlobalGenerators
 from msrl.blocks.envs.host.runner import Runner
+from msrl.blocks.envs.host.translated.steps import Steps
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.state import write
 from msrl.errors import UsageError
@@ -45,6 +46,11 @@ def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
     return {name: Tensor.from_numpy(array.copy()) for name, array in arrays.items()}
 
 
+def _close(steps: Steps, runner: "Runner | WorkerPool") -> None:
+    steps.close()
+    runner.close()
+
+
 class HostBatch(EnvBatch):
     """A batch of Gymnasium environments, stepped by `runner`, which it closes."""
 
@@ -61,7 +67,8 @@ class HostBatch(EnvBatch):
         super().__init__(n_envs, runner.observation_spec, runner.action_spec, runner.max_episode_steps)
         self.purpose = purpose
         self.runner, self.restarter = runner, _Restarter(runner, generators or GlobalGenerators())
-        self.closer = weakref.finalize(self, runner.close)
+        self.steps = Steps(runner)
+        self.closer = weakref.finalize(self, _close, self.steps, runner)
         self.resets_late = runner.resets_late
         self.action_type = ms.float32 if self.action_spec.dtype == np.float32 else ms.int32
         self.action_shape = (n_envs, *self.action_spec.shape)
@@ -69,7 +76,7 @@ class HostBatch(EnvBatch):
         reported = [ms.float32] * 2 if self._has_reports(runner) else []
         types = [obs_type, ms.float32, ms.bool_, ms.bool_, obs_type, *reported]  # of an Outcome
         shapes = [obs_shape, row, row, row, obs_shape, row, row][: len(types)]
-        self.call_step = ops.PyFunc(runner.step, [self.action_type], [self.action_shape], types, shapes)
+        self.call_step = ops.PyFunc(self.steps, [self.action_type], [self.action_shape], types, shapes)
         self.call_restart = ops.PyFunc(self.restarter.restart, [ms.bool_], [row], [obs_type], [obs_shape])
         self.reseed(seed)
 
@@ -99,7 +106,7 @@ class HostBatch(EnvBatch):
 
     def _step_from_python(self, action: Tensor) -> dict[str, np.ndarray]:
         """The fields of an Outcome."""
-        arrays = self.runner.step(action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape))
+        arrays = self.steps(action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape))
         return dict(zip(Outcome._fields, arrays, strict=False))
 
     def advance_through_backlog(self, act: Any) -> tuple[dict[str, Tensor], Outcome]:
@@ -126,6 +133,7 @@ class HostBatch(EnvBatch):
 
     def reseed(self, seed: int) -> None:
         self._choose_seeds(seed)
+        self.steps.restarted()
         self.restart_from_python()
 
     def given_spaces(self) -> tuple[Any, Any]:
@@ -133,7 +141,7 @@ class HostBatch(EnvBatch):
 
     @contextlib.contextmanager
     def playing(self) -> Iterator[None]:
-        with self.restarter.generators:
+        with self.restarter.generators, self.steps.playing():
             yield
             self._wait()
 
@@ -150,6 +158,28 @@ class HostBatch(EnvBatch):
         self.runner.remember(name, value)
         if self.single is not None:
             self.single.remember(name, value)
+
+    @property
+    def backend(self) -> str:
+        return "compiled" if self.steps.is_compiled else "gymnasium"
+
+    @property
+    def note(self) -> str:
+        return self.steps.note
+
+    def expect(self, steps: int) -> None:
+        self.steps.expect(steps)
+
+    def saved_state(self) -> bytes | None:
+        return self.steps.saved()
+
+    def restore_state(self, saved: bytes | None, has_trained: bool) -> None:
+        with self.playing():
+            self.steps.restore(saved, has_trained)
+
+    @property
+    def has_its_state(self) -> bool:
+        return self.steps.is_restored
 
     def take_info(self) -> Any:
         return self.runner.take_info()

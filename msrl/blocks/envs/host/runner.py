@@ -1,6 +1,7 @@
 """Step Gymnasium environments of this process, from arrays to arrays."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,6 +52,7 @@ class Runner:
 
     resets_late = False  # see VectorRunner
     hidden_returns: str | None = None  # see `returns.hidden_returns`
+    catch_up: Callable[[], None] | None = None  # brings `envs` up to date, if compiled code has stepped them
     needs_final_masks = False  # whether the learner looks at the actions that follow a truncation
 
     def __init__(self, envs: Sequence[gymnasium.Env], options: EnvOptions = PLAIN) -> None:
@@ -85,6 +87,13 @@ class Runner:
         self.raw_rewards, self.games_over = np.zeros(n, np.float32), np.zeros(n, np.float32)
         report = (self.raw_rewards, self.games_over) if self.reports else ()
         self.results: Arrays = (next_obs, self.floats[:n], *flags, next_obs, *report)
+
+    def of_one(self, env: gymnasium.Env) -> "Runner":
+        """One that steps `env` as this one would, and owns nothing."""
+        other = copy.copy(self)
+        other.envs, other.release, other.originals, other.catch_up = [env], contextlib.ExitStack(), Originals(), None
+        other._allocate(1, self.info_keys)
+        return other
 
     def restart(self, seeds: Sequence[int]) -> np.ndarray:
         """Reset each environment with its seed, and give the observations. It seeds the global generators."""
@@ -191,6 +200,8 @@ class Runner:
                 raise _with_divergence(fault, action)
 
     def _check_open(self) -> None:
+        if self.catch_up:
+            self.catch_up()
         if not self.envs:
             raise EnvError(f"The {self.name} environments have been closed.")
 

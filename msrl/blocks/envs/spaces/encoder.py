@@ -16,7 +16,7 @@ class Encoder:
     def __init__(self, name: str, observations: ObservationSpec, actions: ActionSpec) -> None:
         self._name, self._spec, self._discrete = name, observations, bool(actions.choices)
         self._starts = np.cumsum((0, *actions.choices[:-1]))
-        self._resets_forbid = self._steps_have_masks = False
+        self.resets_forbid = self.steps_have_masks = False
 
     def first(self, obs: Any, info: Any) -> np.ndarray:
         """What a reset gave."""
@@ -27,15 +27,15 @@ class Encoder:
                     "The policy takes action masks, but reset() gave none. Where every action is allowed, "
                     f"give ones in info[{MASK_KEY!r}]."
                 )
-            self._resets_forbid = self._resets_forbid or not encoded[-size:].all()
+            self.resets_forbid = self.resets_forbid or not encoded[-size:].all()
         return encoded
 
     def following(self, obs: Any, info: Any, ended: bool) -> np.ndarray:
         """What a step gave. One without a mask allows everything, if steps give masks at all."""
         encoded, mask = self._encode(obs, info, ended)
         if mask is not None:
-            self._steps_have_masks = True
-        elif self._resets_forbid and not self._steps_have_masks and not ended:
+            self.steps_have_masks = True
+        elif self.resets_forbid and not self.steps_have_masks and not ended:
             raise self._fault(
                 f"reset() forbade some actions, but step() gives no mask. Give info[{MASK_KEY!r}] there too, "
                 "with ones where every action is allowed."

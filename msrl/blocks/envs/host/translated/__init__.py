@@ -1,0 +1,1 @@
+"""Gymnasium environments that the translator has compiled."""

@@ -1,0 +1,229 @@
+"""Steps a Runner's environments by a compiled program, and keeps their objects in Python true.
+
+Once the objects are loaded, steps run without Python, and `store` writes back what has changed. Until then
+the objects stand as they were. So when the program gives up a step, it can be replayed up to that step from
+its log of actions, and Python takes the step itself.
+"""
+
+import struct
+import time
+from typing import Any
+
+import numpy as np
+
+from msrl.blocks.envs.host.episode_info import InfoSums
+from msrl.blocks.envs.host.layers import layers
+from msrl.blocks.envs.host.runner import Arrays, Runner
+from msrl.blocks.envs.host.translated.play import Plan, Rows, play, tapped
+from msrl.blocks.envs.translator.errors import Refusal
+from msrl.blocks.envs.translator.heap import Heap
+from msrl.blocks.envs.translator.loading import Image, Layouts, Mismatch, Tables, require_apart
+from msrl.blocks.envs.translator.machine import layout as at
+from msrl.blocks.envs.translator.program import Program
+from msrl.blocks.envs.translator.storing import Store
+from msrl.engine.shortcut import Shortcut
+from msrl.engine.threads import thread_count
+
+_LOG_STEPS, _LOG_BYTES = 4096, 1 << 18
+_MOST_BUILDS = 8
+MOST_IN_PYTHON = 0.1  # of all steps. Each costs about as much as ten that Python takes in a row.
+_MOST_WORDS, _SPARE_STEPS = 100, 5000  # that are loaded for each step, at about 0.3 µs a word
+_WORTH_A_THREAD = 20e-6  # seconds of a batch's step
+_LOGGED, _STOPPED, _SITE = (offset // at.WORD for offset in (at.LOGGED, at.STOPPED, at.SITE))
+_MISFITS = (Mismatch, struct.error)
+
+
+def packages_of(env: Any) -> set[str]:
+    """Those that an error should name a line of: the environment's own, and its wrappers'."""
+    own = {kind.__module__.partition(".")[0] for layer in layers(env) for kind in type(layer).__mro__[:-1]}
+    return own - {"msrl", "gymnasium"} or own
+
+
+class Machine:
+    """It shares the `program` of another, if given one. Making it translates, and the first `load` compiles."""
+
+    def __init__(self, runner: Runner, shortcut: Shortcut, program: Program | None = None) -> None:
+        self.runner, self._shortcut, self._plan = runner, shortcut, Plan.of(runner)
+        n, spec, actions = len(runner.envs), runner.observation_spec, runner.action_spec
+        obs, following = np.zeros((2, n, *spec.shape), spec.dtype)
+        (reward, raw_reward, game_over), flags = np.zeros((3, n), np.float32), np.zeros((2, n), np.bool_)
+        sums, self._known = np.zeros((n, 1 + 2 * len(self._plan.info_keys))), np.zeros(3, np.bool_)
+        action = np.zeros((n, *actions.shape), actions.dtype)
+        self._arrays = Rows(action, obs, reward, *flags, following, raw_reward, game_over, sums, None)
+        self._results: Arrays = self._arrays[1 : 8 if runner.reports else 6]
+        self._rows = [Rows(*(x.reshape(n, -1)[i] for x in self._arrays[:-1]), self._known) for i in range(n)]
+        self._python = runner.of_one(runner.envs[0])
+        self._python.encoder = runner.encoder
+        self._loaded: set[int] = set()  # the environments whose present state is in their heaps
+        self._source: Any = None
+        self._builds = 0
+        #: Steps so far, those of them that Python took, and the words that were loaded.
+        self.steps = self.python_steps = self.words = 0
+        self.site: Refusal | None = None  # why Python took the last one, if that is known
+        self.program = program or Program(play, self._rows[0], [self._plan], packages_of(runner.envs[0]))
+        self._headers = np.zeros((n, at.HEADER_WORDS + 8), np.int64)  # apart, since threads write to them
+        self._heaps = list(map(Heap, self._headers))
+        self.cover(0)
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._loaded)
+
+    def cover(self, index: int) -> None:
+        """Have the program hold for one environment as it now is, and then for the others."""
+        for _ in range(_MOST_BUILDS):
+            with tapped(self.runner.envs[index : index + 1]):
+                self.program.cover(self.runner.envs[index])
+            self._prepare()
+            if (misfit := self._read_all()) is None:
+                return
+            index = misfit
+        raise Refusal("its copies hold values of too many different types")
+
+    def _prepare(self) -> None:
+        self.layouts = Layouts(self.program.translation)
+        self._tables, self._fixed = Tables(self.layouts), Image(self.layouts, None)
+        self._outside, *self._images = (Image(self.layouts, self._tables) for _ in range(len(self._heaps) + 1))
+        self._headers[:, at.ARRAYS // at.WORD] = [self._fixed.place(self.program.arrays, x) for x in self._rows]
+        self._prepared = self.program.source
+
+    @property
+    def is_built(self) -> bool:
+        return bool(self._source == self.program.source)
+
+    def _build(self) -> None:
+        from msrl.blocks.envs.translator.machine import build
+
+        if (builds := self._builds + 1) > _MOST_BUILDS:
+            raise Refusal("its attributes keep changing their types", "Keep each to one type.")
+        ports = [self._arrays.action, *self._results]
+        self._logs = np.zeros((len(self._heaps), min(_LOG_STEPS, _LOG_BYTES // ports[0][0].nbytes + 64), *ports[0].shape[1:]), ports[0].dtype)
+        self._headers[:, at.LOG // at.WORD] = [log.ctypes.data for log in self._logs]
+        self._addresses = np.array([heap.address for heap in self._heaps])
+        about = len(self._heaps), self._addresses.ctypes.data, build.build(self.program.source), self._logs.shape[1], len(ports)
+        self._batch = np.array([*about, *(x for each in ports for x in (each.ctypes.data, each[0].nbytes))])
+        self._step_rows, self._replay = build.routine("step_rows"), build.routine("replay")
+        self._source, self._builds = self.program.source, builds
+
+    # Between Python's objects and the heaps.
+
+    def _read(self, index: int) -> None:
+        image, env = self._images[index], self.runner.envs[index]
+        image.clear()
+        with tapped([env]):
+            argument = image.place(self.program.argument.type, env)
+        self._heaps[index].start(image, argument, self._outside_address)
+        self.words += image.chunks.used // at.WORD
+
+    def _read_all(self) -> int | None:
+        """Gives the number of an environment that the program does not hold for, if there is one."""
+        t, index = self.program.translation, 0
+        self._tables.refresh()
+        self._outside.clear()
+        try:
+            (self._outside_address,) = self._outside.words(t.outside_type, t.outside)
+            for index in range(len(self._heaps)):
+                self._read(index)
+        except _MISFITS:
+            return index
+        require_apart(self._outside, self._images)
+        return None
+
+    def read(self) -> None:
+        """Read the objects, and translate again if they hold something new."""
+        if self._prepared is not self.program.source:
+            self._prepare()
+        if (misfit := self._read_all()) is not None:
+            self.cover(misfit)
+
+    def load(self) -> None:
+        """Go on from what was just `read`."""
+        if not self.is_built:
+            self._build()
+        self._loaded = set(range(len(self._heaps)))
+        self._note_flags()
+
+    def _note_flags(self) -> None:
+        encoder = self.runner.encoder
+        self._known[:] = encoder.resets_forbid, encoder.steps_have_masks, bool(self.runner.info_sums.other_keys)
+
+    def _rewind(self, index: int) -> None:
+        """Take an environment that has given up a step to where it was before that."""
+        heap, image = self._heaps[index], self._images[index]
+        steps, site = int(heap.header[_LOGGED]), int(heap.header[_SITE])
+        self.site = self.program.translation.sites[site - 1] if site > 0 else None
+        while True:
+            if site == at.OUT_OF_MEMORY:
+                heap.grow()
+            elif site < 0:
+                image.show_more(-site)
+            image.undo()
+            self._read(index)
+            self._rows[index].sums[:] = 0
+            if self._replay.ctypes(self._batch.ctypes.data, index, steps):
+                return
+            site = int(heap.header[_SITE])
+            assert site < 0, "A replay has differed from the first run."
+
+    def _store(self, index: int) -> None:
+        self._loaded.discard(index)
+        header, sums = self._headers[index], self._rows[index].sums
+        self.steps += int(header[_LOGGED])
+        if header[_STOPPED] and header[_LOGGED] < self._logs.shape[1]:
+            self._rewind(index)
+        header[_STOPPED] = 0
+        Store(self._images[index], self._tables, self._outside).run()
+        if sums[0]:
+            pairs = zip(self._plan.info_keys, sums[1::2].tolist(), sums[2::2].tolist(), strict=True)
+            self.runner.info_sums.merge(InfoSums(int(sums[0]), {key: (x, int(n)) for key, x, n in pairs if n}))
+            sums[:] = 0
+
+    def store(self) -> None:
+        self._shortcut.function = 0
+        for index in sorted(self._loaded):
+            self._store(index)
+
+    # Stepping.
+
+    def step(self, actions: np.ndarray) -> Arrays:
+        """`Runner.step`, once loaded. If the engine has begun it by the shortcut, this does the rest."""
+        shortcut, self.runner.originals.stepped = self._shortcut, True
+        if not self._headers[:, _STOPPED].any():
+            self._arrays.action[:], start = actions, time.perf_counter()
+            self._step_rows.ctypes(self._batch.ctypes.data, 0, 0, 1)
+            is_long = time.perf_counter() - start > _WORTH_A_THREAD * (2 - (shortcut.parts > 1))
+            shortcut.parts = min(thread_count(), len(actions)) if is_long else 1
+            shortcut.function, shortcut.data = self._step_rows.address, self._batch.ctypes.data
+        stopped = np.flatnonzero(self._headers[:, _STOPPED]).tolist()
+        for index in stopped:
+            self._store(index)
+            self._python.envs[0], self._python.info_sums = self.runner.envs[index], self.runner.info_sums
+            for whole, row in zip(self._results, self._python.step(actions[index : index + 1]), strict=True):
+                whole[index] = row[0]
+        if stopped:
+            self.steps, self.python_steps = self.steps + len(stopped), self.python_steps + len(stopped)
+            self._go_on_after(stopped)
+        return self._results
+
+    def _go_on_after(self, stopped: list[int]) -> None:
+        self._note_flags()
+        try:
+            for index in stopped:
+                self._read(index)
+                self._loaded.add(index)
+        except _MISFITS:
+            self.store()
+
+    def require_gain(self) -> None:
+        """Refuse to go on if Python alone would be faster."""
+        if self.python_steps > MOST_IN_PYTHON * (self.steps + _SPARE_STEPS + 50 * len(self._heaps)):
+            raise self.too_often()
+        if self.words > _MOST_WORDS * (self.steps + _SPARE_STEPS + 50 * len(self._heaps)):
+            raise Refusal("its state is too large to pass between Python and compiled code so often")
+
+    def too_often(self) -> Refusal:
+        share = f"{self.python_steps / self.steps:.0%} of its steps"
+        if site := self.site:
+            return Refusal(f"{site.reason}, in {share}", site.way, site.place)
+        reason = f"{share} need Python: they catch an exception, get a warning from NumPy, or pass 64 bits"
+        return Refusal(reason, "Test for such cases with `if`.")

@@ -1,0 +1,119 @@
+"""Plays copies of an environment at random, to time it and to compare its compiled form with Python."""
+
+import contextlib
+import io
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from msrl.blocks.envs.host.copying.copies import duplicate
+from msrl.blocks.envs.host.generators import GlobalGenerators, seed_globals
+from msrl.blocks.envs.host.runner import Arrays, Runner
+from msrl.blocks.envs.host.translated.machine import MOST_IN_PYTHON, Machine
+from msrl.blocks.envs.translator.errors import Refusal
+from msrl.engine.shortcut import Shortcut
+from msrl.errors import UsageError
+
+_STEPS, _SECONDS = 2000, 1.0
+_RESULTS = ("observation", "reward", "terminated", "truncated", "first observation", "reward", "game's end")
+
+
+def copy_of(runner: Runner) -> Runner:
+    """Of its first environment. Two such copies are alike, and draw alike."""
+    with GlobalGenerators():
+        seed_globals(0)
+        try:
+            return runner.of_one(duplicate(runner.envs[0]))
+        except UsageError as error:
+            raise Refusal(f"it cannot be copied, to be checked against Python ({error.__cause__})") from error
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")
+        logging.disable()
+        try:
+            yield
+        finally:
+            logging.disable(before)
+
+
+def random_action(runner: Runner, obs: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """One that the mask at the end of `obs` allows."""
+    spec, masks = runner.action_spec, runner.observation_spec.mask_size
+    low, high = np.maximum(spec.low, np.minimum(spec.high, 0) - 1e3), np.minimum(spec.high, np.maximum(spec.low, 0) + 1e3)
+    action = random.uniform(low, high)
+    if spec.choices:
+        scores = random.random(sum(spec.choices)) + (obs.ravel()[-masks:] if masks else 0)
+        action[spec.is_choice] = spec.best(scores)
+    return action.astype(spec.dtype).reshape(1, *spec.shape)
+
+
+class Episodes:
+    """Random steps in Python, until there are enough or one raises. `seconds` is the time of one."""
+
+    def __init__(self, runner: Runner, steps: int = _STEPS, seconds: float = _SECONDS, seed: int = 0) -> None:
+        self.runner, self.seed, random = copy_of(runner), seed, np.random.default_rng(seed)
+        self.actions: list[np.ndarray] = []
+        self.results: list[Any] = []
+        times: list[float] = []
+        with _quietly(), GlobalGenerators():
+            obs, end = self.runner.restart([seed]), time.perf_counter() + seconds
+            while len(times) < steps and time.perf_counter() < end:
+                self.actions.append(random_action(runner, obs, random))
+                start = time.perf_counter()
+                self.results.append(result := _outcome(self.runner.step, self.actions[-1]))
+                times.append(time.perf_counter() - start)
+                if isinstance(result, Exception):
+                    break
+                obs = result[4]
+        self.seconds = float(np.mean(np.minimum(times, 20 * np.median(times))))
+
+
+def _outcome(step: Callable[[np.ndarray], Arrays], action: np.ndarray) -> Any:
+    try:
+        return [each.copy() for each in step(action)]
+    except Refusal:
+        raise
+    except Exception as error:
+        return error
+
+
+def _difference(found: Any, expected: Any, tolerance: float) -> str | None:
+    if isinstance(found, Exception) or isinstance(expected, Exception):
+        return None if repr(found) == repr(expected) else f"it gives {found!r:.60} for {expected!r:.60}"
+    for name, a, b in zip(_RESULTS, found, expected, strict=False):
+        if not np.array_equal(a, b) and not np.allclose(a, b, tolerance, tolerance * np.abs(b * 1.0).max()):
+            return f"its {name} is {a[0]!s:.60} for {b[0]!s:.60}"
+    return None
+
+
+class Comparison:
+    """The same steps, compiled. It raises a Refusal if they differ, or if too many were left to Python."""
+
+    def __init__(self, original: Machine, episodes: Episodes, tolerance: float = 1e-5) -> None:
+        runner = copy_of(original.runner)
+        with _quietly(), GlobalGenerators():
+            runner.restart([episodes.seed])
+            self.machine = machine = Machine(runner, Shortcut(), original.program)
+
+            def step(action: np.ndarray) -> Arrays:
+                if not machine.is_loaded:
+                    machine.read()
+                    machine.load()
+                return machine.step(action)
+
+            for k, (action, expected) in enumerate(zip(episodes.actions, episodes.results, strict=True)):
+                if fault := _difference(_outcome(step, action), expected, tolerance):
+                    raise Refusal(f"compiled, it differs from Python at step {k + 1}: {fault}", "Please report that.")
+                if k % 97 == 96:  # so that storing and loading are tried too
+                    machine.store()
+            machine.store()
+        if machine.python_steps > 10 + MOST_IN_PYTHON * machine.steps:
+            raise machine.too_often()

@@ -1,0 +1,287 @@
+"""Python's objects into a program's memory, as far as it uses them.
+
+Arrays and random generators are not copied: the program works on their own memory. What it never changes or
+makes is kept from one loading to the next, in `Tables`.
+"""
+
+import ctypes
+import itertools
+import operator
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from msrl.blocks.envs.host.copying.contents import memory_owner
+from msrl.blocks.envs.translator import objects
+from msrl.blocks.envs.translator.errors import Place, Refusal
+from msrl.blocks.envs.translator.library.tables import index_of
+from msrl.blocks.envs.translator.machine import layout as at
+from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, MISSING, SEQUENCES, atom_of
+from msrl.blocks.envs.translator.translation import Translation
+from msrl.blocks.envs.translator.types import ITEM, Array, Atom, Bundle, Constant, Handle, Node, Number, Type
+
+Words = list[Any]
+_FIRST_SHOWN = 32
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Mismatch(Exception):
+    """An object holds something that the program was not translated for."""
+
+
+def format_of(kinds: str) -> str:
+    return kinds.replace("i", "q").replace("f", "d")
+
+
+class Layout:
+    """Of a node, once the translation has settled."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.written, offsets = node, node.written, node.offsets()
+        self.is_sequence = node.pytype in SEQUENCES
+        self.item = node.slots[ITEM].type if self.is_sequence and node.slots else Type()
+        self.fields = [(name, slot) for name, slot in node.slots.items() if name in offsets]
+        self.unused = [name for name in node.slots if name not in offsets]
+        kinds = "i" * at.SEQUENCE_WORDS if self.is_sequence else "i" + "".join("i" + x.type.kinds for _, x in self.fields)
+        self.packing = struct.Struct(format_of(kinds))
+        self.is_fixed = False  # see `Layouts`
+        self.shown = _FIRST_SHOWN  # how many of a list's last items are loaded
+
+
+class Layouts:
+    """What loading and storing need of a translation. A node `is_fixed` if nothing in it is changed or made."""
+
+    def __init__(self, translation: Translation) -> None:
+        self.tags, self._all = translation.tags, dict[int, Layout]()
+
+    def of(self, node: Node) -> Layout:
+        if (layout := self._all.get(id(node))) is None:
+            root = node.root
+            layout = self._all[id(node)] = self._all[id(root)] = self._all.get(id(root)) or Layout(root)
+            is_watchable = root.pytype is not objects.Outside and (root.pytype in (*SEQUENCES, *DICTS, *objects.SETS) or not objects.has_slots(root.pytype))
+            atoms = (atom for slot in root.slots.values() for atom in slot.type.within())
+            layout.is_fixed = is_watchable and not (layout.written or root.is_made) and all(map(self._is_fixed, atoms))
+        return layout
+
+    def _is_fixed(self, atom: Atom) -> bool:
+        if isinstance(atom, Node):
+            return self.of(atom).is_fixed
+        is_closure = isinstance(atom, Bundle) and bool(getattr(atom.about, "captured", ()))
+        return not (is_closure or atom.pytype in GENERATORS or getattr(atom, "written", None))
+
+
+class Chunks:
+    """Memory that is handed out in order, and never moves."""
+
+    def __init__(self) -> None:
+        self.address = self.used = 0  # of the newest chunk, and the bytes of all
+        self._all: list[Any] = []
+        self._top = 0
+
+    def clear(self) -> None:
+        if len(self._all) > 1:
+            self._all, self.address = [], 0
+            self._add(self.used)
+        self._top, self.used = at.CHUNK_WORDS, 0
+
+    def _add(self, size: int) -> None:
+        chunk = np.zeros(max(2 * size, 1024) // at.WORD + 8, np.int64)
+        self.close()
+        chunk[0], self.address, self._top = self.address, chunk.ctypes.data, at.CHUNK_WORDS
+        self._all.append(chunk)
+
+    def take(self, size: int) -> tuple[int, Any, int]:
+        """The address of so many bytes, with the buffer and the offset to write them at."""
+        if not self._all or self._top + size > self._all[-1].nbytes:
+            self._add(max(size, self.used))
+        top = self._top
+        self._top, self.used = top + size, self.used + size
+        return self.address + top, self._all[-1], top
+
+    def close(self) -> None:
+        if self._all:
+            self._all[-1][at.CHUNK_END // at.WORD] = self.address + self._top
+
+
+class Image:
+    """Objects in memory. `originals` has each by its address."""
+
+    def __init__(self, layouts: Layouts, tables: "Tables | None") -> None:
+        self.layouts, self.tables, self.chunks = layouts, tables, Chunks()
+        self.clear()
+
+    def clear(self) -> None:
+        self.chunks.clear()
+        self.originals: dict[int, Any] = {}
+        self.written: list[tuple[Any, Layout, int]] = []  # with their addresses, parts before the whole
+        self.changeable: dict[int, Place | None] = {}  # by id, all that the program may change, and where
+        self._places: dict[int, tuple[Any, int]] = {}  # by id, a layout or an atom's key, and an address
+        self._undoing: list[Callable[[], Any]] = []
+
+    def undo(self) -> None:
+        """Put arrays and generators back as they were when they were loaded."""
+        for action in reversed(self._undoing):
+            action()
+
+    def show_more(self, address: int) -> None:
+        """Of the list there, and of all like it, from the next loading on."""
+        self._places[id(self.originals[address])][0].shown *= 8
+
+    def place(self, held: Type, value: Any) -> int:
+        """The address of the words of `value`."""
+        words, packing = self.words(held, value), struct.Struct(format_of(held.kinds))
+        address, buffer, offset = self.chunks.take(packing.size)
+        packing.pack_into(buffer, offset, *words)
+        self.chunks.close()
+        return address
+
+    def words(self, held: Type, value: Any) -> Words:
+        atom: Any = atom_of(held, value)
+        kind = type(atom)
+        if kind is Number:
+            words = [float(value) if atom.kinds == "f" else int(value)]
+        elif kind is Node:
+            words = [self._node(self.layouts.of(atom), value)]
+        elif kind is Constant:
+            words = []
+        elif kind is Bundle:
+            words = [*itertools.chain(*map(self.words, atom.items, objects.parts_of(value)))]
+        elif kind is Array:
+            words = [self._array(atom, value)]
+        elif kind is Handle:
+            words = [self._handle(value)]
+        else:
+            raise Mismatch
+        if not held.is_union:
+            return words
+        row = [self.layouts.tags.setdefault(atom.key, len(self.layouts.tags)), *[0] * (len(held.kinds) - 1)]
+        for place, word in zip(held.places(atom), words, strict=True):
+            row[place] = word
+        return row
+
+    def _handle(self, value: Any) -> int:
+        address = id(value)
+        if type(value) in GENERATORS:
+            bits = value._bit_generator
+            address = _capsule_pointer(bits.capsule, b"BitGenerator")
+            if address not in self.originals:
+                state, self.changeable[id(bits)] = bits.state, None
+                self._undoing.append(lambda: setattr(bits, "state", state))
+        self.originals[address] = value
+        return address
+
+    def _array(self, atom: Array, array: np.ndarray) -> int:
+        if (written := atom.written) and array.flags.writeable:
+            before, self.changeable[id(memory_owner(array))] = array.copy(), written
+            self._undoing.append(lambda: np.copyto(array, before))
+        if atom.letters and not atom.letters.issuperset(np.unique(array)):
+            raise Mismatch
+        if known := self._places.get(id(array)) or (self.tables and self.tables._places.get(id(array))):
+            return known[1]
+        axes = [number for pair in zip(array.shape, array.strides, strict=True) for number in pair]
+        address, buffer, offset = self.chunks.take(at.AXES + len(axes) * at.WORD)
+        about = address, array.ctypes.data, array.flags.writeable, array.ndim, at.dtype_code(array.dtype)
+        struct.pack_into(f"{len(about) + len(axes)}q", buffer, offset, *about, *axes)
+        self.originals[address], self._places[id(array)] = array, (None, address)
+        return address
+
+    def _node(self, layout: Layout, value: Any) -> int:
+        if layout.is_fixed and self.tables:
+            if id(value) in self._places:
+                raise Mismatch
+            return self.tables._node(layout, value)
+        if known := self._places.get(id(value)) or (self.tables and self.tables._places.get(id(value))):
+            if known[0] is not layout:  # the program takes it for two objects
+                raise Mismatch
+            return known[1]
+        address, buffer, offset = self.chunks.take(layout.packing.size)
+        self.originals[address], self._places[id(value)] = value, (layout, address)
+        words = self._sequence(layout, value) if layout.is_sequence else self._record(layout, value)
+        layout.packing.pack_into(buffer, offset, *words)
+        self._note(layout, value, address)
+        return address
+
+    def _note(self, layout: Layout, value: Any, address: int) -> None:
+        if layout.written and not isinstance(value, tuple):
+            self.written.append((value, layout, address))
+            self.changeable[id(value)] = layout.written
+
+    def _sequence(self, layout: Layout, items: Any) -> Words:
+        held, length, maxlen = layout.item, len(items), getattr(items, "maxlen", None)
+        items = items[-layout.shown :] if layout.written and type(items) is list else items
+        words = [word for item in items for word in self.words(held, item)]
+        address, buffer, offset = self.chunks.take(len(items) * len(held.kinds) * at.WORD)
+        struct.pack_into(format_of(held.kinds) * len(items), buffer, offset, *words)
+        first = address - (hidden := length - len(items)) * len(held.kinds) * at.WORD
+        return [address, first, length, length, -1 if maxlen is None else maxlen, hidden]
+
+    def _record(self, layout: Layout, value: Any) -> Words:
+        node, stamps = layout.node, {}
+        entries = objects.columns_of(value) if node.is_table else objects.entries_of(value)
+        if node.is_table:
+            entries["index"] += index_of(entries["keys"])
+        elif node.pytype in DICTS:
+            stamps = {name: k for k, name in enumerate(value, 1)}
+            if not stamps.keys() <= node.slots.keys():
+                raise Mismatch
+        words: Words = [len(stamps)]
+        for name, slot in layout.fields:
+            if (found := entries.get(name, MISSING)) is not MISSING:
+                words += [stamps.get(name, 1), *self.words(slot.type, found)]
+            elif slot.may_lack or node.is_made:
+                words += [0] * (1 + len(slot.type.kinds))
+            else:
+                raise Mismatch
+        for name in layout.unused:
+            if entries.get(name, MISSING) is not MISSING:
+                raise Mismatch
+        return words
+
+
+class Tables(Image):
+    """The objects whose layout `is_fixed`, which all environments share."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        super().__init__(layouts, None)
+
+    def clear(self) -> None:
+        super().clear()
+        self._watched: list[Any] = []
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
+        self._usual = 0  # bytes, after a first loading
+
+    def _note(self, layout: Layout, value: Any, address: int) -> None:
+        entries = value if layout.is_sequence or layout.node.is_table else objects.entries_of(value)
+        for part in (entries, entries.values()) if isinstance(entries, dict) else (entries,):
+            self._watched.append(part)
+            self._lengths.append(len(part))
+            self._items += part
+
+    def refresh(self) -> None:
+        """Start over if Python has changed any, or if many are no longer in use."""
+        self._usual = self._usual or self.chunks.used
+        is_same = list(map(len, self._watched)) == self._lengths and all(
+            map(operator.is_, itertools.chain.from_iterable(self._watched), self._items)
+        )
+        if not is_same or self.chunks.used > 2 * self._usual + 2**16:
+            self.clear()
+
+
+def require_apart(outside: Image, images: Iterable[Image]) -> None:
+    """Each environment may change only what is its own."""
+    seen: set[int] = set()
+    for image in (outside, *images):
+        for shared in image.changeable.keys() & (image.changeable if image is outside else seen):
+            place = image.changeable[shared]
+            what = "a global, a class attribute or a default argument" if image is outside else "shared by several environments"
+            raise Refusal(
+                f"{'it changes something' if place else 'it draws from a generator'} that is {what}",
+                "Give each environment its own, in __init__." if place else "Draw from self.np_random.",
+                place,
+            )
+        seen.update(image.changeable)

@@ -1,0 +1,1 @@
+"""Primitives: the rules that emit code."""
