@@ -17,7 +17,7 @@ from msrl.blocks.envs.translator.operations.records import truth
 from msrl.blocks.envs.translator.operations.scalars import is_number
 from msrl.blocks.envs.translator.rules import AS_ARRAYS, AT_ONCE, LAZILY, RULES
 from msrl.blocks.envs.translator.translation import Translation, describe
-from msrl.blocks.envs.translator.types import Constant, Type
+from msrl.blocks.envs.translator.types import BOOLS, Constant, Type
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
 OPERATORS = {
@@ -133,6 +133,8 @@ class Expressions(Translation):
             return first
 
         def stop() -> Value:  # `None or x` is never None
+            if not first.type.is_union and first.pytype in BOOLS:
+                return literal(first.pytype(not is_and))
             return self.narrowed(first, lambda x: not x.is_constant or bool(x.constant) != is_and)
 
         sides = [lambda: self._chain(is_and, operands[1:]), stop]

@@ -8,7 +8,7 @@ import ctypes
 import itertools
 import operator
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,62 +16,18 @@ import numpy as np
 from msrl.blocks.envs.host.copying.contents import memory_owner
 from msrl.blocks.envs.translator import objects
 from msrl.blocks.envs.translator.errors import Place, Refusal
+from msrl.blocks.envs.translator.layouts import Layout, Layouts, Mismatch, format_of
 from msrl.blocks.envs.translator.library.tables import index_of
 from msrl.blocks.envs.translator.machine import layout as at
-from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, MISSING, SEQUENCES, atom_of
+from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, MISSING
 from msrl.blocks.envs.translator.translation import Translation
-from msrl.blocks.envs.translator.types import ITEM, Array, Atom, Bundle, Constant, Handle, Node, Number, Type
+from msrl.blocks.envs.translator.types import NUMBERS, Array, Type
 
 Words = list[Any]
-_FIRST_SHOWN = 32
+_WITHOUT_PARTS = frozenset({*NUMBERS, str, type(None), type(np.dtype(int))})
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-
-
-class Mismatch(Exception):
-    """An object holds something that the program was not translated for."""
-
-
-def format_of(kinds: str) -> str:
-    return kinds.replace("i", "q").replace("f", "d")
-
-
-class Layout:
-    """Of a node, once the translation has settled."""
-
-    def __init__(self, node: Node) -> None:
-        self.node, self.written, offsets = node, node.written, node.offsets()
-        self.is_sequence = node.pytype in SEQUENCES
-        self.item = node.slots[ITEM].type if self.is_sequence and node.slots else Type()
-        self.fields = [(name, slot) for name, slot in node.slots.items() if name in offsets]
-        self.unused = [name for name in node.slots if name not in offsets]
-        kinds = "i" * at.SEQUENCE_WORDS if self.is_sequence else "i" + "".join("i" + x.type.kinds for _, x in self.fields)
-        self.packing = struct.Struct(format_of(kinds))
-        self.is_fixed = False  # see `Layouts`
-        self.shown = _FIRST_SHOWN  # how many of a list's last items are loaded
-
-
-class Layouts:
-    """What loading and storing need of a translation. A node `is_fixed` if nothing in it is changed or made."""
-
-    def __init__(self, translation: Translation) -> None:
-        self.tags, self._all = translation.tags, dict[int, Layout]()
-
-    def of(self, node: Node) -> Layout:
-        if (layout := self._all.get(id(node))) is None:
-            root = node.root
-            layout = self._all[id(node)] = self._all[id(root)] = self._all.get(id(root)) or Layout(root)
-            is_watchable = root.pytype is not objects.Outside and (root.pytype in (*SEQUENCES, *DICTS, *objects.SETS) or not objects.has_slots(root.pytype))
-            atoms = (atom for slot in root.slots.values() for atom in slot.type.within())
-            layout.is_fixed = is_watchable and not (layout.written or root.is_made) and all(map(self._is_fixed, atoms))
-        return layout
-
-    def _is_fixed(self, atom: Atom) -> bool:
-        if isinstance(atom, Node):
-            return self.of(atom).is_fixed
-        is_closure = isinstance(atom, Bundle) and bool(getattr(atom.about, "captured", ()))
-        return not (is_closure or atom.pytype in GENERATORS or getattr(atom, "written", None))
 
 
 class Chunks:
@@ -110,8 +66,8 @@ class Chunks:
 class Image:
     """Objects in memory. `originals` has each by its address."""
 
-    def __init__(self, layouts: Layouts, tables: "Tables | None") -> None:
-        self.layouts, self.tables, self.chunks = layouts, tables, Chunks()
+    def __init__(self, tables: "Tables | None") -> None:
+        self.tables, self.chunks = tables, Chunks()
         self.clear()
 
     def clear(self) -> None:
@@ -131,39 +87,16 @@ class Image:
         """Of the list there, and of all like it, from the next loading on."""
         self._places[id(self.originals[address])][0].shown *= 8
 
-    def place(self, held: Type, value: Any) -> int:
-        """The address of the words of `value`."""
-        words, packing = self.words(held, value), struct.Struct(format_of(held.kinds))
-        address, buffer, offset = self.chunks.take(packing.size)
-        packing.pack_into(buffer, offset, *words)
+    def place(self, held: Type, words: Sequence[Any]) -> int:
+        """The address of a copy of these words."""
+        address, buffer, offset = self.chunks.take(len(words) * at.WORD)
+        struct.pack_into(format_of(held.kinds), buffer, offset, *words)
         self.chunks.close()
         return address
 
-    def words(self, held: Type, value: Any) -> Words:
-        atom: Any = atom_of(held, value)
-        kind = type(atom)
-        if kind is Number:
-            words = [float(value) if atom.kinds == "f" else int(value)]
-        elif kind is Node:
-            words = [self._node(self.layouts.of(atom), value)]
-        elif kind is Constant:
-            words = []
-        elif kind is Bundle:
-            words = [*itertools.chain(*map(self.words, atom.items, objects.parts_of(value)))]
-        elif kind is Array:
-            words = [self._array(atom, value)]
-        elif kind is Handle:
-            words = [self._handle(value)]
-        else:
-            raise Mismatch
-        if not held.is_union:
-            return words
-        row = [self.layouts.tags.setdefault(atom.key, len(self.layouts.tags)), *[0] * (len(held.kinds) - 1)]
-        for place, word in zip(held.places(atom), words, strict=True):
-            row[place] = word
-        return row
+    # Each of these loads an object, and gives its address.
 
-    def _handle(self, value: Any) -> int:
+    def handle(self, value: Any) -> int:
         address = id(value)
         if type(value) in GENERATORS:
             bits = value._bit_generator
@@ -174,8 +107,8 @@ class Image:
         self.originals[address] = value
         return address
 
-    def _array(self, atom: Array, array: np.ndarray) -> int:
-        if (written := atom.written) and array.flags.writeable:
+    def array(self, atom: Array, written: Place | None, array: np.ndarray) -> int:
+        if written and array.flags.writeable:
             before, self.changeable[id(memory_owner(array))] = array.copy(), written
             self._undoing.append(lambda: np.copyto(array, before))
         if atom.letters and not atom.letters.issuperset(np.unique(array)):
@@ -189,11 +122,11 @@ class Image:
         self.originals[address], self._places[id(array)] = array, (None, address)
         return address
 
-    def _node(self, layout: Layout, value: Any) -> int:
+    def node(self, layout: Layout, value: Any) -> int:
         if layout.is_fixed and self.tables:
             if id(value) in self._places:
                 raise Mismatch
-            return self.tables._node(layout, value)
+            return self.tables.node(layout, value)
         if known := self._places.get(id(value)) or (self.tables and self.tables._places.get(id(value))):
             if known[0] is not layout:  # the program takes it for two objects
                 raise Mismatch
@@ -213,7 +146,7 @@ class Image:
     def _sequence(self, layout: Layout, items: Any) -> Words:
         held, length, maxlen = layout.item, len(items), getattr(items, "maxlen", None)
         items = items[-layout.shown :] if layout.written and type(items) is list else items
-        words = [word for item in items for word in self.words(held, item)]
+        words = [word for item in items for word in layout.read_item(self, item)]
         address, buffer, offset = self.chunks.take(len(items) * len(held.kinds) * at.WORD)
         struct.pack_into(format_of(held.kinds) * len(items), buffer, offset, *words)
         first = address - (hidden := length - len(items)) * len(held.kinds) * at.WORD
@@ -228,28 +161,34 @@ class Image:
             stamps = {name: k for k, name in enumerate(value, 1)}
             if not stamps.keys() <= node.slots.keys():
                 raise Mismatch
-        words: Words = [len(stamps)]
-        for name, slot in layout.fields:
-            if (found := entries.get(name, MISSING)) is not MISSING:
-                words += [stamps.get(name, 1), *self.words(slot.type, found)]
-            elif slot.may_lack or node.is_made:
-                words += [0] * (1 + len(slot.type.kinds))
-            else:
-                raise Mismatch
+        get = entries.get
         for name in layout.unused:
-            if entries.get(name, MISSING) is not MISSING:
+            if get(name, MISSING) is not MISSING:
                 raise Mismatch
+        words, last = layout.last_words.copy(), layout.last_values.copy()
+        for k, name in enumerate(layout.names):
+            if (found := get(name, MISSING)) is not last[k]:
+                _, slot, read, _, start, end = layout.fields[k]
+                if found is MISSING and not (slot.may_lack or node.is_made):
+                    raise Mismatch
+                words[start:end] = [0] * (end - start) if found is MISSING else (1, *read(self, found))
+                if type(found) in _WITHOUT_PARTS and name not in layout.with_handles:
+                    layout.last_values[k], layout.last_words[start:end] = found, words[start:end]
+        for field in layout.fields if stamps else ():
+            words[0], words[field.start] = len(stamps), stamps.get(field.name, 0)
         return words
 
 
 class Tables(Image):
     """The objects whose layout `is_fixed`, which all environments share."""
 
-    def __init__(self, layouts: Layouts) -> None:
-        super().__init__(layouts, None)
+    def __init__(self) -> None:
+        self.generation = 0
+        super().__init__(None)
 
     def clear(self) -> None:
         super().clear()
+        self.generation += 1
         self._watched: list[Any] = []
         self._lengths: list[int] = []
         self._items: list[Any] = []
@@ -285,3 +224,25 @@ def require_apart(outside: Image, images: Iterable[Image]) -> None:
                 place,
             )
         seen.update(image.changeable)
+
+
+class OutsideImage(Image):
+    """The globals and class attributes. Most are functions and numbers, which need no second reading."""
+
+    def __init__(self, tables: Tables, layouts: Layouts, translation: Translation) -> None:
+        super().__init__(tables)
+        self._outside, self._layout = translation.outside, layouts.of(translation.outside_node)
+        atoms = (atom for field in self._layout.fields for atom in field.slot.type.within())
+        self._is_fixed = all(map(layouts.is_fixed, atoms))
+        self._values: list[Any] = []
+        self.address = self._generation = 0
+
+    def refresh(self) -> None:
+        assert self.tables is not None
+        values = [read() for read in self._outside.readers.values()]
+        is_same = self._is_fixed and self._generation == self.tables.generation and all(map(operator.is_, values, self._values))
+        if not is_same:
+            self.clear()
+            self._generation = 0
+            self.address = self.node(self._layout, self._outside)
+            self._values, self._generation = values, self.tables.generation

@@ -187,9 +187,9 @@ def has_slots(kind: type) -> bool:
 
 def entries_of(value: Any) -> Any:
     """What has the values of a record's slots, under `get(name, default)`."""
-    if isinstance(value, dict | Outside):
+    if (kind := type(value)) in DICTS or kind is Outside:
         return value
-    return _Attributes(value) if has_slots(type(value)) else value.__dict__
+    return _Attributes(value) if has_slots(kind) else value.__dict__
 
 
 def attribute_names(value: Any) -> list[str]:

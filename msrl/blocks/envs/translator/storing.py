@@ -2,15 +2,16 @@
 
 import collections
 import ctypes
+import math
 import struct
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from msrl.blocks.envs.host.copying.contents import memory_owner
-from msrl.blocks.envs.translator.loading import Image, Layout, format_of
+from msrl.blocks.envs.translator.layouts import Layout, Layouts, format_of
+from msrl.blocks.envs.translator.loading import Image
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.objects import DICTS, MISSING, SETS, entries_of
 from msrl.blocks.envs.translator.types import Array, Bundle, Constant, Node, Number, Type
@@ -37,44 +38,31 @@ def replace_items(container: Any, items: Any) -> None:
 class Store:
     """`others` are the images that this one's objects may have taken parts of."""
 
-    def __init__(self, image: Image, *others: Image) -> None:
-        self._image, self._layouts = image, image.layouts
-        self._objects = collections.ChainMap({}, image.originals, *(other.originals for other in others))
+    def __init__(self, layouts: Layouts, image: Image, *others: Image) -> None:
+        self._layouts, self._image, self._others = layouts, image, others
+        self._objects = dict(image.originals)
 
     def run(self) -> None:
         for value, layout, address in self._image.written:
             self._fill(value, layout, address, is_new=False)
 
-    def _value(self, held: Type, words: Sequence[Any]) -> Any:
-        atom: Any = held.atoms[0]
-        if held.is_union:
-            atom = next(each for each in held.atoms if self._layouts.tags.get(each.key) == words[0])
-            words = [words[place] for place in held.places(atom)]
-        kind = type(atom)
-        if kind is Number:
-            return atom.pytype(words[0])
-        if kind is Constant:
-            return atom.value
-        if kind is Bundle:
-            return _unbundled(atom, list(self._values(atom.items, words)))
-        if (found := self._objects.get(words[0])) is not None:
+    def object_at(self, address: int, atom: Any) -> Any:
+        if (found := self._objects.get(address)) is not None:
             return found
-        return self._array(atom, words[0]) if kind is Array else self._made(atom, words[0])
-
-    def _values(self, types: Sequence[Type], words: Sequence[Any]) -> Iterator[Any]:
-        start = 0
-        for held in types:
-            yield self._value(held, words[start : (start := start + len(held.kinds))])
+        for other in self._others:
+            if address in other.originals:
+                return other.originals[address]
+        return self._array(atom, address) if isinstance(atom, Array) else self._made(atom, address)
 
     def _array(self, atom: Array, address: int) -> np.ndarray:
         base, data, is_writeable, _, _, *axes = _read(f"{at.AXES // at.WORD + 2 * atom.ndim}q", address)
         shape, strides = axes[::2], axes[1::2]
         if base == address:
-            content = ctypes.string_at(data, atom.dtype.itemsize * int(np.prod(shape)))
+            content = ctypes.string_at(data, atom.dtype.itemsize * math.prod(shape))
             array = np.ndarray(shape, atom.dtype, content, 0, strides if content else None).copy("K")
         else:
             _, its_data, _, ndim = _read("4q", base)
-            whole = self._objects[base] if base in self._objects else self._array(atom.viewed(ndim), base)
+            whole = self.object_at(base, atom.viewed(ndim))
             array = view_of(whole, data - its_data, shape, strides)
             array.flags.writeable &= bool(is_writeable)
         self._objects[address] = array
@@ -96,11 +84,11 @@ class Store:
     def _items(self, layout: Layout, address: int) -> Sequence[Any]:
         """But for the hidden ones."""
         (_, first, length, _, _, hidden), held = _read("6q", address), layout.item
-        length -= hidden
-        words = _read(format_of(held.kinds) * length, first + hidden * len(held.kinds) * at.WORD)
+        length, width = length - hidden, len(held.kinds)
+        words = _read(format_of(held.kinds) * length, first + hidden * width * at.WORD)
         if len(held.atoms) == 1 and isinstance(held.atoms[0], Number):
             return list(map(held.atoms[0].pytype, words))
-        return list(self._values([held] * length, words))
+        return [layout.make_item(self, words[k * width : (k + 1) * width]) for k in range(length)]
 
     def _fill(self, value: Any, layout: Layout, address: int, is_new: bool) -> None:
         if isinstance(value, list):
@@ -109,35 +97,21 @@ class Store:
         if layout.is_sequence:
             return replace_items(value, self._items(layout, address))
         words, node = layout.packing.unpack(ctypes.string_at(address, layout.packing.size)), layout.node
-        start, is_whole, entries = 1, is_new or node.pytype in (*DICTS, *SETS), []
-        for name, slot in layout.fields:
-            stamp, end = words[start], start + 1 + len(slot.type.kinds)
-            if is_whole or slot.written:
-                entries.append((stamp, name, self._value(slot.type, words[start + 1 : end]) if stamp else MISSING))
-            start = end
-        if node.is_table:
-            keys, values, _ = (column for _, _, column in entries)
-            replace_items(value, keys if node.pytype in SETS else zip(keys, values, strict=True))
-        elif node.pytype in DICTS:
-            replace_items(value, [(name, x) for stamp, name, x in sorted(entries, key=lambda x: x[0]) if stamp])
-        else:
-            for _, name, found in entries:
-                set_attribute(value, name, found)
+        if not (node.is_table or node.pytype in DICTS):
+            for name, _, _, make, start, end in layout.fields if is_new else layout.written_fields:
+                set_attribute(value, name, make(self, words[start + 1 : end]) if words[start] else MISSING)
+            return None
+        present = sorted((field for field in layout.fields if words[field.start]), key=lambda x: words[x.start])
+        entries = {name: make(self, words[start + 1 : end]) for name, _, _, make, start, end in present}
+        if not node.is_table:
+            return replace_items(value, entries)
+        keys, values = entries["keys"], entries["values"]
+        return replace_items(value, keys if node.pytype in SETS else zip(keys, values, strict=True))
 
 
 def set_attribute(owner: Any, name: str, value: Any) -> None:
-    """With none of its class's hooks. MISSING removes it."""
-    if isinstance(entries := entries_of(owner), dict):
-        entries.pop(name, None) if value is MISSING else entries.__setitem__(name, value)
-    elif value is not MISSING:
+    """Past any `__setattr__` of its class. MISSING removes it."""
+    if value is not MISSING:
         object.__setattr__(owner, name, value)
-    elif entries.get(name, MISSING) is not MISSING:
+    elif entries_of(owner).get(name, MISSING) is not MISSING:
         object.__delattr__(owner, name)
-
-
-def _unbundled(atom: Bundle, items: list[Any]) -> Any:
-    if issubclass(atom.pytype, tuple):
-        return tuple.__new__(atom.pytype, items)
-    if atom.pytype is str:
-        return atom.about.format(*items)
-    return atom.about.function if atom.pytype is types.FunctionType else atom.pytype(*items)

@@ -14,10 +14,11 @@ import numpy as np
 from msrl.blocks.envs.host.episode_info import InfoSums
 from msrl.blocks.envs.host.layers import layers
 from msrl.blocks.envs.host.runner import Arrays, Runner
-from msrl.blocks.envs.host.translated.play import Plan, Rows, play, tapped
+from msrl.blocks.envs.host.translated.play import Plan, Rows, play, tapped, taps_of
 from msrl.blocks.envs.translator.errors import Refusal
 from msrl.blocks.envs.translator.heap import Heap
-from msrl.blocks.envs.translator.loading import Image, Layouts, Mismatch, Tables, require_apart
+from msrl.blocks.envs.translator.layouts import Layouts, Mismatch
+from msrl.blocks.envs.translator.loading import Image, OutsideImage, Tables, require_apart
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.program import Program
 from msrl.blocks.envs.translator.storing import Store
@@ -54,6 +55,7 @@ class Machine:
         self._rows = [Rows(*(x.reshape(n, -1)[i] for x in self._arrays[:-1]), self._known) for i in range(n)]
         self._python = runner.of_one(runner.envs[0])
         self._python.encoder = runner.encoder
+        self._taps = list(map(taps_of, runner.envs))
         self._loaded: set[int] = set()  # the environments whose present state is in their heaps
         self._source: Any = None
         self._builds = 0
@@ -72,8 +74,7 @@ class Machine:
     def cover(self, index: int) -> None:
         """Have the program hold for one environment as it now is, and then for the others."""
         for _ in range(_MOST_BUILDS):
-            with tapped(self.runner.envs[index : index + 1]):
-                self.program.cover(self.runner.envs[index])
+            tapped(self._taps[index], self.program.cover, self.runner.envs[index])
             self._prepare()
             if (misfit := self._read_all()) is None:
                 return
@@ -81,10 +82,12 @@ class Machine:
         raise Refusal("its copies hold values of too many different types")
 
     def _prepare(self) -> None:
-        self.layouts = Layouts(self.program.translation)
-        self._tables, self._fixed = Tables(self.layouts), Image(self.layouts, None)
-        self._outside, *self._images = (Image(self.layouts, self._tables) for _ in range(len(self._heaps) + 1))
-        self._headers[:, at.ARRAYS // at.WORD] = [self._fixed.place(self.program.arrays, x) for x in self._rows]
+        program, self._tables, self._fixed = self.program, Tables(), Image(None)
+        self.layouts = layouts = Layouts(program.translation.tags)
+        self._outside = OutsideImage(self._tables, layouts, program.translation)
+        self._images, self._read_env = [Image(self._tables) for _ in self._heaps], layouts.reader(program.argument.type)
+        words = (layouts.reader(program.arrays)(self._fixed, rows) for rows in self._rows)
+        self._headers[:, at.ARRAYS // at.WORD] = [self._fixed.place(program.arrays, each) for each in words]
         self._prepared = self.program.source
 
     @property
@@ -110,18 +113,16 @@ class Machine:
     def _read(self, index: int) -> None:
         image, env = self._images[index], self.runner.envs[index]
         image.clear()
-        with tapped([env]):
-            argument = image.place(self.program.argument.type, env)
-        self._heaps[index].start(image, argument, self._outside_address)
+        argument = image.place(self.program.argument.type, tapped(self._taps[index], self._read_env, image, env))
+        self._heaps[index].start(image, argument, self._outside.address)
         self.words += image.chunks.used // at.WORD
 
     def _read_all(self) -> int | None:
         """Gives the number of an environment that the program does not hold for, if there is one."""
-        t, index = self.program.translation, 0
+        index = 0
         self._tables.refresh()
-        self._outside.clear()
         try:
-            (self._outside_address,) = self._outside.words(t.outside_type, t.outside)
+            self._outside.refresh()
             for index in range(len(self._heaps)):
                 self._read(index)
         except _MISFITS:
@@ -150,7 +151,7 @@ class Machine:
     def _rewind(self, index: int) -> None:
         """Take an environment that has given up a step to where it was before that."""
         heap, image = self._heaps[index], self._images[index]
-        steps, site = int(heap.header[_LOGGED]), int(heap.header[_SITE])
+        steps, site = heap.header[_LOGGED], heap.header[_SITE]
         self.site = self.program.translation.sites[site - 1] if site > 0 else None
         while True:
             if site == at.OUT_OF_MEMORY:
@@ -162,26 +163,29 @@ class Machine:
             self._rows[index].sums[:] = 0
             if self._replay.ctypes(self._batch.ctypes.data, index, steps):
                 return
-            site = int(heap.header[_SITE])
+            site = heap.header[_SITE]
             assert site < 0, "A replay has differed from the first run."
 
     def _store(self, index: int) -> None:
         self._loaded.discard(index)
-        header, sums = self._headers[index], self._rows[index].sums
-        self.steps += int(header[_LOGGED])
+        header = self._heaps[index].header
+        self.steps += header[_LOGGED]
         if header[_STOPPED] and header[_LOGGED] < self._logs.shape[1]:
             self._rewind(index)
         header[_STOPPED] = 0
-        Store(self._images[index], self._tables, self._outside).run()
-        if sums[0]:
-            pairs = zip(self._plan.info_keys, sums[1::2].tolist(), sums[2::2].tolist(), strict=True)
-            self.runner.info_sums.merge(InfoSums(int(sums[0]), {key: (x, int(n)) for key, x, n in pairs if n}))
-            sums[:] = 0
+        Store(self.layouts, self._images[index], self._tables, self._outside).run()
+
+    def _report(self, rows: Any) -> None:
+        episodes, *sums = self._arrays.sums[rows].sum(0).tolist()
+        self._arrays.sums[rows], pairs = 0, zip(self._plan.info_keys, sums[::2], sums[1::2], strict=True)
+        self.runner.info_sums.merge(InfoSums(int(episodes), {key: (x, int(n)) for key, x, n in pairs if n}))
 
     def store(self) -> None:
         self._shortcut.function = 0
-        for index in sorted(self._loaded):
-            self._store(index)
+        if self._loaded:
+            for index in sorted(self._loaded):
+                self._store(index)
+            self._report(slice(None))
 
     # Stepping.
 
@@ -197,6 +201,7 @@ class Machine:
         stopped = np.flatnonzero(self._headers[:, _STOPPED]).tolist()
         for index in stopped:
             self._store(index)
+            self._report([index])
             self._python.envs[0], self._python.info_sums = self.runner.envs[index], self.runner.info_sums
             for whole, row in zip(self._results, self._python.step(actions[index : index + 1]), strict=True):
                 whole[index] = row[0]

@@ -3,9 +3,7 @@
 Anything amiss leaves the step to the Runner, which names the fault.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -13,7 +11,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from msrl.blocks.envs.host.episode_info import SUCCESS
-from msrl.blocks.envs.host.layers import Tap, layers
+from msrl.blocks.envs.host.layers import Tap, Transparent, layers
 from msrl.blocks.envs.host.runner import Runner
 from msrl.blocks.envs.host.wrappers.masks import MasksInInfo
 from msrl.blocks.envs.host.wrappers.returns import GAME_OVER, RAW_REWARD
@@ -107,7 +105,7 @@ def _action(form: Any, values: Any) -> Any:
     return np.array(member if len(shape) == 1 else member.reshape(shape), dtype)
 
 
-def _write_part(part: Part, value: Any, out: Any) -> None:
+def _write_part(part: Part, value: Any, out: Any, is_alone: bool) -> None:
     for key in part.keys:
         value = value[key]
     if len(part.one_hot) == 1 and isinstance(value, int | np.integer):
@@ -118,7 +116,7 @@ def _write_part(part: Part, value: Any, out: Any) -> None:
         return
     value = np.asarray(value)
     assert value.shape == part.shape or value.size == 1 == math.prod(part.shape)
-    place = out[part.start : part.start + part.size]
+    place = out if is_alone else out[part.start : part.start + part.size]
     if len(part.one_hot):
         place[...], offset = 0, 0
         for number, (first, count) in zip(value.ravel(), part.one_hot, strict=False):
@@ -160,7 +158,7 @@ def _encode(plan: Plan, obs: Any, info: Any, out: Any, known: Any, is_first: boo
     """As `Encoder` does."""
     assert isinstance(info, dict)
     for part in plan.parts:
-        _write_part(part, obs, out)
+        _write_part(part, obs, out, len(plan.parts) == 1 and not plan.mask_size)
     mask = info.get(MASK_KEY) if len(plan.choices) else None
     if not plan.mask_size:
         assert mask is None
@@ -229,15 +227,17 @@ def play(env: Any, rows: Rows, plan: Plan) -> None:
 # Wrappers whose own code cannot be translated.
 
 
-@contextlib.contextmanager
-def tapped(envs: Any) -> Iterator[None]:
-    """A Tap listens only during a call. The translator sees the layers as they are then."""
-    with contextlib.ExitStack() as stack:
-        taps = [x for env in envs for layer in layers(env) if isinstance(x := vars(layer).get("_tap"), Tap)]
-        for tap in taps:
-            if tap._above is not None:
-                stack.enter_context(tap.listening())
-        yield
+def taps_of(env: Any) -> list[Tap]:
+    taps = (getattr(layer, "_tap", None) for layer in layers(env) if isinstance(layer, Transparent))
+    return [tap for tap in taps if tap is not None and tap._above is not None]
+
+
+def tapped(taps: list[Tap], action: Any, *arguments: Any) -> Any:
+    """A Tap listens only during a step. `action` sees the layers as they are then."""
+    if not taps:
+        return action(*arguments)
+    with taps[0].listening():
+        return tapped(taps[1:], action, *arguments)
 
 
 @stands_for(Tap.through, whole=from_(0))

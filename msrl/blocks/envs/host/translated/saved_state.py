@@ -15,10 +15,10 @@ import numpy as np
 
 from msrl.blocks.envs.host.copying.contents import memory_owner
 from msrl.blocks.envs.host.layers import Tap
-from msrl.blocks.envs.host.translated.play import tapped
+from msrl.blocks.envs.host.translated.play import tapped, taps_of
 from msrl.blocks.envs.translator import objects
 from msrl.blocks.envs.translator.errors import Refusal
-from msrl.blocks.envs.translator.loading import Layouts
+from msrl.blocks.envs.translator.layouts import Layouts
 from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, MISSING, SETS, atom_of
 from msrl.blocks.envs.translator.program import Program
 from msrl.blocks.envs.translator.storing import replace_items, set_attribute, view_of
@@ -51,8 +51,7 @@ class State:
         self._owners: dict[int, str] = {}  # by the id of an array's memory, the path of one that is in it
         self._lasting: dict[str, Any] = {}
         self._changing: dict[str, tuple[Any, str | None]] = {}  # an attribute, or with None all of an object
-        with tapped([env]):
-            self._walk(env, program.argument.type, "")
+        tapped(taps_of(env), self._walk, env, program.argument.type, "")
         names = collections.Counter[str]()
         for key, slot in t.outside_node.slots.items():
             names[key[1]] += 1
@@ -86,7 +85,7 @@ class State:
             for k, item in enumerate(value if layout.is_sequence else value.values()):
                 self._walk(item, column.item, f"{path}[{k}]")
         elif not layout.node.is_table and not isinstance(value, Tap):
-            for name, slot in layout.fields:
+            for name, slot, *_ in layout.fields:
                 if slot.written:
                     self._changing[f"{path}.{name}"] = value, name
                 else:

@@ -195,7 +195,7 @@ def is_same(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-@stands_for(operator.contains, when=(_SEQUENCE | range,), whole=(1,))
+@stands_for(operator.contains, when=(_SEQUENCE | range,))
 def _contains(items: Any, wanted: Any) -> bool:
     if not is_fixed(items):
         return any(is_same(item, wanted) for item in items)

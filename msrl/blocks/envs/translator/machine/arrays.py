@@ -14,6 +14,7 @@ from msrl.blocks.envs.translator.machine.memory import allocate, routine
 # Invalid, division by zero and overflow, in <fenv.h>: what NumPy warns of.
 _FLOAT_ERRORS = 1 | 4 | 8 if platform.machine() == "x86_64" else 1 | 2 | 4
 _raised, _forget = do.external("fetestexcept", "i:i"), do.external("feclearexcept", "i:i")
+_SCATTERED = -(1 << 62)
 _COPY = 0  # in place of a loop
 
 
@@ -130,6 +131,10 @@ def _convert(n: int, target: int, step: int, dtype: int, source: int, its_step: 
     if dtype == its_dtype and step == size and its_step == size:
         do.move(target, source, n * size)
         return
+    if dtype == at.FLOAT | 4 and its_dtype in (at.BOOL | 1, at.UINT | 1):  # as of an image
+        for k in range(n):
+            do.put_f4(target + k * step, do.real(do.get_u1(source + k * its_step)))
+        return
     for _ in range(n):
         if from_float:
             x = do.get_f4(source) if its_dtype == at.FLOAT | 4 else do.get_f8(source)
@@ -167,19 +172,44 @@ def _spread_stride(a: int, ndim: int, axis: int) -> int:
 
 
 @routine
+def _row_stride(a: int, size: int) -> int:
+    """The one stride that walks it as `size` elements, or _SCATTERED."""
+    if a == 0 or get_i8(a + NDIM) == 0:
+        return 0
+    if get_i8(a + NDIM) == 1 and _extent(a, 0) == size:
+        return _stride(a, 0) if size > 1 else get_i8(a + DTYPE) & at.SIZE
+    return 0 if _size(a) == 1 else get_i8(a + DTYPE) & at.SIZE if _size(a) == size and is_contiguous(a) else _SCATTERED
+
+
+@routine
+def _run(h: int, loop: int, out: int, a: int, b: int, c: int) -> None:
+    """A loop over all of `out`, in one call if that can be."""
+    size, scratch = _size(out), h + at.SCRATCH
+    steps = _row_stride(a, size), _row_stride(b, size), _row_stride(c, size), _row_stride(out, size)
+    if min(steps) == _SCATTERED:
+        inner = get_i8(out + NDIM) - 1
+        for axis in range(inner):
+            inner = axis if _extent(out, axis) > 2 * _extent(out, inner) else inner
+        _walk(h, loop, out, inner, out, a, b, c)
+    elif loop == _COPY:
+        _convert(size, get_i8(out + DATA), steps[3], get_i8(out + DTYPE), get_i8(a + DATA), steps[0], get_i8(a + DTYPE))
+    elif size:
+        place = scratch
+        for x, step in ((a, steps[0]), (b, steps[1]), (c, steps[2]), (out, steps[3])):
+            if x:
+                put_i8(place, get_i8(x + DATA))
+                put_i8(place + 8 * WORD, step)
+                place += WORD
+        put_i8(scratch + 4 * WORD, size)
+        do.call_loop(get_i8(loop + at.FUNCTION), scratch, get_i8(loop + at.FUNCTION_DATA))
+
+
+@routine
 def _walk(h: int, loop: int, whole: int, inner: int, out: int, a: int, b: int, c: int) -> None:
-    """Run a loop along one axis of `whole`, for all places on the others. -1 picks the fastest way."""
+    """Run a loop along one axis of `whole`, for all places on the others."""
     ndim, size, scratch = get_i8(whole + NDIM), _size(whole), h + at.SCRATCH
     operands, count = (a, b, c), 2 + (b != 0) + (c != 0)
-    is_flat = inner < 0
-    for k in range(count):
-        x = out if k == count - 1 else operands[k]
-        is_flat = is_flat and (_size(x) == 1 or (_size(x) == size and is_contiguous(x) != 0))
-    if not is_flat and inner < 0:
-        inner = ndim - 1
-        for axis in range(ndim):
-            inner = axis if _extent(whole, axis) > 2 * _extent(whole, inner) else inner
-    n = size if is_flat else _extent(whole, inner)
+    n = _extent(whole, inner)
     for row in range(size // n if size else 0):
         for k in range(count):
             x = out if k == count - 1 else operands[k]
@@ -188,9 +218,8 @@ def _walk(h: int, loop: int, whole: int, inner: int, out: int, a: int, b: int, c
                 if axis != inner:
                     place += rest % _extent(whole, axis) * _spread_stride(x, ndim, axis)
                     rest //= _extent(whole, axis)
-            flat_step = get_i8(x + DTYPE) & at.SIZE if _size(x) == size else 0
             put_i8(scratch + k * WORD, place)
-            put_i8(scratch + (8 + k) * WORD, flat_step if is_flat else _spread_stride(x, ndim, inner))
+            put_i8(scratch + (8 + k) * WORD, _spread_stride(x, ndim, inner))
         if loop == _COPY:
             target, step = get_i8(scratch + WORD), get_i8(scratch + 9 * WORD)
             source, its_step = get_i8(scratch), get_i8(scratch + 8 * WORD)
@@ -205,7 +234,7 @@ def copy(h: int, a: int, dtype: int, keeps_order: int) -> int:
     out = _empty(h, dtype, get_i8(a + NDIM), a + AXES)
     if keeps_order:
         follow_order(out, a)
-    _walk(h, _COPY, out, -1, out, a, 0, 0)
+    _run(h, _COPY, out, a, 0, 0)
     return out
 
 
@@ -233,14 +262,17 @@ def assign(h: int, out: int, a: int) -> int:
         check(_extent(a, axis) == 1 or (its >= 0 and _extent(a, axis) == _extent(out, its)))
     if _bound(a, -1) < _bound(out, 1) and _bound(out, -1) < _bound(a, 1):
         a = copy(h, a, get_i8(a + DTYPE), 0)
-    _walk(h, _COPY, out, -1, out, a, 0, 0)
+    _run(h, _COPY, out, a, 0, 0)
     return 1
 
 
 @routine
-def _forget_errors() -> None:
-    if _raised(_FLOAT_ERRORS) & _FLOAT_ERRORS:
-        _forget(_FLOAT_ERRORS)
+def _forget_errors() -> bool:
+    """Whether there were any."""
+    if not _raised(_FLOAT_ERRORS) & _FLOAT_ERRORS:
+        return False
+    _forget(_FLOAT_ERRORS)
+    return True
 
 
 @routine
@@ -265,9 +297,11 @@ def elementwise(h: int, loop: int, is_quiet: int, a: int, b: int, c: int) -> int
             leader = x
     if leader:
         follow_order(out, leader)
-    _forget_errors()
-    _walk(h, loop, out, -1, out, a, b, c)
-    check(is_quiet or not _raised(_FLOAT_ERRORS) & _FLOAT_ERRORS)
+    for attempt in range(2):  # the flags may be from earlier, and asking for them takes long
+        _run(h, loop, out, a, b, c)
+        if is_quiet or not _forget_errors():
+            break
+        check(attempt == 0)
     return out
 
 
@@ -286,7 +320,7 @@ def reduce(h: int, loop: int, is_quiet: int, out: int, a: int) -> int:
             inner = axis
     _forget_errors()
     _walk(h, loop, a, inner, out, out, a, 0)
-    check(is_quiet or not _raised(_FLOAT_ERRORS) & _FLOAT_ERRORS)
+    check(is_quiet or not _forget_errors())
     return 1
 
 

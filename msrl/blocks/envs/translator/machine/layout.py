@@ -20,14 +20,16 @@ def _offsets(count: int) -> range:
     ARGUMENT,  # the address of the program's own
     OUTSIDE,  # that of the globals and class attributes
     SITE,  # why it gave up: OUT_OF_MEMORY, a site's number from 1, or minus the address of a list with HIDDEN
-    ARRAYS,  # the address of the arrays that it works with
-    LOG,  # the actions since the objects were loaded
-    LOGGED,
+    LOGGED,  # how many actions are in the LOG
     STOPPED,  # whether the last step waits for Python
+    LOG,  # the actions since the objects were loaded
+    ARRAYS,  # the address of the arrays that it works with
     SCRATCH,  # room for the axes of a new array, or for the arguments of one of NumPy's loops
 ) = _offsets(14)
 MOST_AXES = 8
-HEADER_WORDS = SCRATCH // WORD + 2 * MOST_AXES
+LOOP_OF_ONE = SCRATCH + 20 * WORD  # the arguments of a loop over single numbers, which lie at:
+OPERANDS_OF_ONE = LOOP_OF_ONE + 12 * WORD
+HEADER_WORDS = OPERANDS_OF_ONE // WORD + 4
 OUT_OF_MEMORY = -1
 
 # A chunk of loaded objects.

@@ -78,10 +78,10 @@ def new(h: int, words: int) -> int:
 @routine
 def _mark(h: int, first: int, end: int, waiting: int) -> int:
     """Any word that is a block's address keeps it. `waiting` is a chain of those yet to be looked into."""
-    start, size = get_i8(h + at.START), get_i8(h + at.END) - get_i8(h + at.START)
+    start, last = get_i8(h + at.START), get_i8(h + at.END) - 1
     for place in range(first, end, WORD):
         block = get_i8(place)
-        if 0 <= block - start < size and block % WORD == 0 and get_u1(_mark_of(h, block)) == _IS_BLOCK:
+        if start <= block <= last and block % WORD == 0 and get_u1(_mark_of(h, block)) == _IS_BLOCK:
             put_i1(_mark_of(h, block), _IS_LIVE)
             put_i8(block - WORD, get_i8(block - WORD) | waiting << 32)  # the header's upper half is free
             waiting = (block - start) // WORD

@@ -98,14 +98,14 @@ def vector(t: Translation, numbers: Value, dtype: Value) -> Value:
     array = zeros(t, literal(len(numbers.items)), dtype)
     data = t.let(_data(array))
     for k, number in enumerate(numbers.items):
-        _put(t, f"{data} + {k * array.atom.dtype.itemsize}", array.atom.dtype, number)
+        put(t, f"{data} + {k * array.atom.dtype.itemsize}", array.atom.dtype, number)
     return array
 
 
 def boxed(t: Translation, number: Value, dtype: np.dtype) -> Value:
     """As an array with no axes."""
     array = zeros(t, literal(()), literal(dtype))
-    _put(t, _data(array), dtype, number)
+    put(t, _data(array), dtype, number)
     return array
 
 
@@ -169,7 +169,7 @@ def true_places(t: Translation, flags: Value) -> Value:
 # Elements.
 
 
-def _get(t: Translation, address: str, atom: Array) -> Value:
+def get(t: Translation, address: str, atom: Array) -> Value:
     dtype = atom.dtype
     kind = "i" if dtype.itemsize == 8 and dtype.kind != "f" else dtype.kind if dtype.kind in "if" else "u"
     text = f"get_{kind}{dtype.itemsize}({address})"
@@ -181,7 +181,7 @@ def _get(t: Translation, address: str, atom: Array) -> Value:
     return t.choose(options)
 
 
-def _put(t: Translation, address: str, dtype: np.dtype, value: Value) -> None:
+def put(t: Translation, address: str, dtype: np.dtype, value: Value) -> None:
     def number(each: Value) -> Value:
         each = t.apply(np.ndarray.item, each) if is_array(each.atom) and not each.atom.ndim else each
         if not scalars.is_number(each.atom) and each != NONE:
@@ -195,7 +195,7 @@ def _put(t: Translation, address: str, dtype: np.dtype, value: Value) -> None:
 @primitive()
 def first_element(t: Translation, array: Value) -> Value:
     """Of one that has any."""
-    return _get(t, _data(array), array.atom)
+    return get(t, _data(array), array.atom)
 
 
 def mark_written(t: Translation, array: Value) -> None:
@@ -298,7 +298,7 @@ def _item(t: Translation, array: Value, index: Value) -> Value:
     def read(parts: list[Value], has_ellipsis: bool) -> Value:
         (axes, offsets), (arrays, place) = _located(t, array, parts), _index_arrays(parts)
         if not axes and not has_ellipsis:
-            return _get(t, " + ".join([_data(array), *offsets]), array.atom)
+            return get(t, " + ".join([_data(array), *offsets]), array.atom)
         view = _view(t, array, axes, offsets)
         return t.apply(gather, view, arrays, place) if arrays.items else view
 
@@ -313,7 +313,7 @@ def _set_item(t: Translation, array: Value, index: Value, value: Value) -> None:
             t.apply(scatter, _view(t, array, axes, offsets), arrays, place, value)
         elif not axes and not any(getattr(atom, "ndim", 0) for atom in value.type.atoms):
             mark_written(t, array)
-            _put(t, " + ".join([_data(array), *offsets]), array.atom.dtype, value)
+            put(t, " + ".join([_data(array), *offsets]), array.atom.dtype, value)
         else:
             if not axes and not has_ellipsis:
                 t.hand_over("NumPy warns of an array that is put where one number goes", "Put in its item().")

@@ -45,7 +45,10 @@ def is_object(atom: Any, *_: Any) -> bool:
 
 
 def _look_up(classes: Sequence[type], name: str) -> Any:
-    return next((vars(base)[name] for base in classes if name in vars(base)), MISSING)
+    for base in classes:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
 
 
 def of_class(t: Translation, kind: type, name: str, after: type | None = None) -> Value | None:

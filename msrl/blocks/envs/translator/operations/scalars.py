@@ -113,6 +113,8 @@ def libm(t: Translation, name: str, *words: str, letter: str = "f") -> str:
 def _arithmetic(name: str, t: Translation, a: Value, b: Value) -> Value:
     a, b, symbol = plain(a), plain(b), ARITHMETIC[name]
     result = _result_type(getattr(operator, name), a, b)
+    if name == "pow" and result in (np.float32, np.float64) and result not in (a.pytype, b.pytype):
+        return t.apply(np.power, a, b)  # as NumPy does for mixed types, and it may round otherwise
     x, y = (as_word(t, value, result) for value in (a, b))
     if result in FLOATS:
         is_single = result is np.float32

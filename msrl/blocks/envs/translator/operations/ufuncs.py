@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from msrl.blocks.envs.translator.errors import Raises, Refusal
+from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.operations import arrays, scalars
 from msrl.blocks.envs.translator.operations.arrays import is_array, numeric
 from msrl.blocks.envs.translator.operations.records import is_object
@@ -29,6 +30,8 @@ _OPERATORS = {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
 }
 _UNARY = {operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert, abs: np.absolute}
+_DIVISIONS = (np.floor_divide, np.remainder, np.fmod, np.reciprocal)  # of integers, they warn and give 0
+_SELECTIONS = (np.minimum, np.maximum, np.absolute, np.negative, CLIP)
 _SHORT_POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}  # what `array ** constant` really calls
 _EDGES = sorted(sign * 2**bits - (sign > 0) for bits in (7, 8, 15, 16, 31, 32) for sign in (1, -1))
 
@@ -78,6 +81,18 @@ def _hold_dtype(t: Translation, ufunc: Any, samples: list[Any], k: int, value: V
         t.hand_over(reason, "Convert it with float(), or the array with astype.", f"{min(alike)} <= {word} <= {max(alike)}")
 
 
+def _of_numbers(t: Translation, ufunc: Any, signature: str, numbers: Sequence[Value]) -> Value:
+    """The same loop, with no arrays. Where NumPy would warn, the result is not finite."""
+    for k, number in enumerate(numbers):
+        arrays.put(t, f"h + {at.OPERANDS_OF_ONE + k * at.WORD}", np.dtype(signature[k]), number)
+    loop = t.let(_loop(t, ufunc, signature))
+    t.line(f"call_loop(get_i8({loop}), h + {at.LOOP_OF_ONE}, get_i8({loop} + {at.FUNCTION_DATA}))")
+    result = arrays.get(t, f"h + {at.OPERANDS_OF_ONE + len(numbers) * at.WORD}", Array(signature[-1], 0))
+    if result.pytype in FLOATS and not t.is_quiet and ufunc not in _SELECTIONS:
+        t.line(f"finite({result.word})")
+    return result
+
+
 def elementwise(ufunc: Any, t: Translation, *operands: Value) -> Value:
     def prepared(k: int, value: Value) -> Value:
         if is_tuple(value.atom) or is_sequence(value.atom):
@@ -94,12 +109,14 @@ def elementwise(ufunc: Any, t: Translation, *operands: Value) -> Value:
         for k, value in enumerate(given):
             if ndim and value.words and value.pytype in NUMBERS - FLOATS - BOOLS and (k or ufunc is not np.where):
                 if ufunc in _COMPARISONS.values() and np.result_type(*samples).kind != "f":
-                    samples[k] = 2**40
+                    samples[k] = -(2**40)
                 else:
                     _hold_dtype(t, ufunc, samples, k, value)
         signature = _signature(ufunc, samples)
         if ufunc is np.power and np.dtype(signature[0]).kind == "i":  # the loop would raise
             t.require(t.apply(np.all, t.apply(operator.ge, given[1], 0)))
+        if not ndim and ufunc is not np.where and ufunc not in _DIVISIONS:
+            return _of_numbers(t, ufunc, signature, given)
         pairs = zip(given, signature, strict=False)
         words = [(x if is_array(x.atom) else arrays.boxed(t, x, np.dtype(letter))).word for x, letter in pairs]
         word = t.run("elementwise", _loop(t, ufunc, signature), int(t.is_quiet), *(*words, 0, 0)[:3])
