@@ -43,4 +43,5 @@ nav:
   - Internals:
       - docs/architecture.md
       - docs/compiler.md
+      - docs/translator.md
       - docs/contributing.md

@@ -1,4 +1,4 @@
-"""One task, written twice: as a Gymnasium class, and as a compiled environment that runs inside the graph.
+"""One task, written twice: as a Gymnasium class, and as a CompiledEnv, which also runs on a GPU and on Ascend.
 
 A puck on a line is pushed left or right, in a gusty wind, and should come to rest at the centre.
 
@@ -22,7 +22,7 @@ EPISODE_STEPS = 100
 
 
 class Puck(gymnasium.Env):
-    """Any Python will do here. Each step is a call from the graph."""
+    """Any Python will do here. msrl compiles this as it is, for a run that is long enough."""
 
     def __init__(self, wind: float = 0.02) -> None:
         self.wind = wind

@@ -174,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--algorithm", default="DQN")
-    parser.add_argument("--env", default="CartPole-v1", help="a compiled one; others do not resume exactly")
+    parser.add_argument("--env", default="CartPole-v1", help="one in Python does not resume exactly")
     parser.add_argument("--steps", type=int, default=6000, help="the length of a run")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seed", type=int, default=0, help="of the moments")

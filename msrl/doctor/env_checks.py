@@ -24,11 +24,16 @@ from msrl.blocks.envs.host import vector
 from msrl.blocks.envs.host.layers import innermost
 from msrl.blocks.envs.host.prepare import prepare
 from msrl.blocks.envs.host.runner import Runner
+from msrl.blocks.envs.host.translated import trial
+from msrl.blocks.envs.host.translated.machine import Machine
 from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.host.wrappers.returns import raw_reward_layer
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
+from msrl.blocks.envs.translator.errors import Refusal
 from msrl.doctor import env_trials
+from msrl.engine.errors import NativeUnavailable
+from msrl.engine.shortcut import Shortcut
 from msrl.errors import MsrlError, first_line
 from msrl.trainer import environments
 
@@ -57,7 +62,7 @@ class Finding:
 
 
 def examine(env: Any, settings: Any) -> Iterator[Finding]:
-    """The findings, as they are made. It compiles nothing."""
+    """The findings, as they are made."""
     with contextlib.ExitStack() as release, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", EnvWarning)
         source = sources.resolve(env)
@@ -151,7 +156,28 @@ class _Examination:
             "speed", "ok", f"{env_trials.steps_per_second(runner):,.0f} steps a second, without learning"
         )
         if not isinstance(self.made, VectorEnv):
+            yield self._compiling()
             yield from self._checker(runner)
+
+    def _compiling(self) -> Finding:
+        if self.settings.exclusive or self.settings.env_workers or self.settings.env_backend == "gymnasium":
+            return Finding("compiling", "ok", "These settings keep it in Python.")
+        runner = Runner([prepare(self.made, self.frames, None, self.options, training=True)], self.options)
+        runner.restart([0])
+        try:
+            machine = Machine(runner, Shortcut())
+            episodes = trial.Episodes(machine)
+            seconds = trial.compare(machine, episodes)
+        except (Refusal, NativeUnavailable) as reason:
+            is_needed = self.settings.env_backend == "compiled"
+            return Finding("compiling", "problem" if is_needed else "ok", f"It stays in Python. {reason}")
+        text = f"It compiles. A step takes {1e6 * episodes.seconds:,.1f} µs in Python"
+        gain = (
+            f", and {1e6 * seconds:,.2f} compiled: {episodes.seconds / seconds:,.0f} times as fast"
+            if seconds
+            else ""
+        )
+        return Finding("compiling", "ok", f"{text}{gain}.")
 
     def _wrappers(self, runner: Runner) -> Iterator[Finding]:
         if runner.running_statistics:

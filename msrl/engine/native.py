@@ -99,7 +99,9 @@ class Executable:
         self._result = ports.reader(plan.result, self._memory)
         self._failures: list[BaseException] = []
         self._host_calls = [_host_call(call, self._memory) for call in rendered.host_calls]
-        self._host_table = np.array([(address, each.ctypes.data) for address, each in self._host_calls], np.int64)
+        self._host_table = np.array(
+            [(address, each.ctypes.data) for address, each in self._host_calls], np.int64
+        )
         self._context = _Context(
             ctypes.addressof(table),
             -(-self._arena.ctypes.data // ALIGNMENT) * ALIGNMENT,
@@ -126,7 +128,9 @@ class Executable:
 def _host_call(call: HostCall, memory: ports.Memory) -> tuple[int, np.ndarray]:
     """The address of its function's Shortcut or 0, and those of its ports."""
     shortcut = ctypes.addressof(call.function.shortcut) if isinstance(call.function, WithShortcut) else 0
-    return shortcut, np.array([memory[port.buffer].ctypes.data for port in (*call.inputs, *call.outputs)], np.int64)
+    return shortcut, np.array(
+        [memory[port.buffer].ctypes.data for port in (*call.inputs, *call.outputs)], np.int64
+    )
 
 
 def _host_dispatcher(calls: list[Callable[[], None]], failures: list[BaseException]) -> Any:

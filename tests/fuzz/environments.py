@@ -6,6 +6,7 @@ python -m tests.fuzz.environments --show 1234
 
 import argparse
 import collections
+import copy
 import json
 import random
 import re
@@ -64,14 +65,40 @@ class Scaled(gym.Wrapper):
 # F, I and B stand for a random float, integer and condition.
 Part = collections.namedtuple("Part", "init reset floats integers changes")
 PARTS = [
-    Part("", "self.x = {zero}", ["self.x"], [], ["self.x = squash(self.x + F)", "self.x *= 0.5", "self.x = np.clip(F, -3, 3)"]),
-    Part("self.n = None", "self.n = 0", [], ["self.n"], ["self.n = (self.n + I) % 7", "self.n = max(0, min(self.n + I, 9))"]),
+    Part(
+        "",
+        "self.x = {zero}",
+        ["self.x"],
+        [],
+        ["self.x = squash(self.x + F)", "self.x *= 0.5", "self.x = np.clip(F, -3, 3)"],
+    ),
+    Part(
+        "self.n = None",
+        "self.n = 0",
+        [],
+        ["self.n"],
+        ["self.n = (self.n + I) % 7", "self.n = max(0, min(self.n + I, 9))"],
+    ),
     Part(
         "",
         "self.v = rng.uniform(-1, 1, 3).astype({dtype})",
-        ["self.v[I % 3]", "self.v.sum()", "np.linalg.norm(self.v)", "self.v.max()", "float(np.abs(self.v).mean())"],
+        [
+            "self.v[I % 3]",
+            "self.v.sum()",
+            "np.linalg.norm(self.v)",
+            "self.v.max()",
+            "float(np.abs(self.v).mean())",
+        ],
         ["np.argmax(self.v)", "int((self.v > 0).sum())"],
-        ["self.v = np.tanh(self.v + F)", "self.v[1:] = self.v[:-1]", "self.v[I % 3] = squash(F)", "self.v *= 0.9", "self.v[self.v > 0.5] = 0", "self.v = np.roll(self.v, 1)", "self.v -= 0.1 * rng.normal(size=3)"],
+        [
+            "self.v = np.tanh(self.v + F)",
+            "self.v[1:] = self.v[:-1]",
+            "self.v[I % 3] = squash(F)",
+            "self.v *= 0.9",
+            "self.v[self.v > 0.5] = 0",
+            "self.v = np.roll(self.v, 1)",
+            "self.v -= 0.1 * rng.normal(size=3)",
+        ],
     ),
     Part(
         "self.grid = np.zeros((3, 4), {int_type}); self.row = self.grid[1]",
@@ -106,28 +133,45 @@ PARTS = [
         "self.jobs = [Job(float(size)) for size in rng.integers(1, 4, 2)]",
         ["sum(job.size for job in self.jobs)", "max((job.size for job in self.jobs), default=0.0)"],
         ["len(self.jobs)"],
-        ["if len(self.jobs) < 5:\n    self.jobs.append(Job(abs(squash(F))))", "self.jobs = [job for job in self.jobs if not job.work(0.3)]", "if self.jobs and self.jobs[0].work(1):\n    self.jobs.pop(0)", "self.jobs.sort(key=lambda job: job.age)"],
+        [
+            "if len(self.jobs) < 5:\n    self.jobs.append(Job(abs(squash(F))))",
+            "self.jobs = [job for job in self.jobs if not job.work(0.3)]",
+            "if self.jobs and self.jobs[0].work(1):\n    self.jobs.pop(0)",
+            "self.jobs.sort(key=lambda job: job.age)",
+        ],
     ),
     Part(
         "self.mode = Mode.IDLE; self.label = 'calm'",
         "self.mode = Mode.IDLE",
         ["{Mode.IDLE: 0.0, Mode.BUSY: 1.5, Mode.DONE: -1}[self.mode]"],
         ["self.mode.value", "int(self.label == 'calm')"],
-        ["self.mode = Mode(I % 3)", "self.mode = Mode.BUSY if self.mode is Mode.IDLE else Mode.DONE", "self.label = 'wild' if B else 'calm'"],
+        [
+            "self.mode = Mode(I % 3)",
+            "self.mode = Mode.BUSY if self.mode is Mode.IDLE else Mode.DONE",
+            "self.label = 'wild' if B else 'calm'",
+        ],
     ),
     Part(
         "self.seen = set()",
         "self.place = {cell}(0, 0); self.seen.clear()",
         [],
         ["self.place[0]", "len(self.seen)", "int(self.place in self.seen)"],
-        ["row, col = self.place\nself.place = {cell}((row + I) % 5, (col + 1) % 4)", "self.seen.add(self.place)", "self.seen.discard((0, 1))"],
+        [
+            "row, col = self.place\nself.place = {cell}((row + I) % 5, (col + 1) % 4)",
+            "self.seen.add(self.place)",
+            "self.seen.discard((0, 1))",
+        ],
     ),
     Part(
         "self.stock = {'wood': 1, 'gold': 0.5}; self.counts = {}",
         "self.stock['wood'] = 2",
         ["self.stock['gold']", "sum(self.stock.values())"],
         ["self.counts.get(I % 12, 0) % 4"],
-        ["for key in self.stock:\n    self.stock[key] = squash(self.stock[key] + F)", "key = I % 12\nself.counts[key] = self.counts.get(key, 0) + 1", "self.counts.pop(I % 12, None)"],
+        [
+            "for key in self.stock:\n    self.stock[key] = squash(self.stock[key] + F)",
+            "key = I % 12\nself.counts[key] = self.counts.get(key, 0) + 1",
+            "self.counts.pop(I % 12, None)",
+        ],
     ),
     Part(
         "self.last = None",
@@ -159,12 +203,21 @@ TRAPS = [
     ("self.big = 1", "self.big = self.big * 1000 if LATE else 7\nbonus += self.big % 13"),
     ("self.small = np.zeros(2, np.uint8)", "self.small += 9\nbonus += self.small[0] / 255"),
     ("self.small = np.int8(0)", "self.small += np.int8(1)\nbonus += self.small / 100"),
-    ("self.whole = np.zeros(2, int)", "self.whole[0] = 2.7 if LATE else 1\nbonus += (self.whole * (0.5 if LATE else 2))[0]"),
-    ("self.a = np.zeros(2); self.b = np.ones(2)", "if LATE:\n    self.b = self.a\nself.a += 0.01\nbonus += self.b[0]"),
+    (
+        "self.whole = np.zeros(2, int)",
+        "self.whole[0] = 2.7 if LATE else 1\nbonus += (self.whole * (0.5 if LATE else 2))[0]",
+    ),
+    (
+        "self.a = np.zeros(2); self.b = np.ones(2)",
+        "if LATE:\n    self.b = self.a\nself.a += 0.01\nbonus += self.b[0]",
+    ),
     ("self.rows = [[0]] * 2", "self.rows[0][0] = self.t % 3\nbonus += self.rows[1][0]"),
     ("", "bonus += list({8, 1, self.t % 9})[0]"),
     ("", "if LATE:\n    self.extra = getattr(self, 'extra', 0) + 1\nbonus += getattr(self, 'extra', 0) % 2"),
-    ("self.shape = np.zeros(1)", "self.shape = np.zeros((2, 2)) if LATE else np.append(self.shape[:3], 1)\nbonus += self.shape.size"),
+    (
+        "self.shape = np.zeros(1)",
+        "self.shape = np.zeros((2, 2)) if LATE else np.append(self.shape[:3], 1)\nbonus += self.shape.size",
+    ),
     ("", "bonus += self.remember(self.t % 2)"),
     ("", "if LATE:\n    bonus = float('nan')"),
 ]
@@ -173,8 +226,14 @@ OBSERVATIONS = [
     ("spaces.Box(-np.inf, np.inf, (3,), np.float64)", "np.concatenate([[F], np.full(2, I)])"),
     ("spaces.Discrete(6)", "I % 6"),
     ("spaces.MultiDiscrete([3, 4])", "np.array([I % 3, I % 4])"),
-    ("spaces.Dict(a=spaces.Box(-np.inf, np.inf, (1,)), b=spaces.Discrete(3, start=1))", "{'b': I % 3 + 1, 'a': np.float32([F])}"),
-    ("spaces.Tuple([spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (2,))])", "(int(B), np.array([F, 0.0], np.float32))"),
+    (
+        "spaces.Dict(a=spaces.Box(-np.inf, np.inf, (1,)), b=spaces.Discrete(3, start=1))",
+        "{'b': I % 3 + 1, 'a': np.float32([F])}",
+    ),
+    (
+        "spaces.Tuple([spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (2,))])",
+        "(int(B), np.array([F, 0.0], np.float32))",
+    ),
 ]
 ACTIONS = [
     ("spaces.Discrete(3)", "action"),
@@ -267,11 +326,34 @@ class Writer:
 
     def expression(self, kind, depth):
         r, own = self.random, {"F": "floats", "I": "integers"}.get(kind)
-        leaves = {"F": ["self.progress", "SCALE", "0.3", "rng.random()"], "I": ["move", "self.t", "2"], "B": ["I > 1", "F < 0.4"]}[kind]
+        leaves = {
+            "F": ["self.progress", "SCALE", "0.3", "rng.random()"],
+            "I": ["move", "self.t", "2"],
+            "B": ["I > 1", "F < 0.4"],
+        }[kind]
         leaves = leaves + [each for part in self.parts for each in getattr(part, own or "", ())] * 2
         forms = {
-            "F": ["(F + F)", "(F * I)", "(F - 0.5 * F)", "math.sin(F)", "np.cos(F)", "min(F, 1)", "(F if B else I)", "(I / 3)", "abs(F) ** 0.5", "round(F, 1)"],
-            "I": ["(I + I)", "(I - 1)", "(I // 2)", "int(squash(F))", "(I if B else 0)", "int(rng.integers(3))", "abs(I)"],
+            "F": [
+                "(F + F)",
+                "(F * I)",
+                "(F - 0.5 * F)",
+                "math.sin(F)",
+                "np.cos(F)",
+                "min(F, 1)",
+                "(F if B else I)",
+                "(I / 3)",
+                "abs(F) ** 0.5",
+                "round(F, 1)",
+            ],
+            "I": [
+                "(I + I)",
+                "(I - 1)",
+                "(I // 2)",
+                "int(squash(F))",
+                "(I if B else 0)",
+                "int(rng.integers(3))",
+                "abs(I)",
+            ],
             "B": ["(B and B)", "(B or B)", "not (B)", "I in (0, 2)", "F > F", "0 < I <= 3"],
         }[kind]
         return self.filled(r.choice(forms if depth > 0 and r.random() < 0.5 else leaves), depth - 1)
@@ -284,7 +366,10 @@ class Writer:
     def statement(self, may_return=False):
         r = self.random
         change = r.choice(r.choice(self.parts).changes)
-        inner, other = textwrap.indent(change, "    "), textwrap.indent(r.choice(r.choice(self.parts).changes), "    ")
+        inner, other = (
+            textwrap.indent(change, "    "),
+            textwrap.indent(r.choice(r.choice(self.parts).changes), "    "),
+        )
         forms = [change] * 3 + [
             f"if B:\n{inner}",
             f"if B:\n{inner}\nelse:\n{other}",
@@ -301,7 +386,9 @@ class Writer:
         infos += ["{'action_mask': np.array([True, B, self.t % 2 == 0])}"] * (actions == "spaces.Discrete(3)")
 
         def block(lines, indent=8):
-            return textwrap.indent("\n".join(self.filled(line) for line in lines if line) or "pass", " " * indent)
+            return textwrap.indent(
+                "\n".join(self.filled(line) for line in lines if line) or "pass", " " * indent
+            )
 
         return HEAD + BODY.format(
             limit=r.randint(8, 40),
@@ -337,6 +424,7 @@ def _meddle(r, twins, modules):
             env.v[0] = value
         elif kind == 5 and hasattr(env, "history"):
             env.history.insert(0, value)
+            env.is_meddled = True
         elif kind == 6 and value > 1:  # this one takes a new program
             env.noisy = True
 
@@ -346,7 +434,8 @@ def _resume(twins, make):
     machine, fresh = twins.machine, Twins(make)
     machine.read()
     for old, new in zip(twins.compiled.envs, fresh.compiled.envs, strict=True):
-        new.unwrapped.gain, new.unwrapped.noisy = old.unwrapped.gain, old.unwrapped.noisy
+        names = ["gain", "noisy", *["history", "is_meddled"] * hasattr(old.unwrapped, "is_meddled")]
+        vars(new.unwrapped).update({name: copy.copy(getattr(old.unwrapped, name)) for name in names})
     fresh.machine.read()
     for old, new in zip(twins.compiled.envs, fresh.compiled.envs, strict=True):
         saved = json.loads(json.dumps(State(old, machine.program, machine.layouts).saved()))
@@ -396,7 +485,12 @@ def main():
                 counts[kind, has_trap] += 1
                 if kind == "wrong" or (kind == "python" and not has_trap):
                     print(f"{seed} {kind}: {message}", flush=True)
-        print(", ".join(f"{counts[x]} {x} ({counts[x, True]} with a trap)" for x in ("right", "wrong", "python")), flush=True)
+        print(
+            ", ".join(
+                f"{counts[x]} {x} ({counts[x, True]} with a trap)" for x in ("right", "wrong", "python")
+            ),
+            flush=True,
+        )
     return int(counts["wrong"] > 0)
 
 

@@ -9,6 +9,7 @@ import sys
 import types
 import warnings
 
+import gymnasium
 import numpy as np
 
 from msrl.blocks.envs.host.layers import layers
@@ -36,7 +37,12 @@ def module_of(source, file):
 def described(value, seen):
     """With its exact types, and which of its parts are one object or share memory."""
     name = type(value).__name__
-    if isinstance(value, enum.Enum | int | float | str | bytes | np.generic | range | np.dtype) or value is None:
+    if (
+        isinstance(value, enum.Enum | int | float | str | bytes | np.generic | range | np.dtype)
+        or value is None
+    ):
+        return name, repr(value)
+    if isinstance(value, gymnasium.Space):
         return name, repr(value)
     if isinstance(value, tuple):
         return name, [described(item, seen) for item in value]
@@ -46,7 +52,9 @@ def described(value, seen):
         return "again", list(seen).index(id(value))
     earlier, seen[id(value)] = list(seen.values()), value
     if isinstance(value, np.ndarray):
-        shared = [k for k, x in enumerate(earlier) if isinstance(x, np.ndarray) and np.shares_memory(x, value)]
+        shared = [
+            k for k, x in enumerate(earlier) if isinstance(x, np.ndarray) and np.shares_memory(x, value)
+        ]
         return str(value.dtype), value.shape, repr(value.tolist()), shared
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return name, str(value._bit_generator.state)
@@ -78,7 +86,11 @@ def _outcome(step, actions):
             result = [each.tolist() for each in step(actions)]
         except Exception as error:
             return error
-    return result, printed.getvalue(), [str(each.message) for each in caught if each.category is RuntimeWarning]
+    return (
+        result,
+        printed.getvalue(),
+        [str(each.message) for each in caught if each.category is RuntimeWarning],
+    )
 
 
 class Twins:
@@ -123,7 +135,9 @@ class Twins:
         for ours, theirs in zip(self.compiled.envs, self.python.envs, strict=True):
             found, expected = held_by(ours), held_by(theirs)
             wrong = [key for key in found | expected if found.get(key) != expected.get(key)]
-            assert not wrong, "\n".join(f"{x} is {found.get(x)!s:.300} for {expected.get(x)!s:.300}" for x in wrong[:8])
+            assert not wrong, "\n".join(
+                f"{x} is {found.get(x)!s:.300} for {expected.get(x)!s:.300}" for x in wrong[:8]
+            )
         found, expected = self.compiled.take_info(), self.python.take_info()
         assert found.episodes == expected.episodes and found.totals.keys() == expected.totals.keys()
         assert np.allclose([found.totals[key] for key in expected.totals], list(expected.totals.values()))

@@ -76,7 +76,16 @@ class Origin:
             buffer = saved.arrays("buffer")
         seconds = saved.extras.get("seconds", 0.0) if saved else 0.0
         moment = trainer.episodes_done, trainer.steps
-        return cls(run, state, buffer, *moment, added_fields(trainer), seconds, envs.record(), trainer.msrl.env.saved_state())
+        return cls(
+            run,
+            state,
+            buffer,
+            *moment,
+            added_fields(trainer),
+            seconds,
+            envs.record(),
+            trainer.msrl.env.saved_state(),
+        )
 
     def give_to(self, trainer: Any, before: Mapping[str, Any], same_env: bool) -> None:
         """Put a new trainer at this moment. `before` are the old run's settings."""

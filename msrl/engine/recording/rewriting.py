@@ -20,8 +20,7 @@ import pickle
 import types
 from typing import Any
 
-from msrl.engine import source_code
-from msrl.engine import cache
+from msrl.engine import cache, source_code
 from msrl.engine.recording import flow
 from msrl.engine.recording.exits import Unsupported, assign, at, load, within, without_exits
 
@@ -217,7 +216,9 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def decides(code: types.CodeType) -> bool:
-    return any(_DECIDING & set(x.co_code[::2]) or flow.BUILTINS & set(x.co_names) for x in source_code.codes(code))
+    return any(
+        _DECIDING & set(x.co_code[::2]) or flow.BUILTINS & set(x.co_names) for x in source_code.codes(code)
+    )
 
 
 def is_rewritten(code: types.CodeType) -> bool:

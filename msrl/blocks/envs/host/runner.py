@@ -91,7 +91,12 @@ class Runner:
     def of_one(self, env: gymnasium.Env) -> "Runner":
         """One that steps `env` as this one would, and owns nothing."""
         other = copy.copy(self)
-        other.envs, other.release, other.originals, other.catch_up = [env], contextlib.ExitStack(), Originals(), None
+        other.envs, other.release, other.originals, other.catch_up = (
+            [env],
+            contextlib.ExitStack(),
+            Originals(),
+            None,
+        )
         other._allocate(1, self.info_keys)
         return other
 

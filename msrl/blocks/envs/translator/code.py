@@ -50,7 +50,11 @@ def cannot_fail(block: Block) -> bool:
 def is_arithmetic(block: Block) -> bool:
     """Whether it may as well run when it is not needed."""
     lines = list(lines_of(block))
-    return len(lines) <= 6 and cannot_fail(block) and all(_ASSIGNMENT.match(x) and "get_" not in x for x in lines)
+    return (
+        len(lines) <= 6
+        and cannot_fail(block)
+        and all(_ASSIGNMENT.match(x) and "get_" not in x for x in lines)
+    )
 
 
 def numbered_afresh(lines: Sequence[str], keep: Any = ()) -> list[str]:
@@ -70,7 +74,9 @@ def free_variables(lines: Sequence[str]) -> list[str]:
 
 
 def _without_unused(lines: list[str]) -> list[str]:
-    targets = [x[1] if (x := _ASSIGNMENT.match(line)) and not _MAY_FAIL.search(x[2]) else "" for line in lines]
+    targets = [
+        x[1] if (x := _ASSIGNMENT.match(line)) and not _MAY_FAIL.search(x[2]) else "" for line in lines
+    ]
     reads: dict[str, list[str]] = {}
     for target, line in zip(targets, lines, strict=True):
         reads.setdefault(target, []).extend(_VARIABLE.findall(line))
@@ -142,7 +148,9 @@ class Code:
     def read(self, address: str, held: Type, offset: int = 0) -> Value:
         if not held.atoms:
             raise Raises
-        words = (self.let(f"get_{k}8({plus(address, offset + n * WORD)})", k) for n, k in enumerate(held.kinds))
+        words = (
+            self.let(f"get_{k}8({plus(address, offset + n * WORD)})", k) for n, k in enumerate(held.kinds)
+        )
         return Value(held, tuple(words))
 
     def write(self, address: str, value: Value, offset: int = 0) -> None:
@@ -215,7 +223,9 @@ class Code:
         if isinstance(atom, Constant) and isinstance(own, Number):
             words = [number_text(atom.value, own.kinds)]
         elif isinstance(own, Bundle):
-            words = [x for pair in zip(value.items, own.items, strict=True) for x in self.converted(*pair).words]
+            words = [
+                x for pair in zip(value.items, own.items, strict=True) for x in self.converted(*pair).words
+            ]
         if not wider.is_union:
             return Value(wider, tuple(words))
         placed = dict(zip(wider.places(own), words, strict=True)) | {0: str(self.tag(own))}

@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from msrl.blocks.envs.translator import syntax
-from msrl.blocks.envs.translator.errors import Raises, Refusal
+from msrl.blocks.envs.translator.errors import Raises
 from msrl.blocks.envs.translator.flow import UNBOUND, Frame
-from msrl.blocks.envs.translator.objects import MISSING, NAMES, SETS, Definition
+from msrl.blocks.envs.translator.objects import MISSING, NAMES, Definition
 from msrl.blocks.envs.translator.operations import dicts, foreign, iteration, sequences
 from msrl.blocks.envs.translator.operations.records import truth
-from msrl.blocks.envs.translator.operations.scalars import is_number
 from msrl.blocks.envs.translator.rules import AS_ARRAYS, AT_ONCE, LAZILY, RULES
-from msrl.blocks.envs.translator.translation import Translation, describe
+from msrl.blocks.envs.translator.translation import Translation
 from msrl.blocks.envs.translator.types import BOOLS, Constant, Type
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
@@ -111,7 +110,9 @@ class Expressions(Translation):
         formal, frame = node.args, self.frame
         names = [each.arg for each in formal.posonlyargs + formal.args]
         defaults = dict(zip(names[len(names) - len(formal.defaults) :], formal.defaults, strict=True))
-        defaults |= {x.arg: given for x, given in zip(formal.kwonlyargs, formal.kw_defaults, strict=True) if given}
+        defaults |= {
+            x.arg: given for x, given in zip(formal.kwonlyargs, formal.kw_defaults, strict=True) if given
+        }
         function, found = frame.definition.function, (node, frame.class_name)
         about = Definition((id(node), 0), function, (), tuple(defaults), found, frame.context)
         return bundle(list(map(self.evaluate, defaults.values())), types.FunctionType, about)
@@ -148,7 +149,12 @@ class Expressions(Translation):
             return self.negated(self.compare(ast.Is if kind is ast.IsNot else ast.In, a, b))
         if kind is ast.In:
             return self.apply(bool, self.apply(operator.contains, b, a))
-        if kind in (ast.Eq, ast.NotEq) and a.type.is_union and b.type.is_union and _are_labels(a.type | b.type):
+        if (
+            kind in (ast.Eq, ast.NotEq)
+            and a.type.is_union
+            and b.type.is_union
+            and _are_labels(a.type | b.type)
+        ):
             return self.number(bool, f"{a.word} {'==' if kind is ast.Eq else '!='} {b.word}")
         return self.apply(operator.is_ if kind is ast.Is else getattr(operator, OPERATORS[kind]), a, b)
 
@@ -178,7 +184,9 @@ class Expressions(Translation):
                 self.frame.variables[name] = self.narrowed(value, is_possible)
             return action()
 
-        return self.either(self.condition(test), lambda: knowing(True, then), lambda: knowing(False, otherwise))
+        return self.either(
+            self.condition(test), lambda: knowing(True, then), lambda: knowing(False, otherwise)
+        )
 
     def _IfExp(self, node: ast.IfExp) -> Value:
         return self.decide(node.test, lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
@@ -260,7 +268,9 @@ class Expressions(Translation):
             self.assign(clause.target, item)
             filtered(clause.ifs)
             if stop:
-                self.either(self.frame.variables[stop], lambda: self.leave(self.frame.loops[-1].breaks, "break"))
+                self.either(
+                    self.frame.variables[stop], lambda: self.leave(self.frame.loops[-1].breaks, "break")
+                )
 
         iterable, hidden = self.evaluate(clause.iter, LAZILY), {x: self.frame.variables.get(x) for x in own}
         with self.at(clause):
@@ -268,7 +278,12 @@ class Expressions(Translation):
         self.frame.variables = {x: value for x, value in (self.frame.variables | hidden).items() if value}
 
     def _collected(self, node: Any, result: Value, add: Any, *parts: ast.expr) -> Value:
-        self._comprehend(node.generators, lambda: self.apply(add, result, *map(self.evaluate, parts)), "", syntax.assigned(node))
+        self._comprehend(
+            node.generators,
+            lambda: self.apply(add, result, *map(self.evaluate, parts)),
+            "",
+            syntax.assigned(node),
+        )
         return result
 
     def _ListComp(self, node: Any, reads: int) -> Value:
@@ -280,7 +295,9 @@ class Expressions(Translation):
         return self._collected(node, dicts.new_table(self, literal(set)), set.add, node.elt)
 
     def _DictComp(self, node: ast.DictComp) -> Value:
-        return self._collected(node, dicts.new_table(self, literal(dict)), operator.setitem, node.key, node.value)
+        return self._collected(
+            node, dicts.new_table(self, literal(dict)), operator.setitem, node.key, node.value
+        )
 
     def _GeneratorExp(self, node: ast.GeneratorExp, reads: int) -> Value:
         if reads < AT_ONCE:
@@ -292,11 +309,17 @@ class Expressions(Translation):
         clause, before, results = node.generators[0], self.frame.variables, []
         self.frame.variables = dict(before)
         with self.into([]) as block:
-            items = iteration.fixed_items(self.evaluate(clause.iter, LAZILY)) if len(node.generators) == 1 else None
+            items = (
+                iteration.fixed_items(self.evaluate(clause.iter, LAZILY))
+                if len(node.generators) == 1
+                else None
+            )
             for k, item in enumerate(items or ()):
                 with self.at(k):
                     self.assign(clause.target, item)
-                    flag = self._chain(True, [lambda x=x: self.condition(x) for x in clause.ifs] or [lambda: literal(True)])
+                    flag = self._chain(
+                        True, [lambda x=x: self.condition(x) for x in clause.ifs] or [lambda: literal(True)]
+                    )
                     if not flag.is_constant:
                         items = None
                         break
@@ -335,6 +358,8 @@ class Expressions(Translation):
             return self.apply(target)
         if target in (any, all, next) and isinstance(node.args[0], ast.GeneratorExp):
             return self._search(target, node.args[0], self.evaluate(node.args[1]) if node.args[1:] else None)
+        if target is next:
+            self.refuse("`next` of an iterator cannot be compiled", "Keep a list and an index into it.")
         if (target in _LAZY and reads < LAZILY) or (target in (map, filter) and reads < AT_ONCE):
             self.refuse(f"a {target.__name__} is not used up at once", "Make a list of it.")
         rules = RULES.get(target) or RULES.get(type(target).__call__, ())
@@ -362,7 +387,9 @@ def _target(function: Value) -> Any:
 
 def _are_labels(joined: Type) -> bool:
     """Whether two of its atoms are equal only if they are the same."""
-    values = {atom.value for atom in joined.atoms if isinstance(atom, Constant) and isinstance(atom.value, NAMES)}
+    values = {
+        atom.value for atom in joined.atoms if isinstance(atom, Constant) and isinstance(atom.value, NAMES)
+    }
     return len(values) == len(joined.atoms)
 
 

@@ -114,7 +114,9 @@ class Flow(Code):
         """The innermost line in one of the user's `packages`, or else outside the stand-ins."""
 
         def rank(frame: Frame) -> tuple[bool, bool]:
-            return not frame.is_library, str(frame.definition.function.__module__).split(".")[0] in self.packages
+            return not frame.is_library, str(frame.definition.function.__module__).split(".")[
+                0
+            ] in self.packages
 
         frame = max(reversed(self.frames), key=rank)
         file = frame.definition.function.__code__.co_filename
@@ -142,7 +144,9 @@ class Flow(Code):
         except Unreachable:
             pass
         except Exception as error:  # a rule may also fail on arguments that it was not written for
-            refusal = error if isinstance(error, Refusal) else Refusal(f"this form is not supported ({error!r})")
+            refusal = (
+                error if isinstance(error, Refusal) else Refusal(f"this form is not supported ({error!r})")
+            )
             refusal.place, refusal.error = refusal.place or self.place(), error
             self.refusals.append(refusal)
             self.line(GIVE_UP)
@@ -250,7 +254,9 @@ class Flow(Code):
         self._widen(names, entering)
         while True:
             types = {name: self._carried[self.context, name] for name in names}
-            carried = {name: Value(each, tuple(map(self.variable, each.kinds))) for name, each in types.items()}
+            carried = {
+                name: Value(each, tuple(map(self.variable, each.kinds))) for name, each in types.items()
+            }
             frame.variables, loop = before | carried, Loop()
             frame.loops.append(loop)
             with self.into([]) as block:

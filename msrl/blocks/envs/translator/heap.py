@@ -1,6 +1,7 @@
 """The memory that one run of a program works in."""
 
 import struct
+from typing import Any
 
 import numpy as np
 

@@ -15,7 +15,18 @@ import numpy as np
 from msrl.blocks.envs.translator import objects
 from msrl.blocks.envs.translator.machine.layout import SEQUENCE_WORDS
 from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, SEQUENCES, SETS, atom_of
-from msrl.blocks.envs.translator.types import ITEM, Array, Atom, Bundle, Constant, Handle, Node, Number, Slot, Type
+from msrl.blocks.envs.translator.types import (
+    ITEM,
+    Array,
+    Atom,
+    Bundle,
+    Constant,
+    Handle,
+    Node,
+    Number,
+    Slot,
+    Type,
+)
 
 Reader = Callable[[Any, Any], Sequence[Any]]
 Maker = Callable[[Any, Sequence[Any]], Any]
@@ -77,15 +88,22 @@ class Layouts:
             layout = self._all[id(node)] = Layout(node)
             layout.complete(self)
             is_container = node.pytype in (*SEQUENCES, *DICTS, *SETS)
-            is_watchable = is_container or not (node.pytype is objects.Outside or objects.has_slots(node.pytype))
+            is_watchable = is_container or not (
+                node.pytype is objects.Outside or objects.has_slots(node.pytype)
+            )
             parts = (atom for slot in node.slots.values() for atom in slot.type.within())
-            layout.is_fixed = is_watchable and not (layout.written or node.is_made) and all(map(self.is_fixed, parts))
+            layout.is_fixed = (
+                is_watchable and not (layout.written or node.is_made) and all(map(self.is_fixed, parts))
+            )
         return layout
 
     def is_fixed(self, atom: Atom) -> bool:
         if isinstance(atom, Node):
             return self.of(atom).is_fixed
-        is_closure = isinstance(atom, Bundle) and getattr(atom.about, "captured", ()) not in ((), ("__class__",))
+        is_closure = isinstance(atom, Bundle) and getattr(atom.about, "captured", ()) not in (
+            (),
+            ("__class__",),
+        )
         return not (is_closure or atom.pytype in GENERATORS or getattr(atom, "written", None))
 
     def _tag(self, atom: Atom) -> int:
@@ -124,7 +142,9 @@ class Layouts:
         if not isinstance(atom, Bundle):
             return lambda image, value: (image.handle(value),)
         items = list(map(self.reader, atom.items))
-        return lambda image, x: [w for read, part in zip(items, objects.parts_of(x), strict=True) for w in read(image, part)]
+        return lambda image, x: [
+            w for read, part in zip(items, objects.parts_of(x), strict=True) for w in read(image, part)
+        ]
 
     def maker(self, held: Type) -> Maker:
         if len(held.atoms) == 1:
@@ -161,4 +181,6 @@ def _goes_by_class(atom: Atom) -> bool:
     """Whether all values of its class are this atom."""
     if isinstance(atom, Node):
         return atom.pytype is not tuple and not atom.about
-    return atom.pytype in (types.NoneType, *GENERATORS) or (isinstance(atom, Number) and atom.pytype not in (int, np.uint64))
+    return atom.pytype in (types.NoneType, *GENERATORS) or (
+        isinstance(atom, Number) and atom.pytype not in (int, np.uint64)
+    )

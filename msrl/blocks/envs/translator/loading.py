@@ -9,6 +9,7 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ _WITHOUT_PARTS = frozenset({*NUMBERS, str, type(None), type(np.dtype(int))})
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def _are_same(these: Iterable[Any], those: Iterable[Any]) -> bool:
+    return all(map(operator.is_, these, those))
 
 
 class Chunks:
@@ -204,9 +209,8 @@ class Tables(Image):
     def refresh(self) -> None:
         """Start over if Python has changed any, or if many are no longer in use."""
         self._usual = self._usual or self.chunks.used
-        is_same = list(map(len, self._watched)) == self._lengths and all(
-            map(operator.is_, itertools.chain.from_iterable(self._watched), self._items)
-        )
+        items = itertools.chain.from_iterable(self._watched)
+        is_same = list(map(len, self._watched)) == self._lengths and _are_same(items, self._items)
         if not is_same or self.chunks.used > 2 * self._usual + 2**16:
             self.clear()
 
@@ -217,7 +221,11 @@ def require_apart(outside: Image, images: Iterable[Image]) -> None:
     for image in (outside, *images):
         for shared in image.changeable.keys() & (image.changeable if image is outside else seen):
             place = image.changeable[shared]
-            what = "a global, a class attribute or a default argument" if image is outside else "shared by several environments"
+            what = (
+                "a global, a class attribute or a default argument"
+                if image is outside
+                else "shared by several environments"
+            )
             raise Refusal(
                 f"{'it changes something' if place else 'it draws from a generator'} that is {what}",
                 "Give each environment its own, in __init__." if place else "Draw from self.np_random.",
@@ -240,7 +248,10 @@ class OutsideImage(Image):
     def refresh(self) -> None:
         assert self.tables is not None
         values = [read() for read in self._outside.readers.values()]
-        is_same = self._is_fixed and self._generation == self.tables.generation and all(map(operator.is_, values, self._values))
+        values += [each.__code__ for each in values if type(each) is FunctionType]  # a notebook may reload it
+        is_same = (
+            self._is_fixed and self._generation == self.tables.generation and _are_same(values, self._values)
+        )
         if not is_same:
             self.clear()
             self._generation = 0

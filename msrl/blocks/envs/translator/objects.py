@@ -29,7 +29,6 @@ from msrl.blocks.envs.translator.types import (
     Constant,
     Handle,
     Node,
-    Number,
     Revision,
     Slot,
     Type,
@@ -120,7 +119,9 @@ def _array_key(array: np.ndarray) -> Hashable:
 
 def is_plain_class(kind: type) -> bool:
     """Whether all that its objects hold is in their attributes."""
-    in_c = (base for base in kind.__mro__[:-1] if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType))
+    in_c = (
+        base for base in kind.__mro__[:-1] if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
     is_table = kind.__module__.partition(".")[0] in ("pandas", "polars", "xarray")
     return kind is types.SimpleNamespace or bool(kind.__flags__ & 1 << 9 and not any(in_c) and not is_table)
 
@@ -134,9 +135,13 @@ def _key_function(kind: type) -> Callable[[Any], Hashable]:
     if issubclass(kind, _CONSTANTS):
         return constant_key
     if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-        return lambda x: (Node, kind, None) if kind is tuple and len(x) > _LONGEST_BUNDLE else (kind, None, len(x))
+        return lambda x: (
+            (Node, kind, None) if kind is tuple and len(x) > _LONGEST_BUNDLE else (kind, None, len(x))
+        )
     if kind is collections.defaultdict:
-        return lambda x: (Node, kind, x.default_factory) if type(x.default_factory) is type else (Handle, kind)
+        return lambda x: (
+            (Node, kind, x.default_factory) if type(x.default_factory) is type else (Handle, kind)
+        )
     special: dict[type, Any] = {np.ndarray: _array_key, types.FunctionType: _function_key}
     if kind in special:
         return special[kind]

@@ -46,7 +46,9 @@ class Program:
             if t.revision.count == revision:
                 break
         else:
-            raise Refusal("the types of its values keep growing", "Keep each attribute to one shape of value.")
+            raise Refusal(
+                "the types of its values keep growing", "Keep each attribute to one shape of value."
+            )
         if t.refusals:
             raise t.refusals[0]
         if ends is None:

@@ -63,14 +63,20 @@ class Statements(Expressions):
     def _place(self, target: Any) -> tuple[Value, Value]:
         """The owner of an attribute or an item, and its name or index."""
         owner = self.evaluate(target.value)
-        return owner, literal(self.mangled(target.attr)) if isinstance(target, ast.Attribute) else self.evaluate(target.slice)
+        return owner, literal(self.mangled(target.attr)) if isinstance(
+            target, ast.Attribute
+        ) else self.evaluate(target.slice)
 
     def assign(self, target: ast.expr, value: Value) -> None:
         with self.at(target):
             if isinstance(target, ast.Name):
                 self.frame.variables[target.id] = value
             elif isinstance(target, ast.Attribute | ast.Subscript):
-                self.apply(setattr if isinstance(target, ast.Attribute) else operator.setitem, *self._place(target), value)
+                self.apply(
+                    setattr if isinstance(target, ast.Attribute) else operator.setitem,
+                    *self._place(target),
+                    value,
+                )
             else:
                 self._unpack(target.elts, value)  # type: ignore[attr-defined]
 
@@ -100,8 +106,14 @@ class Statements(Expressions):
     def _AugAssign(self, node: ast.AugAssign) -> None:
         function = getattr(operator, f"i{OPERATORS[type(node.op)]}")
         if isinstance(node.target, ast.Name):
-            return self.assign(node.target, self.apply(function, self._Name(node.target), self.evaluate(node.value)))
-        read, write = (getattr, setattr) if isinstance(node.target, ast.Attribute) else (operator.getitem, operator.setitem)
+            return self.assign(
+                node.target, self.apply(function, self._Name(node.target), self.evaluate(node.value))
+            )
+        read, write = (
+            (getattr, setattr)
+            if isinstance(node.target, ast.Attribute)
+            else (operator.getitem, operator.setitem)
+        )
         place = self._place(node.target)
         with self.at(read):
             old = self.apply(read, *place)
@@ -114,7 +126,9 @@ class Statements(Expressions):
             if isinstance(target, ast.Name):
                 self.assign(target, UNBOUND)
             else:
-                self.apply(delattr if isinstance(target, ast.Attribute) else operator.delitem, *self._place(target))
+                self.apply(
+                    delattr if isinstance(target, ast.Attribute) else operator.delitem, *self._place(target)
+                )
 
     # Control.
 
@@ -142,7 +156,10 @@ class Statements(Expressions):
             self.assign(node.target, item)
             self.execute(node.body)
 
-        names, has_exits = syntax.assigned(node.target, *node.body), syntax.has((ast.Break, ast.Continue), *node.body)
+        names, has_exits = (
+            syntax.assigned(node.target, *node.body),
+            syntax.has((ast.Break, ast.Continue), *node.body),
+        )
         is_whole = iteration.for_each(self, self.evaluate(node.iter, LAZILY), body, names, has_exits)
         if node.orelse:
             self.either(is_whole, lambda: self.execute(node.orelse))
@@ -172,7 +189,9 @@ class Statements(Expressions):
             case ast.MatchSingleton():
                 return self.compare(ast.Is, value, literal(pattern.value))
             case ast.MatchOr():
-                return truth(self, self._chain(False, [lambda x=x: self._matches(x, value) for x in pattern.patterns]))
+                return truth(
+                    self, self._chain(False, [lambda x=x: self._matches(x, value) for x in pattern.patterns])
+                )
             case ast.MatchAs(pattern=None):
                 self.frame.variables |= {pattern.name: value} if pattern.name else {}
                 return literal(True)
@@ -184,8 +203,15 @@ class Statements(Expressions):
         def from_case(k: int) -> None:
             if k < len(node.cases):
                 case = node.cases[k]
-                tests = [lambda: self._matches(case.pattern, value), *[lambda: self.condition(case.guard)] * bool(case.guard)]  # type: ignore[arg-type]
-                self.either(truth(self, self._chain(True, tests)), lambda: self.execute(case.body), lambda: from_case(k + 1))
+                tests = [
+                    lambda: self._matches(case.pattern, value),
+                    *[lambda: self.condition(case.guard)] * bool(case.guard),
+                ]  # type: ignore[arg-type]
+                self.either(
+                    truth(self, self._chain(True, tests)),
+                    lambda: self.execute(case.body),
+                    lambda: from_case(k + 1),
+                )
 
         from_case(0)
 
@@ -194,7 +220,10 @@ class Statements(Expressions):
         is_errstate = isinstance(opened, ast.Call) and self.evaluate(opened.func) == literal(np.errstate)
         if len(node.items) > 1 or not is_errstate:
             self.refuse("`with` cannot be compiled, but for np.errstate")
-        before, self.is_quiet = self.is_quiet, all(self.evaluate(x.value) == literal("ignore") for x in opened.keywords)
+        before, self.is_quiet = (
+            self.is_quiet,
+            all(self.evaluate(x.value) == literal("ignore") for x in opened.keywords),
+        )
         try:
             self.execute(node.body)
         finally:
@@ -218,5 +247,7 @@ class Statements(Expressions):
             self.execute(handler.body)
 
         handlers = [each for each in node.handlers if not isinstance(each.body[-1], ast.Raise)]
-        self.branch([("(h != 0)", unharmed), *(("(h == 0)", lambda each=each: handled(each)) for each in handlers)])
+        self.branch(
+            [("(h != 0)", unharmed), *(("(h == 0)", lambda each=each: handled(each)) for each in handlers)]
+        )
         self.execute(node.finalbody)

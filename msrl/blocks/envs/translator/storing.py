@@ -4,7 +4,7 @@ import collections
 import ctypes
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from msrl.blocks.envs.translator.layouts import Layout, Layouts, format_of
 from msrl.blocks.envs.translator.loading import Image
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.objects import DICTS, MISSING, SETS, entries_of
-from msrl.blocks.envs.translator.types import Array, Bundle, Constant, Node, Number, Type
+from msrl.blocks.envs.translator.types import Array, Node, Number
 
 
 def _read(packing: str, address: int) -> tuple[Any, ...]:
@@ -101,7 +101,9 @@ class Store:
             for name, _, _, make, start, end in layout.fields if is_new else layout.written_fields:
                 set_attribute(value, name, make(self, words[start + 1 : end]) if words[start] else MISSING)
             return None
-        present = sorted((field for field in layout.fields if words[field.start]), key=lambda x: words[x.start])
+        present = sorted(
+            (field for field in layout.fields if words[field.start]), key=lambda x: words[x.start]
+        )
         entries = {name: make(self, words[start + 1 : end]) for name, _, _, make, start, end in present}
         if not node.is_table:
             return replace_items(value, entries)

@@ -1,6 +1,7 @@
 """The syntax tree of a function, where its source is at hand and is still that of its code."""
 
 import ast
+import copy
 import functools
 import types
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 from msrl.engine import source_code
 
 Function = ast.FunctionDef | ast.Lambda
+_FAR_LINE = 10**7
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef)
 
 
@@ -19,9 +21,20 @@ def _find(code: types.CodeType, source: str) -> tuple[Function, str] | None:
         return None
     statements, number = found
     namesakes = [each for each in _functions(statements, "") if _is_like(each[0], code)]
-    if len(namesakes) > 1 and any(has(ast.Lambda, *body_of(each)) for each, _ in namesakes):
-        return None  # the compiler may have put them in another order
-    return namesakes[number] if number < len(namesakes) else None
+    if len(namesakes) == 1:
+        return namesakes[0]
+    order = _compiled_order(statements, code)
+    return namesakes[order[number]] if len(order) == len(source_code.namesakes(statements, code)) else None
+
+
+def _compiled_order(statements: list[ast.stmt], code: types.CodeType) -> list[int]:
+    """Of several lambdas in one line. A copy gives each a line of its own, which its code then tells."""
+    copies = copy.deepcopy(statements)
+    for k, (node, _) in enumerate([each for each in _functions(copies, "") if _is_like(each[0], code)]):
+        node.lineno = node.end_lineno = _FAR_LINE + k
+        node.end_col_offset = node.col_offset
+    lines = (each.co_firstlineno for each in source_code.codes(compile(ast.Module(copies, []), "", "exec")))
+    return [line - _FAR_LINE for line in lines if line >= _FAR_LINE]
 
 
 def syntax_of(function: types.FunctionType) -> tuple[Function, str] | None:

@@ -1,6 +1,7 @@
 """What every rule works with: objects and their slots, and calls of any kind of function."""
 
 import inspect
+import operator
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,14 +13,21 @@ from msrl.blocks.envs.translator.code import Block
 from msrl.blocks.envs.translator.errors import Raises, Refusal
 from msrl.blocks.envs.translator.flow import Flow, Frame, Variables
 from msrl.blocks.envs.translator.machine.layout import OUTSIDE, WORD
-from msrl.blocks.envs.translator.objects import DICTS, Definition, Outside, key_of
+from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, Definition, Outside, key_of
 from msrl.blocks.envs.translator.rules import PURE, RULES, Rule
-from msrl.blocks.envs.translator.types import NUMBERS, Bundle, Constant, Node, Slot, Type
+from msrl.blocks.envs.translator.types import NUMBERS, Bundle, Constant, Handle, Node, Slot, Type
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
 Keywords = Mapping[str, Value]
 _STORABLE = (tuple, str, range, slice, types.FunctionType, types.MethodType)
 _DEEPEST = 60
+_FOR_ANY_OBJECT = (operator.is_, isinstance, type, callable)
+_WAYS = {
+    "pandas": "Take its numbers out in __init__, with .to_numpy().",
+    "random": "Draw from self.np_random.",
+    "itertools": "Keep a list and an index into it.",
+    "numpy": "Use booleans, integers, float32 or float64.",
+}
 
 
 def is_literal(value: Any) -> bool:
@@ -52,7 +60,6 @@ class Translation(Flow):
         super().start()
         self.just_made: set[str] = set()  # variables that cannot hold an object that came from Python
         self.is_quiet = False  # within `np.errstate`
-        self.reads_clock = False
 
     def run_body(self, node: syntax.Function) -> None:
         raise NotImplementedError
@@ -101,7 +108,11 @@ class Translation(Flow):
         return self.converted(value, slot.type)
 
     def write_slot(self, owner: Value, name: Any, value: Value) -> None:
-        value, slot, node = self.storable(self.slot(owner, name), value), self.slot(owner, name), owner.atom.root
+        value, slot, node = (
+            self.storable(self.slot(owner, name), value),
+            self.slot(owner, name),
+            owner.atom.root,
+        )
         self.changes(owner, slot)
         offset = node.offsets()[name]
         if node.pytype in DICTS:
@@ -136,7 +147,9 @@ class Translation(Flow):
     def apply(self, function: Any, *arguments: Any, **keywords: Any) -> Value:
         """`call`, where anything that is no Value is a constant."""
         function, *given = (x if isinstance(x, Value) else literal(x) for x in (function, *arguments))
-        return self.call(function, given, {k: x if isinstance(x, Value) else literal(x) for k, x in keywords.items()})
+        return self.call(
+            function, given, {k: x if isinstance(x, Value) else literal(x) for k, x in keywords.items()}
+        )
 
     def call(self, function: Value, arguments: Sequence[Value], keywords: Keywords) -> Value:
         return self.cases([function], lambda each: self._call(each, arguments, keywords))
@@ -168,7 +181,13 @@ class Translation(Flow):
         def one(*atoms: Value) -> Value:
             split = iter(atoms)
             given = [value if k in whole else next(split) for k, value in enumerate(values)]
-            positional, named = given[: len(arguments)], dict(zip(keywords, given[len(arguments) :], strict=True))
+            positional, named = (
+                given[: len(arguments)],
+                dict(zip(keywords, given[len(arguments) :], strict=True)),
+            )
+            for atom in (value.atom for value in atoms if target not in _FOR_ANY_OBJECT):
+                if isinstance(atom, Handle) and atom.pytype not in GENERATORS:
+                    raise opaque(atom)
             if target in PURE and (result := folded(target, positional, named)):
                 return result
             leading = [value.type.atoms[0] for value in positional]
@@ -207,11 +226,15 @@ class Translation(Flow):
         if syntax.is_generator(node):
             self.refuse(f"{title(definition.function)} is a generator", "Have it return a list.")
         given = [value.type for value in (*held, *arguments, *keywords.values())]
-        if len(self.frames) > _DEEPEST or any(x.definition == definition and x.given == given for x in self.frames):
+        if len(self.frames) > _DEEPEST or any(
+            x.definition == definition and x.given == given for x in self.frames
+        ):
             self.refuse(f"{title(definition.function)} calls itself", "Write it as a loop over a list.")
         count, block = len(definition.captured), Block()
         with self.at(definition.identity):
-            variables = self._bound(node, dict(zip(definition.defaults, held[count:], strict=True)), arguments, keywords)
+            variables = self._bound(
+                node, dict(zip(definition.defaults, held[count:], strict=True)), arguments, keywords
+            )
             own = frozenset((*variables, *syntax.assigned(*syntax.body_of(node))))
             captured = dict(zip(definition.captured, held, strict=False))
             frame = Frame(definition, self.context, given, own, variables, captured, class_name, node.lineno)
@@ -227,10 +250,17 @@ class Translation(Flow):
             self.just_made.update(result.words if len(result.words) == 1 else ())
         return result
 
-    def _bound(self, node: Any, defaults: Variables, arguments: Sequence[Value], keywords: Keywords) -> Variables:
+    def _bound(
+        self, node: Any, defaults: Variables, arguments: Sequence[Value], keywords: Keywords
+    ) -> Variables:
         formal = node.args
-        names, only_named = ([x.arg for x in each] for each in (formal.posonlyargs + formal.args, formal.kwonlyargs))
-        bound, by_name = dict(zip(names, arguments, strict=False)), names[len(formal.posonlyargs) :] + only_named
+        names, only_named = (
+            [x.arg for x in each] for each in (formal.posonlyargs + formal.args, formal.kwonlyargs)
+        )
+        bound, by_name = (
+            dict(zip(names, arguments, strict=False)),
+            names[len(formal.posonlyargs) :] + only_named,
+        )
         others = {name: value for name, value in keywords.items() if name not in by_name}
         is_twice = bound.keys() & (keywords.keys() - others.keys())
         bound = {**defaults, **keywords, **bound}
@@ -251,7 +281,9 @@ def folded(function: Any, arguments: Sequence[Value], keywords: Keywords) -> Val
         return None
     try:
         with np.errstate(divide="raise", over="raise", invalid="raise"):
-            result = function(*(x.constant for x in arguments), **{k: x.constant for k, x in keywords.items()})
+            result = function(
+                *(x.constant for x in arguments), **{k: x.constant for k, x in keywords.items()}
+            )
     except Exception:
         raise Raises from None
     return literal(result) if is_literal(result) else None
@@ -265,6 +297,19 @@ def unsupported(target: Any) -> Refusal:
     owner = getattr(target, "__self__", None)
     if type(owner).__name__ in ("RandomState", "Random"):
         return Refusal(
-            f"{target.__name__} draws from a generator that the whole process shares", "Draw from self.np_random."
+            f"{target.__name__} draws from a generator that the whole process shares",
+            "Draw from self.np_random.",
         )
-    return Refusal(f"{title(target)} cannot be compiled", "docs/environments.md lists what can.")
+    return Refusal(f"{title(target)} cannot be compiled", "Do that in __init__, or with math and NumPy.")
+
+
+def opaque(atom: Handle) -> Refusal:
+    kinds = {
+        int: "an integer beyond 64 bits",
+        str: "text that a step has made",
+        np.ndarray: "an array of this dtype",
+    }
+    what = kinds.get(atom.pytype, f"a {title(atom.pytype)}")
+    return Refusal(
+        f"{what} cannot be used in compiled code", _WAYS.get(atom.pytype.__module__.partition(".")[0], "")
+    )

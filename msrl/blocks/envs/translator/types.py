@@ -118,8 +118,13 @@ class Type:
         self.is_union = len(atoms) > 1
         self.integers = max((atom.kinds.count("i") for atom in atoms), default=0)
         floats = max((atom.kinds.count("f") for atom in atoms), default=0)
-        self.kinds = atoms[0].kinds if len(atoms) == 1 else "i" * (self.is_union + self.integers) + "f" * floats
-        if sum(not isinstance(atom, Constant) for atom in atoms) > _MOST_ATOMS or len(self.kinds) > _MOST_WORDS:
+        self.kinds = (
+            atoms[0].kinds if len(atoms) == 1 else "i" * (self.is_union + self.integers) + "f" * floats
+        )
+        if (
+            sum(not isinstance(atom, Constant) for atom in atoms) > _MOST_ATOMS
+            or len(self.kinds) > _MOST_WORDS
+        ):
             raise Refusal("a value here keeps changing its type", "Use a list for what grows.")
 
     def __eq__(self, other: Any) -> bool:

@@ -5,6 +5,7 @@ the objects stand as they were. So when the program gives up a step, it can be r
 its log of actions, and Python takes the step itself.
 """
 
+import contextlib
 import struct
 import time
 from typing import Any
@@ -26,7 +27,7 @@ from msrl.engine.shortcut import Shortcut
 from msrl.engine.threads import thread_count
 
 _LOG_STEPS, _LOG_BYTES = 4096, 1 << 18
-_MOST_BUILDS = 8
+_MOST_BUILDS = 24
 MOST_IN_PYTHON = 0.1  # of all steps. Each costs about as much as ten that Python takes in a row.
 _MOST_WORDS, _SPARE_STEPS = 100, 5000  # that are loaded for each step, at about 0.3 µs a word
 _WORTH_A_THREAD = 20e-6  # seconds of a batch's step
@@ -85,7 +86,10 @@ class Machine:
         program, self._tables, self._fixed = self.program, Tables(), Image(None)
         self.layouts = layouts = Layouts(program.translation.tags)
         self._outside = OutsideImage(self._tables, layouts, program.translation)
-        self._images, self._read_env = [Image(self._tables) for _ in self._heaps], layouts.reader(program.argument.type)
+        self._images, self._read_env = (
+            [Image(self._tables) for _ in self._heaps],
+            layouts.reader(program.argument.type),
+        )
         words = (layouts.reader(program.arrays)(self._fixed, rows) for rows in self._rows)
         self._headers[:, at.ARRAYS // at.WORD] = [self._fixed.place(program.arrays, each) for each in words]
         self._prepared = self.program.source
@@ -98,12 +102,23 @@ class Machine:
         from msrl.blocks.envs.translator.machine import build
 
         if (builds := self._builds + 1) > _MOST_BUILDS:
-            raise Refusal("its attributes keep changing their types", "Keep each to one type.")
+            raise Refusal(
+                "its attributes keep getting new types or strings", "Keep each to one type of number."
+            )
         ports = [self._arrays.action, *self._results]
-        self._logs = np.zeros((len(self._heaps), min(_LOG_STEPS, _LOG_BYTES // ports[0][0].nbytes + 64), *ports[0].shape[1:]), ports[0].dtype)
+        self._logs = np.zeros(
+            (len(self._heaps), min(_LOG_STEPS, _LOG_BYTES // ports[0][0].nbytes + 64), *ports[0].shape[1:]),
+            ports[0].dtype,
+        )
         self._headers[:, at.LOG // at.WORD] = [log.ctypes.data for log in self._logs]
         self._addresses = np.array([heap.address for heap in self._heaps])
-        about = len(self._heaps), self._addresses.ctypes.data, build.build(self.program.source), self._logs.shape[1], len(ports)
+        about = (
+            len(self._heaps),
+            self._addresses.ctypes.data,
+            build.build(self.program.source),
+            self._logs.shape[1],
+            len(ports),
+        )
         self._batch = np.array([*about, *(x for each in ports for x in (each.ctypes.data, each[0].nbytes))])
         self._step_rows, self._replay = build.routine("step_rows"), build.routine("replay")
         self._source, self._builds = self.program.source, builds
@@ -113,7 +128,9 @@ class Machine:
     def _read(self, index: int) -> None:
         image, env = self._images[index], self.runner.envs[index]
         image.clear()
-        argument = image.place(self.program.argument.type, tapped(self._taps[index], self._read_env, image, env))
+        argument = image.place(
+            self.program.argument.type, tapped(self._taps[index], self._read_env, image, env)
+        )
         self._heaps[index].start(image, argument, self._outside.address)
         self.words += image.chunks.used // at.WORD
 
@@ -132,6 +149,8 @@ class Machine:
 
     def read(self) -> None:
         """Read the objects, and translate again if they hold something new."""
+        if "raise" in np.geterr().values():
+            raise Refusal("np.seterr has NumPy raise errors that compiled code does not look for")
         if self._prepared is not self.program.source:
             self._prepare()
         if (misfit := self._read_all()) is not None:
@@ -146,7 +165,11 @@ class Machine:
 
     def _note_flags(self) -> None:
         encoder = self.runner.encoder
-        self._known[:] = encoder.resets_forbid, encoder.steps_have_masks, bool(self.runner.info_sums.other_keys)
+        self._known[:] = (
+            encoder.resets_forbid,
+            encoder.steps_have_masks,
+            bool(self.runner.info_sums.other_keys),
+        )
 
     def _rewind(self, index: int) -> None:
         """Take an environment that has given up a step to where it was before that."""
@@ -199,25 +222,47 @@ class Machine:
             shortcut.parts = min(thread_count(), len(actions)) if is_long else 1
             shortcut.function, shortcut.data = self._step_rows.address, self._batch.ctypes.data
         stopped = np.flatnonzero(self._headers[:, _STOPPED]).tolist()
-        for index in stopped:
-            self._store(index)
-            self._report([index])
-            self._python.envs[0], self._python.info_sums = self.runner.envs[index], self.runner.info_sums
-            for whole, row in zip(self._results, self._python.step(actions[index : index + 1]), strict=True):
-                whole[index] = row[0]
-        if stopped:
-            self.steps, self.python_steps = self.steps + len(stopped), self.python_steps + len(stopped)
+        try:
+            for index in stopped:
+                self._step_in_python(index, actions[index : index + 1])
             self._go_on_after(stopped)
+        except BaseException:
+            self.store()
+            raise
         return self._results
 
-    def _go_on_after(self, stopped: list[int]) -> None:
+    def _step_in_python(self, index: int, action: np.ndarray) -> None:
+        self._store(index)
+        self._report([index])
+        self._python.envs[0], self._python.info_sums = self.runner.envs[index], self.runner.info_sums
+        for whole, row in zip(self._results, self._python.step(action), strict=True):
+            whole[index] = row[0]
+        self.steps, self.python_steps = self.steps + 1, self.python_steps + 1
         self._note_flags()
+
+    def _go_on_after(self, stopped: list[int]) -> None:
         try:
             for index in stopped:
                 self._read(index)
                 self._loaded.add(index)
         except _MISFITS:
             self.store()
+
+    def seconds_of_a_step(self) -> float | None:
+        """Of the first environment, by a replay. None if it has taken no step since it was loaded."""
+        if not (steps := self._heaps[0].header[_LOGGED]) or 0 not in self._loaded:
+            return None
+        start = time.perf_counter()
+        self._rewind(0)
+        self._heaps[0].header[_LOGGED] = steps
+        return float((time.perf_counter() - start) / steps)
+
+    def require_apart_from(self, env: Any) -> None:
+        """Refuse if a copy shares something with the first environment that their steps change."""
+        image = Image(self._tables)
+        with contextlib.suppress(*_MISFITS):
+            tapped(taps_of(env), self._read_env, image, env)
+        require_apart(self._outside, [self._images[0], image])
 
     def require_gain(self) -> None:
         """Refuse to go on if Python alone would be faster."""

@@ -70,7 +70,10 @@ class Plan(NamedTuple):
             one_hot = tuple((each.start, len(each)) for each in part.one_hot)
             parts.append(Part(part.keys, part.shape, start, part.size, part.axes, part.bytes, one_hot))
             start += part.size
-        keys, action = tuple(dict.fromkeys((SUCCESS, *runner.info_keys))), _form(runner.action_spec.space, 0)[0]
+        keys, action = (
+            tuple(dict.fromkeys((SUCCESS, *runner.info_keys))),
+            _form(runner.action_spec.space, 0)[0],
+        )
         masks = runner.action_spec.choices, spec.mask_size, spec.masks_may_lapse
         return cls(action, tuple(parts), *masks, runner.reports, keys, SUCCESS in runner.info_keys)
 
@@ -87,7 +90,11 @@ def _form(space: Any, start: int) -> tuple[tuple[Any, ...], int]:
         return (dict if isinstance(space, Dict) else tuple, tuple(members)), start
     end, is_clipped = start + math.prod(space.shape), isinstance(space, Box) and space.dtype != np.float32
     first = tuple(np.ravel(space.start).tolist()) if np.any(getattr(space, "start", 0)) else None
-    bounds = tuple(tuple(x.ravel().astype(float).tolist()) for x in (space.low, space.high)) if is_clipped else None
+    bounds = (
+        tuple(tuple(x.ravel().astype(float).tolist()) for x in (space.low, space.high))
+        if is_clipped
+        else None
+    )
     return (np.ndarray, start, end, tuple(map(int, space.shape)), space.dtype, first, bounds), end
 
 
@@ -138,7 +145,9 @@ def _write_mask(plan: Plan, mask: Any, flags: Any, has_ended: bool) -> None:
         flags[...] = mask
     else:  # a piece for each element of the action
         assert len(mask) == len(plan.choices) or len(mask) == plan.mask_size
-        assert all(np.size(piece) == 1 or np.shape(piece) == (plan.choices[k],) for k, piece in enumerate(mask))
+        assert all(
+            np.size(piece) == 1 or np.shape(piece) == (plan.choices[k],) for k, piece in enumerate(mask)
+        )
         joined = np.concatenate([np.ravel(piece) for piece in mask])
         assert len(joined) == plan.mask_size
         flags[...] = joined
@@ -165,11 +174,17 @@ def _encode(plan: Plan, obs: Any, info: Any, out: Any, known: Any, is_first: boo
         return
     flags = out[-plan.mask_size :]
     if mask is None:
-        assert plan.masks_may_lapse if is_first else has_ended or known[STEPS_HAVE_MASKS] or not known[RESETS_FORBID]
+        assert (
+            plan.masks_may_lapse
+            if is_first
+            else has_ended or known[STEPS_HAVE_MASKS] or not known[RESETS_FORBID]
+        )
         flags[...] = 1
         return
     _write_mask(plan, mask, flags, has_ended)
-    assert plan.masks_may_lapse or known[RESETS_FORBID] or flags.all() if is_first else known[STEPS_HAVE_MASKS]
+    assert (
+        plan.masks_may_lapse or known[RESETS_FORBID] or flags.all() if is_first else known[STEPS_HAVE_MASKS]
+    )
 
 
 @pure
@@ -251,7 +266,9 @@ def _call(wrapper: MasksInInfo, method: Any, *arguments: Any, **keywords: Any) -
     if wrapper._tap is not None and wrapper._tap._above is None:
         wrapper._tap.note(result)
     if wrapper._mappings and result[-1].get(MASK_KEY) is not None:
-        leave_to_python("a mask has to be renumbered for an action wrapper", "Give the wrapper action_masks().")
+        leave_to_python(
+            "a mask has to be renumbered for an action wrapper", "Give the wrapper action_masks()."
+        )
     return result
 
 

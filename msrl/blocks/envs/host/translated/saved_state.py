@@ -81,7 +81,9 @@ class State:
         if is_container and layout.written and not isinstance(value, tuple | frozenset):
             self._changing[path] = value, None
         elif layout.is_sequence or (layout.node.is_table and isinstance(value, dict)):
-            column = layout if layout.is_sequence else self._layouts.of(layout.node.slots["values"].type.atoms[0])
+            column = (
+                layout if layout.is_sequence else self._layouts.of(layout.node.slots["values"].type.atoms[0])
+            )
             for k, item in enumerate(value if layout.is_sequence else value.values()):
                 self._walk(item, column.item, f"{path}[{k}]")
         elif not layout.node.is_table and not isinstance(value, Tap):
@@ -98,7 +100,9 @@ class State:
             raise Refusal("two of its classes have one name")
         self._numbers: dict[int, tuple[int, Any]] = {}  # of the objects that were saved whole, by id
         return {
-            path: self._content(owner) if name is None else self._value(objects.entries_of(owner).get(name, MISSING))
+            path: self._content(owner)
+            if name is None
+            else self._value(objects.entries_of(owner).get(name, MISSING))
             for path, (owner, name) in sorted(self._changing.items())
         }
 
@@ -106,7 +110,9 @@ class State:
         if isinstance(value, np.ndarray):
             return [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
         if type(value) in GENERATORS:
-            state = value.get_state(legacy=False) if type(value) is GENERATORS[1] else value.bit_generator.state
+            state = (
+                value.get_state(legacy=False) if type(value) is GENERATORS[1] else value.bit_generator.state
+            )
             return self._value(state)
         if isinstance(value, dict):
             return [[self._value(key), self._value(item)] for key, item in value.items()]
@@ -146,7 +152,11 @@ class State:
             return ["array", number, *self._array(value)]
         if not (kind in _ALWAYS or objects.is_plain_class(kind)):
             raise Refusal(f"it holds a {kind.__name__}")
-        about = getattr(value, "maxlen" if kind is collections.deque else "default_factory", None) if kind in _ALWAYS else None
+        about = (
+            getattr(value, "maxlen" if kind is collections.deque else "default_factory", None)
+            if kind in _ALWAYS
+            else None
+        )
         about = type(value._bit_generator) if kind in GENERATORS else about
         return ["object", number, self._known(kind), self._value(about), self._content(value)]
 
@@ -154,7 +164,11 @@ class State:
         """Its numbers in the order of memory, or another array; and where it lies in that."""
         owner = memory_owner(array)
         whole = self._lasting[self._owners[id(owner)]] if id(owner) in self._owners else owner
-        if whole is array or whole.dtype != array.dtype or (whole is owner and owner.nbytes > 64 * array.nbytes + 4096 and id(owner) not in self._owners):
+        if (
+            whole is array
+            or whole.dtype != array.dtype
+            or (whole is owner and owner.nbytes > 64 * array.nbytes + 4096 and id(owner) not in self._owners)
+        ):
             array = array.copy("K")
             return [["numbers", *self._content(array.ravel("K"))], 0, array.shape, array.strides]
         return [self._value(whole), array.ctypes.data - whole.ctypes.data, array.shape, array.strides]
@@ -181,9 +195,15 @@ class State:
             return lambda: np.copyto(owner, numbers)
         if type(owner) in GENERATORS:
             type(owner._bit_generator)(0).state = state = self._restored(saved)
-            return lambda: owner.set_state(state) if type(owner) is GENERATORS[1] else setattr(owner.bit_generator, "state", state)
+            return lambda: (
+                owner.set_state(state)
+                if type(owner) is GENERATORS[1]
+                else setattr(owner.bit_generator, "state", state)
+            )
         if isinstance(owner, (*objects.SEQUENCES, *DICTS, *SETS)):
-            items = [tuple(map(self._restored, x)) if isinstance(owner, dict) else self._restored(x) for x in saved]
+            items = [
+                tuple(map(self._restored, x)) if isinstance(owner, dict) else self._restored(x) for x in saved
+            ]
             return lambda: replace_items(owner, items)
         attributes = {name: self._restored(each) for name, each in saved.items()}
         return lambda: [set_attribute(owner, *pair) for pair in attributes.items()]
@@ -212,7 +232,9 @@ class State:
                 return self._objects[number]
             case ["numbers", *content]:
                 return _numbers(*content)
-            case ["array", number, whole, offset, shape, strides] if isinstance(base := self._restored(whole), np.ndarray):
+            case ["array", number, whole, offset, shape, strides] if isinstance(
+                base := self._restored(whole), np.ndarray
+            ):
                 return self._objects.setdefault(number, view_of(base, offset, shape, strides))
             case ["object", number, name, about, content]:
                 made = self._objects[number] = _blank(self._named[name], self._restored(about))

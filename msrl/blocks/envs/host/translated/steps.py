@@ -115,7 +115,9 @@ class Steps(WithShortcut):
         except (Refusal, NativeUnavailable, OSError) as reason:
             self._catch_up()
             if self.backend == "compiled":
-                raise UsageError(f"env_backend is 'compiled', but the environment cannot be. {reason}") from None
+                raise UsageError(
+                    f"env_backend is 'compiled', but the environment cannot be. {reason}"
+                ) from None
             self._machine, self._is_open, self.note = None, False, f"Python. {reason}"
 
     # Checkpoints.

@@ -18,24 +18,31 @@ from msrl.blocks.envs.translator.errors import Refusal
 from msrl.engine.shortcut import Shortcut
 from msrl.errors import UsageError
 
-_STEPS, _SECONDS = 2000, 1.0
+_STEPS, _SECONDS, _STEPS_IN_A_CALL = 2000, 1.0, 250
+_TOLERANCE = 1e-5
 _RESULTS = ("observation", "reward", "terminated", "truncated", "first observation", "reward", "game's end")
 
 
-def copy_of(runner: Runner) -> Runner:
-    """Of its first environment. Two such copies are alike, and draw alike."""
+def copy_of(machine: Machine) -> Runner:
+    """For its first environment. Two such copies are alike, and draw alike."""
     with GlobalGenerators():
         seed_globals(0)
         try:
-            return runner.of_one(duplicate(runner.envs[0]))
+            env = duplicate(machine.runner.envs[0])
         except UsageError as error:
             raise Refusal(f"it cannot be copied, to be checked against Python ({error.__cause__})") from error
+    machine.require_apart_from(env)
+    return machine.runner.of_one(env)
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     before = logging.root.manager.disable
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with (
+        warnings.catch_warnings(),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         warnings.simplefilter("ignore")
         logging.disable()
         try:
@@ -47,7 +54,10 @@ def _quietly() -> Iterator[None]:
 def random_action(runner: Runner, obs: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """One that the mask at the end of `obs` allows."""
     spec, masks = runner.action_spec, runner.observation_spec.mask_size
-    low, high = np.maximum(spec.low, np.minimum(spec.high, 0) - 1e3), np.minimum(spec.high, np.maximum(spec.low, 0) + 1e3)
+    low, high = (
+        np.maximum(spec.low, np.minimum(spec.high, 0) - 1e3),
+        np.minimum(spec.high, np.maximum(spec.low, 0) + 1e3),
+    )
     action = random.uniform(low, high)
     if spec.choices:
         scores = random.random(sum(spec.choices)) + (obs.ravel()[-masks:] if masks else 0)
@@ -58,17 +68,17 @@ def random_action(runner: Runner, obs: np.ndarray, random: np.random.Generator) 
 class Episodes:
     """Random steps in Python, until there are enough or one raises. `seconds` is the time of one."""
 
-    def __init__(self, runner: Runner, steps: int = _STEPS, seconds: float = _SECONDS, seed: int = 0) -> None:
-        self.runner, self.seed, random = copy_of(runner), seed, np.random.default_rng(seed)
+    def __init__(self, machine: Machine, steps: int = _STEPS, seconds: float = _SECONDS) -> None:
+        runner, random = copy_of(machine), np.random.default_rng(0)
         self.actions: list[np.ndarray] = []
         self.results: list[Any] = []
         times: list[float] = []
         with _quietly(), GlobalGenerators():
-            obs, end = self.runner.restart([seed]), time.perf_counter() + seconds
+            obs, end = runner.restart([0]), time.perf_counter() + seconds
             while len(times) < steps and time.perf_counter() < end:
                 self.actions.append(random_action(runner, obs, random))
                 start = time.perf_counter()
-                self.results.append(result := _outcome(self.runner.step, self.actions[-1]))
+                self.results.append(result := _outcome(runner.step, self.actions[-1]))
                 times.append(time.perf_counter() - start)
                 if isinstance(result, Exception):
                     break
@@ -85,35 +95,35 @@ def _outcome(step: Callable[[np.ndarray], Arrays], action: np.ndarray) -> Any:
         return error
 
 
-def _difference(found: Any, expected: Any, tolerance: float) -> str | None:
+def _difference(found: Any, expected: Any) -> str | None:
     if isinstance(found, Exception) or isinstance(expected, Exception):
         return None if repr(found) == repr(expected) else f"it gives {found!r:.60} for {expected!r:.60}"
     for name, a, b in zip(_RESULTS, found, expected, strict=False):
-        if not np.array_equal(a, b) and not np.allclose(a, b, tolerance, tolerance * np.abs(b * 1.0).max()):
+        if not np.array_equal(a, b) and not np.allclose(a, b, _TOLERANCE, _TOLERANCE * np.abs(b * 1.0).max()):
             return f"its {name} is {a[0]!s:.60} for {b[0]!s:.60}"
     return None
 
 
-class Comparison:
-    """The same steps, compiled. It raises a Refusal if they differ, or if too many were left to Python."""
+def compare(original: Machine, episodes: Episodes) -> float | None:
+    """Take the same steps compiled, and refuse if they differ or need Python too often. Gives the time of one."""
+    runner, times = copy_of(original), []
 
-    def __init__(self, original: Machine, episodes: Episodes, tolerance: float = 1e-5) -> None:
-        runner = copy_of(original.runner)
-        with _quietly(), GlobalGenerators():
-            runner.restart([episodes.seed])
-            self.machine = machine = Machine(runner, Shortcut(), original.program)
+    def step(action: np.ndarray) -> Arrays:
+        if not machine.is_loaded:
+            machine.read()
+            machine.load()
+        return machine.step(action)
 
-            def step(action: np.ndarray) -> Arrays:
-                if not machine.is_loaded:
-                    machine.read()
-                    machine.load()
-                return machine.step(action)
-
-            for k, (action, expected) in enumerate(zip(episodes.actions, episodes.results, strict=True)):
-                if fault := _difference(_outcome(step, action), expected, tolerance):
-                    raise Refusal(f"compiled, it differs from Python at step {k + 1}: {fault}", "Please report that.")
-                if k % 97 == 96:  # so that storing and loading are tried too
-                    machine.store()
-            machine.store()
-        if machine.python_steps > 10 + MOST_IN_PYTHON * machine.steps:
-            raise machine.too_often()
+    with _quietly(), GlobalGenerators():
+        runner.restart([0])
+        machine = Machine(runner, Shortcut(), original.program)
+        for k, (action, expected) in enumerate(zip(episodes.actions, episodes.results, strict=True), 1):
+            if fault := _difference(_outcome(step, action), expected):
+                raise Refusal(f"compiled, it differs from Python at step {k}: {fault}")
+            if k % _STEPS_IN_A_CALL == 0:  # so that storing and loading are tried too
+                times += filter(None, [machine.seconds_of_a_step()])
+                machine.store()
+        machine.store()
+    if machine.python_steps > 10 + MOST_IN_PYTHON * machine.steps:
+        raise machine.too_often()
+    return float(np.median(times)) if times else None

@@ -42,7 +42,11 @@ def _reduced(ufunc: Any, x: Any, axis: Any, keepdims: bool, dtype: Any) -> Any:
     fold(ufunc, out, x)
     if keepdims:
         return out
-    return first_element(out) if len(axes) == x.ndim else out[tuple(0 if k in axes else slice(None) for k in range(x.ndim))]
+    return (
+        first_element(out)
+        if len(axes) == x.ndim
+        else out[tuple(0 if k in axes else slice(None) for k in range(x.ndim))]
+    )
 
 
 def _accumulating(name: str, ufunc: Any) -> None:
@@ -146,7 +150,11 @@ def _matmul(a: Any, b: Any) -> Any:
     if a.ndim > 2 or b.ndim > 2:
         refuse("a product of more than two axes cannot be compiled", "Loop over the first axis.")
     out = matrix_product(a[None, :] if a.ndim == 1 else a[:, :], b[:, None] if b.ndim == 1 else b[:, :])
-    return out if a.ndim == b.ndim == 2 else out[0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
+    return (
+        out
+        if a.ndim == b.ndim == 2
+        else out[0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
+    )
 
 
 @for_numpy("dot")
@@ -177,7 +185,9 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 
 @for_numpy("clip")
-def _clip(x: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    x: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
     low, high = a_min if min is None else min, a_max if max is None else max
     if low is None or high is None:
         return np.minimum(x, high, out) if low is None else np.maximum(x, low, out)

@@ -50,6 +50,7 @@ def dtype_of(x: Any) -> Any:
     if isinstance(x, np.ndarray | np.generic):
         return x.dtype
     if not isinstance(x, _NESTED):
+        assert x is not None
         if not isinstance(x, int | float):
             refuse("an array is made of something other than numbers", "Keep such things in a list.")
         return np.dtype(bool if isinstance(x, bool) else int if isinstance(x, int) else float)
@@ -216,7 +217,9 @@ def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dt
     out = np.arange(num, dtype=float) * ((stop - start) / max(parts, 1)) + start
     if endpoint and num > 1:
         out[-1] = stop
-    return out if dtype is None else (np.floor(out) if np.issubdtype(dtype, np.integer) else out).astype(dtype)
+    return (
+        out if dtype is None else (np.floor(out) if np.issubdtype(dtype, np.integer) else out).astype(dtype)
+    )
 
 
 # Out of arrays.
@@ -276,7 +279,9 @@ def _flatten(x: Any) -> Any:
 @stands_for(np.transpose, np.ndarray.transpose, np.ndarray.T, reads=AS_ARRAYS)
 def _transpose(x: Any, axes: Any = None, *more: Any) -> Any:
     x = np.asarray(x)
-    return transposed(x, tuple(range(x.ndim - 1, -1, -1)) if axes is None else (axes, *more) if more else axes)
+    return transposed(
+        x, tuple(range(x.ndim - 1, -1, -1)) if axes is None else (axes, *more) if more else axes
+    )
 
 
 @pure
@@ -380,7 +385,9 @@ def _stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) ->
 @for_numpy("hstack")
 def _hstack(arrays: Any, *, dtype: Any = None) -> Any:
     parts = tuple(np.atleast_1d(each) for each in arrays)
-    return np.concatenate(parts, 0, dtype=dtype) if parts[0].ndim == 1 else np.concatenate(parts, 1, dtype=dtype)
+    return (
+        np.concatenate(parts, 0, dtype=dtype) if parts[0].ndim == 1 else np.concatenate(parts, 1, dtype=dtype)
+    )
 
 
 @for_numpy("vstack")
@@ -443,7 +450,9 @@ def _pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any
     x = np.asarray(x)
     widths = np.full((x.ndim, 2), pad_width, int)
     assert (widths >= 0).all()
-    out = np.full(tuple(x.shape[k] + widths[k, 0] + widths[k, 1] for k in range(x.ndim)), constant_values, x.dtype)
+    out = np.full(
+        tuple(x.shape[k] + widths[k, 0] + widths[k, 1] for k in range(x.ndim)), constant_values, x.dtype
+    )
     out[tuple(slice(widths[k, 0], widths[k, 0] + x.shape[k]) for k in range(x.ndim))] = x
     return out
 

@@ -13,7 +13,7 @@ import numpy as np
 from msrl.blocks.envs.translator.operations.foreign import refuse
 from msrl.blocks.envs.translator.operations.scalars import fused
 from msrl.blocks.envs.translator.operations.sequences import is_fixed
-from msrl.blocks.envs.translator.rules import from_, AT_ONCE, LAZILY, pure, stands_for
+from msrl.blocks.envs.translator.rules import AT_ONCE, LAZILY, from_, pure, stands_for
 
 _ABSENT: Any = ...
 _COMPENSATES = sum([1e100, 1.0, -1e100]) == 1.0  # as Python does from 3.12 on

@@ -181,7 +181,12 @@ def _one_integer(generator: Any, low: Any, last: Any) -> Any:
 
 @stands_for(Generator.integers, reads=AS_ARRAYS)
 def _integers(
-    generator: Any, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+    generator: Any,
+    low: Any,
+    high: Any = None,
+    size: Any = None,
+    dtype: Any = np.int64,
+    endpoint: bool = False,
 ) -> Any:
     low, high = (0, low) if high is None else (low, high)
     if np.ndim(low) or np.ndim(high):
@@ -224,7 +229,11 @@ def _permutation(generator: Any, x: Any) -> Any:
 def _weighted(generator: Any, p: Any, count: int, size: Any) -> Any:
     weights = np.asarray(p, float)
     is_single = isinstance(p, np.ndarray) and p.dtype == np.float32
-    assert weights.shape == (count,) and weights.min() >= 0 and abs(weights.sum() - 1) < (3e-4 if is_single else 1e-8)
+    assert (
+        weights.shape == (count,)
+        and weights.min() >= 0
+        and abs(weights.sum() - 1) < (3e-4 if is_single else 1e-8)
+    )
     edges = weights.cumsum()
     edges /= edges[-1]
     return _sampled(lambda rng: np.count_nonzero(edges <= rng.random()), generator, int, size)

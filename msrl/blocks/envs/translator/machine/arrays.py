@@ -178,7 +178,13 @@ def _row_stride(a: int, size: int) -> int:
         return 0
     if get_i8(a + NDIM) == 1 and _extent(a, 0) == size:
         return _stride(a, 0) if size > 1 else get_i8(a + DTYPE) & at.SIZE
-    return 0 if _size(a) == 1 else get_i8(a + DTYPE) & at.SIZE if _size(a) == size and is_contiguous(a) else _SCATTERED
+    return (
+        0
+        if _size(a) == 1
+        else get_i8(a + DTYPE) & at.SIZE
+        if _size(a) == size and is_contiguous(a)
+        else _SCATTERED
+    )
 
 
 @routine
@@ -192,7 +198,15 @@ def _run(h: int, loop: int, out: int, a: int, b: int, c: int) -> None:
             inner = axis if _extent(out, axis) > 2 * _extent(out, inner) else inner
         _walk(h, loop, out, inner, out, a, b, c)
     elif loop == _COPY:
-        _convert(size, get_i8(out + DATA), steps[3], get_i8(out + DTYPE), get_i8(a + DATA), steps[0], get_i8(a + DTYPE))
+        _convert(
+            size,
+            get_i8(out + DATA),
+            steps[3],
+            get_i8(out + DTYPE),
+            get_i8(a + DATA),
+            steps[0],
+            get_i8(a + DTYPE),
+        )
     elif size:
         place = scratch
         for x, step in ((a, steps[0]), (b, steps[1]), (c, steps[2]), (out, steps[3])):
@@ -316,7 +330,9 @@ def reduce(h: int, loop: int, is_quiet: int, out: int, a: int) -> int:
         put_i8(a + AXES, size)
         _set_stride(a, 0, step)
     for axis in range(get_i8(a + NDIM)):
-        if _extent(a, axis) > 1 and (_extent(a, inner) == 1 or abs(_stride(a, axis)) < abs(_stride(a, inner))):
+        if _extent(a, axis) > 1 and (
+            _extent(a, inner) == 1 or abs(_stride(a, axis)) < abs(_stride(a, inner))
+        ):
             inner = axis
     _forget_errors()
     _walk(h, loop, a, inner, out, out, a, 0)

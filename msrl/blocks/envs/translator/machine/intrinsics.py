@@ -81,7 +81,9 @@ put_f4, put_f8 = (_writer(stored, "f") for stored in (_F32, _F64))
 def move(builder: Any, _: Any, target: Any, source: Any, size: Any) -> None:
     pointer = _I8.as_pointer()
     function = builder.module.declare_intrinsic("llvm.memmove", [pointer, pointer, _I64])
-    builder.call(function, [*(builder.inttoptr(x, pointer) for x in (target, source)), size, ir.IntType(1)(0)])
+    builder.call(
+        function, [*(builder.inttoptr(x, pointer) for x in (target, source)), size, ir.IntType(1)(0)]
+    )
 
 
 @_operation("n:ii")

@@ -8,7 +8,16 @@ from typing import Any
 import numba
 
 from msrl.blocks.envs.translator.machine import layout as at
-from msrl.blocks.envs.translator.machine.intrinsics import check, clear, get_i8, get_u1, move, put_i1, put_i8, shown
+from msrl.blocks.envs.translator.machine.intrinsics import (
+    check,
+    clear,
+    get_i8,
+    get_u1,
+    move,
+    put_i1,
+    put_i8,
+    shown,
+)
 from msrl.blocks.envs.translator.machine.layout import WORD
 
 _IS_BLOCK, _IS_LIVE = 1, 2

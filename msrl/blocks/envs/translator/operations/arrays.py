@@ -10,7 +10,7 @@ from msrl.blocks.envs.translator.errors import Raises, Refusal
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.machine.layout import AXES, AXIS, DATA, STRIDE, dtype_code
 from msrl.blocks.envs.translator.operations import scalars
-from msrl.blocks.envs.translator.operations.scalars import as_index, as_word
+from msrl.blocks.envs.translator.operations.scalars import as_index
 from msrl.blocks.envs.translator.operations.sequences import integer, is_sequence, is_tuple, span, unpack
 from msrl.blocks.envs.translator.rules import AS_ARRAYS, primitive, pure
 from msrl.blocks.envs.translator.translation import Translation, describe
@@ -29,7 +29,9 @@ def is_array(atom: Any, *_: Any) -> bool:
 def _dtype(given: Value) -> np.dtype:
     dtype = np.dtype(given.constant)
     if dtype.type not in NUMBERS or not dtype.isnative:
-        raise Refusal(f"an array of {dtype} cannot be compiled", "Use booleans, integers, float32 or float64.")
+        raise Refusal(
+            f"an array of {dtype} cannot be compiled", "Use booleans, integers, float32 or float64."
+        )
     return dtype
 
 
@@ -211,7 +213,11 @@ def assign(t: Translation, array: Value, value: Value) -> None:
     def one(each: Value) -> None:
         dtype = array.atom.dtype
         each = boxed(t, each, dtype) if scalars.is_number(each.atom) else each
-        t.run("assign", array.word, numeric(each if is_array(each.atom) else t.apply(np.array, each, dtype)).word)
+        t.run(
+            "assign",
+            array.word,
+            numeric(each if is_array(each.atom) else t.apply(np.array, each, dtype)).word,
+        )
 
     mark_written(t, array)
     t.cases([value], one)
@@ -235,7 +241,10 @@ def _with_parts(t: Translation, array: Value, index: Value, action: Any) -> Valu
         return t.cases(given, expanded)
 
     def expanded(*parts: Value) -> Value:
-        widths = [x.atom.ndim if is_array(x.atom) and x.atom.dtype == bool else x not in (NONE, _ELLIPSIS) for x in parts]
+        widths = [
+            x.atom.ndim if is_array(x.atom) and x.atom.dtype == bool else x not in (NONE, _ELLIPSIS)
+            for x in parts
+        ]
         if (rest := array.atom.ndim - sum(widths)) < 0 or parts.count(_ELLIPSIS) > 1:
             raise Raises
         result: list[Value] = []
@@ -254,7 +263,13 @@ def _with_parts(t: Translation, array: Value, index: Value, action: Any) -> Valu
         return action(result, _ELLIPSIS in parts)
 
     is_tuple_of_places = is_sequence(index.atom) and index.pytype is tuple
-    parts = index.items if index.is_tuple else unpack(t, index, array.atom.ndim) if is_tuple_of_places else [index]
+    parts = (
+        index.items
+        if index.is_tuple
+        else unpack(t, index, array.atom.ndim)
+        if is_tuple_of_places
+        else [index]
+    )
     return t.cases(parts, lists_as_arrays)
 
 

@@ -60,7 +60,9 @@ def names_of(record: Value) -> list[Any]:
 @primitive(operator.getitem, when=is_record_dict)
 def _entry(t: Translation, record: Value, key: Value) -> Value:
     if factory := record.atom.about:
-        t.either(t.has_slot(record, key.constant), lambda: None, lambda: _set(t, record, key, t.apply(factory)))
+        t.either(
+            t.has_slot(record, key.constant), lambda: None, lambda: _set(t, record, key, t.apply(factory))
+        )
     return t.read_slot(record, key.constant)
 
 

@@ -15,7 +15,7 @@ from gymnasium.wrappers.utils import create_zero_array
 from msrl.blocks.envs.translator.errors import Refusal
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.operations import arrays, scalars
-from msrl.blocks.envs.translator.rules import from_, AS_ARRAYS, primitive
+from msrl.blocks.envs.translator.rules import AS_ARRAYS, from_, primitive
 from msrl.blocks.envs.translator.translation import Translation, describe, title
 from msrl.blocks.envs.translator.types import NUMBERS, Array, Handle, Type
 from msrl.blocks.envs.translator.values import NONE, Value, bundle
@@ -28,7 +28,17 @@ OUTPUT = (
 )
 _FROM_NUMBA = (
     *(np.interp, np.searchsorted, np.digitize, np.unique, np.bincount, np.median, np.percentile, np.quantile),
-    *(np.convolve, np.cross, np.diag, np.trace, np.tril, np.triu, np.linalg.inv, np.linalg.solve, np.linalg.det),
+    *(
+        np.convolve,
+        np.cross,
+        np.diag,
+        np.trace,
+        np.tril,
+        np.triu,
+        np.linalg.inv,
+        np.linalg.solve,
+        np.linalg.det,
+    ),
 )
 _BRIDGE = """
 @numba.njit(no_cpython_wrapper=True)
@@ -48,7 +58,9 @@ def draw(t: Translation, generator: Value, name: Value, letters: Value, *paramet
     kinds = {"i": int, "f": float, "s": np.float32}
     result, taken = letters.constant.split(":")
     words = [scalars.as_word(t, x, kinds[letter]) for x, letter in zip(parameters, taken, strict=True)]
-    function = t.external(f"random_{name.constant}", f"{result}:i{taken}", "random", f"random_{name.constant}")
+    function = t.external(
+        f"random_{name.constant}", f"{result}:i{taken}", "random", f"random_{name.constant}"
+    )
     call = f"{function}({', '.join([generator.word, *words])})"
     return t.number(kinds[result], f"np.float64({call})" if result == "s" else call)
 
@@ -79,13 +91,14 @@ def _seeded_generator(t: Translation, *_: Value) -> Value:
     return bundle([_new_generator(t), Value(Type(Handle(int)), ("0",))])
 
 
-@primitive(time.perf_counter, time.monotonic)
+@primitive(time.perf_counter, time.monotonic, time.time)
 def _clock(t: Translation) -> Value:
     """Only for a wrapper whose steps do not depend on it, since a step must be repeatable."""
     if t.frame.definition.function.__module__ != gymnasium.wrappers.RecordEpisodeStatistics.__module__:
         raise Refusal("it reads the clock", "Count steps instead.")
-    t.reads_clock = True
-    t.line(f"{t.external('c_clock', 'i:ii', 'libm', 'clock_gettime')}({time.CLOCK_MONOTONIC}, h + {at.SCRATCH})")
+    t.line(
+        f"{t.external('c_clock', 'i:ii', 'libm', 'clock_gettime')}({time.CLOCK_MONOTONIC}, h + {at.SCRATCH})"
+    )
     return t.number(float, f"get_i8(h + {at.SCRATCH}) + get_i8(h + {at.SCRATCH + at.WORD}) / 1e9")
 
 
@@ -105,8 +118,12 @@ def _by_numba(function: Any, t: Translation, *arguments: Value, **options: Value
             words.append(t.apply(np.array, value, order="C").word)
         constants = {name: value.constant for name, value in options.items()}
         result = function(*samples, **constants)
-        if type(result) not in (np.ndarray, *NUMBERS) or not all(type(x) in (str, int, bool) for x in constants.values()):
-            raise Refusal(f"{title(function)}({', '.join(map(describe, given))}) cannot be compiled with these options")
+        if type(result) not in (np.ndarray, *NUMBERS) or not all(
+            type(x) in (str, int, bool) for x in constants.values()
+        ):
+            raise Refusal(
+                f"{title(function)}({', '.join(map(describe, given))}) cannot be compiled with these options"
+            )
         result = np.asarray(result)
         text = _BRIDGE.format(
             names=", ".join(f"a{k}" for k in range(len(given))),

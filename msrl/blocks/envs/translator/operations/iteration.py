@@ -80,7 +80,11 @@ def fixed_items(value: Value) -> list[Value] | None:
     if value.pytype is range and not value.words:
         numbers = range(*(part.constant for part in value.items))
         return list(map(literal, numbers)) if len(numbers) <= _MOST_UNROLLED else None
-    if value.pytype is enumerate and (items := fixed_items(value.items[0])) is not None and not value.items[1].words:
+    if (
+        value.pytype is enumerate
+        and (items := fixed_items(value.items[0])) is not None
+        and not value.items[1].words
+    ):
         return [bundle([literal(k), item]) for k, item in enumerate(items, value.items[1].constant)]
     if value.pytype in (zip, reversed) and None not in (columns := list(map(fixed_items, value.items))):
         rows: Any = columns
@@ -137,7 +141,9 @@ def _of_bundle(t: Translation, value: Value) -> Cursor:
     sizes = [" * ".join([*lengths[n:], "1"]) for n in range(len(parts) + 1)]
     return Cursor(
         lambda: t.let(sizes[0]),
-        lambda k: bundle([x.item(t.let(f"{k} // ({sizes[n + 1]}) % {lengths[n]}")) for n, x in enumerate(parts)]),
+        lambda k: bundle(
+            [x.item(t.let(f"{k} // ({sizes[n + 1]}) % {lengths[n]}")) for n, x in enumerate(parts)]
+        ),
     )
 
 
@@ -146,17 +152,28 @@ def cursor(t: Translation, value: Value) -> Cursor:
     if (value.is_tuple or isinstance(atom, Constant)) and (items := fixed_items(value)) is not None:
         return Cursor(lambda: str(len(items)), lambda k: sequences.pick(t, items, k))
     if sequences.is_sequence(atom) or isinstance(atom, Array):
-        plain = Cursor(lambda: t.apply(len, value).word, lambda k: t.apply(operator.getitem, value, integer(k)))
+        plain = Cursor(
+            lambda: t.apply(len, value).word, lambda k: t.apply(operator.getitem, value, integer(k))
+        )
         return _unchanging(t, plain) if atom.pytype is collections.deque else plain
     if atom.pytype in SETS and not t.frame.is_library:
         raise Refusal("the order of a set's items is Python's own", "Loop over sorted(...).")
     if atom.pytype in (*DICTS, *SETS):
         return _of_bundle(t, bundle([value], dicts.KEYS))
-    if isinstance(atom, Bundle) and atom.pytype in (range, enumerate, zip, reversed, itertools.product, *_VIEWS):
+    if isinstance(atom, Bundle) and atom.pytype in (
+        range,
+        enumerate,
+        zip,
+        reversed,
+        itertools.product,
+        *_VIEWS,
+    ):
         return _of_bundle(t, value)
     if value == NONE or is_number(atom):
         raise Raises
-    raise Refusal(f"a loop over a {describe(value)} cannot be compiled", "Loop over a list, an array or a range.")
+    raise Refusal(
+        f"a loop over a {describe(value)} cannot be compiled", "Loop over a list, an array or a range."
+    )
 
 
 @primitive(len, when=(range,))
@@ -197,7 +214,10 @@ def _visitor(t: Translation, value: Value, body: Body) -> tuple[Callable[[], str
 
 def _differ(items: list[Value]) -> bool:
     """Whether one variable for all of them would be a union, or hold objects of different layouts."""
-    shapes = {tuple(x.pytype if is_number(x) else id(getattr(x, "root", x.key)) for x in item.type.within()) for item in items}
+    shapes = {
+        tuple(x.pytype if is_number(x) else id(getattr(x, "root", x.key)) for x in item.type.within())
+        for item in items
+    }
     return len(shapes) > 1
 
 

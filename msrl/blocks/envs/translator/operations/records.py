@@ -15,8 +15,8 @@ import numpy as np
 
 from msrl.blocks.envs.translator.errors import Raises, Refusal
 from msrl.blocks.envs.translator.objects import DICTS, MISSING, SEQUENCES, SETS, is_plain_class
-from msrl.blocks.envs.translator.operations import scalars, sequences
-from msrl.blocks.envs.translator.rules import from_, PURE, RULES, primitive, pure
+from msrl.blocks.envs.translator.operations import scalars
+from msrl.blocks.envs.translator.rules import from_, primitive, pure
 from msrl.blocks.envs.translator.translation import (
     Translation,
     describe,
@@ -26,17 +26,12 @@ from msrl.blocks.envs.translator.translation import (
     unsupported,
     without_source,
 )
-from msrl.blocks.envs.translator.types import BOOLS, NUMBERS, Array, Bundle, Constant, Handle, Node
+from msrl.blocks.envs.translator.types import BOOLS, NUMBERS, Array, Constant, Handle, Node
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
 _FIXED_PACKAGES = {"numpy", "math", "builtins", "operator", "collections", "itertools", "copy", "typing"}
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-_WAYS = {
-    "pandas": "Take its numbers out in __init__, with .to_numpy().",
-    "random": "Draw from self.np_random.",
-    "itertools": "Keep a list and an index into it.",
-}
 _HEAP_TYPE = 1 << 9
 
 
@@ -122,11 +117,15 @@ def _of_constant(t: Translation, owner: Value, name: str) -> Value:
         is_own = name in ("name", "value") or name in vars(value)
         if not is_own and (found := of_class(t, owner.pytype, name)) and not hasattr(enum.Enum, name):
             return _bound(t, found, owner)
-        return literal(x) if is_literal(x := getattr(value, name, MISSING)) and is_own else _part(t, value, name)
+        return (
+            literal(x) if is_literal(x := getattr(value, name, MISSING)) and is_own else _part(t, value, name)
+        )
     home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "builtins")
     if isinstance(value, types.ModuleType | type) and home.partition(".")[0] not in _FIXED_PACKAGES:
         return _part(t, value, name)
-    if not isinstance(value, type | types.ModuleType) and isinstance(x := _look_up(type(value).__mro__, name), _METHODS):
+    if not isinstance(value, type | types.ModuleType) and isinstance(
+        x := _look_up(type(value).__mro__, name), _METHODS
+    ):
         return bundle([literal(x), owner], types.MethodType)
     if (found := getattr(value, name, MISSING)) is MISSING:
         raise Raises
@@ -144,9 +143,6 @@ def attribute(t: Translation, owner: Value, called: Value) -> Value:
         return _of_object(t, owner, name)
     if isinstance(atom, Constant) and atom.pytype not in NUMBERS:
         return _of_constant(t, owner, name)
-    if isinstance(atom, Handle) and _look_up(atom.pytype.__mro__, name) not in RULES:
-        package = atom.pytype.__module__.partition(".")[0]
-        raise Refusal(f"{title(atom.pytype)}.{name} cannot be compiled", _WAYS.get(package, ""))
     if owner.is_tuple and name in getattr(atom.pytype, "_fields", ()):
         return owner.items[atom.pytype._fields.index(name)]
     if owner.is_tuple and name == "_replace":
@@ -248,7 +244,11 @@ def _is(t: Translation, a: Value, b: Value) -> Value:
         return literal(False)
     if a.pytype is bool:
         return t.apply(operator.eq, a, b)
-    if isinstance(a.atom, Constant) and isinstance(b.atom, Constant) and not issubclass(a.pytype, int | str | float):
+    if (
+        isinstance(a.atom, Constant)
+        and isinstance(b.atom, Constant)
+        and not issubclass(a.pytype, int | str | float)
+    ):
         return literal(a.constant is b.constant)
     if issubclass(a.pytype, enum.Enum):
         return literal(a.constant is b.constant)
@@ -310,11 +310,17 @@ def _initialize(_: Translation, __: Value) -> None:
     pass
 
 
-def _fill_dataclass(t: Translation, made: Value, arguments: Sequence[Value], keywords: dict[str, Value]) -> None:
+def _fill_dataclass(
+    t: Translation, made: Value, arguments: Sequence[Value], keywords: dict[str, Value]
+) -> None:
     fields = dataclasses.fields(made.pytype)
-    if len(fields) != sum(x._field_type.name != "_FIELD_CLASSVAR" for x in made.pytype.__dataclass_fields__.values()):
+    if len(fields) != sum(
+        x._field_type.name != "_FIELD_CLASSVAR" for x in made.pytype.__dataclass_fields__.values()
+    ):
         raise Refusal(f"{made.pytype.__name__} has an InitVar")
-    given = dict(zip((x.name for x in fields if x.init and not x.kw_only), arguments, strict=False)) | keywords
+    given = (
+        dict(zip((x.name for x in fields if x.init and not x.kw_only), arguments, strict=False)) | keywords
+    )
     if len(given) != len(arguments) + len(keywords) or not given.keys() <= {x.name for x in fields if x.init}:
         raise Raises
     for field in fields:
@@ -332,7 +338,9 @@ def _fill_dataclass(t: Translation, made: Value, arguments: Sequence[Value], key
 
 
 @primitive(without_source, whole=from_(3))
-def _generated(t: Translation, function: Value, owner: Value = NONE, /, *others: Value, **keywords: Value) -> Value | None:
+def _generated(
+    t: Translation, function: Value, owner: Value = NONE, /, *others: Value, **keywords: Value
+) -> Value | None:
     """The methods that `dataclass` writes."""
     name = function.constant.__name__
     if not dataclasses.is_dataclass(owner.pytype) or function.constant.__code__.co_filename != "<string>":
@@ -347,7 +355,9 @@ def _generated(t: Translation, function: Value, owner: Value = NONE, /, *others:
     if others[0].pytype is not owner.pytype:
         return literal(NotImplemented)
     compared = [field.name for field in dataclasses.fields(owner.pytype) if field.compare]
-    return t.apply(getattr(operator, name), *(bundle([t.read_slot(x, y) for y in compared]) for x in (owner, *others)))
+    return t.apply(
+        getattr(operator, name), *(bundle([t.read_slot(x, y) for y in compared]) for x in (owner, *others))
+    )
 
 
 @primitive(dataclasses.replace)
@@ -422,7 +432,16 @@ def _register() -> None:
         if name not in mirrored:
             in_place = getattr(operator, f"i{name}")
             primitive(in_place)(functools.partial(_in_place, in_place))
-    for function in (len, abs, int, float, operator.neg, operator.getitem, operator.setitem, operator.contains):
+    for function in (
+        len,
+        abs,
+        int,
+        float,
+        operator.neg,
+        operator.getitem,
+        operator.setitem,
+        operator.contains,
+    ):
         rule = functools.partial(_operator, function, f"__{function.__name__}__", "")
         primitive(function, when=lambda *atoms: bool(atoms) and is_object(atoms[0]))(rule)
     for function in (copy.copy, copy.deepcopy):

@@ -13,8 +13,8 @@ import numpy as np
 from msrl.blocks.envs.translator.code import number_text
 from msrl.blocks.envs.translator.errors import Raises, Refusal
 from msrl.blocks.envs.translator.rules import primitive, pure
-from msrl.blocks.envs.translator.translation import Translation
-from msrl.blocks.envs.translator.types import BOOLS, FLOATS, LARGEST, NUMBERS, Constant, Number
+from msrl.blocks.envs.translator.translation import Translation, opaque
+from msrl.blocks.envs.translator.types import BOOLS, FLOATS, LARGEST, NUMBERS, Constant, Handle, Number
 from msrl.blocks.envs.translator.values import Value, literal
 
 ARITHMETIC = {
@@ -28,7 +28,9 @@ _OF_TWO = "atan2 pow fmod copysign hypot"
 
 
 def is_number(atom: Any) -> bool:
-    return atom.pytype in NUMBERS or (isinstance(atom, Constant) and isinstance(atom.value, int | float))
+    if isinstance(atom, Constant):
+        return atom.pytype in NUMBERS or isinstance(atom.value, int | float)
+    return isinstance(atom, Number)
 
 
 def are_numbers(*atoms: Any) -> bool:
@@ -37,10 +39,10 @@ def are_numbers(*atoms: Any) -> bool:
 
 def plain(value: Value) -> Value:
     """A member of an IntEnum as its number."""
+    if not is_number(value.atom):
+        raise opaque(value.atom) if isinstance(value.atom, Handle) else Raises
     if value.pytype in NUMBERS:
         return value
-    if not is_number(value.atom):
-        raise Raises
     return literal(int(value.constant) if isinstance(value.constant, int) else float(value.constant))
 
 
@@ -95,7 +97,10 @@ def as_index(t: Translation, value: Value) -> str:
 
 def _result_type(function: Any, *values: Value) -> Any:
     # A constant exponent decides between an integer and a float.
-    signs = [-1 if k and function is operator.pow and x.is_constant and x.constant < 0 else 1 for k, x in enumerate(values)]
+    signs = [
+        -1 if k and function is operator.pow and x.is_constant and x.constant < 0 else 1
+        for k, x in enumerate(values)
+    ]
     try:
         result = type(function(*(x.pytype(sign) for x, sign in zip(values, signs, strict=True))))
     except (TypeError, ValueError):
@@ -159,7 +164,11 @@ def _mathematics(name: str, t: Translation, *values: Value) -> Value:
 
 def _rounded(name: str, t: Translation, x: Value) -> Value:
     x = t.apply(float, x) if x.pytype is np.ndarray else plain(x)
-    return t.number(int, f"whole({libm(t, name, as_word(t, x, float))})") if x.pytype in FLOATS else cast(int, t, x)
+    return (
+        t.number(int, f"whole({libm(t, name, as_word(t, x, float))})")
+        if x.pytype in FLOATS
+        else cast(int, t, x)
+    )
 
 
 @primitive()
@@ -177,15 +186,27 @@ def _register() -> None:
     for name in (*ARITHMETIC, *COMPARISONS):
         rule = _arithmetic if name in ARITHMETIC else _comparison
         primitive(pure(getattr(operator, name)), when=are_numbers)(partial(rule, name))
-    for function, form in ((operator.neg, "-{}"), (operator.pos, "{}"), (operator.invert, "~{}"), (abs, "abs({})")):
+    for function, form in (
+        (operator.neg, "-{}"),
+        (operator.pos, "{}"),
+        (operator.invert, "~{}"),
+        (abs, "abs({})"),
+    ):
         primitive(pure(function), when=are_numbers)(partial(_unary, function, form))
     for pytype in NUMBERS:
-        primitive(pure(pytype), when=lambda *atoms: len(atoms) == 1 and is_number(*atoms))(partial(cast, pytype))
+        primitive(pure(pytype), when=lambda *atoms: len(atoms) == 1 and is_number(*atoms))(
+            partial(cast, pytype)
+        )
     for names, count in ((_OF_ONE, 1), (_OF_TWO, 2)):
         for name in names.split():
             rule = partial(_mathematics, name)
             primitive(pure(getattr(math, name)), when=lambda *atoms, n=count: len(atoms) == n)(rule)
-    for function, name in ((math.floor, "floor"), (math.ceil, "ceil"), (math.trunc, "trunc"), (round, "rint")):
+    for function, name in (
+        (math.floor, "floor"),
+        (math.ceil, "ceil"),
+        (math.trunc, "trunc"),
+        (round, "rint"),
+    ):
         primitive(pure(function), when=lambda *atoms: len(atoms) == 1)(partial(_rounded, name))
 
 

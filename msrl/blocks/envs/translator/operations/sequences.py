@@ -130,7 +130,11 @@ def _tuple_item(t: Translation, items: Value, index: Value) -> Value:
         return bundle(items.items[slice(*(part.constant for part in index.items))])
     if index.pytype is slice:
         return t.apply(tuple, t.apply(operator.getitem, list_of(t, items.items), index))
-    if index.is_constant and isinstance(k := index.constant, int) and -len(items.items) <= k < len(items.items):
+    if (
+        index.is_constant
+        and isinstance(k := index.constant, int)
+        and -len(items.items) <= k < len(items.items)
+    ):
         return items.items[k]
     return pick(t, items.items, as_index(t, index))
 
@@ -191,16 +195,19 @@ def span(t: Translation, part: Value, length: Value) -> Value:
         if stride != "1":
             extent = f"({extent} + {stride} {'+' if is_backwards else '-'} 1) // {stride}"
         extent = t.let(extent)
-        return bundle([integer(ends[0]), t.number(int, f"select_i({extent} > 0, {extent}, 0)"), integer(stride)])
+        return bundle(
+            [integer(ends[0]), t.number(int, f"select_i({extent} > 0, {extent}, 0)"), integer(stride)]
+        )
 
     return t.cases(part.items, one)
-
 
 
 @primitive(str.format, whole=from_(1))
 def _formatted(t: Translation, template: Value, *values: Value) -> Value:
     """Python puts it together, if it ever gets to see it."""
-    if not all(isinstance(x, Number | Constant) or is_tuple(x) for each in values for x in each.type.within()):
+    if not all(
+        isinstance(x, Number | Constant) or is_tuple(x) for each in values for x in each.type.within()
+    ):
         raise Refusal("text is made of more than numbers and constants")
     return bundle(values, str, template.constant)
 

@@ -64,7 +64,9 @@ def _signature(ufunc: Any, samples: Sequence[Any]) -> str:
             if all(np.dtype(letter).type in NUMBERS for letter in operands + given):
                 return str(signature)
             break
-    raise Refusal(f"np.{ufunc.__name__} of {common} cannot be compiled", "Convert to float32 or float64 first.")
+    raise Refusal(
+        f"np.{ufunc.__name__} of {common} cannot be compiled", "Convert to float32 or float64 first."
+    )
 
 
 def _hold_dtype(t: Translation, ufunc: Any, samples: list[Any], k: int, value: Value) -> None:
@@ -78,7 +80,11 @@ def _hold_dtype(t: Translation, ufunc: Any, samples: list[Any], k: int, value: V
     (low, high), word = scalars.bounds(value.pytype), value.word
     if min(alike) > low or max(alike) < high:
         reason = "NumPy picks the result's dtype by this integer's value"
-        t.hand_over(reason, "Convert it with float(), or the array with astype.", f"{min(alike)} <= {word} <= {max(alike)}")
+        t.hand_over(
+            reason,
+            "Convert it with float(), or the array with astype.",
+            f"{min(alike)} <= {word} <= {max(alike)}",
+        )
 
 
 def _of_numbers(t: Translation, ufunc: Any, signature: str, numbers: Sequence[Value]) -> Value:
@@ -107,7 +113,12 @@ def elementwise(ufunc: Any, t: Translation, *operands: Value) -> Value:
     def one(*given: Value) -> Value:
         samples, ndim = list(map(_sample, given)), max(getattr(x.atom, "ndim", 0) for x in given)
         for k, value in enumerate(given):
-            if ndim and value.words and value.pytype in NUMBERS - FLOATS - BOOLS and (k or ufunc is not np.where):
+            if (
+                ndim
+                and value.words
+                and value.pytype in NUMBERS - FLOATS - BOOLS
+                and (k or ufunc is not np.where)
+            ):
                 if ufunc in _COMPARISONS.values() and np.result_type(*samples).kind != "f":
                     samples[k] = -(2**40)
                 else:
@@ -118,7 +129,9 @@ def elementwise(ufunc: Any, t: Translation, *operands: Value) -> Value:
         if not ndim and ufunc is not np.where and ufunc not in _DIVISIONS:
             return _of_numbers(t, ufunc, signature, given)
         pairs = zip(given, signature, strict=False)
-        words = [(x if is_array(x.atom) else arrays.boxed(t, x, np.dtype(letter))).word for x, letter in pairs]
+        words = [
+            (x if is_array(x.atom) else arrays.boxed(t, x, np.dtype(letter))).word for x, letter in pairs
+        ]
         word = t.run("elementwise", _loop(t, ufunc, signature), int(t.is_quiet), *(*words, 0, 0)[:3])
         result = t.made(Array(signature[-1], ndim), word)
         return result if ndim or ufunc is np.where else arrays.first_element(t, result)
@@ -129,7 +142,10 @@ def elementwise(ufunc: Any, t: Translation, *operands: Value) -> Value:
 def _into(t: Translation, out: Value, result: Value) -> Value:
     def one(each: Value) -> None:
         dtype = each.atom.dtype if is_array(each.atom) else each.pytype
-        if not np.can_cast(dtype, out.atom.dtype, "same_kind") or getattr(each.atom, "ndim", 0) > out.atom.ndim:
+        if (
+            not np.can_cast(dtype, out.atom.dtype, "same_kind")
+            or getattr(each.atom, "ndim", 0) > out.atom.ndim
+        ):
             raise Raises
         arrays.assign(t, out, each)
 
@@ -144,7 +160,12 @@ def _call(t: Translation, called: Value, *operands: Value, out: Value = NONE) ->
         *operands, out = operands  # type: ignore[assignment]
     if ufunc is np.matmul:
         return t.apply(operator.matmul, *operands)
-    if ufunc.nout != 1 or ufunc.signature or ufunc.nin > 3 or getattr(np, ufunc.__name__, 0) is not ufunc is not CLIP:
+    if (
+        ufunc.nout != 1
+        or ufunc.signature
+        or ufunc.nin > 3
+        or getattr(np, ufunc.__name__, 0) is not ufunc is not CLIP
+    ):
         raise Refusal(f"{ufunc.__name__} cannot be compiled")
     result = folded(ufunc, operands, {}) or elementwise(ufunc, t, *operands)
     return result if out == NONE else _into(t, out, result)
@@ -166,7 +187,11 @@ def _power(t: Translation, base: Value, exponent: Value) -> Value:
 
 def _multiply(t: Translation, a: Value, b: Value) -> Value:
     for items, count in ((a, b), (b, a)):
-        if not is_array(items.atom) and issubclass(count.pytype, np.integer) and not scalars.is_number(items.atom):
+        if (
+            not is_array(items.atom)
+            and issubclass(count.pytype, np.integer)
+            and not scalars.is_number(items.atom)
+        ):
             return t.apply(operator.mul, items, t.apply(int, count))
     return elementwise(np.multiply, t, a, b)
 

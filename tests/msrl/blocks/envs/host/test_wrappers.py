@@ -119,8 +119,6 @@ def test_a_compiled_environment_stands_in_for_the_unchanged_one_alone(env_id, mo
     assert not any(make_envs(each, 1, 0).compiled for each in (shorter, wrapped, other))
     monkeypatch.setattr(gymnasium.spec(env_id), "max_episode_steps", 2000)
     assert make_envs(env_id, 1, 0).max_episode_steps == 2000
-    with pytest.raises(UsageError, match="with their specs unchanged"):
-        make_envs(env_id, 1, 0, backend="compiled")
 
 
 def test_lives_end_training_episodes_and_returns_stay_whole_games():

@@ -74,19 +74,31 @@ class Env(gymnasium.Env):
 LINES
         return np.zeros(1, np.float32), 0.0, False, False, {}
 """
-_, *SECTIONS = re.split(r"^\[([a-z ]+)\]$", Path(__file__).with_name("expressions.txt").read_text(), flags=re.M)
+_, *SECTIONS = re.split(
+    r"^\[([a-z ]+)\]$", Path(__file__).with_name("expressions.txt").read_text(), flags=re.M
+)
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize(("name", "lines"), [*zip(SECTIONS[::2], SECTIONS[1::2], strict=True)], ids=SECTIONS[::2])
+@pytest.mark.parametrize(
+    ("name", "lines"), [*zip(SECTIONS[::2], SECTIONS[1::2], strict=True)], ids=SECTIONS[::2]
+)
 def test_they_give_what_python_gives(name, lines, tmp_path):
     # Each line gets a function, since Numba takes long over one large one.
-    rows = [[ast.unparse(each) for each in ast.parse(line).body[0].value.elts] for line in lines.split("\n") if line]
+    rows = [
+        [ast.unparse(each) for each in ast.parse(line).body[0].value.elts]
+        for line in lines.split("\n")
+        if line
+    ]
     text = ""
     for k, row in enumerate(rows):
         text += f"        def line{k}():\n"
-        text += "".join(f"            setattr(self, {each!r}, {each})\n" for each in row) + f"        line{k}()\n"
-    twins = Twins(module_of(TEMPLATE.replace("LINES", text), tmp_path / f"on_{name.replace(' ', '_')}.py").Env, n=1)
+        text += (
+            "".join(f"            setattr(self, {each!r}, {each})\n" for each in row) + f"        line{k}()\n"
+        )
+    twins = Twins(
+        module_of(TEMPLATE.replace("LINES", text), tmp_path / f"on_{name.replace(' ', '_')}.py").Env, n=1
+    )
     for _ in range(60):
         twins.play(1)
     assert twins.error is None and twins.machine.python_steps <= 2  # while its heap grows
