@@ -73,7 +73,7 @@ def training(agent: Any) -> Callable[[int], float]:
 
 
 def stepping(agent: Any) -> Callable[[int], float]:
-    """The same with random actions, and no policy or learning. The objects in Python follow after each rollout."""
+    """The same with random actions, and no policy or learning."""
     from mindspore import Tensor, nn
 
     import msrl
@@ -182,11 +182,12 @@ def main() -> None:
     lines += [
         f"| Median | | | | {median(x for x, _ in gains):.1f}x | | | {median(x for _, x in gains):.1f}x |",
         "",
-        f"On D, Gymnasium's CartPole takes {theirs:.2f} µs and msrl's `CompiledEnv` {ours:.2f}: {ratio:.2f} times as long. "
-        f"With a warm cache, compiling adds {seconds:.2f} s to the start and {mib:.0f} MiB to the peak memory. "
-        f"Measured on {os.cpu_count()} cores of {cpu_facts().get('model name')}, {time.strftime('%Y-%m-%d')}.",
+        f"On D, Gymnasium's CartPole takes {theirs:.2f} µs and msrl's `CompiledEnv` {ours:.2f}: "
+        f"{ratio:.2f} times as long.",
+        f"With a warm cache, compiling adds {seconds:.2f} s to the start and {mib:.0f} MiB of memory.",
+        f"Measured on {os.cpu_count()} cores of {cpu_facts()['model name']}, {time.strftime('%Y-%m-%d')}.",
     ]
-    print(*lines[-3:], sep="\n")
+    print(*lines[-5:], sep="\n")
     pages.fill(PAGE, "\n".join(lines), "environments")
 
 

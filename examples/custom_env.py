@@ -1,4 +1,4 @@
-"""One task, written twice: as a Gymnasium class, and as a CompiledEnv, which also runs on a GPU and on Ascend.
+"""One task, written twice: as a Gymnasium class, and as a CompiledEnv, which also runs on a GPU or Ascend.
 
 A puck on a line is pushed left or right, in a gusty wind, and should come to rest at the centre.
 

@@ -1,4 +1,4 @@
-"""Machine code that the native engine on a CPU calls in place of a PyFunc's Python. MindSpore is not imported."""
+"""Machine code that the native engine on a CPU calls in place of a PyFunc's Python."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""Writes environments in the styles that people use, some with a trap, and compares each compiled with Python.
+"""Writes environments in the styles that people use, some with a trap, and compares each with its twin.
 
 python -m tests.fuzz.environments --count 1000 --jobs 2
 python -m tests.fuzz.environments --show 1234
@@ -61,7 +61,7 @@ class Scaled(gym.Wrapper):
         return self.env.reset(**arguments)
 """
 
-# Each part of a state: what __init__ and reset say, the floats and the integers that it offers, and its changes.
+# A part of a state: what __init__ and reset say, the floats and integers that it offers, and its changes.
 # F, I and B stand for a random float, integer and condition.
 Part = collections.namedtuple("Part", "init reset floats integers changes")
 PARTS = [
@@ -301,7 +301,8 @@ class Env(Base):
         if self.noisy:
             bonus += rng.normal()
         reward = self.gain * squash(self._helper(move, factor=2)) + bonus - CONFIG["fee"]
-        return self._observe(move), reward, bool({ends}) and self.t > 5, self.t >= self.limit, self._info(move)
+        terminated = bool({ends}) and self.t > 5
+        return self._observe(move), reward, terminated, self.t >= self.limit, self._info(move)
 
 def make():
     env = Env()
@@ -430,7 +431,7 @@ def _meddle(r, twins, modules):
 
 
 def _resume(twins, make):
-    """Put the compiled side's state into new environments, as a checkpoint does. They must then hold the same."""
+    """Put the compiled side's state into new environments, as a checkpoint does, and compare those."""
     machine, fresh = twins.machine, Twins(make)
     machine.read()
     for old, new in zip(twins.compiled.envs, fresh.compiled.envs, strict=True):
@@ -446,7 +447,7 @@ def _resume(twins, make):
 
 
 def attempt(seed):
-    """Whether it was "right" or "wrong" compiled, or stayed in "python"; whether it has a trap; and a message."""
+    """Whether it was "right", "wrong" or stayed in "python"; whether it has a trap; and a message."""
     writer = Writer(seed)
     source, r, has_trap = writer.source(), random.Random(seed), writer.trap is not None
     with tempfile.TemporaryDirectory() as folder:

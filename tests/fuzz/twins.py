@@ -1,4 +1,4 @@
-"""Environments in Python beside their compiled twins, compared bit for bit, in what they give and what they hold."""
+"""Environments in Python beside their compiled twins, compared bit for bit in what they give and hold."""
 
 import collections
 import contextlib
@@ -94,7 +94,7 @@ def _outcome(step, actions):
 
 
 class Twins:
-    """`make` is called for each side, or the compiled one has `make_other`. No trial guards the compiled one."""
+    """The compiled side comes from `make_other`, if there is one. No trial guards it."""
 
     def __init__(self, make, make_other=None, n=2, frame_stack=1, options=OPTIONS, seed=0):
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):

@@ -160,7 +160,7 @@ class Code:
     # Functions.
 
     def external(self, name: str, letters: str, *about: Any) -> str:
-        """A function that is linked in, or with no `letters` an address. See `build` for what it is `about`."""
+        """A function that is linked in, or with no `letters` an address. `build` reads what it is `about`."""
         declaration = f"external('msrl_{name}', '{letters}')" if letters else f"address_of('msrl_{name}')"
         self._externals[name] = f"{name} = {declaration}", about
         return name

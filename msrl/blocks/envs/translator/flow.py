@@ -176,7 +176,7 @@ class Flow(Code):
             if result is None and frame.exits == exits:
                 self.check(f"not {condition}")
             else:
-                arms.append(_Arm(condition, block, result and {**frame.variables, _RESULT: result}))
+                arms.append(_Arm(condition, block, {**frame.variables, _RESULT: result} if result else None))
         frame.variables = self._merge(arms)
         return frame.variables.pop(_RESULT)
 
@@ -267,9 +267,9 @@ class Flow(Code):
                 break
             for each, length in zip(lists, lengths, strict=True):
                 del each[length:]
-        for each in entering + loop.continues:
-            with self.into(each.block):
-                self._carry(carried, each.variables)
+        for edge in entering + loop.continues:
+            with self.into(edge.block):
+                self._carry(carried, edge.variables)
         self.block += [entering[0].block, ("while True:", block)]
         frame.exits = exits + sum(map(len, lists)) - sum(lengths)
         if not loop.breaks:
@@ -285,7 +285,7 @@ class Flow(Code):
         return has_changed
 
     def _carry(self, carried: Variables, variables: Variables) -> None:
-        moves = {}
+        moves: dict[str, str] = {}
         for name, target in carried.items():
             value = self.converted(variables.get(name, UNBOUND), target.type)
             moves |= {new: old for new, old in zip(target.words, value.words, strict=True) if new != old}

@@ -161,7 +161,7 @@ class Image:
         node, stamps = layout.node, {}
         entries = objects.columns_of(value) if node.is_table else objects.entries_of(value)
         if node.is_table:
-            entries["index"] += index_of(entries["keys"])
+            entries["index"].extend(index_of(entries["keys"]))
         elif node.pytype in DICTS:
             stamps = {name: k for k, name in enumerate(value, 1)}
             if not stamps.keys() <= node.slots.keys():

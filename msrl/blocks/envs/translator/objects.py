@@ -35,7 +35,7 @@ from msrl.blocks.envs.translator.types import (
     constant_key,
 )
 
-MISSING = inspect.Parameter.empty  # an attribute or a variable without a value
+MISSING: Any = inspect.Parameter.empty  # an attribute or a variable without a value
 SEQUENCES = (list, collections.deque, tuple, Column)
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 SETS = (set, frozenset)
@@ -127,7 +127,7 @@ def is_plain_class(kind: type) -> bool:
 
 
 @functools.lru_cache(1024)
-def _key_function(kind: type) -> Callable[[Any], Hashable]:
+def _key_function(kind: Any) -> Callable[[Any], Hashable]:
     if kind in (int, np.uint64):
         return lambda value: kind if -LARGEST <= int(value) <= LARGEST else (Handle, kind)
     if kind in NUMBERS:
@@ -145,7 +145,7 @@ def _key_function(kind: type) -> Callable[[Any], Hashable]:
     special: dict[type, Any] = {np.ndarray: _array_key, types.FunctionType: _function_key}
     if kind in special:
         return special[kind]
-    key: Hashable = Handle, kind
+    key: Any = Handle, kind
     if kind in (range, slice, types.MethodType):
         key = kind, None, 2 if kind is types.MethodType else 3
     elif kind in (*SEQUENCES, *DICTS, *SETS) or is_plain_class(kind):
@@ -154,7 +154,8 @@ def _key_function(kind: type) -> Callable[[Any], Hashable]:
 
 
 def key_of(value: Any) -> Any:
-    return _key_function(type(value))(value)
+    kind: Any = type(value)
+    return _key_function(kind)(value)
 
 
 def atom_of(known: Type, value: Any) -> Atom | None:
@@ -186,19 +187,21 @@ class _Attributes:
 
 
 @functools.lru_cache(1024)
-def has_slots(kind: type) -> bool:
+def has_slots(kind: Any) -> bool:
     return not kind.__dictoffset__ or any(vars(base).get("__slots__") for base in kind.__mro__)
 
 
 def entries_of(value: Any) -> Any:
     """What has the values of a record's slots, under `get(name, default)`."""
-    if (kind := type(value)) in DICTS or kind is Outside:
+    kind: Any = type(value)
+    if kind in DICTS or kind is Outside:
         return value
     return _Attributes(value) if has_slots(kind) else value.__dict__
 
 
 def attribute_names(value: Any) -> list[str]:
-    members = [name for base in type(value).__mro__[:-1] for name in vars(base)] * has_slots(type(value))
+    kind: Any = type(value)
+    members = [name for base in kind.__mro__[:-1] for name in vars(base)] * has_slots(kind)
     entries = _Attributes(value)
     return [name for name in (*entries.own(), *members) if entries.get(name, MISSING) is not MISSING]
 
@@ -209,7 +212,7 @@ def columns_of(table: Any) -> dict[str, Column]:
 
 
 class Survey:
-    """Widens types until they cover the objects that it is shown. An attribute is looked at once it is used."""
+    """Widens types until they cover the objects that it is shown, as far as the code uses those."""
 
     def __init__(self) -> None:
         self.revision = Revision()

@@ -1,18 +1,23 @@
 """A function and all that it calls, translated for the objects that it has been shown."""
 
+import importlib
+import pkgutil
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msrl.blocks.envs.translator import library, operations
 from msrl.blocks.envs.translator.code import Block, Source
 from msrl.blocks.envs.translator.errors import Refusal
-from msrl.blocks.envs.translator.library import arithmetic, arrays, builtins, random, sequences, tables  # noqa: F401
 from msrl.blocks.envs.translator.machine.layout import ARGUMENT, ARRAYS
-from msrl.blocks.envs.translator.operations import ufuncs  # noqa: F401 (these have the rules)
 from msrl.blocks.envs.translator.statements import Statements
 from msrl.blocks.envs.translator.types import Slot
 from msrl.blocks.envs.translator.values import literal
 
 _MOST_PASSES = 40
+
+for _package in (operations, library):  # importing a module enters its rules
+    for _module in pkgutil.iter_modules(_package.__path__):
+        importlib.import_module(f"{_package.__name__}.{_module.name}")
 
 
 class Program:

@@ -4,23 +4,25 @@ import ast
 import operator
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from msrl.blocks.envs.translator import code, syntax
+from msrl.blocks.envs.translator.displays import Displays
 from msrl.blocks.envs.translator.errors import Raises
-from msrl.blocks.envs.translator.expressions import OPERATORS, Expressions
+from msrl.blocks.envs.translator.expressions import OPERATORS
 from msrl.blocks.envs.translator.flow import UNBOUND, Loop
 from msrl.blocks.envs.translator.operations import iteration, sequences
-from msrl.blocks.envs.translator.operations.records import truth
+from msrl.blocks.envs.translator.operations.attributes import truth
 from msrl.blocks.envs.translator.rules import AT_ONCE, LAZILY
 from msrl.blocks.envs.translator.values import NONE, Value, literal
 
 _MOST_ROUNDS = 10**8  # of a `while`. Then Python goes on, where Ctrl-C can stop it.
 
 
-class Statements(Expressions):
+class Statements(Displays):
     def run_body(self, node: syntax.Function) -> None:
         if isinstance(node, ast.Lambda):
             self.leave(self.frame.returns, None, self.evaluate(node.body))
@@ -47,7 +49,7 @@ class Statements(Expressions):
     def _Import(self, node: ast.Import | ast.ImportFrom) -> None:
         for each in node.names:
             name = getattr(node, "module", each.name if each.asname else each.name.partition(".")[0])
-            if name not in sys.modules or getattr(node, "level", 0):
+            if name not in sys.modules or (isinstance(node, ast.ImportFrom) and node.level):
                 self.refuse(f"it imports {name}", "Import it at the top of the file.")
             value = literal(sys.modules[name])
             value = self.apply(getattr, value, each.name) if isinstance(node, ast.ImportFrom) else value
@@ -203,10 +205,8 @@ class Statements(Expressions):
         def from_case(k: int) -> None:
             if k < len(node.cases):
                 case = node.cases[k]
-                tests = [
-                    lambda: self._matches(case.pattern, value),
-                    *[lambda: self.condition(case.guard)] * bool(case.guard),
-                ]  # type: ignore[arg-type]
+                tests = [partial(self._matches, case.pattern, value)]
+                tests += [partial(self.condition, case.guard)] if case.guard else []
                 self.either(
                     truth(self, self._chain(True, tests)),
                     lambda: self.execute(case.body),
@@ -230,7 +230,7 @@ class Statements(Expressions):
             self.is_quiet = before
 
     def _Try(self, node: ast.Try) -> None:
-        """Python runs any step in which something raises. A handler is translated to learn what it changes."""
+        """Python takes any step in which something raises. A handler is read to learn what it changes."""
         if node.finalbody and syntax.has((ast.Return, ast.Break, ast.Continue), *node.body, *node.orelse):
             self.refuse("a `try` with `finally` is left early")
         is_safe = False

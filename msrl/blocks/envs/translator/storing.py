@@ -32,7 +32,7 @@ def view_of(array: np.ndarray, offset: int, shape: Sequence[int], strides: Seque
 
 def replace_items(container: Any, items: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, (*DICTS, *SETS)) else container.extend)(items)
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
 
 
 class Store:
@@ -57,6 +57,7 @@ class Store:
     def _array(self, atom: Array, address: int) -> np.ndarray:
         base, data, is_writeable, _, _, *axes = _read(f"{at.AXES // at.WORD + 2 * atom.ndim}q", address)
         shape, strides = axes[::2], axes[1::2]
+        array: np.ndarray
         if base == address:
             content = ctypes.string_at(data, atom.dtype.itemsize * math.prod(shape))
             array = np.ndarray(shape, atom.dtype, content, 0, strides if content else None).copy("K")
@@ -70,6 +71,7 @@ class Store:
 
     def _made(self, node: Node, address: int) -> Any:
         layout, kind = self._layouts.of(node), node.pytype
+        value: Any
         if kind is tuple:
             return self._objects.setdefault(address, tuple(self._items(layout, address)))
         if kind is collections.deque:

@@ -290,7 +290,7 @@ def folded(function: Any, arguments: Sequence[Value], keywords: Keywords) -> Val
 
 
 def without_source(function: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Stands for a call of a function that has none. `operations.records` has its rule."""
+    """Stands for a call of a function that has none. `operations.classes` has its rule."""
 
 
 def unsupported(target: Any) -> Refusal:

@@ -24,9 +24,10 @@ _MOST_ATOMS, _MOST_WORDS = 12, 200
 class Atom:
     """Atoms with the same `key` are merged in a union."""
 
-    key: Hashable
+    key: Any
     pytype: Any
     kinds = "i"
+    ndim = 0  # of an array
 
     def __eq__(self, other: Any) -> bool:
         return bool(self.key == other.key)
@@ -38,7 +39,7 @@ class Atom:
         return self
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> Any:
     return Constant, type(value), repr(value) if type(value) in FLOATS else value
 
 
@@ -111,7 +112,7 @@ class Array(Atom):
 
 
 class Type:
-    """With no atoms, it is the type of what never gets a value, such as an item of a list that stays empty."""
+    """With no atoms, it is that of what never gets a value, such as an item of a list that stays empty."""
 
     def __init__(self, *atoms: Atom) -> None:
         self.atoms, self.by_key = atoms, {atom.key: atom for atom in atoms}

@@ -6,6 +6,7 @@ its log of actions, and Python takes the step itself.
 """
 
 import contextlib
+import statistics
 import struct
 import time
 from typing import Any
@@ -30,7 +31,7 @@ _LOG_STEPS, _LOG_BYTES = 4096, 1 << 18
 _MOST_BUILDS = 24
 MOST_IN_PYTHON = 0.1  # of all steps. Each costs about as much as ten that Python takes in a row.
 _MOST_WORDS, _SPARE_STEPS = 100, 5000  # that are loaded for each step, at about 0.3 µs a word
-_WORTH_A_THREAD = 20e-6  # seconds of a batch's step
+_TIMED_STEPS, _WORTH_A_THREAD = 9, 15e-6  # seconds of a batch's step
 _LOGGED, _STOPPED, _SITE = (offset // at.WORD for offset in (at.LOGGED, at.STOPPED, at.SITE))
 _MISFITS = (Mismatch, struct.error)
 
@@ -42,30 +43,31 @@ def packages_of(env: Any) -> set[str]:
 
 
 class Machine:
-    """It shares the `program` of another, if given one. Making it translates, and the first `load` compiles."""
+    """Making one translates, unless it is given another's `program`. The first `load` compiles."""
 
     def __init__(self, runner: Runner, shortcut: Shortcut, program: Program | None = None) -> None:
         self.runner, self._shortcut, self._plan = runner, shortcut, Plan.of(runner)
-        n, spec, actions = len(runner.envs), runner.observation_spec, runner.action_spec
-        obs, following = np.zeros((2, n, *spec.shape), spec.dtype)
-        (reward, raw_reward, game_over), flags = np.zeros((3, n), np.float32), np.zeros((2, n), np.bool_)
-        sums, self._known = np.zeros((n, 1 + 2 * len(self._plan.info_keys))), np.zeros(3, np.bool_)
-        action = np.zeros((n, *actions.shape), actions.dtype)
-        self._arrays = Rows(action, obs, reward, *flags, following, raw_reward, game_over, sums, None)
+        n, self._arrays = len(runner.envs), Rows.of(runner)
         self._results: Arrays = self._arrays[1 : 8 if runner.reports else 6]
-        self._rows = [Rows(*(x.reshape(n, -1)[i] for x in self._arrays[:-1]), self._known) for i in range(n)]
+        self._rows = [self._arrays.row(index) for index in range(n)]
         self._python = runner.of_one(runner.envs[0])
         self._python.encoder = runner.encoder
         self._taps = list(map(taps_of, runner.envs))
         self._loaded: set[int] = set()  # the environments whose present state is in their heaps
         self._source: Any = None
-        self._builds = 0
+        self._builds, self._has_lacked_key = 0, False
         #: Steps so far, those of them that Python took, and the words that were loaded.
         self.steps = self.python_steps = self.words = 0
         self.site: Refusal | None = None  # why Python took the last one, if that is known
         self.program = program or Program(play, self._rows[0], [self._plan], packages_of(runner.envs[0]))
         self._headers = np.zeros((n, at.HEADER_WORDS + 8), np.int64)  # apart, since threads write to them
         self._heaps = list(map(Heap, self._headers))
+        self._addresses = np.array([heap.address for heap in self._heaps])
+        action_bytes = self._rows[0].action.nbytes
+        self._log_room = min(_LOG_STEPS, _LOG_BYTES // action_bytes + 64)
+        self._logs = np.zeros((n, self._log_room * action_bytes), np.uint8)
+        self._headers[:, at.LOG // at.WORD] = [log.ctypes.data for log in self._logs]
+        self._timings: list[float] = []
         self.cover(0)
 
     @property
@@ -86,10 +88,8 @@ class Machine:
         program, self._tables, self._fixed = self.program, Tables(), Image(None)
         self.layouts = layouts = Layouts(program.translation.tags)
         self._outside = OutsideImage(self._tables, layouts, program.translation)
-        self._images, self._read_env = (
-            [Image(self._tables) for _ in self._heaps],
-            layouts.reader(program.argument.type),
-        )
+        self._images = [Image(self._tables) for _ in self._heaps]
+        self._read_env = layouts.reader(program.argument.type)
         words = (layouts.reader(program.arrays)(self._fixed, rows) for rows in self._rows)
         self._headers[:, at.ARRAYS // at.WORD] = [self._fixed.place(program.arrays, each) for each in words]
         self._prepared = self.program.source
@@ -101,27 +101,13 @@ class Machine:
     def _build(self) -> None:
         from msrl.blocks.envs.translator.machine import build
 
-        if (builds := self._builds + 1) > _MOST_BUILDS:
-            raise Refusal(
-                "its attributes keep getting new types or strings", "Keep each to one type of number."
-            )
-        ports = [self._arrays.action, *self._results]
-        self._logs = np.zeros(
-            (len(self._heaps), min(_LOG_STEPS, _LOG_BYTES // ports[0][0].nbytes + 64), *ports[0].shape[1:]),
-            ports[0].dtype,
-        )
-        self._headers[:, at.LOG // at.WORD] = [log.ctypes.data for log in self._logs]
-        self._addresses = np.array([heap.address for heap in self._heaps])
-        about = (
-            len(self._heaps),
-            self._addresses.ctypes.data,
-            build.build(self.program.source),
-            self._logs.shape[1],
-            len(ports),
-        )
-        self._batch = np.array([*about, *(x for each in ports for x in (each.ctypes.data, each[0].nbytes))])
+        if self._builds == _MOST_BUILDS:
+            raise Refusal("its attributes keep getting new types or strings", "Keep each to one type.")
+        main, ports = build.build(self.program.source), [self._arrays.action, *self._results]
         self._step_rows, self._replay = build.routine("step_rows"), build.routine("replay")
-        self._source, self._builds = self.program.source, builds
+        about = len(self._heaps), self._addresses.ctypes.data, main, self._log_room, len(ports)
+        self._batch = np.array([*about, *(x for each in ports for x in (each.ctypes.data, each[0].nbytes))])
+        self._source, self._builds = self.program.source, self._builds + 1
 
     # Between Python's objects and the heaps.
 
@@ -161,15 +147,12 @@ class Machine:
         if not self.is_built:
             self._build()
         self._loaded = set(range(len(self._heaps)))
-        self._note_flags()
+        self._arrays.known[:] = self._flags()
 
-    def _note_flags(self) -> None:
+    def _flags(self) -> list[bool]:
         encoder = self.runner.encoder
-        self._known[:] = (
-            encoder.resets_forbid,
-            encoder.steps_have_masks,
-            bool(self.runner.info_sums.other_keys),
-        )
+        self._has_lacked_key |= bool(self.runner.info_sums.other_keys)
+        return [encoder.resets_forbid, encoder.steps_have_masks, self._has_lacked_key]
 
     def _rewind(self, index: int) -> None:
         """Take an environment that has given up a step to where it was before that."""
@@ -193,7 +176,7 @@ class Machine:
         self._loaded.discard(index)
         header = self._heaps[index].header
         self.steps += header[_LOGGED]
-        if header[_STOPPED] and header[_LOGGED] < self._logs.shape[1]:
+        if header[_STOPPED] and header[_LOGGED] < self._log_room:
             self._rewind(index)
         header[_STOPPED] = 0
         Store(self.layouts, self._images[index], self._tables, self._outside).run()
@@ -214,13 +197,11 @@ class Machine:
 
     def step(self, actions: np.ndarray) -> Arrays:
         """`Runner.step`, once loaded. If the engine has begun it by the shortcut, this does the rest."""
-        shortcut, self.runner.originals.stepped = self._shortcut, True
+        self.runner.originals.stepped = True
         if not self._headers[:, _STOPPED].any():
             self._arrays.action[:], start = actions, time.perf_counter()
             self._step_rows.ctypes(self._batch.ctypes.data, 0, 0, 1)
-            is_long = time.perf_counter() - start > _WORTH_A_THREAD * (2 - (shortcut.parts > 1))
-            shortcut.parts = min(thread_count(), len(actions)) if is_long else 1
-            shortcut.function, shortcut.data = self._step_rows.address, self._batch.ctypes.data
+            self._open_shortcut(time.perf_counter() - start)
         stopped = np.flatnonzero(self._headers[:, _STOPPED]).tolist()
         try:
             for index in stopped:
@@ -231,6 +212,16 @@ class Machine:
             raise
         return self._results
 
+    def _open_shortcut(self, seconds: float) -> None:
+        """Once the first steps have shown whether threads are worth waking."""
+        shortcut = self._shortcut
+        if len(self._timings) < _TIMED_STEPS:
+            self._timings.append(seconds)
+            is_long = statistics.median(self._timings) > _WORTH_A_THREAD
+            shortcut.parts = min(thread_count(), len(self._heaps)) if is_long else 1
+        else:
+            shortcut.function, shortcut.data = self._step_rows.address, self._batch.ctypes.data
+
     def _step_in_python(self, index: int, action: np.ndarray) -> None:
         self._store(index)
         self._report([index])
@@ -238,9 +229,12 @@ class Machine:
         for whole, row in zip(self._results, self._python.step(action), strict=True):
             whole[index] = row[0]
         self.steps, self.python_steps = self.steps + 1, self.python_steps + 1
-        self._note_flags()
 
     def _go_on_after(self, stopped: list[int]) -> None:
+        if (
+            stopped and self._flags() != self._arrays.known.tolist()
+        ):  # a replay must see those of the first run
+            return self.store()
         try:
             for index in stopped:
                 self._read(index)

@@ -22,7 +22,7 @@ from msrl.blocks.envs.translator.rules import from_, pure, stands_for
 
 
 class Rows(NamedTuple):
-    """One environment's part of a batch's arrays. Those from `next_obs` to `game_over` are a step's results."""
+    """A batch's arrays, or one environment's rows. From `next_obs` to `game_over`, a step's results."""
 
     action: Any
     next_obs: Any
@@ -34,6 +34,20 @@ class Rows(NamedTuple):
     game_over: Any
     sums: Any  # the episodes that have ended, and for each key of `info` a total and a count
     known: Any  # flags of the Runner's, which only it sets: see the indices below
+
+    @classmethod
+    def of(cls, runner: Runner) -> "Rows":
+        n, spec, actions = len(runner.envs), runner.observation_spec, runner.action_spec
+        next_obs, following_obs = np.zeros((2, n, *spec.shape), spec.dtype)
+        reward, raw_reward, game_over = np.zeros((3, n), np.float32)
+        terminated, truncated = np.zeros((2, n), np.bool_)
+        results = next_obs, reward, terminated, truncated, following_obs, raw_reward, game_over
+        sums = np.zeros((n, 1 + 2 * len({SUCCESS, *runner.info_keys})))
+        return cls(np.zeros((n, *actions.shape), actions.dtype), *results, sums, np.zeros(3, np.bool_))
+
+    def row(self, index: int) -> "Rows":
+        """Flat views. All share `known`."""
+        return Rows._make([*(each.reshape(len(each), -1)[index] for each in self[:-1]), self.known])
 
 
 RESETS_FORBID, STEPS_HAVE_MASKS, HAS_LACKED_KEY = range(3)

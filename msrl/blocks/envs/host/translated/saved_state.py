@@ -58,7 +58,7 @@ class State:
             self._walk(t.outside.get(key, None), slot.type, f"{key[1]}#{names[key[1]]}")
         atoms = [*_atoms(program.argument.type, set())]
         named = [getattr(getattr(x, "about", None), "function", x.pytype) for x in atoms]
-        self._named = {_name(each): each for each in (*named, *_ALWAYS)}
+        self._named: dict[str, Any] = {_name(each): each for each in (*named, *_ALWAYS)}
         self._is_ambiguous = any(self._named[_name(x)] is not x for x in named if isinstance(x, type))
 
     def _walk(self, value: Any, held: Type, path: str) -> None:
@@ -143,7 +143,7 @@ class State:
         if kind in (type, types.FunctionType):
             return ["named", self._known(value)]
         if isinstance(value, tuple | range | slice | frozenset | types.MethodType):
-            parts = value if kind is frozenset else objects.parts_of(value)
+            parts: Any = value if kind is frozenset else objects.parts_of(value)
             return ["parts", self._known(kind), list(map(self._value, parts))]
         if id(value) in self._numbers:
             return ["again", self._numbers[id(value)][0]]
@@ -205,8 +205,8 @@ class State:
                 tuple(map(self._restored, x)) if isinstance(owner, dict) else self._restored(x) for x in saved
             ]
             return lambda: replace_items(owner, items)
-        attributes = {name: self._restored(each) for name, each in saved.items()}
-        return lambda: [set_attribute(owner, *pair) for pair in attributes.items()]
+        setters = [self._setter(owner, name, each) for name, each in saved.items()]
+        return lambda: [action() for action in setters]
 
     def _restored(self, saved: Any) -> Any:
         match saved:
@@ -220,8 +220,8 @@ class State:
                 return bytes.fromhex(text)
             case ["scalar", name, value] if self._named[name] in (*NUMBERS, np.str_):
                 return self._named[name](value)
-            case ["member", name, member]:
-                return self._named[name].__members__[member]
+            case ["member", name, member] if issubclass(self._named[name], enum.Enum):
+                return self._named[name][member]
             case ["named", name]:
                 return self._named[name]
             case ["parts", name, parts] if issubclass(kind := self._named[name], tuple | frozenset):

@@ -1,4 +1,4 @@
-"""Whether a batch's environments are stepped in Python or compiled. The translator is imported only if needed."""
+"""Whether a batch's environments are stepped in Python or compiled. It imports the translator late."""
 
 import contextlib
 import json

@@ -105,8 +105,8 @@ def _difference(found: Any, expected: Any) -> str | None:
 
 
 def compare(original: Machine, episodes: Episodes) -> float | None:
-    """Take the same steps compiled, and refuse if they differ or need Python too often. Gives the time of one."""
-    runner, times = copy_of(original), []
+    """Take the same steps compiled, and give the time of one. Refuse if they differ, or need Python."""
+    runner, times = copy_of(original), list[float]()
 
     def step(action: np.ndarray) -> Arrays:
         if not machine.is_loaded:

@@ -1,4 +1,4 @@
-"""NumPy's functions that compute: reductions, products, sorting and rounding, in NumPy's order of operations."""
+"""NumPy's reductions, products, sorting and rounding, in its own order of operations."""
 
 import math
 import operator

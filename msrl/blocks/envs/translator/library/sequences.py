@@ -114,7 +114,8 @@ def _pop_left(items: Any) -> Any:
 @stands_for(operator.delitem, when=(list | deque,))
 def _delete(items: Any, index: Any) -> None:
     if not isinstance(index, slice):
-        return remove_at(items, _place(items, index), 1)  # type: ignore[no-any-return]
+        remove_at(items, _place(items, index), 1)
+        return
     first, count, step = span(index, len(items))
     assert step == 1 and isinstance(items, list)
     remove_at(items, first, count)

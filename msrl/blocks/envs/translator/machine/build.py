@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import ctypes.util
 import functools
 import hashlib
 import inspect
@@ -111,13 +110,14 @@ def _link(symbols: Mapping[str, tuple[Any, ...]]) -> None:
     for symbol, (kind, *about) in symbols.items():
         if symbol in _linked:
             continue
+        found: Any
         if kind == "loop":
             address = (found := _loop(*about)).ctypes.data
         elif kind in ("routine", "numba"):
             address = (found := routine(*about) if kind == "routine" else _compiled(*about)).address
         else:  # the interpreter has C's mathematics, and NumPy exports its distributions for this use
             library = ctypes.CDLL(np.random._generator.__file__ if kind == "random" else None)
-            address = ctypes.cast(found := library[about[0]], ctypes.c_void_p).value
+            address = ctypes.cast(found := library[about[0]], ctypes.c_void_p).value or 0
         binding.add_symbol(symbol, address)
         _linked[symbol] = found
 

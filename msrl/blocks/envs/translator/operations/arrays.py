@@ -50,7 +50,7 @@ def _data(array: Value) -> str:
 
 @primitive(np.ndarray.shape)
 def _shape(t: Translation, array: Value) -> Value:
-    return bundle([t.number(int, _axis(array, k)[0]) for k in range(getattr(array.atom, "ndim", 0))])
+    return bundle([t.number(int, _axis(array, k)[0]) for k in range(array.atom.ndim)])
 
 
 @primitive(np.ndarray.size)
@@ -61,7 +61,7 @@ def _size(t: Translation, array: Value) -> Value:
 
 @primitive(np.ndarray.ndim)
 def _ndim(_: Translation, array: Value) -> Value:
-    return literal(getattr(array.atom, "ndim", 0))
+    return literal(array.atom.ndim)
 
 
 @primitive(np.ndarray.dtype)
@@ -78,7 +78,7 @@ def _length(t: Translation, array: Value) -> Value:
 
 def _put_extents(t: Translation, shape: Value) -> int:
     """At SCRATCH. Returns how many."""
-    if is_sequence(shape.atom) or getattr(shape.atom, "ndim", 0):
+    if is_sequence(shape.atom) or shape.atom.ndim:
         raise Refusal("the number of axes must be plain from the code", "Give the shape as a tuple.")
     extents = [as_index(t, each) for each in (shape.items if shape.is_tuple else [shape])]
     if len(extents) > at.MOST_AXES:
@@ -227,11 +227,11 @@ def assign(t: Translation, array: Value, value: Value) -> None:
 
 
 def _is_index_array(part: Value) -> bool:
-    return getattr(part.atom, "ndim", 0) > 0 or part.is_tuple or is_sequence(part.atom)
+    return part.atom.ndim > 0 or part.is_tuple or is_sequence(part.atom)
 
 
 def _with_parts(t: Translation, array: Value, index: Value, action: Any) -> Value:
-    """Calls `action` with one part of the index for each axis or new axis. A mask becomes arrays of places."""
+    """Calls `action` with a part of the index for each axis or new axis. A mask becomes index arrays."""
 
     def lists_as_arrays(*parts: Value) -> Value:
         given = []
@@ -275,7 +275,7 @@ def _with_parts(t: Translation, array: Value, index: Value, action: Any) -> Valu
 
 def _located(t: Translation, array: Value, parts: Sequence[Value]) -> tuple[list[Axis], list[str]]:
     """The axes and the offsets that the parts leave. Those that arrays index come first, and whole."""
-    indexed, others, offsets, k = [], [], [], 0
+    indexed, others, offsets, k = list[Axis](), list[Axis](), list[str](), 0
     for part in parts:
         if part == NONE:
             others.append(("1", "0"))
@@ -301,7 +301,7 @@ def _index_arrays(parts: Sequence[Value]) -> tuple[Value, int]:
 
 
 def gather(array: Any, indices: Any, place: int) -> Any:
-    """Stands for indexing its first axes with arrays. `library.arrays` has the rules of this and `scatter`."""
+    """Stands for indexing its first axes with arrays. Its rule is in `library.indexing`."""
 
 
 def scatter(array: Any, indices: Any, place: int, value: Any) -> None:
@@ -326,7 +326,7 @@ def _set_item(t: Translation, array: Value, index: Value, value: Value) -> None:
         (axes, offsets), (arrays, place) = _located(t, array, parts), _index_arrays(parts)
         if arrays.items:
             t.apply(scatter, _view(t, array, axes, offsets), arrays, place, value)
-        elif not axes and not any(getattr(atom, "ndim", 0) for atom in value.type.atoms):
+        elif not axes and not any(atom.ndim for atom in value.type.atoms):
             mark_written(t, array)
             put(t, " + ".join([_data(array), *offsets]), array.atom.dtype, value)
         else:
@@ -352,7 +352,7 @@ def depth(_: Translation, value: Value) -> Value:
 
     def of(atom: Any, inside: tuple[Any, ...] = ()) -> int:
         if not (is_sequence(atom) or is_tuple(atom)) or any(atom == each for each in inside):
-            return int(getattr(atom, "ndim", atom.pytype is range))
+            return 1 if atom.pytype is range else int(atom.ndim)
         held = atom.items if is_tuple(atom) else [slot.type for slot in atom.root.slots.values()]
         return 1 + max((of(each, (*inside, atom)) for item in held for each in item.atoms), default=0)
 

@@ -13,7 +13,7 @@ from msrl.blocks.envs.translator.translation import Translation
 from msrl.blocks.envs.translator.types import COLUMNS, Column, Constant, Node
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
-KEYS, VALUES, ITEMS = (type(view) for view in ({}.keys(), {}.values(), {}.items()))
+KEYS, VALUES, ITEMS = (type(getattr({}, name)()) for name in ("keys", "values", "items"))
 
 
 def is_table(atom: Any, *_: Any) -> bool:
@@ -48,7 +48,7 @@ def column(t: Translation, table: Value, name: Value) -> Value:
     return t.made(found.atom, found.word) if table.word in t.just_made else found
 
 
-@primitive(collections.defaultdict.default_factory)
+@primitive(vars(collections.defaultdict)["default_factory"])
 def _factory(_: Translation, table: Value) -> Value:
     return literal(table.atom.about)
 

@@ -76,7 +76,7 @@ def fixed_items(value: Value) -> list[Value] | None:
     if value.is_tuple:
         return value.items
     if isinstance(value.atom, Constant) and isinstance(value.constant, str | bytes | enum.EnumMeta):
-        return [literal(item) for item in value.constant]  # type: ignore[var-annotated]
+        return [literal(item) for item in value.constant]
     if value.pytype is range and not value.words:
         numbers = range(*(part.constant for part in value.items))
         return list(map(literal, numbers)) if len(numbers) <= _MOST_UNROLLED else None

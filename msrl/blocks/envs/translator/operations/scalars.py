@@ -23,7 +23,8 @@ ARITHMETIC = {
 }
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _EXACT = 2**53  # every integer up to this is a float
-_OF_ONE = "sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc fabs"
+_OF_ONE = "sqrt exp expm1 log log1p log2 log10 erf erfc fabs"
+_OF_ONE += " sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 _OF_TWO = "atan2 pow fmod copysign hypot"
 
 
@@ -87,7 +88,9 @@ def cast(pytype: type, t: Translation, value: Value) -> Value:
 
 def as_index(t: Translation, value: Value) -> str:
     def one(each: Value) -> Value:
-        each = t.apply(operator.getitem, each, ()) if getattr(each.atom, "ndim", None) == 0 else each
+        each = (
+            t.apply(operator.getitem, each, ()) if each.pytype is np.ndarray and not each.atom.ndim else each
+        )
         if each.pytype in FLOATS or each.pytype is np.bool_:
             raise Raises
         return cast(int, t, each)
@@ -125,7 +128,8 @@ def _arithmetic(name: str, t: Translation, a: Value, b: Value) -> Value:
         is_single = result is np.float32
         text = f"{x} {symbol} {y}"
         if name == "pow":
-            text = f"finite({libm(t, 'powf', f'np.float32({x})', f'np.float32({y})', letter='s') if is_single else libm(t, 'pow', x, y)})"
+            singles = f"np.float32({x})", f"np.float32({y})"
+            text = f"finite({libm(t, 'powf', *singles, letter='s') if is_single else libm(t, 'pow', x, y)})"
         return t.number(result, f"single({text})" if is_single else text)
     if result in BOOLS:
         return t.number(result, f"{x} { {'+': '|', '*': '&'}.get(symbol, symbol) } {y}")
@@ -201,12 +205,8 @@ def _register() -> None:
         for name in names.split():
             rule = partial(_mathematics, name)
             primitive(pure(getattr(math, name)), when=lambda *atoms, n=count: len(atoms) == n)(rule)
-    for function, name in (
-        (math.floor, "floor"),
-        (math.ceil, "ceil"),
-        (math.trunc, "trunc"),
-        (round, "rint"),
-    ):
+    roundings: dict[Any, str] = {math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc", round: "rint"}
+    for function, name in roundings.items():
         primitive(pure(function), when=lambda *atoms: len(atoms) == 1)(partial(_rounded, name))
 
 

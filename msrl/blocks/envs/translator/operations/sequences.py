@@ -162,7 +162,7 @@ def unpack(t: Translation, value: Value, count: int) -> list[Value]:
     """Its items, of which there must be so many."""
 
     def one(each: Value) -> Value:
-        if not (each.is_tuple or is_sequence(each.atom) or hasattr(each.atom, "ndim")):
+        if not (each.is_tuple or is_sequence(each.atom) or each.atom.ndim):
             each = t.apply(tuple, each)
         t.require(t.apply(operator.eq, t.apply(len, each), count))
         return bundle([t.apply(operator.getitem, each, k) for k in range(count)])

@@ -1,4 +1,4 @@
-"""NumPy's arithmetic, through its own inner loops, with the dtypes that it picks for samples of the operands."""
+"""NumPy's arithmetic, through its own inner loops. Samples of the operands show which one it picks."""
 
 import operator
 import warnings
@@ -12,7 +12,7 @@ from msrl.blocks.envs.translator.errors import Raises, Refusal
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.operations import arrays, scalars
 from msrl.blocks.envs.translator.operations.arrays import is_array, numeric
-from msrl.blocks.envs.translator.operations.records import is_object
+from msrl.blocks.envs.translator.operations.attributes import is_object
 from msrl.blocks.envs.translator.operations.sequences import is_sequence, is_tuple
 from msrl.blocks.envs.translator.rules import AS_ARRAYS, primitive
 from msrl.blocks.envs.translator.translation import Translation, describe, folded
@@ -70,7 +70,7 @@ def _signature(ufunc: Any, samples: Sequence[Any]) -> str:
 
 
 def _hold_dtype(t: Translation, ufunc: Any, samples: list[Any], k: int, value: Value) -> None:
-    """Beside an array, NumPy 1 goes by an integer's value. The program holds for values that act as 1 does."""
+    """Beside an array, NumPy 1 goes by an integer's value. The program is for those that act as 1 does."""
 
     def acts_alike(number: int) -> bool:
         others = samples[ufunc is np.where : k] + samples[k + 1 :]
@@ -111,7 +111,7 @@ def elementwise(ufunc: Any, t: Translation, *operands: Value) -> Value:
         return scalars.plain(value)
 
     def one(*given: Value) -> Value:
-        samples, ndim = list(map(_sample, given)), max(getattr(x.atom, "ndim", 0) for x in given)
+        samples, ndim = list(map(_sample, given)), max(x.atom.ndim for x in given)
         for k, value in enumerate(given):
             if (
                 ndim
@@ -142,10 +142,7 @@ def elementwise(ufunc: Any, t: Translation, *operands: Value) -> Value:
 def _into(t: Translation, out: Value, result: Value) -> Value:
     def one(each: Value) -> None:
         dtype = each.atom.dtype if is_array(each.atom) else each.pytype
-        if (
-            not np.can_cast(dtype, out.atom.dtype, "same_kind")
-            or getattr(each.atom, "ndim", 0) > out.atom.ndim
-        ):
+        if not np.can_cast(dtype, out.atom.dtype, "same_kind") or each.atom.ndim > out.atom.ndim:
             raise Raises
         arrays.assign(t, out, each)
 
@@ -178,7 +175,7 @@ def _has_array(*atoms: Any) -> bool:
 
 
 def _power(t: Translation, base: Value, exponent: Value) -> Value:
-    if getattr(base.atom, "ndim", 0) and exponent.is_constant and not exponent.is_tuple:
+    if base.atom.ndim and exponent.is_constant and not exponent.is_tuple:
         short = _SHORT_POWERS.get(exponent.constant)
         if short and (base.atom.dtype.kind == "f" or (short is np.square and exponent.pytype is int)):
             return elementwise(short, t, base)
@@ -209,7 +206,8 @@ def _in_place(function: Any, t: Translation, array: Value, other: Value) -> Valu
 @primitive()
 def fold(t: Translation, ufunc: Value, out: Value, array: Value) -> None:
     """See the routine `reduce`."""
-    loop = _loop(t, ufunc.constant, "{0}{0}->{0}".format(out.atom.dtype.char))
+    letter = out.atom.dtype.char
+    loop = _loop(t, ufunc.constant, f"{letter}{letter}->{letter}")
     t.run("reduce", loop, int(t.is_quiet), out.word, numeric(array).word)
 
 

@@ -113,7 +113,7 @@ def test_it_learns_the_same_bits_as_in_python_with_no_python_between_steps(
     agent = trained(tmp_path / "run", COMPILED)
     assert (agent.env_backend, in_python.env_backend) == ("compiled", "gymnasium")
     assert_same(agent, in_python)
-    assert calls.count(4) == 1024 // 128  # the first step of each rollout
+    assert calls.count(4) == machine._TIMED_STEPS + 1024 // 128  # and the first step of each rollout
     assert agent.trainer.logged_values() == pytest.approx(in_python.trainer.logged_values())
     assert capsys.readouterr().out.count("Environment: compiled\n") == 1
 

@@ -53,7 +53,8 @@ class Env(gymnasium.Env):
     LIMIT = 7
 
     def __init__(self):
-        self.observation_space, self.action_space = gymnasium.spaces.Box(-1, 1), gymnasium.spaces.Discrete(3, seed=0)
+        self.observation_space = gymnasium.spaces.Box(-1, 1)
+        self.action_space = gymnasium.spaces.Discrete(3, seed=0)
         self.prices, self.table = {"a": 1.5, "b": 2}, {k: k * k for k in range(12)}
         self.letters, self.old = np.array([list("#.S"), list(".#G")]), np.random.RandomState(0)
 
@@ -66,9 +67,11 @@ class Env(gymnasium.Env):
         i, j, n = int(rng.integers(-4, 5)), int(rng.integers(-4, 5)), action + 1
         x, y, flag = rng.normal(), rng.normal(), rng.random() < 0.5
         s, d, u = np.float32(rng.random() + 0.1), np.float64(rng.normal()), np.uint8(rng.integers(100))
-        mixed, maybe, word, way = i if flag else x, i if flag else None, "a" if flag else "zz", Way(action % 2)
-        v, w, m, cube, long = rng.normal(size=4), rng.normal(size=4), rng.normal(size=(3, 4)), rng.random((2, 3, 4)), rng.random(300)
-        f, k, b, mask = w.astype(np.float32), rng.integers(-3, 4, 4), rng.integers(0, 256, 4).astype(np.uint8), v > 0
+        mixed, maybe, word = (i, i, "a") if flag else (x, None, "zz")
+        way, long = Way(action % 2), rng.random(300)
+        v, w, m, cube = rng.normal(size=4), rng.normal(size=4), rng.normal(size=(3, 4)), rng.random((2, 3, 4))
+        f, k, mask = w.astype(np.float32), rng.integers(-3, 4, 4), v > 0
+        b = rng.integers(0, 256, 4).astype(np.uint8)
         ints, floats, pairs, queue = [j, n, i], [x, y, 0.5], [(i, j), (1, n), (1, 1)], deque([x, y, x * y], 2)
         self.arrays = v, m, cube
 LINES

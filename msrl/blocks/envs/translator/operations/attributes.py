@@ -1,7 +1,6 @@
-"""Attributes, classes and their objects, looked up in the order that Python has."""
+"""Attributes and types, looked up in the order that Python has."""
 
 import collections
-import copy
 import dataclasses
 import enum
 import functools
@@ -14,23 +13,21 @@ from typing import Any
 import numpy as np
 
 from msrl.blocks.envs.translator.errors import Raises, Refusal
-from msrl.blocks.envs.translator.objects import DICTS, MISSING, SEQUENCES, SETS, is_plain_class
+from msrl.blocks.envs.translator.objects import DICTS, MISSING, SEQUENCES, SETS
 from msrl.blocks.envs.translator.operations import scalars
-from msrl.blocks.envs.translator.rules import from_, primitive, pure
+from msrl.blocks.envs.translator.rules import primitive
 from msrl.blocks.envs.translator.translation import (
     Translation,
     describe,
-    folded,
     is_literal,
     title,
     unsupported,
-    without_source,
 )
 from msrl.blocks.envs.translator.types import BOOLS, NUMBERS, Array, Constant, Handle, Node
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
 _FIXED_PACKAGES = {"numpy", "math", "builtins", "operator", "collections", "itertools", "copy", "typing"}
-_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _HEAP_TYPE = 1 << 9
 
@@ -39,7 +36,7 @@ def is_object(atom: Any, *_: Any) -> bool:
     return isinstance(atom, Node) and atom.pytype not in (*SEQUENCES, *DICTS, *SETS)
 
 
-def _look_up(classes: Sequence[type], name: str) -> Any:
+def look_up(classes: Sequence[type], name: str) -> Any:
     for base in classes:
         if name in base.__dict__:
             return base.__dict__[name]
@@ -50,11 +47,11 @@ def of_class(t: Translation, kind: type, name: str, after: type | None = None) -
     """What the class or its bases have under this name, before any descriptor acts."""
     classes = kind.__mro__[kind.__mro__.index(after) + 1 if after else 0 :]
     if kind.__flags__ & _HEAP_TYPE and kind.__module__.partition(".")[0] not in _FIXED_PACKAGES:
-        return t.from_outside((kind, name, after), lambda: _look_up(classes, name))
-    return None if (found := _look_up(classes, name)) is MISSING else literal(found)
+        return t.from_outside((kind, name, after), lambda: look_up(classes, name))
+    return None if (found := look_up(classes, name)) is MISSING else literal(found)
 
 
-def _part(t: Translation, owner: Any, name: str) -> Value:
+def part_of(t: Translation, owner: Any, name: str) -> Value:
     """An attribute of a constant."""
     if (found := t.from_outside((id(owner), name), lambda: getattr(owner, name, MISSING))) is None:
         raise Raises
@@ -66,16 +63,16 @@ def _bound(t: Translation, found: Value, owner: Value) -> Value:
 
     def one(each: Value) -> Value:
         raw = getattr(each.atom, "value", None)
-        if issubclass(each.pytype, _METHODS):
+        if issubclass(each.pytype, METHODS):
             return bundle([each, owner], types.MethodType)
         if isinstance(raw, property):
-            return t.apply(_part(t, raw, "fget"), owner)
+            return t.apply(part_of(t, raw, "fget"), owner)
         if isinstance(raw, staticmethod):
-            return _part(t, raw, "__func__")
+            return part_of(t, raw, "__func__")
         if isinstance(raw, classmethod):
-            return bundle([_part(t, raw, "__func__"), literal(owner.pytype)], types.MethodType)
+            return bundle([part_of(t, raw, "__func__"), literal(owner.pytype)], types.MethodType)
         if isinstance(raw, functools.cached_property):
-            t.write_slot(owner, raw.attrname, value := t.apply(_part(t, raw, "func"), owner))
+            t.write_slot(owner, raw.attrname, value := t.apply(part_of(t, raw, "func"), owner))
             return value
         if isinstance(raw, types.MemberDescriptorType) and is_object(owner.atom):
             raise Raises
@@ -88,14 +85,14 @@ def _bound(t: Translation, found: Value, owner: Value) -> Value:
     return t.cases([found], one)
 
 
-def _hook(t: Translation, owner: Value, name: str) -> Value | None:
+def hook(t: Translation, owner: Value, name: str) -> Value | None:
     """The class's own `__getattr__` or the like, if it has one in Python."""
     found = of_class(t, owner.pytype, name)
     return found if found and found.pytype is types.FunctionType else None
 
 
 def _of_object(t: Translation, owner: Value, name: str) -> Value:
-    if _hook(t, owner, "__getattribute__"):
+    if hook(t, owner, "__getattribute__"):
         raise Refusal(f"{owner.pytype.__name__} has a __getattribute__")
     found = of_class(t, owner.pytype, name)
     if found and found.type.atoms[0].pytype is property:
@@ -104,7 +101,7 @@ def _of_object(t: Translation, owner: Value, name: str) -> Value:
     def otherwise() -> Value:
         if found:
             return _bound(t, found, owner)
-        if fallback := _hook(t, owner, "__getattr__"):
+        if fallback := hook(t, owner, "__getattr__"):
             return t.apply(fallback, owner, name)
         raise Raises
 
@@ -118,13 +115,15 @@ def _of_constant(t: Translation, owner: Value, name: str) -> Value:
         if not is_own and (found := of_class(t, owner.pytype, name)) and not hasattr(enum.Enum, name):
             return _bound(t, found, owner)
         return (
-            literal(x) if is_literal(x := getattr(value, name, MISSING)) and is_own else _part(t, value, name)
+            literal(x)
+            if is_literal(x := getattr(value, name, MISSING)) and is_own
+            else part_of(t, value, name)
         )
     home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "builtins")
     if isinstance(value, types.ModuleType | type) and home.partition(".")[0] not in _FIXED_PACKAGES:
-        return _part(t, value, name)
+        return part_of(t, value, name)
     if not isinstance(value, type | types.ModuleType) and isinstance(
-        x := _look_up(type(value).__mro__, name), _METHODS
+        x := look_up(type(value).__mro__, name), METHODS
     ):
         return bundle([literal(x), owner], types.MethodType)
     if (found := getattr(value, name, MISSING)) is MISSING:
@@ -169,7 +168,7 @@ def _has_attribute(t: Translation, owner: Value, called: Value) -> Value:
         return literal(hasattr(owner.pytype, name))
     found = of_class(t, owner.pytype, name)
     is_inherited = found is not None and found.type.atoms[0].pytype is not types.MemberDescriptorType
-    if is_inherited or _hook(t, owner, "__getattr__"):
+    if is_inherited or hook(t, owner, "__getattr__"):
         attribute(t, owner, called)  # a property may raise, and then Python decides
         return literal(True)
     return t.has_slot(owner, name)
@@ -180,7 +179,7 @@ def _set_plainly(t: Translation, owner: Value, called: Value, value: Value) -> N
     found = of_class(t, owner.pytype, called.constant)
     kind = found.type.atoms[0].pytype if found else object
     if found and kind is property:
-        t.apply(_part(t, found.constant, "fset"), owner, value)
+        t.apply(part_of(t, found.constant, "fset"), owner, value)
     elif hasattr(kind, "__set__") and kind is not types.MemberDescriptorType:
         raise unsupported(kind)
     elif owner.pytype.__dictoffset__ or kind is types.MemberDescriptorType:
@@ -196,15 +195,15 @@ def _set_attribute(t: Translation, owner: Value, called: Value, value: Value) ->
     if not is_object(owner.atom):
         name = title(owner.constant) if owner.is_constant else f"a {describe(owner)}"
         raise Refusal(f"it changes {name}, which is outside the environment", "Keep the value in `self`.")
-    if hook := _hook(t, owner, "__setattr__"):
-        t.apply(hook, owner, called, value)
+    if method := hook(t, owner, "__setattr__"):
+        t.apply(method, owner, called, value)
     else:
         _set_plainly(t, owner, called, value)
 
 
 @primitive(delattr, when=is_object)
 def _delete_attribute(t: Translation, owner: Value, called: Value) -> None:
-    if _hook(t, owner, "__delattr__") or of_class(t, owner.pytype, called.constant):
+    if hook(t, owner, "__delattr__") or of_class(t, owner.pytype, called.constant):
         raise Refusal(f"`del` of {called.constant} cannot be compiled", "Set it to None.")
     t.clear_slot(owner, called.constant)
 
@@ -263,7 +262,7 @@ def _truth(t: Translation, value: Value = literal(False)) -> Value:  # noqa: B00
         return scalars.cast(bool, t, value)
     if isinstance(value.atom, Array):
         return t.apply(bool, t.apply(np.ndarray.item, value))
-    if is_object(value.atom) and (method := _hook(t, value, "__bool__")):
+    if is_object(value.atom) and (method := hook(t, value, "__bool__")):
         return t.apply(bool, t.apply(method, value))
     if hasattr(value.pytype, "__len__"):
         return t.apply(bool, t.apply(len, value))
@@ -275,178 +274,3 @@ def _truth(t: Translation, value: Value = literal(False)) -> Value:  # noqa: B00
 def truth(t: Translation, value: Value) -> Value:
     """As a bool or a np.bool_, and no union."""
     return value if not value.type.is_union and value.pytype in BOOLS else t.apply(bool, value)
-
-
-# Making objects.
-
-
-def _fields(kind: Any) -> list[str]:
-    return list(getattr(kind, "_fields", None) or (field.name for field in dataclasses.fields(kind)))
-
-
-@primitive(type.__call__, whole=from_(1))
-def _construct(t: Translation, called: Value, /, *arguments: Value, **keywords: Value) -> Value:
-    kind = called.constant
-    if issubclass(kind, tuple) and hasattr(kind, "_fields") and "_fields" in vars(kind):
-        given = {name: literal(x) for name, x in kind._field_defaults.items() if is_literal(x)}
-        given |= dict(zip(kind._fields, arguments, strict=False)) | keywords
-        if given.keys() != {*kind._fields} or len(arguments) + len(keywords) > len(given):
-            raise Raises
-        return bundle([given[name] for name in kind._fields], kind)
-    has_hooks = hasattr(kind, "__del__") or isinstance(_look_up(kind.__mro__, "__new__"), staticmethod)
-    if not is_plain_class(kind) or has_hooks or getattr(kind, "__abstractmethods__", ()):
-        raise unsupported(kind)
-    made = t.new_record(t.node(kind))
-    if kind is types.SimpleNamespace:
-        for name, value in keywords.items():
-            t.write_slot(made, name, value)
-    else:
-        t.call(of_class(t, kind, "__init__") or NONE, [made, *arguments], keywords)
-    return made
-
-
-@primitive(object.__init__)
-def _initialize(_: Translation, __: Value) -> None:
-    pass
-
-
-def _fill_dataclass(
-    t: Translation, made: Value, arguments: Sequence[Value], keywords: dict[str, Value]
-) -> None:
-    fields = dataclasses.fields(made.pytype)
-    if len(fields) != sum(
-        x._field_type.name != "_FIELD_CLASSVAR" for x in made.pytype.__dataclass_fields__.values()
-    ):
-        raise Refusal(f"{made.pytype.__name__} has an InitVar")
-    given = (
-        dict(zip((x.name for x in fields if x.init and not x.kw_only), arguments, strict=False)) | keywords
-    )
-    if len(given) != len(arguments) + len(keywords) or not given.keys() <= {x.name for x in fields if x.init}:
-        raise Raises
-    for field in fields:
-        with t.at(field.name):
-            if field.name in given:
-                t.write_slot(made, field.name, given[field.name])
-            elif field.default is not dataclasses.MISSING:
-                t.write_slot(made, field.name, _part(t, field, "default"))
-            elif field.default_factory is not dataclasses.MISSING:
-                t.write_slot(made, field.name, t.apply(_part(t, field, "default_factory")))
-            elif field.init:
-                raise Raises
-    if finish := _hook(t, made, "__post_init__"):
-        t.apply(finish, made)
-
-
-@primitive(without_source, whole=from_(3))
-def _generated(
-    t: Translation, function: Value, owner: Value = NONE, /, *others: Value, **keywords: Value
-) -> Value | None:
-    """The methods that `dataclass` writes."""
-    name = function.constant.__name__
-    if not dataclasses.is_dataclass(owner.pytype) or function.constant.__code__.co_filename != "<string>":
-        raise Refusal(
-            f"the source of {title(function.constant)} is missing, or has changed since it was imported",
-            "Define it in a file or a notebook.",
-        )
-    if name == "__init__":
-        return _fill_dataclass(t, owner, others, keywords)  # type: ignore[func-returns-value]
-    if name.strip("_") not in scalars.COMPARISONS:
-        raise Raises  # it is frozen
-    if others[0].pytype is not owner.pytype:
-        return literal(NotImplemented)
-    compared = [field.name for field in dataclasses.fields(owner.pytype) if field.compare]
-    return t.apply(
-        getattr(operator, name), *(bundle([t.read_slot(x, y) for y in compared]) for x in (owner, *others))
-    )
-
-
-@primitive(dataclasses.replace)
-def _replace(t: Translation, old: Value, /, **changes: Value) -> Value:
-    kept = {name: t.apply(getattr, old, name) for name in _fields(old.pytype) if name not in changes}
-    return t.apply(old.pytype, **kept, **changes)
-
-
-def _copy(function: Any, t: Translation, old: Value) -> Value:
-    names = _fields(old.pytype) if dataclasses.is_dataclass(old.pytype) else []
-    node = old.atom.root
-    has_others = any(slot.type.atoms and name not in names for name, slot in node.slots.items())
-    if not names or has_others or any(hasattr(old.pytype, x) for x in ("__copy__", "__deepcopy__")):
-        raise Refusal(f"a copy of a {describe(old)} cannot be compiled", "Make it a dataclass, or a new one.")
-    made = t.new_record(t.node(old.pytype))
-    for name in names:
-        with t.at(name):
-            value = t.read_slot(old, name)
-            t.write_slot(made, name, t.apply(function, value) if function is copy.deepcopy else value)
-    return made
-
-
-@primitive(enum.EnumMeta.__call__)
-def _member(t: Translation, kind: Value, value: Value) -> Value:
-    if found := folded(kind.constant, [value], {}):
-        return found
-    tests = [(truth(t, t.apply(operator.eq, value, x.value)), literal(x)) for x in kind.constant]
-    options = [(str(test.constant) if test.is_constant else f"({test.word} != 0)", x) for test, x in tests]
-    t.check(" | ".join(test for test, _ in options))
-    return t.choose(options)
-
-
-# Operators that a class defines.
-
-
-def _operator(function: Any, name: str, reflected: str, t: Translation, *operands: Value) -> Value:
-    def attempt(owner: Value, method: str, others: Sequence[Value], otherwise: Any) -> Value:
-        found = _hook(t, owner, method) if is_object(owner.atom) else None
-        if found is None:
-            return otherwise()
-        with t.at(method):
-            result = t.apply(found, owner, *others)
-        return t.cases([result], lambda x: otherwise() if x == literal(NotImplemented) else x)
-
-    def neither() -> Value:
-        if name == "__eq__" and not any(isinstance(x.atom, Array) for x in operands):
-            return t.apply(operator.is_, *operands)
-        raise Refusal(f"{title(function)}({', '.join(map(describe, operands))}) cannot be compiled")
-
-    def second() -> Value:
-        return attempt(operands[1], reflected, operands[:1], neither) if reflected else neither()
-
-    def unequal() -> Value:
-        return t.apply(operator.eq, truth(t, t.apply(operator.eq, *operands)), False)
-
-    return attempt(operands[0], name, operands[1:], unequal if name == "__ne__" else second)
-
-
-def _in_place(function: Any, t: Translation, a: Value, b: Value) -> Value:
-    name = function.__name__
-    if is_object(a.atom) and (method := _hook(t, a, f"__{name}__")):
-        return t.apply(method, a, b)
-    return t.apply(getattr(operator, f"__{name[1:]}__"), a, b)
-
-
-def _register() -> None:
-    mirrored = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
-    for name in (*(each.strip("_") for each in scalars.ARITHMETIC), "matmul", *mirrored):
-        function = getattr(operator, f"__{name}__")
-        rule = functools.partial(_operator, function, f"__{name}__", f"__{mirrored.get(name, 'r' + name)}__")
-        primitive(function, when=lambda *atoms: any(map(is_object, atoms)))(rule)
-        if name not in mirrored:
-            in_place = getattr(operator, f"i{name}")
-            primitive(in_place)(functools.partial(_in_place, in_place))
-    for function in (
-        len,
-        abs,
-        int,
-        float,
-        operator.neg,
-        operator.getitem,
-        operator.setitem,
-        operator.contains,
-    ):
-        rule = functools.partial(_operator, function, f"__{function.__name__}__", "")
-        primitive(function, when=lambda *atoms: bool(atoms) and is_object(atoms[0]))(rule)
-    for function in (copy.copy, copy.deepcopy):
-        primitive(function, when=is_object)(functools.partial(_copy, function))
-    pure(issubclass, str, ord, chr, repr, *(x for x in vars(str).values() if isinstance(x, _METHODS)))
-
-
-_register()
