@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msrl.blocks.envs.translator.errors import Raises, TooLarge
@@ -29,7 +29,7 @@ class Source:
     """It defines `main(h)`. `symbols` says what each name that it is linked by stands for."""
 
     text: str
-    symbols: dict[str, tuple[Any, ...]]
+    symbols: dict[str, tuple[Any, ...]] = field(compare=False)
 
 
 def lines_of(block: Block, indent: str = "") -> Iterator[str]:

@@ -4,18 +4,20 @@ import ast
 import itertools
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from msrl.blocks.envs.translator import syntax
 from msrl.blocks.envs.translator.expressions import Expressions
 from msrl.blocks.envs.translator.flow import UNBOUND
 from msrl.blocks.envs.translator.operations import dicts, foreign, iteration, sequences
 from msrl.blocks.envs.translator.rules import AS_ARRAYS, AT_ONCE, LAZILY, RULES
-from msrl.blocks.envs.translator.values import Value, bundle, literal
+from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
-_LAZY = (enumerate, zip, reversed, itertools.product)
+_LAZY = (enumerate, zip, reversed, itertools.product, np.ndindex)
 
 
 class Displays(Expressions):
@@ -162,7 +164,12 @@ class Displays(Expressions):
         function = self.evaluate(node.func)
         target = _target(function)
         if target in foreign.OUTPUT:  # Python works out what to say
-            return self.apply(target)
+            is_plain = not syntax.has((ast.NamedExpr, ast.IfExp, ast.BoolOp, ast.comprehension), node)
+            if not is_plain or not foreign.is_silent(self, target, function):
+                return self.apply(target)
+            for call in _outermost_calls(*node.args, *node.keywords):
+                self.evaluate(call)
+            return NONE
         if target in (any, all, next) and isinstance(node.args[0], ast.GeneratorExp):
             return self._search(target, node.args[0], self.evaluate(node.args[1]) if node.args[1:] else None)
         if target is next:
@@ -183,6 +190,11 @@ class Displays(Expressions):
             value = self.evaluate(given.value, how if how == AS_ARRAYS else 0)
             keywords |= {given.arg: value} if given.arg else dicts.keywords_of(self, value)
         return self.call(function, arguments, keywords)
+
+
+def _outermost_calls(*nodes: ast.AST) -> Iterator[ast.Call]:
+    for node in nodes:
+        yield from [node] if isinstance(node, ast.Call) else _outermost_calls(*ast.iter_child_nodes(node))
 
 
 def _target(function: Value) -> Any:

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import linecache
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from msrl.blocks.envs.translator import code
 from msrl.blocks.envs.translator.code import GIVE_UP, Block, Code
-from msrl.blocks.envs.translator.errors import Place, Raises, Refusal, TooLarge, Unreachable
+from msrl.blocks.envs.translator.errors import Place, Raises, Refusal, TooLarge, Unreachable, unsupported
 from msrl.blocks.envs.translator.machine.layout import SITE
 from msrl.blocks.envs.translator.objects import MISSING, Definition, Survey
 from msrl.blocks.envs.translator.rules import LIBRARIES
@@ -21,6 +22,7 @@ Variables = dict[str, Value]
 Action = Callable[..., Value | None]
 UNBOUND = literal(MISSING)
 _MOST_CASES = 512
+_NOT_FOR_STEPS = {"numpy", "scipy", *sys.stdlib_module_names}
 _RESULT = "<result>"  # travels with the variables
 
 
@@ -52,12 +54,17 @@ class Frame:
     own: frozenset[str]
     variables: Variables
     captured: Variables
+    syntax: Any
     class_name: str
     line: int
     first: Value | None = None  # its first argument, for `super()`
     exits: int = 0  # how many `return`, `break` and `continue` it has met
     returns: list[Exit] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
+
+    @property
+    def package(self) -> str:
+        return str(self.definition.function.__module__).partition(".")[0]
 
     @property
     def is_library(self) -> bool:
@@ -113,12 +120,7 @@ class Flow(Code):
     def place(self) -> Place:
         """The innermost line in one of the user's `packages`, or else outside the stand-ins."""
 
-        def rank(frame: Frame) -> tuple[bool, bool]:
-            return not frame.is_library, str(frame.definition.function.__module__).split(".")[
-                0
-            ] in self.packages
-
-        frame = max(reversed(self.frames), key=rank)
+        frame = max(reversed(self.frames), key=lambda x: (not x.is_library, x.package in self.packages))
         file = frame.definition.function.__code__.co_filename
         return Place(file, frame.line, linecache.getline(file, frame.line).strip())
 
@@ -147,12 +149,22 @@ class Flow(Code):
             refusal = (
                 error if isinstance(error, Refusal) else Refusal(f"this form is not supported ({error!r})")
             )
+            refusal = self._from_outside(refusal)
             refusal.place, refusal.error = refusal.place or self.place(), error
             self.refusals.append(refusal)
             self.line(GIVE_UP)
         finally:
             self.context = context
         return None
+
+    def _from_outside(self, refusal: Refusal) -> Refusal:
+        """Within another package's function, it names the one that was called."""
+        for frame in reversed(self.frames):
+            if frame.package in self.packages:
+                break
+            if not frame.is_library and frame.package in _NOT_FOR_STEPS:
+                refusal = unsupported(frame.definition.function)
+        return refusal
 
     def leave(self, exits: list[Exit], statement: str | None, result: Value | None = None) -> NoReturn:
         exits.append(Exit([], dict(self.frame.variables) if result is None else {_RESULT: result}))
@@ -221,7 +233,9 @@ class Flow(Code):
         if not unions:
             return action(*values) or NONE
         if math.prod(len(value.type.atoms) for value in unions.values()) > _MOST_CASES:
-            self.refuse("the values here can have too many types", "Give each one type, as with float(x).")
+            self.refuse(
+                "the values here can have too many types", "Keep each to one, and text to a few labels."
+            )
         groups: dict[Hashable, tuple[Block, tuple[str, ...], list[tuple[str, Value]]]] = {}
         for atoms in itertools.product(*(value.type.atoms for value in unions.values())):
             chosen = dict(zip(unions, atoms, strict=True))

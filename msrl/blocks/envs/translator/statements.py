@@ -91,7 +91,8 @@ class Statements(Displays):
             self.require(self.apply(operator.ge, self.apply(len, items), first + last))
             middle = self.apply(operator.getitem, items, self.apply(slice, first, -last or None))
             parts = [self.apply(operator.getitem, items, k) for k in (*range(first), *range(-last, 0))]
-            parts.insert(first, self.apply(list, middle))
+            is_spread = syntax.is_only_spread(ast.unparse(targets[first].value), self.frame.syntax)
+            parts.insert(first, middle if is_spread else self.apply(list, middle))
         for target, part in zip(targets, parts, strict=True):
             self.assign(target.value if isinstance(target, ast.Starred) else target, part)
 
@@ -232,7 +233,7 @@ class Statements(Displays):
     def _Try(self, node: ast.Try) -> None:
         """Python takes any step in which something raises. A handler is read to learn what it changes."""
         if node.finalbody and syntax.has((ast.Return, ast.Break, ast.Continue), *node.body, *node.orelse):
-            self.refuse("a `try` with `finally` is left early")
+            self.refuse("a `try` with `finally` is left early", "Keep the result, and return it afterwards.")
         is_safe = False
 
         def unharmed() -> None:

@@ -90,3 +90,10 @@ def assigned(*nodes: ast.AST) -> tuple[str, ...]:
 @functools.lru_cache(4096)
 def has(kinds: type | tuple[type, ...], *nodes: ast.AST) -> bool:
     return any(isinstance(node, kinds) for node in in_scope(*nodes))
+
+
+def is_only_spread(name: str, function: Function) -> bool:
+    """Whether the variable is only ever used as `*name`, so that a tuple will do for its list."""
+    nodes = list(ast.walk(function))
+    uses = [each for each in nodes if isinstance(each, ast.Name) and each.id == name]
+    return bool(uses) and set(uses) <= {each.value for each in nodes if isinstance(each, ast.Starred)}

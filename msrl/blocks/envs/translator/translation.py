@@ -10,7 +10,7 @@ import numpy as np
 
 from msrl.blocks.envs.translator import syntax
 from msrl.blocks.envs.translator.code import Block
-from msrl.blocks.envs.translator.errors import Raises, Refusal
+from msrl.blocks.envs.translator.errors import Raises, Refusal, title, unsupported, way_around
 from msrl.blocks.envs.translator.flow import Flow, Frame, Variables
 from msrl.blocks.envs.translator.machine.layout import OUTSIDE, WORD
 from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, Definition, Outside, key_of
@@ -22,24 +22,12 @@ Keywords = Mapping[str, Value]
 _STORABLE = (tuple, str, range, slice, types.FunctionType, types.MethodType)
 _DEEPEST = 60
 _FOR_ANY_OBJECT = (operator.is_, isinstance, type, callable)
-_WAYS = {
-    "pandas": "Take its numbers out in __init__, with .to_numpy().",
-    "random": "Draw from self.np_random.",
-    "itertools": "Keep a list and an index into it.",
-    "numpy": "Use booleans, integers, float32 or float64.",
-}
 
 
 def is_literal(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(is_literal, value))
     return type(value) in NUMBERS or isinstance(value, types.FunctionType) or key_of(value)[0] is Constant
-
-
-def title(function: Any) -> str:
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", repr(function))
-    package = str(getattr(function, "__module__", None) or "builtins").partition(".")[0].lstrip("_")
-    return name if package in ("builtins", "operator") else f"{package}.{name}"
 
 
 def describe(value: Value) -> str:
@@ -237,7 +225,9 @@ class Translation(Flow):
             )
             own = frozenset((*variables, *syntax.assigned(*syntax.body_of(node))))
             captured = dict(zip(definition.captured, held, strict=False))
-            frame = Frame(definition, self.context, given, own, variables, captured, class_name, node.lineno)
+            frame = Frame(
+                definition, self.context, given, own, variables, captured, node, class_name, node.lineno
+            )
             frame.first = next(iter(variables.values()), None)
             self.frames.append(frame)
             try:
@@ -293,23 +283,11 @@ def without_source(function: Any, *arguments: Any, **keywords: Any) -> Any:
     """Stands for a call of a function that has none. `operations.classes` has its rule."""
 
 
-def unsupported(target: Any) -> Refusal:
-    owner = getattr(target, "__self__", None)
-    if type(owner).__name__ in ("RandomState", "Random"):
-        return Refusal(
-            f"{target.__name__} draws from a generator that the whole process shares",
-            "Draw from self.np_random.",
-        )
-    return Refusal(f"{title(target)} cannot be compiled", "Do that in __init__, or with math and NumPy.")
-
-
 def opaque(atom: Handle) -> Refusal:
     kinds = {
         int: "an integer beyond 64 bits",
         str: "text that a step has made",
         np.ndarray: "an array of this dtype",
     }
-    what = kinds.get(atom.pytype, f"a {title(atom.pytype)}")
-    return Refusal(
-        f"{what} cannot be used in compiled code", _WAYS.get(atom.pytype.__module__.partition(".")[0], "")
-    )
+    what = kinds.get(atom.pytype, title(atom.pytype))
+    return Refusal(f"{what} cannot be used in compiled code", way_around(atom.pytype))

@@ -270,4 +270,4 @@ class Machine:
         if site := self.site:
             return Refusal(f"{site.reason}, in {share}", site.way, site.place)
         reason = f"{share} need Python: they catch an exception, get a warning from NumPy, or pass 64 bits"
-        return Refusal(reason, "Test for such cases with `if`.")
+        return Refusal(reason, "Test for such cases with `if`, and keep integers within their type.")

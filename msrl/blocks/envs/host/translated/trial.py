@@ -89,8 +89,6 @@ class Episodes:
 def _outcome(step: Callable[[np.ndarray], Arrays], action: np.ndarray) -> Any:
     try:
         return [each.copy() for each in step(action)]
-    except Refusal:
-        raise
     except Exception as error:
         return error
 
@@ -108,17 +106,17 @@ def compare(original: Machine, episodes: Episodes) -> float | None:
     """Take the same steps compiled, and give the time of one. Refuse if they differ, or need Python."""
     runner, times = copy_of(original), list[float]()
 
-    def step(action: np.ndarray) -> Arrays:
+    def step(action: np.ndarray) -> Any:
         if not machine.is_loaded:
             machine.read()
             machine.load()
-        return machine.step(action)
+        return _outcome(machine.step, action)
 
     with _quietly(), GlobalGenerators():
         runner.restart([0])
         machine = Machine(runner, Shortcut(), original.program)
         for k, (action, expected) in enumerate(zip(episodes.actions, episodes.results, strict=True), 1):
-            if fault := _difference(_outcome(step, action), expected):
+            if fault := _difference(step(action), expected):
                 raise Refusal(f"compiled, it differs from Python at step {k}: {fault}")
             if k % _STEPS_IN_A_CALL == 0:  # so that storing and loading are tried too
                 times += filter(None, [machine.seconds_of_a_step()])

@@ -269,3 +269,45 @@ def _argsort(x: Any, *, kind: Any = None) -> Any:
     if kind != "stable" and (x[order][1:] == x[order][:-1]).any():
         leave_to_python("the order of equal values is NumPy's own affair", "Pass kind='stable'.")
     return order
+
+
+@for_numpy("average")
+def _average(x: Any, *, weights: Any = None) -> Any:
+    if weights is None:
+        return np.mean(x)
+    x, weights = np.asarray(x), np.asarray(weights)
+    assert x.shape == weights.shape
+    dtype = np.promote_types(_floating(x.dtype), weights.dtype)
+    return (x.astype(dtype) * weights.astype(dtype)).sum() / weights.sum(dtype=dtype)
+
+
+@stands_for(np.ufunc.accumulate, reads=AS_ARRAYS)
+def _accumulate(ufunc: Any, x: Any) -> Any:
+    if ufunc not in (np.minimum, np.maximum):
+        refuse("only np.minimum and np.maximum can accumulate", "Use np.cumsum or np.cumprod.")
+    out = np.array(x)
+    for k in range(1, len(out)):
+        out[k] = ufunc(out[k - 1], out[k])
+    return out
+
+
+@for_numpy("cross")
+def _cross(a: Any, b: Any) -> Any:
+    dtype = np.promote_types(np.asarray(a).dtype, np.asarray(b).dtype)
+    a, b = np.asarray(a, dtype), np.asarray(b, dtype)
+    if a.ndim != 1 or b.ndim != 1:
+        refuse("np.cross can be compiled for two vectors only", "Loop over the rows.")
+    assert len(a) == len(b) and len(a) in (2, 3)
+    last = a[0] * b[1] - a[1] * b[0]
+    if len(a) == 2:
+        return np.array(last)
+    return np.array([a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], last])
+
+
+@for_numpy("polyval")
+def _polynomial(p: Any, x: Any) -> Any:
+    x = np.asarray(x)
+    y = np.zeros_like(x)
+    for coefficient in np.asarray(p):
+        y = y * x + coefficient
+    return y

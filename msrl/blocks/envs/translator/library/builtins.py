@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from msrl.blocks.envs.translator.operations.foreign import refuse
+from msrl.blocks.envs.translator.operations.iteration import require_order
 from msrl.blocks.envs.translator.operations.scalars import fused
 from msrl.blocks.envs.translator.operations.sequences import is_fixed
 from msrl.blocks.envs.translator.rules import AT_ONCE, LAZILY, from_, pure, stands_for
@@ -25,8 +26,8 @@ def _getattr(owner: Any, name: str, default: Any) -> Any:
 
 
 def _extreme(beats: Any, items: Any, key: Any, default: Any) -> Any:
-    if isinstance(items, set | frozenset) and key is not None:
-        refuse("which of a set's equal items wins is Python's own affair", "Pass sorted(...).")
+    if key is not None:
+        require_order(items)
     if not (is_fixed(items) or isinstance(items, list | tuple | deque | np.ndarray | range)):
         items = _unordered(items)
     if len(items) == 0 and default is not _ABSENT:
@@ -58,6 +59,8 @@ def _max(*items: Any, key: Any = None, default: Any = _ABSENT) -> Any:
 def _sum(items: Any, start: Any = 0) -> Any:
     lost: Any = 0.0
     for item in items:
+        if not isinstance(item, int | np.integer):  # floats round otherwise in another order
+            require_order(items)
         total = start + item
         if _COMPENSATES and type(total) is float and type(item) is float:
             lost += (start - total) + item if abs(start) >= abs(item) else (item - total) + start
@@ -67,6 +70,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 @stands_for(pure(math.prod), reads=AT_ONCE)
 def _product(items: Any, start: Any = 1) -> Any:
+    require_order(items)
     for item in items:
         start = start * item
     return start

@@ -9,6 +9,7 @@ from msrl.blocks.envs.translator.library.arrays import along, axis_number, for_n
 from msrl.blocks.envs.translator.library.shapes import moved
 from msrl.blocks.envs.translator.operations import arrays
 from msrl.blocks.envs.translator.operations.arrays import (
+    diagonal_of,
     transposed,
     true_places,
 )
@@ -77,3 +78,61 @@ def _scatter(x: Any, indices: Any, place: int, value: Any) -> None:
 def _take(x: Any, indices: Any, axis: Any = None) -> Any:
     x = np.ravel(x) if axis is None else np.asarray(x)
     return x[along(axis_number(axis or 0, x.ndim), indices)].copy()
+
+
+@for_numpy("copyto")
+def _copy_to(x: Any, source: Any) -> None:
+    assert np.can_cast(np.asarray(source).dtype, x.dtype, "same_kind")
+    x[...] = source
+
+
+@for_numpy("fill_diagonal")
+def _fill_diagonal(x: Any, value: Any) -> None:
+    places = np.arange(min(x.shape))
+    assert x.ndim == 2 and np.size(value) in (1, len(places))
+    x[places, places] = value
+
+
+@for_numpy("diagonal")
+def _diagonal(x: Any) -> Any:
+    assert x.ndim == 2
+    return diagonal_of(x)
+
+
+@for_numpy("diag")
+def _diag(x: Any) -> Any:
+    x = np.asarray(x)
+    if x.ndim != 1:
+        return np.diagonal(x)
+    out = np.zeros((len(x), len(x)), x.dtype)
+    np.fill_diagonal(out, x)
+    return out
+
+
+@for_numpy("trace")
+def _trace(x: Any) -> Any:
+    return np.diagonal(np.asarray(x)).sum()
+
+
+@for_numpy("tril")
+def _lower(x: Any, k: int = 0) -> Any:
+    return np.where(np.arange(x.shape[-2])[:, None] >= np.arange(x.shape[-1]) - k, x, np.zeros(1, x.dtype))
+
+
+@for_numpy("triu")
+def _upper(x: Any, k: int = 0) -> Any:
+    return np.where(np.arange(x.shape[-2])[:, None] <= np.arange(x.shape[-1]) - k, x, np.zeros(1, x.dtype))
+
+
+@for_numpy("ravel_multi_index")
+def _flat_index(indices: Any, dims: Any) -> Any:
+    assert len(indices) == len(dims)
+    flat = np.int64(0)
+    for k, extent in enumerate(dims):
+        assert (
+            np.asarray(indices[k]).dtype.kind == "i"
+            and np.all(indices[k] >= 0)
+            and np.all(indices[k] < extent)
+        )
+        flat = flat * extent + np.asarray(indices[k], int)[()]
+    return flat

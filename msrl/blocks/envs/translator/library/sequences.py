@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from msrl.blocks.envs.translator.operations.foreign import refuse
-from msrl.blocks.envs.translator.operations.iteration import as_fixed
+from msrl.blocks.envs.translator.operations.iteration import as_fixed, require_order
 from msrl.blocks.envs.translator.operations.scalars import is_number
 from msrl.blocks.envs.translator.operations.sequences import (
     insert_at,
@@ -26,8 +25,7 @@ _SEQUENCE = list | tuple | deque
 
 
 def _filled(result: Any, items: Any) -> Any:
-    if isinstance(items, set | frozenset):
-        refuse("the order of a set's items is Python's own", "Use sorted(...).")
+    require_order(items)
     for item in items:
         push(result, item)
     return result

@@ -158,6 +158,13 @@ def _append(x: Any, values: Any, axis: Any = None) -> Any:
     return np.concatenate((x, values), axis)
 
 
+@for_numpy("insert")
+def _insert(x: Any, index: int, values: Any) -> Any:
+    x = np.ravel(x)
+    assert -len(x) <= operator.index(index) <= len(x)
+    return np.concatenate((x[:index], np.array(values, x.dtype, ndmin=1), x[index:]))
+
+
 @for_numpy("delete")
 def _delete(x: Any, index: Any, axis: Any = None) -> Any:
     x = np.ravel(x) if axis is None else np.asarray(x)
@@ -208,3 +215,23 @@ def _pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any
     )
     out[tuple(slice(widths[k, 0], widths[k, 0] + x.shape[k]) for k in range(x.ndim))] = x
     return out
+
+
+@for_numpy("split")
+def _split(x: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    axis = axis_number(axis, x.ndim)
+    if np.ndim(indices_or_sections):
+        edges = [0, *indices_or_sections, x.shape[axis]]
+    else:
+        assert indices_or_sections > 0 and x.shape[axis] % indices_or_sections == 0
+        edges = [x.shape[axis] // indices_or_sections * k for k in range(indices_or_sections + 1)]
+    return [x[along(axis, slice(edges[k], edges[k + 1]))] for k in range(len(edges) - 1)]
+
+
+@stands_for(np.meshgrid, reads=AS_ARRAYS)
+def _meshgrid(x: Any, y: Any, *, indexing: str = "xy") -> Any:
+    assert indexing in ("xy", "ij")
+    x, y = np.ravel(x), np.ravel(y)
+    x, y = (x[None, :], y[:, None]) if indexing == "xy" else (x[:, None], y[None, :])
+    shape = x.shape[0] * y.shape[0], x.shape[1] * y.shape[1]
+    return [np.full(shape, x), np.full(shape, y)]

@@ -13,6 +13,7 @@ import numpy as np
 from msrl.blocks.envs.translator.library.sequences import is_same
 from msrl.blocks.envs.translator.operations import dicts
 from msrl.blocks.envs.translator.operations.dicts import column, has_columns, is_table, new_table, viewed
+from msrl.blocks.envs.translator.operations.iteration import require_order
 from msrl.blocks.envs.translator.operations.sequences import push, remove_at
 from msrl.blocks.envs.translator.rules import AT_ONCE, stands_for
 
@@ -141,8 +142,15 @@ def _add_pairs(table: Any, pairs: Any) -> None:
         for key, value in pairs.items():
             table[key] = value
     else:
+        require_order(pairs)
         for key, value in pairs:
             table[key] = value
+
+
+@stands_for(dict.fromkeys, whole=(1,))
+def _from_keys(keys: Any, value: Any = None) -> Any:
+    require_order(keys)
+    return {key: value for key in keys}
 
 
 @stands_for(dict.copy)

@@ -17,6 +17,7 @@ import numpy as np
 from llvmlite import binding
 
 from msrl.blocks.envs.translator.code import Source
+from msrl.blocks.envs.translator.errors import Place, Refusal
 from msrl.blocks.envs.translator.machine import arrays, batch, layout, memory
 from msrl.engine.c.build import cache_folder, write_atomically
 
@@ -106,6 +107,14 @@ def _loop(ufunc: Any, signature: str) -> np.ndarray:
     return np.array([function, data, *map(layout.dtype_code, result + operands), 0, 0])
 
 
+def _bridge(text: str, name: str, count: int, place: Place) -> Any:
+    try:
+        return _compiled(text, name, count)
+    except numba.core.errors.NumbaError as error:
+        way = "Convert them to float64, or leave out an option."
+        raise Refusal("Numba does not have this function for such arguments", way, place) from error
+
+
 def _link(symbols: Mapping[str, tuple[Any, ...]]) -> None:
     for symbol, (kind, *about) in symbols.items():
         if symbol in _linked:
@@ -114,7 +123,7 @@ def _link(symbols: Mapping[str, tuple[Any, ...]]) -> None:
         if kind == "loop":
             address = (found := _loop(*about)).ctypes.data
         elif kind in ("routine", "numba"):
-            address = (found := routine(*about) if kind == "routine" else _compiled(*about)).address
+            address = (found := routine(*about) if kind == "routine" else _bridge(*about)).address
         else:  # the interpreter has C's mathematics, and NumPy exports its distributions for this use
             library = ctypes.CDLL(np.random._generator.__file__ if kind == "random" else None)
             address = ctypes.cast(found := library[about[0]], ctypes.c_void_p).value or 0

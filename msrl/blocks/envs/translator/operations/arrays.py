@@ -163,6 +163,15 @@ def transposed(t: Translation, array: Value, order: Value) -> Value:
 
 
 @primitive()
+def diagonal_of(t: Translation, matrix: Value) -> Value:
+    (rows, down), (columns, across) = _axis(matrix, 0), _axis(matrix, 1)
+    view = _view(t, matrix, [(f"min({rows}, {columns})", f"{down} + {across}")])
+    t.line(f"put_i8({view.word} + {at.WRITEABLE}, 0)")
+    t.just_made.discard(view.word)
+    return view
+
+
+@primitive()
 def true_places(t: Translation, flags: Value) -> Value:
     """`np.flatnonzero`, of contiguous booleans."""
     return t.made(Array(np.int64, 1), t.run("flatnonzero", flags.word))

@@ -12,17 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from msrl.blocks.envs.translator.errors import Raises, Refusal
+from msrl.blocks.envs.translator.errors import Raises, Refusal, title, unsupported
 from msrl.blocks.envs.translator.objects import DICTS, MISSING, SEQUENCES, SETS
 from msrl.blocks.envs.translator.operations import scalars
 from msrl.blocks.envs.translator.rules import primitive
-from msrl.blocks.envs.translator.translation import (
-    Translation,
-    describe,
-    is_literal,
-    title,
-    unsupported,
-)
+from msrl.blocks.envs.translator.translation import Translation, describe, is_literal
 from msrl.blocks.envs.translator.types import BOOLS, NUMBERS, Array, Constant, Handle, Node
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
@@ -129,7 +123,7 @@ def _of_constant(t: Translation, owner: Value, name: str) -> Value:
     if (found := getattr(value, name, MISSING)) is MISSING:
         raise Raises
     if not is_literal(found):
-        raise unsupported(found) if callable(found) else Refusal(f"{title(value)}.{name} cannot be compiled")
+        raise unsupported(found if callable(found) else type(found))
     return literal(found)
 
 

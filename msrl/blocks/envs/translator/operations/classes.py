@@ -10,7 +10,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from msrl.blocks.envs.translator.errors import Raises, Refusal
+from msrl.blocks.envs.translator.errors import Raises, Refusal, title, unsupported
 from msrl.blocks.envs.translator.objects import is_plain_class
 from msrl.blocks.envs.translator.operations import scalars
 from msrl.blocks.envs.translator.operations.attributes import (
@@ -23,15 +23,7 @@ from msrl.blocks.envs.translator.operations.attributes import (
     truth,
 )
 from msrl.blocks.envs.translator.rules import from_, primitive, pure
-from msrl.blocks.envs.translator.translation import (
-    Translation,
-    describe,
-    folded,
-    is_literal,
-    title,
-    unsupported,
-    without_source,
-)
+from msrl.blocks.envs.translator.translation import Translation, describe, folded, is_literal, without_source
 from msrl.blocks.envs.translator.types import Array
 from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 

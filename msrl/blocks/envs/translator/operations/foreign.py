@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -12,13 +13,13 @@ import numpy as np
 from gymnasium.utils import seeding
 from gymnasium.wrappers.utils import create_zero_array
 
-from msrl.blocks.envs.translator.errors import Refusal
+from msrl.blocks.envs.translator.errors import Refusal, title
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.operations import arrays, scalars
 from msrl.blocks.envs.translator.rules import AS_ARRAYS, from_, primitive
-from msrl.blocks.envs.translator.translation import Translation, describe, title
+from msrl.blocks.envs.translator.translation import Translation
 from msrl.blocks.envs.translator.types import NUMBERS, Array, Handle, Type
-from msrl.blocks.envs.translator.values import NONE, Value, bundle
+from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 
 _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 #: What is done in Python each time that it is reached, and gives nothing back.
@@ -26,28 +27,16 @@ OUTPUT = (
     *(print, warnings.warn, gymnasium.logger.warn, gymnasium.logger.deprecation, gymnasium.logger.error),
     *(getattr(home, level) for home in (logging, logging.Logger) for level in _LEVELS),
 )
-_FROM_NUMBA = (
-    *(np.interp, np.searchsorted, np.digitize, np.unique, np.bincount, np.median, np.percentile, np.quantile),
-    *(
-        np.convolve,
-        np.cross,
-        np.diag,
-        np.trace,
-        np.tril,
-        np.triu,
-        np.linalg.inv,
-        np.linalg.solve,
-        np.linalg.det,
-    ),
-)
+_ON_FLOATS = (np.linalg.inv, np.linalg.solve, np.linalg.det, np.linalg.cholesky, np.interp, np.convolve)
+_FROM_NUMBA = (np.searchsorted, np.digitize, np.unique, np.bincount, np.median, np.percentile, np.quantile)
 _BRIDGE = """
 @numba.njit(no_cpython_wrapper=True)
 def bridge(h, {names}):
     result = np.asarray({function}({arguments})).astype(np.{dtype})
     for axis, extent in enumerate(result.shape + (0,)):
-        put_i8(h + {scratch} + axis * {axis}, extent)
+        put_i8(h + {at.SCRATCH} + axis * {at.AXIS}, extent)
     out, flat = arrays.zeros(h, {code}, {ndim}), result.flatten()
-    numba.carray(pointer(get_i8(out + {data})), flat.shape, flat.dtype)[:] = flat
+    numba.carray(pointer(get_i8(out + {at.DATA})), flat.shape, flat.dtype)[:] = flat
     return out
 """
 
@@ -68,6 +57,15 @@ def draw(t: Translation, generator: Value, name: Value, letters: Value, *paramet
 @primitive()
 def data_address(t: Translation, array: Value) -> Value:
     return t.number(int, f"get_i8({array.word} + {at.DATA})")
+
+
+def is_silent(t: Translation, target: Any, function: Value) -> bool:
+    """Whether it is a logger's method for a level that is off."""
+    if target.__module__ != "logging" or target.__name__ not in ("debug", "info"):
+        return False
+    logger = logging.root if function.is_constant else function.items[1].constant
+    level = logging.DEBUG if target.__name__ == "debug" else logging.INFO
+    return t.from_outside((id(logger), target.__name__), lambda: logger.isEnabledFor(level)) == literal(False)
 
 
 @primitive(*OUTPUT, whole=from_(0))
@@ -102,53 +100,58 @@ def _clock(t: Translation) -> Value:
     return t.number(float, f"get_i8(h + {at.SCRATCH}) + get_i8(h + {at.SCRATCH + at.WORD}) / 1e9")
 
 
+def _bridge(function: Any, given: Sequence[Array], options: Sequence[str], result: np.ndarray) -> str:
+    """The source of a function that gives Numba's `function` views of such arrays, and copies its result."""
+    views = []
+    for k, atom in enumerate(given):
+        shape = "".join(f"get_i8(a{k} + {at.AXES + n * at.AXIS}), " for n in range(atom.ndim)) or "1"
+        view = f"numba.carray(pointer(get_i8(a{k} + {at.DATA})), ({shape}), np.{atom.dtype.type.__name__})"
+        views.append(view if atom.ndim else f"{view}[0]")
+    return _BRIDGE.format(
+        names=", ".join(f"a{k}" for k in range(len(given))),
+        function=f"np{'.linalg' * ('linalg' in function.__module__)}.{function.__name__}",
+        arguments=", ".join([*views, *options]),
+        dtype=result.dtype.type.__name__,
+        ndim=result.ndim,
+        code=at.dtype_code(result.dtype),
+        at=at,
+    )
+
+
 def _by_numba(function: Any, t: Translation, *arguments: Value, **options: Value) -> Value:
     """Its arrays are neither empty nor NaN, which is where Numba's functions and NumPy's differ."""
+    words = [each.constant for each in arguments if each.pytype is str]
+    named = {name: value.constant for name, value in options.items()}
+    texts = [*map(repr, words), *(f"{name}={value!r}" for name, value in named.items())]
 
     def one(*given: Value) -> Value:
-        samples, texts, words = [], [], []
-        for k, value in enumerate(given):
+        atoms = [arrays.numeric(value).atom for value in given]
+        samples = [
+            np.eye(3, dtype=x.dtype) if x.ndim == 2 else np.ones((3,) * x.ndim, x.dtype) for x in atoms
+        ]
+        result = function(*samples, *words, **named)
+        if type(result) not in (np.ndarray, *NUMBERS) or not {*map(type, named.values())} <= {str, int, bool}:
+            raise Refusal(f"{title(function)} cannot be compiled with these options", "Try it with fewer.")
+        result, copies = np.asarray(result), []
+        for value in given:
             t.require(t.apply(bool, t.apply(getattr, value, "size")))
             t.require(t.apply(np.all, t.apply(np.equal, value, value)))
-            dtype, ndim = arrays.numeric(value).atom.dtype, value.atom.ndim
-            shape = "".join(f"get_i8(a{k} + {at.AXES + n * at.AXIS}), " for n in range(ndim)) or "1"
-            view = f"numba.carray(pointer(get_i8(a{k} + {at.DATA})), ({shape}), np.{dtype.type.__name__})"
-            texts.append(view + "[0]" * (not ndim))
-            samples.append(np.eye(3, dtype=dtype) if ndim == 2 else np.ones((3,) * ndim, dtype)[()])
-            words.append(t.apply(np.array, value, order="C").word)
-        constants = {name: value.constant for name, value in options.items()}
-        result = function(*samples, **constants)
-        if type(result) not in (np.ndarray, *NUMBERS) or not all(
-            type(x) in (str, int, bool) for x in constants.values()
-        ):
-            raise Refusal(
-                f"{title(function)}({', '.join(map(describe, given))}) cannot be compiled with these options"
-            )
-        result = np.asarray(result)
-        text = _BRIDGE.format(
-            names=", ".join(f"a{k}" for k in range(len(given))),
-            function=f"np{'.linalg' * ('linalg' in function.__module__)}.{function.__name__}",
-            arguments=", ".join(texts + [f"{name}={value!r}" for name, value in constants.items()]),
-            dtype=result.dtype.type.__name__,
-            ndim=result.ndim,
-            code=at.dtype_code(result.dtype),
-            scratch=at.SCRATCH,
-            axis=at.AXIS,
-            data=at.DATA,
-        )
+            copies.append(t.apply(np.array, value, np.float64 if function in _ON_FLOATS else None, order="C"))
+        text = _bridge(function, [each.atom for each in copies], texts, result)
         name = f"numba_{function.__name__}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        t.external(name, "i:i" + "i" * len(words), "numba", text, "bridge", 1 + len(words))
-        out = t.made(Array(result.dtype, result.ndim), t.let(f"ok({name}(h, {', '.join(words)}))"))
+        t.external(name, "i:i" + "i" * len(copies), "numba", text, "bridge", 1 + len(copies), t.place())
+        call = f"ok({name}(h, {', '.join(each.word for each in copies)}))"
+        out = t.made(Array(result.dtype, result.ndim), t.let(call))
         return out if result.ndim else arrays.first_element(t, out)
 
     converted = []
-    for k, value in enumerate(arguments):
+    for k, value in enumerate(each for each in arguments if each.pytype is not str):
         with t.at(k):
             converted.append(t.apply(np.asarray, value))
     return t.cases(converted, one)
 
 
-for _function in _FROM_NUMBA:
+for _function in (*_ON_FLOATS, *_FROM_NUMBA):
     primitive(_function, reads=AS_ARRAYS)(functools.partial(_by_numba, _function))
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from msrl.blocks.envs.translator.errors import Raises, Refusal
 from msrl.blocks.envs.translator.flow import Loop
 from msrl.blocks.envs.translator.objects import DICTS, SETS
@@ -35,6 +37,7 @@ def _range(t: Translation, *ends: Value) -> Value:
 
 def _walkable(t: Translation, value: Value) -> Value:
     """A dict with named slots has no n-th item."""
+    require_order(t, value)
     table = value.items[0] if value.pytype in _VIEWS else value
     return t.apply(list, value) if dicts.is_record_dict(table.atom) else value
 
@@ -67,6 +70,21 @@ def _product(t: Translation, *iterables: Value, repeat: Value = literal(1)) -> V
         with t.at(k):
             parts.append(each if each.pytype is range else t.apply(tuple, each))
     return bundle(parts * repeat.constant, itertools.product)
+
+
+@primitive(np.ndindex, reads=LAZILY)
+def _indices(t: Translation, *shape: Value) -> Value:
+    extents = shape[0].items if len(shape) == 1 and shape[0].is_tuple else shape
+    for extent in extents:
+        t.require(t.apply(operator.ge, extent, 0))
+    return bundle([t.apply(range, extent) for extent in extents], itertools.product)
+
+
+@primitive()
+def require_order(_: Translation, iterable: Value) -> None:
+    """A set keeps the order that it has in Python for as long as no step makes or changes one."""
+    if iterable.pytype in SETS and (iterable.atom.root.is_made or iterable.atom.root.written):
+        raise Refusal("the order of a set's items is Python's own", "Use sorted(...).")
 
 
 def fixed_items(value: Value) -> list[Value] | None:
@@ -156,8 +174,8 @@ def cursor(t: Translation, value: Value) -> Cursor:
             lambda: t.apply(len, value).word, lambda k: t.apply(operator.getitem, value, integer(k))
         )
         return _unchanging(t, plain) if atom.pytype is collections.deque else plain
-    if atom.pytype in SETS and not t.frame.is_library:
-        raise Refusal("the order of a set's items is Python's own", "Loop over sorted(...).")
+    if not t.frame.is_library:
+        require_order(t, value)
     if atom.pytype in (*DICTS, *SETS):
         return _of_bundle(t, bundle([value], dicts.KEYS))
     if isinstance(atom, Bundle) and atom.pytype in (

@@ -134,6 +134,8 @@ def _arithmetic(name: str, t: Translation, a: Value, b: Value) -> Value:
     if result in BOOLS:
         return t.number(result, f"{x} { {'+': '|', '*': '&'}.get(symbol, symbol) } {y}")
     if name == "pow":
+        if not b.is_constant:
+            t.hand_over("an integer has a negative power", "Write its base as a float.", unless=f"{y} >= 0")
         return t.number(result, _narrowed(f"power({x}, {y})", result))
     forms = {"lshift": f"mul({x}, 1 << within({y}, 0, 62))", "rshift": f"{x} >> within({y}, 0, 63)"}
     text = f"{name}({x}, {y})" if symbol in "+-*" else forms.get(name, f"{x} {symbol} {y}")

@@ -101,7 +101,14 @@ def pendulum():
     return gymnasium.make("Pendulum-v1", max_episode_steps=20, disable_env_checker=True)
 
 
+class Doubled(gymnasium.Wrapper):
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        return 2 * obs, *rest
+
+
 WRAPPED = {
+    "a user's own": lambda: Doubled(pendulum()),
     "actions": lambda: wrappers.ClipAction(wrappers.RescaleAction(pendulum(), np.float32(-1), np.float32(1))),
     "rewards": lambda: wrappers.ClipReward(
         wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(pendulum())), -1, 1
@@ -145,7 +152,7 @@ def test_generated_environments(first):
 
 
 SMALL = """
-import itertools, random, time
+import itertools, random, statistics, time
 import gymnasium
 import numpy as np
 TOTAL, SHARED, GENERATOR = 0, np.zeros(2), np.random.default_rng(0)
@@ -183,13 +190,16 @@ def small(statement, tmp_path):
         ("self.t += np.random.randint(2)", "whole process shares.*self.np_random"),
         ("self.t += random.choice([1, 2])", "self.np_random"),
         ("self.items = [time.time()]", "reads the clock"),
-        ("self.items = [self.table.__next__()]", "itertools.count.*Keep a list"),
+        ("self.items = [self.table.__next__()]", "count .from itertools.*Keep a list"),
         ("self.items = list({self.t, 3})", "order of a set.*sorted"),
         ("self.t = self.down(self.t)", "calls itself"),
         ("self.items = [lambda: self.t]", "function is kept"),
         ("self.items = zip([1], [2])", "zip is not used up"),
         ("open('never', 'w')", "open cannot be compiled"),
         ("self.t += 2**70", "64 bits"),
+        ("self.items = list(map(abs, {self.t, 3}))", "order of a set"),
+        ("self.items = [statistics.mean([self.t])]", "mean .from statistics.*np.mean"),
+        ("self.items = [np.r_[1, self.t]]", "np.concatenate"),
         ("self.t += self.huge % 2", "beyond 64 bits"),
         ("self.t += self.things.ndim", "array of this dtype"),
     ],
@@ -198,6 +208,12 @@ def test_what_compiled_code_would_do_otherwise_is_refused_with_its_line(statemen
     with pytest.raises(Refusal, match=said) as caught:
         Twins(small(statement, tmp_path).Env)
     assert caught.value.place.text in (statement, "return 0 if n <= 0 else self.down(n - 1)")
+
+
+def test_what_numba_lacks_is_refused_with_its_line(tmp_path):
+    statement = "self.t += int(np.percentile(np.arange(5.0), 50, method='lower'))"
+    with pytest.raises(Refusal, match=r"np.percentile.*Numba does not have"):
+        Twins(small(statement, tmp_path).Env).play(1)
 
 
 def test_a_generator_that_is_shared_is_refused(tmp_path):

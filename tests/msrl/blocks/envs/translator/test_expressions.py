@@ -9,11 +9,13 @@ import pytest
 from tests.fuzz.twins import Twins, module_of
 
 TEMPLATE = """
-import copy, dataclasses, enum, itertools, math, typing
+import bisect, copy, dataclasses, enum, heapq, itertools, logging, math, typing
 from collections import deque
 from types import SimpleNamespace
 import gymnasium
 import numpy as np
+
+LOGGER = logging.Logger("quiet", logging.INFO)
 
 class Way(enum.Enum):
     UP, DOWN = 0, 1
@@ -50,7 +52,7 @@ class Slim:
         return 2 * self.value
 
 class Env(gymnasium.Env):
-    LIMIT = 7
+    LIMIT, FIXED = 7, {(3, 1), 64, 8, 0}
 
     def __init__(self):
         self.observation_space = gymnasium.spaces.Box(-1, 1)
