@@ -74,7 +74,7 @@ def training(agent: Any) -> Callable[[int], float]:
 
 def stepping(agent: Any) -> Callable[[int], float]:
     """The same with random actions, and no policy or learning."""
-    from mindspore import Tensor, nn
+    from mindspore import Tensor, int32, nn
 
     import msrl
     from msrl.blocks.envs.host.translated.trial import random_action
@@ -87,7 +87,7 @@ def stepping(agent: Any) -> Callable[[int], float]:
     class Rollout(nn.Cell):
         @msrl.jit
         def construct(self, rows: Tensor) -> Tensor:
-            k = Tensor(0, np.int32)
+            k = Tensor(0, int32)
             while k < PPO["n_steps"]:
                 envs.step(rows[k])
                 k += 1

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msrl.blocks.envs.translator import objects
-from msrl.blocks.envs.translator.machine.layout import SEQUENCE_WORDS
+from msrl.blocks.envs.translator.machine.layout import SEQUENCE_WORDS, WORD
 from msrl.blocks.envs.translator.objects import DICTS, GENERATORS, SEQUENCES, SETS, atom_of
 from msrl.blocks.envs.translator.types import (
     ITEM,
@@ -70,6 +70,16 @@ class Layout:
             if (held := slot.type).atoms and not self.is_sequence:
                 start, end = end, end + 1 + len(held.kinds)
                 self.fields.append(Field(name, slot, layouts.reader(held), layouts.maker(held), start, end))
+        is_object = node.pytype not in (*SEQUENCES, *DICTS, *SETS, objects.Outside)
+        has_closure = any(map(_is_closure, (atom for x in self.fields for atom in x.slot.type.within())))
+        #: Whether its `__dict__` shows any change to it.
+        self.is_plain_object = is_object and not (objects.has_slots(node.pytype) or has_closure)
+        self.written_addresses = [
+            (x.name, x.read, struct.Struct(format_of(x.slot.type.kinds)), (x.start + 1) * WORD)
+            for x in self.fields
+            if x.slot.written
+            and not all(isinstance(y, Number | Constant) or _is_tuple(y) for y in x.slot.type.within())
+        ]
         self.written_fields = [field for field in self.fields if field.slot.written]
         # Most fields hold the very number that they held last time, or in the last environment.
         self.names, self.last_words = [field.name for field in self.fields], [0] * end
@@ -100,11 +110,7 @@ class Layouts:
     def is_fixed(self, atom: Atom) -> bool:
         if isinstance(atom, Node):
             return self.of(atom).is_fixed
-        is_closure = isinstance(atom, Bundle) and getattr(atom.about, "captured", ()) not in (
-            (),
-            ("__class__",),
-        )
-        return not (is_closure or atom.pytype in GENERATORS or getattr(atom, "written", None))
+        return not (_is_closure(atom) or atom.pytype in GENERATORS or getattr(atom, "written", None))
 
     def _tag(self, atom: Atom) -> int:
         return self._tags.setdefault(atom.key, len(self._tags))
@@ -184,3 +190,11 @@ def _goes_by_class(atom: Atom) -> bool:
     return atom.pytype in (types.NoneType, *GENERATORS) or (
         isinstance(atom, Number) and atom.pytype not in (int, np.uint64)
     )
+
+
+def _is_closure(atom: Atom) -> bool:
+    return isinstance(atom, Bundle) and getattr(atom.about, "captured", ()) not in ((), ("__class__",))
+
+
+def _is_tuple(atom: Atom) -> bool:
+    return isinstance(atom, Bundle) and issubclass(atom.pytype, tuple)

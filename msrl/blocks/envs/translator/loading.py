@@ -8,7 +8,7 @@ import ctypes
 import itertools
 import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -25,6 +25,7 @@ from msrl.blocks.envs.translator.translation import Translation
 from msrl.blocks.envs.translator.types import NUMBERS, Array, Type
 
 Words = list[Any]
+_MOST_UPDATES = 32  # between two loadings, since an update keeps the objects that have been dropped
 _WITHOUT_PARTS = frozenset({*NUMBERS, str, type(None), type(np.dtype(int))})
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -81,12 +82,45 @@ class Image:
         self.written: list[tuple[Any, Layout, int]] = []  # with their addresses, parts before the whole
         self.changeable: dict[int, Place | None] = {}  # by id, all that the program may change, and where
         self._places: dict[int, tuple[Any, int]] = {}  # by id, a layout or an atom's key, and an address
-        self._undoing: list[Callable[[], Any]] = []
+        self._lent: dict[int, Any] = {}  # the arrays and bit generators that the program changes in place
+        self._watched: list[Any] = []  # containers, or the attributes of objects
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
+        self._updates_left = _MOST_UPDATES
+
+    def finish(self) -> None:
+        """Once all is loaded."""
+        self.chunks.close()
+        self._before = [x.copy() if type(x) is np.ndarray else x.state for x in self._lent.values()]
 
     def undo(self) -> None:
         """Put arrays and generators back as they were when they were loaded."""
-        for action in reversed(self._undoing):
-            action()
+        for lent, before in zip(self._lent.values(), self._before, strict=True):
+            np.copyto(lent, before) if type(lent) is np.ndarray else setattr(lent, "state", before)
+
+    def note_stored(self) -> None:
+        """Python's objects now hold what this does."""
+        if self._updates_left:
+            self._lengths, self._items = list(map(len, self._watched)), [*itertools.chain(*self._watched)]
+
+    def _is_unchanged(self) -> bool:
+        items = itertools.chain.from_iterable(self._watched)
+        return list(map(len, self._watched)) == self._lengths and _are_same(items, self._items)
+
+    def update(self) -> bool:
+        """In place of a new loading, if Python has changed nothing since `note_stored`. Returns whether so.
+
+        Only what the program has made needs loading, since its heap is about to be emptied.
+        """
+        if not (self._updates_left and self._items and self._is_unchanged()):
+            return False
+        self._updates_left, self._items = self._updates_left - 1, []
+        for value, layout, address in self.written.copy():
+            for name, read, packing, offset in layout.written_addresses:
+                if name in value.__dict__:
+                    words = packing.pack(*read(self, value.__dict__[name]))
+                    ctypes.memmove(address + offset, words, len(words))
+        return True
 
     def show_more(self, address: int) -> None:
         """Of the list there, and of all like it, from the next loading on."""
@@ -96,7 +130,6 @@ class Image:
         """The address of a copy of these words."""
         address, buffer, offset = self.chunks.take(len(words) * at.WORD)
         struct.pack_into(format_of(held.kinds), buffer, offset, *words)
-        self.chunks.close()
         return address
 
     # Each of these loads an object, and gives its address.
@@ -106,16 +139,13 @@ class Image:
         if type(value) in GENERATORS:
             bits = value._bit_generator
             address = _capsule_pointer(bits.capsule, b"BitGenerator")
-            if address not in self.originals:
-                state, self.changeable[id(bits)] = bits.state, None
-                self._undoing.append(lambda: setattr(bits, "state", state))
+            self._lent[id(bits)], self.changeable[id(bits)] = bits, None
         self.originals[address] = value
         return address
 
     def array(self, atom: Array, written: Place | None, array: np.ndarray) -> int:
         if written and array.flags.writeable:
-            before, self.changeable[id(memory_owner(array))] = array.copy(), written
-            self._undoing.append(lambda: np.copyto(array, before))
+            self._lent[id(array)], self.changeable[id(memory_owner(array))] = array, written
         if atom.letters and not atom.letters.issuperset(np.unique(array)):
             raise Mismatch
         if known := self._places.get(id(array)) or (self.tables and self.tables._places.get(id(array))):
@@ -144,6 +174,10 @@ class Image:
         return address
 
     def _note(self, layout: Layout, value: Any, address: int) -> None:
+        if layout.is_plain_object:
+            self._watched.append(value.__dict__.values())
+        else:
+            self._updates_left = 0
         if layout.written and not isinstance(value, tuple):
             self.written.append((value, layout, address))
             self.changeable[id(value)] = layout.written
@@ -194,9 +228,6 @@ class Tables(Image):
     def clear(self) -> None:
         super().clear()
         self.generation += 1
-        self._watched: list[Any] = []
-        self._lengths: list[int] = []
-        self._items: list[Any] = []
         self._usual = 0  # bytes, after a first loading
 
     def _note(self, layout: Layout, value: Any, address: int) -> None:
@@ -209,9 +240,7 @@ class Tables(Image):
     def refresh(self) -> None:
         """Start over if Python has changed any, or if many are no longer in use."""
         self._usual = self._usual or self.chunks.used
-        items = itertools.chain.from_iterable(self._watched)
-        is_same = list(map(len, self._watched)) == self._lengths and _are_same(items, self._items)
-        if not is_same or self.chunks.used > 2 * self._usual + 2**16:
+        if not self._is_unchanged() or self.chunks.used > 2 * self._usual + 2**16:
             self.clear()
 
 

@@ -45,6 +45,7 @@ class Store:
     def run(self) -> None:
         for value, layout, address in self._image.written:
             self._fill(value, layout, address, is_new=False)
+        self._image.note_stored()
 
     def object_at(self, address: int, atom: Any) -> Any:
         if (found := self._objects.get(address)) is not None:

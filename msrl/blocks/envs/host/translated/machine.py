@@ -88,6 +88,7 @@ class Machine:
         program, self._tables, self._fixed = self.program, Tables(), Image(None)
         self.layouts = layouts = Layouts(program.translation.tags)
         self._outside = OutsideImage(self._tables, layouts, program.translation)
+        self._arguments = [0] * len(self._heaps)
         self._images = [Image(self._tables) for _ in self._heaps]
         self._read_env = layouts.reader(program.argument.type)
         words = (layouts.reader(program.arrays)(self._fixed, rows) for rows in self._rows)
@@ -111,23 +112,24 @@ class Machine:
 
     # Between Python's objects and the heaps.
 
-    def _read(self, index: int) -> None:
+    def _read(self, index: int, may_update: bool = False) -> None:
         image, env = self._images[index], self.runner.envs[index]
-        image.clear()
-        argument = image.place(
-            self.program.argument.type, tapped(self._taps[index], self._read_env, image, env)
-        )
-        self._heaps[index].start(image, argument, self._outside.address)
-        self.words += image.chunks.used // at.WORD
+        if not (may_update and not self._taps[index] and image.update()):
+            image.clear()
+            words = tapped(self._taps[index], self._read_env, image, env)
+            self._arguments[index] = image.place(self.program.argument.type, words)
+            self.words += image.chunks.used // at.WORD
+        image.finish()
+        self._heaps[index].start(image, self._arguments[index], self._outside.address)
 
     def _read_all(self) -> int | None:
         """Gives the number of an environment that the program does not hold for, if there is one."""
-        index = 0
+        index, generation = 0, self._tables.generation
         self._tables.refresh()
         try:
             self._outside.refresh()
             for index in range(len(self._heaps)):
-                self._read(index)
+                self._read(index, may_update=generation == self._tables.generation)
         except _MISFITS:
             return index
         require_apart(self._outside, self._images)

@@ -89,6 +89,8 @@ def _hold_dtype(t: Translation, ufunc: Any, samples: list[Any], k: int, value: V
 
 def _of_numbers(t: Translation, ufunc: Any, signature: str, numbers: Sequence[Value]) -> Value:
     """The same loop, with no arrays. Where NumPy would warn, the result is not finite."""
+    if ufunc is np.square and signature == "d->d":
+        return t.apply(operator.mul, *[scalars.cast(np.float64, t, *numbers)] * 2)
     for k, number in enumerate(numbers):
         arrays.put(t, f"h + {at.OPERANDS_OF_ONE + k * at.WORD}", np.dtype(signature[k]), number)
     loop = t.let(_loop(t, ufunc, signature))
