@@ -127,6 +127,18 @@ def test_killed_runs_end_as_an_unbroken_one():
     assert done.stdout.startswith("8 kills")
 
 
+@pytest.mark.slow
+def test_killed_runs_on_a_users_compiled_class_do_too():
+    command = [sys.executable, ROOT / "scripts/kill_test.py", "--fresh", "--kills=4", "--steps=2400"]
+    command += [
+        f"--env={ROOT}/tests/msrl/blocks/envs/host/test_translated.py:Shop",
+        "--set=env_backend=compiled",
+    ]
+    done = subprocess.run([*command, "--set=learning_starts=200"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("4 kills")
+
+
 def test_git_bash_on_windows_is_sent_to_wsl(script):
     done, calls = script("run_dqn.sh", OSTYPE="msys")
     assert done.returncode == 1 and "WSL" in done.stderr and not calls

@@ -117,7 +117,7 @@ class State:
         if isinstance(value, dict):
             return [[self._value(key), self._value(item)] for key, item in value.items()]
         if isinstance(value, (*objects.SEQUENCES, *SETS)):
-            return list(map(self._value, value))
+            return list(map(self._value, sorted(value, key=repr) if isinstance(value, SETS) else value))
         entries = objects.entries_of(value)
         return {name: self._value(entries.get(name, None)) for name in sorted(objects.attribute_names(value))}
 
@@ -149,7 +149,7 @@ class State:
             return ["again", self._numbers[id(value)][0]]
         self._numbers[id(value)] = (number := len(self._numbers)), value
         if kind is np.ndarray and value.dtype.kind in "biufSU":
-            return ["array", number, *self._array(value)]
+            return self._array(value, number)
         if not (kind in _ALWAYS or objects.is_plain_class(kind)):
             raise Refusal(f"it holds a {kind.__name__}")
         about = (
@@ -160,18 +160,17 @@ class State:
         about = type(value._bit_generator) if kind in GENERATORS else about
         return ["object", number, self._known(kind), self._value(about), self._content(value)]
 
-    def _array(self, array: np.ndarray) -> list[Any]:
-        """Its numbers in the order of memory, or another array; and where it lies in that."""
+    def _array(self, array: np.ndarray, number: int) -> list[Any]:
+        """Its numbers in the order of memory, or its place in another array."""
         owner = memory_owner(array)
         whole = self._lasting[self._owners[id(owner)]] if id(owner) in self._owners else owner
-        if (
-            whole is array
-            or whole.dtype != array.dtype
-            or (whole is owner and owner.nbytes > 64 * array.nbytes + 4096 and id(owner) not in self._owners)
-        ):
+        if whole is array:
             array = array.copy("K")
-            return [["numbers", *self._content(array.ravel("K"))], 0, array.shape, array.strides]
-        return [self._value(whole), array.ctypes.data - whole.ctypes.data, array.shape, array.strides]
+            return ["array", number, self._content(array.ravel("K")), array.shape, array.strides]
+        if whole.dtype != array.dtype:
+            raise Refusal("it holds a view of an array of another dtype")
+        place = array.ctypes.data - whole.ctypes.data, array.shape, array.strides
+        return ["view", number, self._value(whole), *place]
 
     # Restoring.
 
@@ -230,12 +229,12 @@ class State:
                 return self._named[name](*map(self._restored, parts))
             case ["again", number]:
                 return self._objects[number]
-            case ["numbers", *content]:
-                return _numbers(*content)
-            case ["array", number, whole, offset, shape, strides] if isinstance(
-                base := self._restored(whole), np.ndarray
-            ):
-                return self._objects.setdefault(number, view_of(base, offset, shape, strides))
+            case ["array", number, numbers, shape, strides]:
+                return self._objects.setdefault(
+                    number, view_of(_numbers(*numbers), 0, shape, strides).copy("K")
+                )
+            case ["view", number, whole, *place] if isinstance(base := self._restored(whole), np.ndarray):
+                return self._objects.setdefault(number, view_of(base, *place))
             case ["object", number, name, about, content]:
                 made = self._objects[number] = _blank(self._named[name], self._restored(about))
                 self._setter(made, None, content)()

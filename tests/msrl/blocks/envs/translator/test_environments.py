@@ -1,5 +1,6 @@
 """Whole environments beside their compiled twins: Gymnasium's own, its wrappers, and generated ones."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,10 +11,11 @@ import pytest
 from gymnasium import spaces, wrappers
 
 from msrl.blocks.envs.host.translated import preparing, trial
+from msrl.blocks.envs.host.translated.saved_state import State
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.translator.errors import Refusal
 from tests.fuzz import environments
-from tests.fuzz.twins import Twins, module_of
+from tests.fuzz.twins import Twins, held_by, module_of
 
 TASKS = [
     "CartPole-v1",
@@ -256,6 +258,22 @@ def test_a_long_history_costs_only_its_end_and_garbage_is_collected(tmp_path):
     statement = "self.items.append((self.t, np.full(40, self.t).sum() + len(self.items[-3:])))"
     machine = assert_compiles(small(statement, tmp_path).Env, steps=9000, n=1).machine
     assert len(machine.runner.envs[0].items) == 9000 and machine.words < 2000
+
+
+def test_a_saved_state_keeps_views_and_shared_parts_and_saves_alike_again(tmp_path):
+    statement = "self.board = np.full((90, 90), self.t).T\nself.edge = self.board[::-2, 0]\n"
+    statement += "self.items = [[self.t], {self.t, 64, 8}] * 2"
+    make = small(statement, tmp_path).Env
+    old, new = assert_compiles(make, steps=6, n=1), Twins(make, n=1)
+
+    def state(twins):
+        return State(twins.compiled.envs[0], twins.machine.program, twins.machine.layouts)
+
+    saved = json.dumps(state(old).saved())
+    for action in state(new).restoring(json.loads(saved)):
+        action()
+    assert held_by(new.compiled.envs[0]) == held_by(old.python.envs[0])
+    assert json.dumps(state(new).saved()) == saved
 
 
 def test_a_new_process_takes_the_program_from_the_cache_and_new_numbers_need_no_other(tmp_path):
