@@ -30,9 +30,8 @@ from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.host.wrappers.returns import raw_reward_layer
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
-from msrl.blocks.envs.translator.errors import Refusal
+from msrl.blocks.envs.translator.errors import as_refusal
 from msrl.doctor import env_trials
-from msrl.engine.errors import NativeUnavailable
 from msrl.engine.shortcut import Shortcut
 from msrl.errors import MsrlError, first_line
 from msrl.trainer import environments
@@ -168,9 +167,11 @@ class _Examination:
             machine = Machine(runner, Shortcut())
             episodes = trial.Episodes(machine)
             seconds = trial.compare(machine, episodes)
-        except (Refusal, NativeUnavailable) as reason:
+        except Exception as error:
             is_needed = self.settings.env_backend == "compiled"
-            return Finding("compiling", "problem" if is_needed else "ok", f"It stays in Python. {reason}")
+            return Finding(
+                "compiling", "problem" if is_needed else "ok", f"It stays in Python. {as_refusal(error)}"
+            )
         text = f"It compiles. A step takes {1e6 * episodes.seconds:,.1f} µs in Python"
         gain = (
             f", and {1e6 * seconds:,.2f} compiled: {episodes.seconds / seconds:,.0f} times as fast"

@@ -45,6 +45,10 @@ class Refusal(Exception):
         return f"{cause}. {self.way}".rstrip()
 
 
+def as_refusal(error: Exception) -> Refusal:
+    return error if isinstance(error, Refusal) else Refusal(f"compiling fails with {error!r:.200}")
+
+
 class TooLarge(Refusal):
     """No other path is worth following."""
 

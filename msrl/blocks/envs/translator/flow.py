@@ -11,7 +11,15 @@ from typing import Any, NoReturn
 
 from msrl.blocks.envs.translator import code
 from msrl.blocks.envs.translator.code import GIVE_UP, Block, Code
-from msrl.blocks.envs.translator.errors import Place, Raises, Refusal, TooLarge, Unreachable, unsupported
+from msrl.blocks.envs.translator.errors import (
+    Place,
+    Raises,
+    Refusal,
+    TooLarge,
+    Unreachable,
+    as_refusal,
+    unsupported,
+)
 from msrl.blocks.envs.translator.machine.layout import SITE
 from msrl.blocks.envs.translator.objects import MISSING, Definition, Survey
 from msrl.blocks.envs.translator.rules import LIBRARIES
@@ -146,10 +154,7 @@ class Flow(Code):
         except Unreachable:
             pass
         except Exception as error:  # a rule may also fail on arguments that it was not written for
-            refusal = (
-                error if isinstance(error, Refusal) else Refusal(f"this form is not supported ({error!r})")
-            )
-            refusal = self._from_outside(refusal)
+            refusal = self._from_outside(as_refusal(error))
             refusal.place, refusal.error = refusal.place or self.place(), error
             self.refusals.append(refusal)
             self.line(GIVE_UP)

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from msrl.blocks.envs.errors import EnvWarning
-from msrl.blocks.envs.translator.errors import Refusal
-from msrl.engine.errors import NativeUnavailable
+from msrl.blocks.envs.translator.errors import Refusal, as_refusal
 from msrl.engine.shortcut import WithShortcut
 from msrl.errors import UsageError
 
@@ -112,12 +111,13 @@ class Steps(WithShortcut):
     def _or_python(self) -> Iterator[None]:
         try:
             yield
-        except (Refusal, NativeUnavailable, OSError) as reason:
+        except Exception as error:  # whatever it is, Python can still step them
             self._catch_up()
+            reason = as_refusal(error)
             if self.backend == "compiled":
-                raise UsageError(
-                    f"env_backend is 'compiled', but the environment cannot be. {reason}"
-                ) from None
+                raise UsageError(f"env_backend is 'compiled', but the environment cannot be. {reason}") from (
+                    None if reason is error else error
+                )
             self._machine, self._is_open, self.note = None, False, f"Python. {reason}"
 
     # Checkpoints.
@@ -136,8 +136,8 @@ class Steps(WithShortcut):
         content: dict[str, Any] = {"format": _FORMAT}
         try:
             content["states"] = [each.saved() for each in self._states()]
-        except Refusal as reason:
-            content["unsaved"] = reason.reason
+        except Exception as error:  # the rest of the checkpoint must not be lost
+            content["unsaved"] = as_refusal(error).reason
         return json.dumps(content).encode()
 
     def restore(self, saved: bytes | None, has_trained: bool) -> None:
@@ -151,6 +151,8 @@ class Steps(WithShortcut):
         if self._is_open:
             self._translate()
         try:
+            if content["format"] != _FORMAT:
+                raise Refusal("a later msrl has saved their state")
             if self._machine is None or "states" not in content:
                 raise Refusal(content.get("unsaved", "they are no longer compiled"))
             pairs = zip(self._states(), content["states"], strict=True)

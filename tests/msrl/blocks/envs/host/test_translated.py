@@ -240,6 +240,13 @@ def test_auto_goes_back_to_python_when_a_change_cannot_be_compiled(tmp_path, mon
     assert_same(*agents)
 
 
+def test_auto_trains_in_python_whatever_goes_wrong_in_compiling(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(steps, "_FEWEST_STEPS", 0)
+    monkeypatch.setattr(preparing, "repays", lambda *_: 1 / 0)
+    assert trained(tmp_path / "run", PPO, step=128).env_backend == "gymnasium"
+    assert "ZeroDivisionError" in lines_on_the_environment(capsys)[0]
+
+
 def test_a_state_that_no_longer_fits_the_class_begins_new_episodes(tmp_path, monkeypatch):
     trained(tmp_path / "run", COMPILED, step=128).close()
 
