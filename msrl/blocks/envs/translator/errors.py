@@ -64,7 +64,7 @@ class Raises(Unreachable):
 def title(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", repr(function))
     package = _package(function)
-    return name if package in ("builtins", "operator") else f"{name} (from {package})"
+    return name if package in ("builtins", "io", "operator") else f"{name} (from {package})"
 
 
 def _package(thing: Any) -> str:

@@ -110,8 +110,7 @@ def test_settings_that_need_gymnasiums_own():
     [
         ("CartPole-v1", {"n_envs": 0}, "n_envs must be a whole number of at least 1"),
         ("CartPole-v1", {"backend": "gym"}, "no env_backend 'gym'"),
-        ("CartPole-v1", {"backend": "compiled", "frame_stack": 2}, "rules out frame_stack"),
-        ("FrozenLake-v1", {"backend": "compiled"}, "'FrozenLake-v1' is not compiled"),
+        (gymnasium.make_vec("CartPole-v1", 2), {"backend": "compiled"}, "vector steps its own environments"),
         ("CartPole-v1", {"env_kwargs": {"gravity": 1}}, "does not take env_kwargs"),
         (gymnasium.make("CartPole-v1"), {"env_kwargs": {"a": 1}}, "already made"),
         (lambda size: None, {}, "missing a required argument: 'size'"),

@@ -186,7 +186,7 @@ def small(statement, tmp_path):
     ("statement", "said"),
     [
         ("global TOTAL; TOTAL += 1", "changes `TOTAL`.*Keep the value in `self`"),
-        ("Env.count += 1", "changes .*Env, which is outside"),
+        ("Env.count += 1", "changes Env .*which is outside"),
         ("SHARED[0] = self.t", "a global.*its own"),
         ("self.alias += 1", "shared by several environments"),
         ("self.t += np.random.randint(2)", "whole process shares.*self.np_random"),
