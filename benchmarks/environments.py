@@ -77,12 +77,10 @@ def stepping(agent: Any) -> Callable[[int], float]:
     from mindspore import Tensor, int32, nn
 
     import msrl
-    from msrl.blocks.envs.host.translated.trial import random_action
+    from msrl.blocks.envs.host.random_play import random_actions
 
     envs, random = agent.trainer.msrl.env, np.random.default_rng(0)
-    actions = np.concatenate(
-        [random_action(envs.runner, np.ones(envs.obs.shape[1:]), random) for _ in range(ROLLOUT)]
-    )
+    actions = random_actions(envs.runner, np.ones((ROLLOUT, *envs.obs.shape[1:])), random)
 
     class Rollout(nn.Cell):
         @msrl.jit

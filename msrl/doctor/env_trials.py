@@ -11,28 +11,11 @@ from gymnasium.spaces import Box, Dict, Tuple
 
 from msrl.blocks.envs.host.generators import GlobalGenerators
 from msrl.blocks.envs.host.layers import Transparent
+from msrl.blocks.envs.host.random_play import random_actions
 from msrl.blocks.envs.host.runner import Runner
-from msrl.blocks.envs.spaces.specs import ActionSpec
 
 _STEPS_COMPARED = 100
 _SECONDS_COMPARED, _SECONDS_PLAYED = 0.5, 2.0
-
-
-def random_actions(runner: Runner, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """One allowed action for each row of `obs`."""
-    spec: ActionSpec = runner.action_spec
-    actions = np.zeros((len(obs), len(spec.low)))
-    if not spec.is_choice.all():
-        low, high = (np.where(np.abs(bound) < 1e6, bound, np.nan) for bound in (spec.low, spec.high))
-        within = low + (high - low) * rng.random(actions.shape)
-        anywhere = np.clip(rng.standard_normal(actions.shape), spec.low, spec.high)
-        actions = np.where(np.isnan(within), anywhere, within)
-    if spec.choices:
-        scores = rng.random((len(obs), sum(spec.choices))) + 1
-        if size := runner.observation_spec.mask_size:
-            scores *= obs[:, -size:]
-        actions[:, spec.is_choice] = spec.best(scores)
-    return actions.reshape(len(obs), *spec.shape).astype(spec.dtype)
 
 
 def steps_of(runner: Runner, seed: int) -> Iterator[list[np.ndarray]]:

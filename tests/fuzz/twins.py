@@ -14,7 +14,7 @@ import numpy as np
 
 from msrl.blocks.envs.host.layers import layers
 from msrl.blocks.envs.host.prepare import open_runner
-from msrl.blocks.envs.host.translated import trial
+from msrl.blocks.envs.host.random_play import random_actions
 from msrl.blocks.envs.host.translated.machine import Machine
 from msrl.blocks.envs.options import EnvOptions
 from msrl.engine.shortcut import Shortcut
@@ -120,7 +120,7 @@ class Twins:
     def play(self, steps):
         """Stops at an exception, which is then `error`."""
         for k in range(steps):
-            actions = np.concatenate([trial.random_action(self.python, row, self.random) for row in self.obs])
+            actions = random_actions(self.python, self.obs, self.random)
             self._load()
             expected, found = _outcome(self.python.step, actions), _outcome(self.machine.step, actions)
             assert repr(found) == repr(expected), f"step {k}: {found!r:.600} for {expected!r:.600}"

@@ -98,7 +98,8 @@ class Origin:
             _warn(f"A fork has the old run's weights, so changing {' and '.join(idle)} does nothing.")
         same_seed = trainer.seed == self.run.info["seed"]
         afresh = trainer.evaluation_keys
-        if not (same_env and same_seed) or set(changed) & set(_ENVIRONMENTS):
+        keeps_episodes = same_env and same_seed and set(changed).isdisjoint(_ENVIRONMENTS)
+        if not keeps_episodes:
             afresh += _EPISODES
         if not same_seed:
             afresh += _random_keys(trainer)
@@ -106,7 +107,7 @@ class Origin:
         self._copy(self.state, parts["state"], afresh, changed)
         self._fill_buffer(trainer, parts.get("buffer", {}), afresh, before, changed)
         trainer.episodes_done = self.episode
-        if _EPISODES[0] not in afresh:
+        if keeps_episodes:
             trainer.msrl.env.restore_state(self.env_state, has_trained=False)
         trainer.state_loaded()
         trainer.settings_changed(changed)

@@ -12,7 +12,7 @@ from typing import Any
 
 from msrl.blocks.envs.translator.errors import Raises, TooLarge
 from msrl.blocks.envs.translator.machine.layout import WORD
-from msrl.blocks.envs.translator.types import BOOLS, FLOATS, NOTHING, Atom, Bundle, Constant, Number, Type
+from msrl.blocks.envs.translator.types import FLOATS, NOTHING, Atom, Bundle, Constant, Number, Type
 from msrl.blocks.envs.translator.values import Value
 
 Block = list[Any]  # of lines, of blocks that are filled in later, and of pairs of a head and a block under it
@@ -276,9 +276,3 @@ def union_of(values: Sequence[Value]) -> Type:
     for value in values:
         joined |= value.type
     return joined
-
-
-def flag_text(flag: Value) -> str:
-    """A boolean as a condition."""
-    assert flag.pytype in BOOLS
-    return str(bool(flag.constant)) if flag.is_constant else f"({flag.word} != 0)"

@@ -34,8 +34,6 @@ class Place:
 class Refusal(Exception):
     """Why something stays in Python, and if there is one, a `way` to write it that would compile."""
 
-    error: Exception | None = None  # with the translator's own traceback
-
     def __init__(self, reason: str, way: str = "", place: Place | None = None) -> None:
         super().__init__(reason)
         self.reason, self.way, self.place = reason, way, place

@@ -155,7 +155,7 @@ class Flow(Code):
             pass
         except Exception as error:  # a rule may also fail on arguments that it was not written for
             refusal = self._from_outside(as_refusal(error))
-            refusal.place, refusal.error = refusal.place or self.place(), error
+            refusal.place = refusal.place or self.place()
             self.refusals.append(refusal)
             self.line(GIVE_UP)
         finally:

@@ -51,6 +51,7 @@ _CONSTANTS = (
     *(types.ModuleType, types.BuiltinFunctionType, types.UnionType, types.GenericAlias, logging.Logger),
     *(np.dtype, np.ufunc, np.iinfo, np.finfo, type(np.sum)),
 )
+HEAP_TYPE = 1 << 9  # in the `__flags__` of a class that Python code can change
 _LONGEST_BUNDLE, _MOST_NAMES = 16, 64
 
 
@@ -123,7 +124,9 @@ def is_plain_class(kind: type) -> bool:
         base for base in kind.__mro__[:-1] if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
     )
     is_table = kind.__module__.partition(".")[0] in ("pandas", "polars", "xarray")
-    return kind is types.SimpleNamespace or bool(kind.__flags__ & 1 << 9 and not any(in_c) and not is_table)
+    return kind is types.SimpleNamespace or bool(
+        kind.__flags__ & HEAP_TYPE and not any(in_c) and not is_table
+    )
 
 
 @functools.lru_cache(1024)

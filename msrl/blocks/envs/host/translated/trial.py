@@ -12,6 +12,7 @@ import numpy as np
 
 from msrl.blocks.envs.host.copying.copies import duplicate
 from msrl.blocks.envs.host.generators import GlobalGenerators, seed_globals
+from msrl.blocks.envs.host.random_play import random_actions
 from msrl.blocks.envs.host.runner import Arrays, Runner
 from msrl.blocks.envs.host.translated.machine import MOST_IN_PYTHON, Machine
 from msrl.blocks.envs.translator.errors import Refusal
@@ -51,20 +52,6 @@ def _quietly() -> Iterator[None]:
             logging.disable(before)
 
 
-def random_action(runner: Runner, obs: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """One that the mask at the end of `obs` allows."""
-    spec, masks = runner.action_spec, runner.observation_spec.mask_size
-    low, high = (
-        np.maximum(spec.low, np.minimum(spec.high, 0) - 1e3),
-        np.minimum(spec.high, np.maximum(spec.low, 0) + 1e3),
-    )
-    action = random.uniform(low, high)
-    if spec.choices:
-        scores = random.random(sum(spec.choices)) + (obs.ravel()[-masks:] if masks else 0)
-        action[spec.is_choice] = spec.best(scores)
-    return action.astype(spec.dtype).reshape(1, *spec.shape)
-
-
 class Episodes:
     """Random steps in Python, until there are enough or one raises. `seconds` is the time of one."""
 
@@ -76,7 +63,7 @@ class Episodes:
         with _quietly(), GlobalGenerators():
             obs, end = runner.restart([0]), time.perf_counter() + seconds
             while len(times) < steps and time.perf_counter() < end:
-                self.actions.append(random_action(runner, obs, random))
+                self.actions.append(random_actions(runner, obs, random))
                 start = time.perf_counter()
                 self.results.append(result := _outcome(runner.step, self.actions[-1]))
                 times.append(time.perf_counter() - start)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from msrl.blocks.envs.translator.errors import Raises, Refusal, title, unsupported
-from msrl.blocks.envs.translator.objects import DICTS, MISSING, SEQUENCES, SETS
+from msrl.blocks.envs.translator.objects import DICTS, HEAP_TYPE, MISSING, SEQUENCES, SETS
 from msrl.blocks.envs.translator.operations import scalars
 from msrl.blocks.envs.translator.rules import primitive
 from msrl.blocks.envs.translator.translation import Translation, describe, is_literal
@@ -23,7 +23,6 @@ from msrl.blocks.envs.translator.values import NONE, Value, bundle, literal
 _FIXED_PACKAGES = {"numpy", "math", "builtins", "operator", "collections", "itertools", "copy", "typing"}
 METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-_HEAP_TYPE = 1 << 9
 
 
 def is_object(atom: Any, *_: Any) -> bool:
@@ -40,7 +39,7 @@ def look_up(classes: Sequence[type], name: str) -> Any:
 def of_class(t: Translation, kind: type, name: str, after: type | None = None) -> Value | None:
     """What the class or its bases have under this name, before any descriptor acts."""
     classes = kind.__mro__[kind.__mro__.index(after) + 1 if after else 0 :]
-    if kind.__flags__ & _HEAP_TYPE and kind.__module__.partition(".")[0] not in _FIXED_PACKAGES:
+    if kind.__flags__ & HEAP_TYPE and kind.__module__.partition(".")[0] not in _FIXED_PACKAGES:
         return t.from_outside((kind, name, after), lambda: look_up(classes, name))
     return None if (found := look_up(classes, name)) is MISSING else literal(found)
 
