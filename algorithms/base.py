@@ -13,14 +13,16 @@ from msrl.blocks import cluster
 from msrl.blocks.bounds import has_bounds
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import MAX_STEPS
+from msrl.blocks.envs.agents.games import RATES
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvError
+from msrl.blocks.envs.host.episode_info import InfoSums
 from msrl.blocks.envs.space_record import to_json
 from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.losses import named
 from msrl.blocks.migrations import predates_checks
 from msrl.blocks.normalizers import Rewards
-from msrl.blocks.policy import Fields
+from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import StepField, as_fields
 from msrl.blocks.state import CheckpointKeys, borrow, variable, write
@@ -30,6 +32,7 @@ from msrl.engine.jit import engine_of, in_graph, jit
 from msrl.engine.private import eager
 from msrl.errors import UsageError, whole_number
 from msrl.trainer import workers
+from msrl.trainer.agent_log import AgentLog, NoAgentLog
 from msrl.trainer.assembly import assemble
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Report, TrainingCollector
 from msrl.trainer.handler import COLLECT, MSRL
@@ -90,6 +93,8 @@ class Algorithm(Trainer):
         cls, env: Any, settings: Any = None, *, seed: int = 0, model: Any = None, eval_env: Any = None
     ) -> MSRL:
         """The environments, actor, learner and buffer that `cls(msrl)` takes. `build` does both steps."""
+        if type(settings) is cls.Settings:  # so that it is still known which of them the user has chosen
+            settings = settings.model_dump(exclude_unset=True)
         settings, seed = cls.Settings.resolve(settings), whole_number("seed", seed)
         return assemble(cls, Setup, env, settings, seed, model, eval_env)
 
@@ -107,9 +112,10 @@ class Algorithm(Trainer):
         self._stop, self.step_limit = MAX_STEPS, variable(MAX_STEPS, np.int32)
         self.call_steps = variable(0, np.int32)
         self.update_log, self._info = UpdateLog(), InfoLog(s.info_keys)
+        self.agent_log = AgentLog(msrl) if msrl.env.agents else NoAgentLog()
         borrow(self, _pooled_totals={})
         self.learning_rewards = Rewards(
-            self.n_envs, s.gamma, clip=s.clip_reward, normalize=s.normalize_rewards
+            self.n_envs, s.gamma, clip=s.clip_reward, normalize=s.normalize_rewards, shape=self.reward_shape()
         )
         self.collector = (BacklogCollector if msrl.env.resets_late else TrainingCollector)(msrl)
         self.eval_collector = EvaluationCollector(msrl)
@@ -131,15 +137,20 @@ class Algorithm(Trainer):
         return actions.kind in cls.action_kinds and (is_bounded or not cls.needs_bounds)
 
     @staticmethod
-    def alternatives(actions: ActionSpec, offline: bool = False) -> list[str]:
+    def alternatives(actions: ActionSpec, offline: bool = False, several_agents: bool = False) -> list[str]:
         """The built-in algorithms that serve these actions."""
-        family = [entry for entry in BUILT_IN.values() if entry.is_offline == offline]
+        kind = offline, several_agents
+        family = [entry for entry in BUILT_IN.values() if (entry.is_offline, entry.several_agents) == kind]
         return [entry.name for entry in family if entry.trainer_class().serves(actions)]
 
     @classmethod
     def policy_for(cls, settings: Any) -> Any:
         """`policy_class`, or its variant for a setting such as `recurrent` or `use_sde`."""
         return cls.policy_class
+
+    @classmethod
+    def make_policy(cls, setup: Setup) -> Policy:
+        return cls.policy_for(setup.settings)(setup)
 
     @classmethod
     def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
@@ -154,6 +165,10 @@ class Algorithm(Trainer):
 
     def episode_statistics(self) -> EpisodeStatistics:
         raise NotImplementedError
+
+    def reward_shape(self) -> tuple[int, ...]:
+        """Of what it learns from in one step of one environment."""
+        return ()
 
     def begin_call(self) -> Tensor:
         """Returns whether this call takes a step."""
@@ -181,7 +196,10 @@ class Algorithm(Trainer):
         """Make one update, count it, and log its values."""
         values = named(self.msrl.agent_learn(batch, scheduled))
         self.msrl.actor.commander.count_update()
-        self.update_log.add(values)
+        self.update_log.add(self.to_log(values, batch))
+        return values
+
+    def to_log(self, values: Fields, batch: Fields) -> Fields:
         return values
 
     # Training.
@@ -228,10 +246,18 @@ class Algorithm(Trainer):
         return self.update_log.first_non_finite
 
     def logged_values(self) -> dict[str, float | None]:
-        return means(self._totals() if self.n_workers == 1 else self._pooled_totals)
+        return means(self._totals() if self.n_workers == 1 else self._pooled_totals) | self._rates(InfoSums())
+
+    def evaluation_values(self) -> dict[str, float | None]:
+        return self._rates(self.msrl.eval_env.take_info())
+
+    def _rates(self, games: InfoSums) -> dict[str, float | None]:
+        """Of wins and losses, in a game."""
+        agents = self.msrl.env.agents
+        return means({f"eval/{key}": games.totals.get(key, (0, 0)) for key in RATES}) if agents and agents.takes_turns else {}
 
     def _totals(self) -> Totals:
-        return self.update_log.totals(self.msrl.actor.commander.updates) | self._info.totals
+        return self.update_log.totals(self.msrl.actor.commander.updates) | self._info.totals | self.agent_log.totals()
 
     # Evaluation.
 
@@ -308,6 +334,7 @@ class Algorithm(Trainer):
         entropy = seed_sequence(cluster.worker_seed(self.seed), f"resume {self.steps}")
         self.msrl.env.reseed(int(entropy.generate_state(1)[0]))
         self.episode_statistics().forget_running()
+        self.agent_log.forget_running()
 
     def close(self) -> None:
         self.msrl.close()

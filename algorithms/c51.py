@@ -7,7 +7,7 @@ import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field, model_validator
 
-from msrl.algorithms.dqn import DQNLearner, DQNSettings, QPolicy
+from msrl.algorithms.dqn import DoubleQSettings, DQNLearner, QPolicy
 from msrl.algorithms.off_policy import OffPolicyTrainer
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
@@ -18,7 +18,7 @@ from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 
 
-class C51Settings(DQNSettings):
+class C51Settings(DoubleQSettings):
     n_atoms: Count = Field(51, ge=2, le=1024, description="Atoms: the returns that the distribution can take")
     v_min: Real = Field(-100.0, description="The lowest atom's return")
     v_max: Real = Field(100.0, description="The highest atom's return")

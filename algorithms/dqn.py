@@ -1,6 +1,6 @@
-"""DQN (Mnih et al., 2015), with the options of double Q-learning and a dueling network."""
+"""DQN (Mnih et al., 2015), with the options of double Q-learning, a dueling network and a memory."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from mindspore import Tensor, ops
@@ -8,13 +8,15 @@ from pydantic import Field
 
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
 from msrl.algorithms.parts import Setup
+from msrl.algorithms.q_memory import QMemorySettings, RecurrentQPolicy
+from msrl.algorithms.q_policy import QPolicy
+from msrl.algorithms.recurrent import recurrent_variant
 from msrl.blocks.commander import MAX_STEPS, Schedule
-from msrl.blocks.distributions import apply_mask, best, pick
+from msrl.blocks.distributions import pick
 from msrl.blocks.integers import remainder
 from msrl.blocks.losses import huber, td_target
 from msrl.blocks.optimizers import Target
-from msrl.blocks.policy import Fields, Policy
-from msrl.blocks.random import RandomStream
+from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import increase, variable
 
@@ -43,54 +45,12 @@ class QSettings(ReplaySettings):
         return super().schedules() | {"epsilon": epsilon}
 
 
-class DQNSettings(QSettings):
+class DoubleQSettings(QSettings):
     double_q: bool = Field(False, description="The online network chooses the next action")
 
 
-class QPolicy(Policy):
-    """Epsilon-greedy on a network that has `width` outputs for each action."""
-
-    output_names = ("action", "value", "q_values")
-
-    def __init__(self, setup: Setup, width: int = 1) -> None:
-        super().__init__(setup.observations, setup.actions)
-        self.dueling, self.width = setup.settings.dueling, width
-        heads = self.action_size + 1 if self.dueling else self.action_size  # the first is the state's value
-        self.net = setup.network("policy", heads * width)
-
-    def per_action(self, obs: Tensor) -> Tensor:
-        """The outputs [B, A] or [B, A, width] for every action, allowed or not."""
-        out = self.net(obs)
-        if self.width > 1:
-            out = out.reshape(out.shape[0], -1, self.width)
-        if self.dueling:
-            value, advantage = out[:, :1], out[:, 1:]
-            return value + advantage - ops.mean(advantage, 1, True)
-        return out
-
-    def q_values(self, obs: Tensor) -> Tensor:
-        """Action values [B, A], far below any other where the mask forbids the action."""
-        return apply_mask(self.per_action(obs), obs, self.mask_size)
-
-    def greedy(self, obs: Tensor) -> Tensor:
-        return best(self.q_values(obs))
-
-    def exploit(self, obs: Tensor, random: RandomStream) -> Tensor:
-        """The action while collecting, unless epsilon replaces it."""
-        return self.greedy(obs)
-
-    def usual_draws(self, n_envs: int) -> tuple[tuple[int, ...], ...]:
-        """The shapes that `explore` draws. They are drawn ahead, for speed."""
-        return (n_envs,), (n_envs, self.action_size)
-
-    def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
-        at_random = random.uniform(obs.shape[:1]) < settings["epsilon"]
-        any_action = self.warm_up(obs, random, settings)["action"]  # uniform among the allowed ones
-        return {"action": ops.select(at_random, any_action, self.exploit(obs, random))}
-
-    def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:
-        q = self.q_values(obs)
-        return best(q), ops.amax(q, 1), q
+class DQNSettings(QMemorySettings, DoubleQSettings):
+    pass
 
 
 class DQNLearner(OffPolicyLearner):
@@ -117,9 +77,13 @@ class DQNLearner(OffPolicyLearner):
         q = self.target.net.q_values(obs)
         return pick(q, self.acting.greedy(obs)) if self.double_q else ops.amax(q, 1)
 
+    def value_taken(self, batch: Fields) -> Tensor:
+        """The online network's value of each step's action."""
+        return pick(self.policy.per_action(batch["obs"]), batch["action"])
+
     def loss(self, batch: Fields, targets: Tensor) -> Fields:
         """Huber's loss, with a threshold of 1. Prioritised replay gives "weight", and takes "errors"."""
-        q = pick(self.policy.per_action(batch["obs"]), batch["action"])
+        q = self.value_taken(batch)
         loss = ops.mean(huber(q, targets) * batch["weight"])
         return {"q_value": q, "td_error": ops.abs(q - targets), "loss": loss, "errors": q - targets}
 
@@ -135,7 +99,12 @@ class DQNLearner(OffPolicyLearner):
 
 
 class DQNTrainer(OffPolicyTrainer):
-    Settings = DQNSettings
+    Settings: ClassVar[type[QSettings]] = DQNSettings
     policy_class = QPolicy
     learner_class = DQNLearner
     action_kinds = ("discrete",)
+
+    @classmethod
+    def policy_for(cls, settings: Any) -> Any:
+        remembers = isinstance(settings, QMemorySettings) and settings.recurrent
+        return recurrent_variant(cls.policy_class, QPolicy, RecurrentQPolicy) if remembers else cls.policy_class

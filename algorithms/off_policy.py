@@ -11,8 +11,10 @@ from pydantic import Field, model_validator
 
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.algorithms.q_memory import QMemorySettings
 from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.blocks.buffers.replay import ReplayBuffer
+from msrl.blocks.buffers.sequences import SequenceBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.commander import MAX_STEPS, Schedule
 from msrl.blocks.envs.batch import EnvBatch
@@ -20,6 +22,7 @@ from msrl.blocks.envs.goals.relabelling import Goals, require_goals
 from msrl.blocks.integers import divide, remainder
 from msrl.blocks.migrations import predates_checks
 from msrl.blocks.policy import Fields
+from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import borrow, increase, unstored, variable
 from msrl.engine.jit import jit
@@ -91,6 +94,10 @@ class OffPolicyTrainer(Algorithm):
     phases = (COLLECT, INIT)
 
     @classmethod
+    def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
+        return super().step_fields(setup) + cls.policy_for(setup.settings).step_fields(setup)
+
+    @classmethod
     def make_buffer(cls, env: EnvBatch, setup: Setup) -> nn.Cell:
         s = setup.settings
         kind: Any = ReplayBuffer
@@ -102,6 +109,8 @@ class OffPolicyTrainer(Algorithm):
                 )
             goals = Goals(env, s.clip_reward, predates_checks())
             kind = partial(HindsightBuffer, goals=goals, share=1 - 1 / (s.n_sampled_goal + 1))
+        elif isinstance(s, QMemorySettings) and s.recurrent:
+            kind = partial(SequenceBuffer, length=s.steps_in_sequence(), burn_in=s.burn_in)
         return kind(
             env,
             s.buffer_size,
@@ -124,7 +133,7 @@ class OffPolicyTrainer(Algorithm):
         self.learning_starts, self.train_freq = s.learning_starts, s.train_freq
         self.gradient_steps, self.prioritized = s.gradient_steps, s.prioritized_replay
         # The buffer, not the step count, says when to learn: a run may resume without its buffer.
-        self.rows_to_learn = min(s.learning_starts, s.buffer_size)
+        self.rows_to_learn = max(min(s.learning_starts, s.buffer_size), msrl.buffer.fewest_rows)
         self.updates_left = variable(0, np.int32)
         borrow(self, normalizers=normalizers_in(msrl), call_limit=unstored(self.longest_call, np.int32))
 
@@ -149,13 +158,16 @@ class OffPolicyTrainer(Algorithm):
         rewards = self.learning_rewards
         self.msrl.replay_buffer_insert(rewards.for_replay(transition))
         rewards.learn_scale(rewards.track(transition["reward"], transition["first"]))
-        for normalizer in self.normalizers:
-            normalizer.add(transition["obs"])
+        self.update_normalizers(transition["obs"])
         self.msrl.learner.stepped(self.n_envs)
         if self.msrl.buffer.samples_in_graph:
             self._learn_if_due()
         going = self.call_steps < self.call_limit
         return ops.logical_and(going, ops.logical_not(self.msrl.env.first[0])) if self.by_episode else going
+
+    def update_normalizers(self, obs: Tensor) -> None:
+        for normalizer in self.normalizers:
+            normalizer.add(obs)
 
     @jit
     def _learning_is_due(self) -> Tensor:

@@ -9,18 +9,21 @@ from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings, SdeActorCritic
 from msrl.algorithms.base import Algorithm
+from msrl.algorithms.credit import Credit
+from msrl.algorithms.joint_policy import JointActorCritic
 from msrl.algorithms.parts import Setup, variant_of
-from msrl.algorithms.recurrent import RecurrentSettings, recurrent_variant
+from msrl.algorithms.recurrent import RecurrentPolicy, RecurrentSettings, recurrent_variant
+from msrl.algorithms.self_play import SelfPlay
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.cluster import worker_seed
 from msrl.blocks.envs.batch import EnvBatch, anywhere
-from msrl.blocks.losses import advantages, explained_variance
-from msrl.blocks.policy import Fields
+from msrl.blocks.losses import explained_variance
+from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count
-from msrl.blocks.state import clear, increase, set_hyperparameters, variable, write
+from msrl.blocks.state import clear, increase, variable, write
 from msrl.trainer.handler import MSRL
 
 
@@ -51,12 +54,18 @@ class OnPolicyTrainer(Algorithm):
     @classmethod
     def policy_for(cls, settings: Any) -> Any:
         if isinstance(settings, RecurrentSettings) and settings.recurrent:
-            return recurrent_variant(cls.policy_class)
+            return recurrent_variant(cls.policy_class, ActorCriticPolicy, RecurrentPolicy)
         return variant_of(cls.policy_class, SdeActorCritic) if settings.use_sde else cls.policy_class
 
     @classmethod
+    def make_policy(cls, setup: Setup) -> Policy:
+        member = cls.policy_for(setup.settings)
+        return JointActorCritic(setup, member) if setup.agents else member(setup)
+
+    @classmethod
     def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
-        own = StepField("final_value", source="trainer"), StepField("discounted", source="trainer")
+        names = ["final_value", "discounted"] + ["is_opponent"] * bool(setup.agents and setup.agents.takes_turns)
+        own = tuple(StepField(name, source="trainer") for name in names)
         return super().step_fields(setup) + own + cls.policy_for(setup.settings).step_fields(setup)
 
     @classmethod
@@ -69,7 +78,7 @@ class OnPolicyTrainer(Algorithm):
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)
         s = self.settings
-        set_hyperparameters(self, gamma=s.gamma, gae_lambda=s.gae_lambda)
+        self.credit = self.make_credit()
         self.rollout_size, self.batch_size, self.n_epochs = (
             s.n_steps * self.n_envs,
             s.rows_in_update(),
@@ -80,16 +89,33 @@ class OnPolicyTrainer(Algorithm):
         self.shuffle = RandomStream(worker_seed(self.seed), "shuffle")
         self.epoch, self.minibatch = variable(0, np.int32), variable(0, np.int32)
 
+    def make_credit(self) -> Credit:
+        return (SelfPlay if self.msrl.env.agents else Credit)(self.msrl)
+
+    def reward_shape(self) -> tuple[int, ...]:
+        return (self.msrl.env.agents.count,) if self.msrl.env.agents else ()
+
+    def begin_call(self) -> Tensor:
+        self.credit.begin_rollout(self.msrl.actor.commander.steps)
+        return super().begin_call()
+
+    def choose(self, obs: Tensor, *state: Tensor) -> Fields:
+        return self.credit.with_opponents(super().choose(obs, *state), obs, self.msrl.actor.commander)
+
+    def to_log(self, values: Fields, batch: Fields) -> Fields:
+        return self.credit.logged(values, batch)
+
     def episode_statistics(self) -> EpisodeStatistics:
         return self.msrl.buffer.statistics
 
     def observe(self, transition: Fields) -> Tensor:
         # The next row has the value of the next observation, except after a time limit.
-        final_value = ops.zeros_like(transition["reward"])
+        reward, first = self.credit.rewards(transition), self.credit.firsts(transition)
+        final_value = ops.zeros_like(reward)
         if anywhere(transition["truncated"]):
             final_value = self._next_value(transition["next_obs"])
-        returns = self.learning_rewards.track(transition["reward"], transition["first"])
-        own = {"final_value": final_value, "discounted": returns, "begins_episode": transition["first"]}
+        returns = self.learning_rewards.track(reward, first)
+        own = {"final_value": final_value, "discounted": returns, "begins_episode": first}
         self.msrl.replay_buffer_insert(transition | own)
         # Count the buffer's rows: after an exception it may already hold part of a rollout.
         return not self.turns.ends_call(self, transition) and self.msrl.buffer.size < self.rollout_size
@@ -102,13 +128,14 @@ class OnPolicyTrainer(Algorithm):
         if self.msrl.buffer.size == self.rollout_size:
             rollout = self.msrl.replay_buffer_sample()
             advantage = self.estimate_advantages(rollout)
-            explained = explained_variance(advantage, advantage + rollout["value"])
+            whole = self.credit.batch(rollout, advantage)
+            explained = explained_variance(whole["advantage"], whole["return"], whole.get("presence"))
             self.update_log.note({"explained_variance": explained})
             if (
                 self.n_epochs == self.msrl.buffer.sequence_length == 1
                 and self.batch_size == self.rollout_size
             ):
-                self.learn_from(_with_targets(rollout, advantage), self.msrl.actor.commander())
+                self.learn_from(whole, self.msrl.actor.commander())
             else:
                 self._run_epochs(advantage)
             # Only now, so that the stored log-probabilities held throughout the update.
@@ -119,15 +146,10 @@ class OnPolicyTrainer(Algorithm):
     def estimate_advantages(self, rollout: Fields) -> Tensor:
         """The advantage of each row of a rollout."""
         self.learning_rewards.learn_scale(rollout["discounted"])
-        reward = self.learning_rewards.scaled(self.learning_rewards.clipped(rollout["reward"]))
+        reward = self.learning_rewards.scaled(self.learning_rewards.clipped(self.credit.rewards(rollout)))
         following = ops.concat((rollout["value"], self._next_value(self.msrl.env.obs)))[self.n_envs :]
-        next_value = ops.select(rollout["truncated"], rollout["final_value"], following)
-        next_value = next_value * (1.0 - rollout["terminated"].astype(ms.float32))
-        done = ops.logical_or(rollout["terminated"], rollout["truncated"]).astype(ms.float32)
-        reward, value, next_value, done = (
-            x.reshape(-1, self.n_envs) for x in (reward, rollout["value"], next_value, done)
-        )
-        return advantages(reward, value, next_value, done, self.gamma, self.gae_lambda).reshape(-1)
+        was_cut = rollout["truncated"].reshape(-1, *[1] * len(self.reward_shape()))
+        return self.credit.advantages(rollout, reward, ops.where(was_cut, rollout["final_value"], following))
 
     def _run_epochs(self, advantage: Tensor) -> None:
         length = self.msrl.buffer.sequence_length
@@ -155,7 +177,7 @@ class OnPolicyTrainer(Algorithm):
 
     def _minibatch(self, sequences: Tensor, advantage: Tensor) -> Fields:
         rows = self.msrl.buffer.rows_of(sequences)
-        return _with_targets(self.msrl.buffer.table.read(rows), ops.gather(advantage, rows, 0))
+        return self.credit.batch(self.msrl.buffer.table.read(rows), ops.gather(advantage, rows, 0))
 
     def has_moved_too_far(self, batch: Fields) -> Tensor | bool:
         """Whether to leave out the update on this minibatch, and the rest of the rollout's."""
@@ -174,11 +196,3 @@ class OnPolicyTrainer(Algorithm):
     def state_loaded(self) -> None:
         super().state_loaded()
         write(self.msrl.buffer.size, 0)  # an error may have left a part of a rollout, from another history
-
-
-def _with_targets(steps: Fields, advantage: Tensor) -> Fields:
-    return steps | {
-        "advantage": advantage,
-        "return": advantage + steps["value"],
-        "weight": ops.ones(advantage.shape),
-    }

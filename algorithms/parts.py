@@ -30,13 +30,16 @@ from msrl.errors import UsageError, suggestion
 
 #: The shared code reads these of every algorithm. One that lacks the setting behaves as with this value.
 _UNLESS_OFFERED: dict[str, Any] = {
+    "agent_groups": None,
     "clip_range_vf": None,
     "critic_dropout_rate": None,
     "critic_layer_norm": None,
     "critic_net_arch": None,
     "double_q": False,
     "dueling": False,
+    "eval_opponent": "random",
     "gae_lambda": 1.0,
+    "global_state": False,
     "n_epochs": 1,
     "n_step": 1,
     "noise_at_warmup": False,
@@ -47,6 +50,7 @@ _UNLESS_OFFERED: dict[str, Any] = {
     "optimizer": "adam",
     "ortho_init": True,
     "partial_minibatch": False,
+    "reported_return": "mean",
     "target_kl": None,
     "use_sde": False,
 }
@@ -58,6 +62,8 @@ class AlgorithmSettings(Settings):
 
     replays: ClassVar[bool] = False  # whether it learns from a replay buffer
     needs_final_masks: ClassVar[bool] = True  # to value the best action after an episode's last step
+    several_agents: ClassVar[bool] = False  # whether it is for agents that act at once
+    plays_games: ClassVar[bool] = False  # whether it also serves two players who take turns
 
     total_steps: Count = Field(
         100_000, ge=1, le=MAX_STEPS, description="Default length of a run, and the horizon of its schedules"
@@ -184,11 +190,13 @@ class Setup:
         self.n_envs, self.resets_late = env.n_envs, env.resets_late
         self.observations = env.observation_spec
         self.actions = env.action_spec
+        self.agents = env.agents
         self.schema = Schema(env)
         self._models = (
             dict(model) if isinstance(model, Mapping) else {} if model is None else {"policy": model}
         )
         self._roles: set[str] = set()
+        self._taken: set[str] = set()  # the keys of `_models` that were looked for
         self._with_hidden_layers: set[str] = set()  # the roles whose network has built-in ones
         self._bytes = 0
         self.for_learner = False  # networks that a learner makes begin in training mode
@@ -246,7 +254,7 @@ class Setup:
         Without `hidden`, it leaves out the layers of `net_arch`.
         """
         self._roles.add(role)
-        model = self._models.get(role)
+        model = self._model_for(role)
         if shared is not None and model is not None:
             raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
         architecture = self._architecture(role)
@@ -263,6 +271,10 @@ class Setup:
         )
         network.uses_twin = self.for_learner
         return network
+
+    def _model_for(self, role: str) -> Any:
+        self._taken.add(role)
+        return self._models.get(role)
 
     def recurrent_network(
         self, role: str, outputs: int, *, gain: float = 1.0, shared: Any = None
@@ -314,7 +326,7 @@ class Setup:
 
     def check_models_used(self) -> None:
         """Refuse a model for a role that no network has."""
-        for role in sorted(self._models.keys() - self._roles):
+        for role in sorted(self._models.keys() - self._taken):
             raise UsageError(f"This algorithm has no {role!r} model. {suggestion(role, sorted(self._roles))}")
 
     def check_layers(self) -> None:

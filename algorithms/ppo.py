@@ -1,5 +1,7 @@
 """PPO (Schulman et al., 2017): several passes over each rollout, with a loss that clips large changes."""
 
+from typing import ClassVar
+
 from mindspore import Tensor, ops
 from pydantic import Field
 
@@ -7,6 +9,7 @@ from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings,
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
 from msrl.algorithms.parts import SdeSettings, Setup
 from msrl.algorithms.recurrent import RecurrentSettings
+from msrl.algorithms.self_play import SelfPlaySettings
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule
@@ -28,7 +31,9 @@ class ClipSettings(ActorCriticSettings):
         return super().schedules() | {"clip_range": clip_range}
 
 
-class PPOSettings(RecurrentSettings, SdeSettings, ClipSettings, OnPolicySettings):
+class ProximalSettings(RecurrentSettings, ClipSettings, OnPolicySettings):
+    """What PPO, IPPO and MAPPO have in common."""
+
     n_envs: Count = Field(8, ge=1, le=65_536, description="Environments stepped at once")
     n_epochs: Count = Field(10, ge=1, le=1 << 20, description="Passes over a rollout")
     batch_size: Count = Field(64, ge=1, description="Steps in a minibatch; at most the whole rollout")
@@ -38,6 +43,10 @@ class PPOSettings(RecurrentSettings, SdeSettings, ClipSettings, OnPolicySettings
     target_kl: Real | None = Field(
         None, gt=0, description="A rollout's updates end at 1.5 times this approx_kl"
     )
+
+
+class PPOSettings(SelfPlaySettings, SdeSettings, ProximalSettings):
+    pass
 
 
 def ratio_and_kl(log_prob: Tensor, old_log_prob: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,7 +60,8 @@ class PPOLearner(Learner):
     """Makes one update on a minibatch. `OnPolicyTrainer` runs the epochs.
 
     A batch has a rollout's steps with their old "log_prob" and "value", GAE's "advantage", the "return" (the
-    sum of those two), and a "weight", which is 1 unless they come from prioritised replay.
+    sum of those two), and a "weight", which is 1 unless they come from prioritised replay. With several
+    agents, each has a row of those, and "presence" weighs out the ones that did not act.
     """
 
     def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
@@ -63,8 +73,9 @@ class PPOLearner(Learner):
         set_hyperparameters(self, ent_coef=s.ent_coef, vf_coef=s.vf_coef, clip_range_vf=s.clip_range_vf)
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        advantage = standardize(batch["advantage"]) if self.normalize_advantage else batch["advantage"]
-        rate = scheduled["learning_rate"]
+        advantage, rate = batch["advantage"], scheduled["learning_rate"]
+        if self.normalize_advantage:
+            advantage = standardize(advantage, batch.get("presence"))
         return self.optimizer.minimize(self.loss, batch, advantage, scheduled, learning_rate=rate)
 
     def loss(self, batch: Fields, advantage: Tensor, scheduled: Fields) -> Fields:
@@ -108,7 +119,7 @@ class PPOLearner(Learner):
 
 
 class PPOTrainer(OnPolicyTrainer):
-    Settings = PPOSettings
+    Settings: ClassVar[type[ProximalSettings]] = PPOSettings
     policy_class = ActorCriticPolicy
     learner_class = PPOLearner
     action_kinds = ("discrete", "multi-discrete", "continuous", "mixed")
@@ -122,7 +133,7 @@ class PPOTrainer(OnPolicyTrainer):
         if self.kl_limit is None:
             return False
         _, approx_kl = ratio_and_kl(self.policy.evaluate_actions(batch).log_prob, batch["log_prob"])
-        (kl,) = self.average((approx_kl.mean(),))  # workers must agree
+        (kl,) = self.average(((approx_kl * batch["weight"]).mean(),))  # workers must agree
         stops = kl > self.kl_limit
         self.update_log.note({"stopping_kl": (kl, stops)})  # logged only when it stops
         return stops

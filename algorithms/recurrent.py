@@ -58,11 +58,19 @@ class RecurrentSettings(Settings):
 
 
 @ops.constexpr  # MindSpore's exporters cannot read a `raise` of our own errors
-def _refuse_without_state() -> None:
+def refuse_without_state() -> None:
     raise UsageError(
         "A recurrent policy needs its state as well as the observation. To act, call agent.begin_episode(). "
         "In a learner, call policy.replay(batch)."
     )
+
+
+def refuse_late_resets(setup: Setup) -> None:
+    if setup.resets_late:
+        raise UsageError(
+            "A recurrent policy cannot follow a vector that spends a step on each reset. Give the vector "
+            "another autoreset_mode, or pass a single environment and set n_envs."
+        )
 
 
 class RecurrentPolicy(ActorCriticPolicy):
@@ -79,11 +87,7 @@ class RecurrentPolicy(ActorCriticPolicy):
         return StepField("state", (size,)), StepField("begins_episode", (), bool, "trainer")
 
     def exploring_state(self, setup: Setup) -> PolicyState:
-        if setup.resets_late:
-            raise UsageError(
-                "A recurrent policy cannot follow a vector that spends a step on each reset. Give the vector "
-                "another autoreset_mode, or pass a single environment and set n_envs."
-            )
+        refuse_late_resets(setup)
         return super().exploring_state(setup)
 
     def _networks(self, setup: Setup) -> tuple[RecurrentNetwork, RecurrentNetwork, bool]:
@@ -101,7 +105,7 @@ class RecurrentPolicy(ActorCriticPolicy):
     def step(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The logits or means [B, size], the value [B] and the next state."""
         if state is None:
-            _refuse_without_state()
+            refuse_without_state()
         seen, states = self._seen(obs), ops.split(state, self.actor.state_size, 1)
         head, of_actor = self.actor(seen[0], states[0])
         value, of_critic = self.critic(seen[1], states[1])
@@ -147,10 +151,10 @@ class RecurrentPolicy(ActorCriticPolicy):
         return self.to_env(self.distribution.mode(head)), next_state
 
 
-def recurrent_variant(policy_class: type) -> type:
+def recurrent_variant(policy_class: type, plain: type, recurrent: type) -> type:
     """A subclass's own methods would lack the state, so one cannot simply be given a memory."""
-    if policy_class is ActorCriticPolicy:
-        return RecurrentPolicy
-    if not issubclass(policy_class, RecurrentPolicy):
-        raise UsageError(f"With recurrent, {policy_class.__name__} must derive from RecurrentPolicy.")
+    if policy_class is plain:
+        return recurrent
+    if not issubclass(policy_class, recurrent):
+        raise UsageError(f"With recurrent, {policy_class.__name__} must derive from {recurrent.__name__}.")
     return policy_class

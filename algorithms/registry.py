@@ -21,6 +21,7 @@ class Entry:
     summary: str = ""
     recipe_folder: Path | None = None
     is_offline: bool = False  # it learns from a dataset alone
+    several_agents: bool = False  # that act at once
 
     def trainer_class(self) -> Any:
         if not isinstance(self.trainer, str):
@@ -35,8 +36,8 @@ class Entry:
         return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
 
 
-def _built_in(name: str, module: str, summary: str, is_offline: bool = False) -> Entry:
-    return Entry(name, module, summary, RECIPES / name.lower(), is_offline)
+def _built_in(name: str, module: str, summary: str, **kind: bool) -> Entry:
+    return Entry(name, module, summary, RECIPES / name.lower(), **kind)
 
 
 BUILT_IN = {
@@ -52,6 +53,10 @@ BUILT_IN = {
         _built_in("SAC", "sac", "Soft actor-critic, for bounded continuous actions."),
         _built_in("SQL", "sql", "Soft Q-learning, for discrete actions."),
         _built_in("TD3", "td3", "Twin delayed DDPG, for bounded continuous actions."),
+        _built_in("IPPO", "ippo", "Independent PPO, for several agents.", several_agents=True),
+        _built_in("MAPPO", "mappo", "PPO with a central critic, for several agents.", several_agents=True),
+        _built_in("QMIX", "qmix", "DQN on a learnt mix of a team's values.", several_agents=True),
+        _built_in("VDN", "vdn", "DQN on the sum of a team's values.", several_agents=True),
         _built_in("BC", "bc", "Behaviour cloning, for any actions.", is_offline=True),
         _built_in("CQL", "cql", "Conservative Q-learning, for discrete or bounded actions.", is_offline=True),
         _built_in("IQL", "iql", "Implicit Q-learning, for continuous actions.", is_offline=True),

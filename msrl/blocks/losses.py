@@ -52,21 +52,38 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
     return reward + discount * next_value
 
 
-def standardize(x: Tensor) -> Tensor:
-    """`x` [B] with mean 0 and standard deviation 1. Equal values give 0; a batch of one stays as it is."""
+def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
+    return x if weight is None else x * weight
+
+
+def _without_unweighted(x: Tensor, weight: Tensor | None) -> Tensor:
+    """`x` [..., B], where the highest value that counts stands in for those of weight 0."""
+    if weight is None:
+        return x
+    counts = ops.broadcast_to(weight > 0.0, x.shape)
+    return ops.where(counts, x, ops.amax(ops.where(counts, x, ops.amin(x)), -1, True))
+
+
+def standardize(x: Tensor, weight: Tensor | None = None) -> Tensor:
+    """`x` [B] with mean 0 and standard deviation 1. Equal values give 0; a batch of one stays as it is.
+
+    `weight` [B] has the mean 1.
+    """
     if x.shape[0] == 1:
         return x
+    x = _without_unweighted(x, weight)
     x = x - ops.amin(x)  # exactly 0 for equal values, which a rounded mean would not give
     x = x / (ops.amax(x) + _SMALLEST)  # at most 1, so that squares neither overflow nor vanish
-    centred = x - x.mean()
-    return centred / (ops.sqrt((centred * centred).sum() / (x.shape[0] - 1.0)) + 1e-8)
+    centred = x - _weighted(x, weight).mean()
+    return centred / (ops.sqrt(_weighted(centred * centred, weight).sum() / (x.shape[0] - 1.0)) + 1e-8)
 
 
-def explained_variance(error: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def explained_variance(error: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """1 - var(error) / var(target), both [B], and whether that is defined: the targets may all be equal."""
-    both = ops.stack((error, target))
+    both = _without_unweighted(ops.stack((error, target)), weight)
     both = (both - both[:, :1]) / (ops.amax(ops.abs(both)) + _SMALLEST)  # for the reasons of `standardize`
-    missed, whole = ops.unstack(ops.square(both - both.mean(1, True)).mean(1))
+    squares = ops.square(both - _weighted(both, weight).mean(1, True))
+    missed, whole = ops.unstack(_weighted(squares, weight).mean(1))
     varies = (whole > 1e-12).astype(ms.float32)  # by more than rounding
     return 1.0 - missed / (whole + (1.0 - varies)), varies
 

@@ -59,6 +59,11 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "critic_net_arch": None,
     "critic_layer_norm": None,
     "critic_dropout_rate": None,
+    "opponent_pool": 20,
+    "opponent_interval": None,
+    "opponent_share": 0.5,
+    "eval_opponent": "random",
+    "burn_in": 8,
 }
 # Of those, the ones that a user's algorithm may well have had already.
 _ADDED_TO_ALL = ("adam_beta1", "adam_beta2", "weight_decay", "layer_norm", "dropout_rate")

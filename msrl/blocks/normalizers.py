@@ -36,9 +36,20 @@ class RunningMoments(nn.Cell):
         for key, parameter in self.parameters_and_names(expand=False):
             parameter.zero_if_absent = key not in ("mean", "variance", "count")
 
-    def add(self, rows: Tensor) -> None:
-        """Take in rows [N, *shape], by the formula of Chan et al. (1979) for joining two samples."""
-        size, first = float(rows.shape[0]), rows[0]
+    def add(self, rows: Tensor, counted: Tensor | None = None) -> None:
+        """Take in rows [N, *shape]. With the flags `counted` [N], only those where it is 1."""
+        if counted is None:
+            self._join(rows, float(rows.shape[0]), rows[0], 1.0)
+            return
+        weight = counted.reshape(-1, *[1] * (rows.ndim - 1))
+        (size,) = self.average((counted.sum(),))
+        if size > 0.0:
+            first = ops.gather(rows, ops.argmax(counted, 0).astype(ms.int32), 0)
+            rows = ops.where(weight > 0.0, rows, first)
+            self._join(rows, size, first, weight * (rows.shape[0] / size))
+
+    def _join(self, rows: Tensor, size: Tensor | float, first: Tensor, weight: Tensor | float) -> None:
+        """By the formula of Chan et al. (1979) for two samples. Rows that do not count equal `first`."""
         # An older file has only the variance, and the 1 that it begins with is of no rows.
         std = ops.select(self.std > 0.0, self.std, ops.sqrt(self.variance * ops.minimum(self.count, 1.0)))
         ops.assign(self.std, std)
@@ -49,7 +60,7 @@ class RunningMoments(nn.Cell):
         centre, reach = self.average((centre, ops.amax(ops.abs(rows - self.mean), 0)))
         unit = reach + std + _SMALLEST
         deviations = (rows - centre) / unit
-        bias, square = self.average((deviations.mean(0), ops.square(deviations).mean(0)))
+        bias, square = self.average(((weight * deviations).mean(0), (weight * ops.square(deviations)).mean(0)))
 
         shift = (centre - self.mean - self.mean_remainder) + bias * unit
         own_variance, old = ops.maximum(square - bias * bias, 0.0), std / unit
@@ -107,8 +118,8 @@ class ObservationNormalizer(nn.Cell):
         chosen = (position >= spec.image_size) & (position < spec.shape[0] - spec.mask_size)
         self.chosen = None if chosen.all() else Tensor(chosen, ms.float32)
 
-    def add(self, obs: Tensor) -> None:
-        self.moments.add(obs[:, : self.width] if self.unseen else obs)
+    def add(self, obs: Tensor, counted: Tensor | None = None) -> None:
+        self.moments.add(obs[:, : self.width] if self.unseen else obs, counted)
 
     def construct(self, obs: Tensor) -> Tensor:
         seen = obs[:, : self.width] if self.unseen else obs
@@ -122,13 +133,15 @@ class Rewards(nn.Cell):
     """Turns the environments' rewards into those that are learnt from. Reports keep the former.
 
     With `clip`, a reward counts as its sign. With `normalize`, it is then divided by the standard deviation
-    of the returns: the discounted sums of each episode's rewards so far.
+    of the returns: the discounted sums of each episode's rewards so far. `shape` is that of a step's rewards.
     """
 
-    def __init__(self, n_envs: int, gamma: float, *, clip: bool = False, normalize: bool = False) -> None:
+    def __init__(
+        self, n_envs: int, gamma: float, *, clip: bool = False, normalize: bool = False, shape: tuple[int, ...] = ()
+    ) -> None:
         super().__init__()
         self.clips, self.moments = clip, _ReturnMoments(()) if normalize else None
-        self.discounted = zeros((n_envs,)) if normalize else None
+        self.discounted = zeros((n_envs, *shape)) if normalize else None
         set_hyperparameters(self, gamma=gamma)
 
     def clipped(self, reward: Tensor) -> Tensor:
@@ -148,7 +161,7 @@ class Rewards(nn.Cell):
 
     def learn_scale(self, returns: Tensor) -> None:
         if self.moments is not None:
-            self.moments.add(returns)
+            self.moments.add(returns if returns.ndim == 1 else returns.reshape(-1))
 
     def scaled(self, clipped: Tensor) -> Tensor:
         return clipped if self.moments is None else self.moments.scale(clipped)

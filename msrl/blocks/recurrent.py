@@ -56,11 +56,18 @@ class RecurrentNetwork(nn.Cell):
     def construct(self, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One step: the outputs [B, outputs] and the next state. `seen` is what the encoder gave."""
         state = self.step(state, seen, 1.0, self.weight)
-        return self.layers(state[:, : self.width]), state
+        return self.outputs(state), state
 
-    def over_time(self, seen: Tensor, first: Tensor, state: Tensor) -> Tensor:
-        """The outputs [T * B, outputs] of B sequences that begin in `state`. Step t of b is row t * B + b."""
+    def outputs(self, states: Tensor) -> Tensor:
+        return self.layers(states[:, : self.width])
+
+    def states(self, seen: Tensor, first: Tensor, state: Tensor) -> Tensor:
+        """Those after each step of B sequences that begin in `state`. Step t of b is row t * B + b."""
         shape = (seen.shape[0] // state.shape[0], state.shape[0], -1)
         keep = 1.0 - first.astype(ms.float32)
         states = self.scan(state, (seen.reshape(shape), keep.reshape(shape)), (self.weight,))
-        return self.layers(states.reshape(-1, self.state_size)[:, : self.width])
+        return states.reshape(-1, self.state_size)
+
+    def over_time(self, seen: Tensor, first: Tensor, state: Tensor) -> Tensor:
+        """The outputs [T * B, outputs] of such sequences."""
+        return self.outputs(self.states(seen, first, state))

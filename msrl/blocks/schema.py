@@ -10,6 +10,7 @@ import numpy as np
 from mindspore import Tensor
 from numpy.typing import DTypeLike
 
+from msrl.blocks.envs.agents.fields import AGENT_FIELDS
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.errors import UsageError, suggestion
 
@@ -40,7 +41,10 @@ def as_fields(fields: Iterable[StepField | str]) -> tuple[StepField, ...]:
 
 
 class Schema:
-    """The fields that every step of `env` has, and then those that an algorithm `added`."""
+    """The fields that every step of `env` has, and then those that were `added`.
+
+    With several agents, the environment adds AGENT_FIELDS, and each added field gets an axis of agents.
+    """
 
     def __init__(self, env: EnvBatch, added: Iterable[StepField | str] = ()) -> None:
         obs, action = env.observation_spec, env.action_spec
@@ -51,7 +55,10 @@ class Schema:
             StepField("action", action.shape, action.dtype),
         ]
         self._fields = {field.name: field for field in standard}
-        self.added = tuple(map(self._add, as_fields(added)))
+        self._agent_axis = (env.agents.count,) if env.agents else ()
+        own = [StepField(name, self._agent_axis, source="environment") for name in AGENT_FIELDS if env.agents]
+        self._fields |= {field.name: field for field in own}
+        self.added = (*own, *map(self._add, as_fields(added)))
 
     def _add(self, field: Any) -> StepField:
         if not isinstance(field, StepField) or not isinstance(field.name, str):
@@ -67,7 +74,8 @@ class Schema:
         if field.source not in ("policy", "trainer"):
             advice = suggestion(str(field.source), ("policy", "trainer"))
             raise UsageError(f"The field {name!r} cannot be filled by {field.source!r}. {advice}")
-        self._fields[name] = StepField(name, tuple(map(int, sizes)), np.dtype(dtype), field.source)
+        shape = (*self._agent_axis, *map(int, sizes))
+        self._fields[name] = StepField(name, shape, np.dtype(dtype), field.source)
         return self._fields[name]
 
     def __getitem__(self, name: str) -> StepField:

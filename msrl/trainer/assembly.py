@@ -22,9 +22,7 @@ def assemble(
     """The handler for `algorithm`, a subclass of Algorithm. After an error, no environment stays open."""
     cluster.join()
     with contextlib.ExitStack() as on_error:
-        train_env, eval_env = open_environments(algorithm, env, eval_env, s, seed, on_error)
-        if train_env.n_envs != s.n_envs:  # a vector environment's own number
-            s = s.resolve(s, {"n_envs": train_env.n_envs})
+        train_env, eval_env, s = open_environments(algorithm, env, eval_env, s, seed, on_error)
         setup = setup_class(s, train_env, seed, model, algorithm.orthogonal_weights)
         setup.actions = usable_actions(setup.actions, s)
         setup.schema = Schema(train_env, algorithm.step_fields(setup))
@@ -32,7 +30,7 @@ def assemble(
         generators = GlobalGenerators()  # MindSpore's own layers draw their first weights from NumPy's
         with generators:
             seed_globals(int(seed_sequence(seed, "layers").generate_state(1)[0]))
-            policy = algorithm.policy_for(s)(setup)
+            policy = algorithm.make_policy(setup)
         actor = Actor(policy, Commander(**s.schedules()), setup.random("explore"), setup.schema)
         for shape in policy.usual_draws(train_env.n_envs):
             actor.random.draw_ahead(shape)

@@ -85,7 +85,7 @@ class TrainingCollector(Collector):
 
     def __init__(self, msrl: MSRL) -> None:
         super().__init__(msrl.env, msrl.policy_state)
-        self.names = tuple(field.name for field in msrl.actor.fields)
+        self.names = tuple(field.name for field in (*msrl.actor.fields, *msrl.schema.filled_by("trainer")))
 
     def step(self, trainer: Any) -> Tensor:
         going = super().step(trainer)
@@ -96,13 +96,14 @@ class TrainingCollector(Collector):
     def begin(self, trainer: Any) -> Tensor:
         clear(trainer.call_steps)
         trainer.update_log.begin()
+        trainer.agent_log.begin()
         return trainer.begin_call()
 
     def choose(self, trainer: Any, obs: Tensor, *state: Tensor) -> Fields:
         return trainer.choose(obs, *state)
 
     def to_store(self, choice: Fields) -> Fields:
-        return {name: choice[name] for name in self.names}
+        return {name: choice[name] for name in self.names if name in choice}
 
     @jit
     def record(self, trainer: Any, choice: Fields, outcome: Outcome) -> Tensor:
@@ -110,6 +111,7 @@ class TrainingCollector(Collector):
         trainer.msrl.actor.commander.count_steps(trainer.n_envs)
         increase(trainer.call_steps, trainer.n_envs)
         trainer.episode_statistics().add(transition)
+        trainer.agent_log.add(transition)
         return trainer.observe(transition)
 
     @jit

@@ -9,6 +9,7 @@ import numpy as np
 
 from msrl.blocks import cluster
 from msrl.blocks.bounds import may_be_nominal
+from msrl.blocks.envs.agents.layout import Agents
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.make import make_envs, make_eval_envs
@@ -19,13 +20,17 @@ from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.migrations import predates_checks, predates_record, stored_run
 from msrl.errors import UsageError
 
+_GAMES = 100  # in an evaluation, since ten would hardly tell two policies apart
 BOUNDS_ADVICE = "Set action_limit to the size of the largest useful action, or to null if all are useful."
 
 
 def open_environments(
     algorithm: Any, env: Any, eval_env: Any, s: Any, seed: int, release: contextlib.ExitStack
-) -> tuple[EnvBatch, EnvBatch]:
-    """The batches for training and for evaluation. `release` gets the calls that close them."""
+) -> tuple[EnvBatch, EnvBatch, Any]:
+    """The batches for training and for evaluation, and the settings with what follows from those.
+
+    `release` gets the calls that close them.
+    """
     run = stored_run.get()
     options = EnvOptions.of(s, run.spaces if run else None, predates_checks=predates_checks())
     how: Any = {"backend": s.env_backend, "frame_stack": s.frame_stack, "env_kwargs": s.env_kwargs}
@@ -33,6 +38,9 @@ def open_environments(
         env, s.n_envs, cluster.worker_seed(seed), "train", workers=s.env_workers, options=options, **how
     )
     release.callback(train.close)
+    check_agents(algorithm, train.agents, s)
+    if implied := _implied_settings(train, s):
+        s = s.resolve(s, implied)
     spaces, masked = train.policy_spaces(), train.observation_spec.mask_size > 0
     if run and run.spaces:
         require_same(run.spaces, train.given_spaces(), s, masked)
@@ -42,7 +50,7 @@ def open_environments(
         train.runner.needs_final_masks = s.needs_final_masks
     if s.info_keys and not train.has_info:
         raise UsageError("info_keys is set, but this compiled environment has no info. Leave it out.")
-    check_actions(algorithm, train.action_spec, s)
+    check_actions(algorithm, train.action_spec, s, train.agents)
     if s.float_images and train.observation_spec.images == ObservationSpec.of(spaces[0]).images:
         raise UsageError(f"float_images is set, but {spaces[0]} has no such image, of 8x8 or more.")
     if run is None:
@@ -70,7 +78,34 @@ def open_environments(
             raise UsageError("env and eval_env must both give action masks, or neither.")
         _check_statistics(evaluation)
         _check_returns(evaluation)
-    return train, evaluation
+    return train, evaluation, s
+
+
+def _implied_settings(train: EnvBatch, s: Any) -> dict[str, Any]:
+    implied = {"n_envs": train.n_envs} if train.n_envs != s.n_envs else {}  # a vector's own number
+    is_game = train.agents is not None and train.agents.takes_turns
+    return implied | {"eval_episodes": _GAMES} if is_game and "eval_episodes" not in s.model_fields_set else implied
+
+
+def check_agents(algorithm: Any, agents: Agents | None, s: Any) -> None:
+    """Refuse an algorithm that is for another number of agents."""
+    name = algorithm.__name__.removesuffix("Trainer")
+    if agents is None:
+        if s.several_agents:
+            raise UsageError(
+                f"{name} is for several agents, and this environment has one. Use PPO or DQN, or give it a "
+                "PettingZoo ParallelEnv."
+            )
+    elif not agents.takes_turns:
+        if not s.several_agents:
+            raise UsageError(
+                f"{name} is for one agent, and this environment has {agents.count} that act at once. "
+                "Use IPPO, MAPPO, VDN or QMIX."
+            )
+    elif not s.plays_games:
+        raise UsageError(f"{name} does not serve players who take turns. PPO learns such a game by self-play.")
+    elif s.recurrent or s.use_sde:
+        raise UsageError("Self-play takes neither recurrent nor use_sde. Leave them out.")
 
 
 def statistics_advice(wrapper: str) -> str:
@@ -113,14 +148,17 @@ def usable_actions(actions: ActionSpec, s: Any) -> ActionSpec:
     return dataclasses.replace(actions, low=low, high=high)
 
 
-def check_actions(algorithm: Any, given: ActionSpec, s: Any) -> None:
-    actions = usable_actions(given, s)
-    if not algorithm.serves(actions):
+def check_actions(algorithm: Any, given: ActionSpec, s: Any, agents: Agents | None = None) -> None:
+    whole = usable_actions(given, s)
+    owners = {f"{each.name}'s": each.actions for each in agents.members} if agents else {"this environment's": whole}
+    for owner, actions in owners.items():
+        if algorithm.serves(actions):
+            continue
         unbounded = actions.kind in algorithm.action_kinds
         raise UsageError(
-            f"{algorithm.__name__.removesuffix('Trainer')} cannot serve this environment's "
+            f"{algorithm.__name__.removesuffix('Trainer')} cannot serve {owner} "
             f"{'unbounded' if unbounded else actions.kind} actions. "
-            f"These can: {', '.join(algorithm.alternatives(actions))}."
+            f"These can: {', '.join(algorithm.alternatives(actions, several_agents=s.several_agents))}."
             + " Or set action_limit to the size of the largest useful action."
             * unbounded
         )

@@ -71,6 +71,10 @@ class Trainer(nn.Cell):
         """More numbers about the last episode, by name, for callbacks and the metrics. None is no value."""
         return {}
 
+    def evaluation_values(self) -> dict[str, float | None]:
+        """Likewise about the last evaluation. `logged_values` must name them too, with None."""
+        return {}
+
     def _first_non_finite(self) -> str:
         """A sentence on where a NaN began, if that is known."""
         return ""
@@ -114,7 +118,7 @@ class Trainer(nn.Cell):
                 self.align_workers()
             params.cur_episode = self.episodes_done
             params.episodes_num = self.episodes_done + episodes
-            params.evaluate = partial(self.__score, interrupts)
+            params.evaluate = partial(self.__score_for, params, interrupts)
             params.ready_to_evaluate = self.ready_to_evaluate
             try:
                 params.vars = self.__networks()
@@ -159,6 +163,11 @@ class Trainer(nn.Cell):
     def __score(self, interrupts: Interrupts) -> float:
         result = results.mean(self.evaluate(), "evaluate", "its result")
         interrupts.reclaim()
+        return result
+
+    def __score_for(self, params: CallbackParam, interrupts: Interrupts) -> float:
+        result = self.__score(interrupts)
+        params.metrics = {**params.metrics, **self.evaluation_values()}
         return result
 
     def __restore(self, ckpt_path: str | os.PathLike[str]) -> None:

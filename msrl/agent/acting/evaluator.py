@@ -13,8 +13,7 @@ from msrl.agent.acting.episodes import Episode, score, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.acting.statistics import STATISTICS
 from msrl.blocks.envs.adapter import GymnasiumAdapter
-from msrl.blocks.envs.host.layers import innermost, layers
-from msrl.blocks.envs.host.slots import Slots
+from msrl.blocks.envs.host.layers import Slots, innermost, layers
 from msrl.blocks.envs.sources import another
 from msrl.blocks.random import seed_sequence
 from msrl.errors import UsageError, flag, suggestion, whole_number

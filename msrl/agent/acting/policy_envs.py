@@ -8,6 +8,7 @@ import gymnasium
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.run_envs import RunEnvs
 from msrl.blocks.envs import sources
+from msrl.blocks.envs.compiled import users_rules
 from msrl.blocks.envs.host.sharing import SingleEnv
 from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.make import lend, make_gymnasium
@@ -43,7 +44,7 @@ class PolicyEnvs:
         source = self.environment.source if given is None else given.source
         is_set_up = self.envs.training.changed or self.envs.evaluation.changed
         if self._evaluation.compiled:
-            return self.other(self._evaluation.rules.env if is_set_up else source, render_mode)
+            return self.other(users_rules(self._evaluation.rules.env) if is_set_up else source, render_mode)
         if is_set_up or (given is not None and (self.settings.exclusive or sources.is_instance(source))):
             with self._evaluation.playing():  # which first passes on what the user has done to an instance
                 return self._borrow(self._evaluation.single, source, render_mode)

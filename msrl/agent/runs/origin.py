@@ -33,6 +33,8 @@ _EPISODES = (
     "drift.",
     "memory.",
     "held_draws.",
+    "agent_log.",
+    "credit.seats",
 )
 _OPTIONAL = ("rewards.", "drift.", "msrl.learner.dropout_masks.")
 _ROWS = (f"{BUFFER_PREFIX}table.", f"{BUFFER_PREFIX}frames.")

@@ -30,6 +30,7 @@ class ReplayBuffer(nn.Cell):
     """
 
     samples_in_graph = True  # or else Python takes part in each batch, as for a `HindsightBuffer` on a card
+    fewest_rows = 0  # that it can draw from
 
     def __init__(
         self,
@@ -174,11 +175,15 @@ class ReplayBuffer(nn.Cell):
         """How many steps of the same environment were stored after each of `rows`."""
         return divide(wrap(self.cursor - 1 - rows, self.rows), self.n_envs, self.rows)[0]
 
+    def _steps_ahead(self, rows: Tensor) -> Tensor:
+        """How many of those a return may sum."""
+        return self._newer_steps(rows)
+
     def _n_step_return(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The discounted reward [B] and number [B] of up to n steps, cut at the episode's or data's end."""
         window = self.table.read(wrap(rows.reshape(-1, 1) + self.rows_ahead, self.rows).reshape(-1))
         new_episode = ops.logical_and(window["first"].reshape(-1, self.n_step) > 0.0, self.ahead > 0)
-        cut = ops.logical_or(new_episode, self.ahead > self._newer_steps(rows).reshape(-1, 1))
+        cut = ops.logical_or(new_episode, self.ahead > self._steps_ahead(rows).reshape(-1, 1))
         inside = (ops.cumsum(cut.astype(ms.float32), 1) == 0.0).astype(ms.float32)
         reward = (window["reward"].reshape(-1, self.n_step) * inside * self.discounts[: self.n_step]).sum(1)
         return reward, inside.sum(1).astype(ms.int32)

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 from mindspore import Tensor
 
-from msrl.blocks.envs.compiled import CheckedRules, CompiledEnv, State, each_part, has_method
+from msrl.blocks.envs.compiled import CheckedRules, CompiledEnv, State, each_part, has_method, users_rules
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.engine.jit import jit
@@ -50,7 +50,7 @@ class GymnasiumAdapter(gymnasium.Env):
         self.rules = _CompiledRules(env, 1, predates_checks)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.action_spec = ActionSpec.of(env.action_space)
-        modes = ["rgb_array"] if has_method(env, "render") else []
+        modes = ["rgb_array"] if has_method(users_rules(env), "render") else []
         self.metadata = {"render_modes": modes, "render_fps": env.render_fps}
         self.state: State = None
 

@@ -8,6 +8,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from msrl.blocks.envs.agents.fields import agent_fields
+from msrl.blocks.envs.agents.layout import Agents
 from msrl.blocks.envs.host.wrappers.returns import GAME_OVER, RAW_REWARD
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.state import snapshot, variable, zeros
@@ -40,6 +42,7 @@ class EnvBatch(nn.Cell):
     """`n_envs` environments that step together, in a graph or eagerly, and reset themselves.
 
     `obs` [n,*shape] is what to act on now, and `first` bool[n] says where it begins an episode.
+    `agents` is None unless there are several.
     """
 
     compiled: bool  # whether the environments are a part of the graph
@@ -62,6 +65,7 @@ class EnvBatch(nn.Cell):
         self.obs = zeros((n_envs, *observation_spec.shape), observation_spec.dtype)
         self.first = variable(np.ones(n_envs), np.bool_)
         self.everywhere = Tensor(np.ones(n_envs, np.bool_))
+        self.agents = Agents.of(observation_spec, action_spec)
 
     def advance(self, action: Tensor) -> Outcome:
         """Take one action in each environment."""
@@ -81,7 +85,7 @@ class EnvBatch(nn.Cell):
         ops.assign(self.first, ops.logical_or(outcome.terminated, outcome.truncated))
         if outcome.raw_reward is not None:
             transition |= {RAW_REWARD: outcome.raw_reward, GAME_OVER: outcome.game_over > 0.0}
-        return transition
+        return transition | agent_fields(self.agents, transition) if self.agents else transition
 
     def step(self, action: Tensor) -> dict[str, Tensor]:
         """`advance` and `commit`; the transition has the key "action" too."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -33,6 +33,13 @@ class CompiledEnv(nn.Cell):
     - `action_mask(state)`: bool [n, choices], true where an action is allowed.
     - `info(state)`: a dict of tensors [n], for `info_keys` and "is_success".
     - `render(state)`: an RGB array. It is plain Python, and gets one environment's state in NumPy.
+
+    With `possible_agents`, each space is one that all agents have, or a dict of spaces by agent. Actions,
+    observations and masks then are [n, agents, ...], or dicts by agent. The reward and `terminated` are
+    [n, agents], or [n] for all. It may also write:
+
+    - `active(state)`: bool [n, agents], true for those that are to act. The episode ends with the last.
+    - `global_state(state)`, with a `state_space`: what a central critic or a mixer sees.
     """
 
     observation_space: Space
@@ -47,6 +54,7 @@ class CompiledEnv(nn.Cell):
     noise_size: int = 0
     max_episode_steps: int | None = None
     render_fps: int = 30
+    possible_agents: Sequence[Any] = ()
 
     def initial_state(self, uniform: Tensor) -> State:
         """The states that episodes start in, given rows of numbers that are uniform in (0, 1)."""
@@ -66,6 +74,11 @@ class CompiledEnv(nn.Cell):
 
 def has_method(env: CompiledEnv, name: str) -> bool:
     return callable(getattr(type(env), name, None))
+
+
+def users_rules(env: CompiledEnv) -> CompiledEnv:
+    """`env`, or the one with several agents that it gives joint spaces to."""
+    return vars(env).get("of_agents", env)
 
 
 def check_definition(env: CompiledEnv) -> None:
@@ -95,6 +108,8 @@ def check_definition(env: CompiledEnv) -> None:
         raise UsageError(
             f"With noise_size={env.noise_size}, {name} must define transition(self, {', '.join(arguments)})."
         ) from None
+    if env.possible_agents:
+        return
     if has_method(env, "action_mask") and not ActionSpec.of(env.action_space).choices:
         raise UsageError(f"{name} has an action_mask, but none of its actions is discrete.")
     shows_mask = isinstance(env.observation_space, Dict) and MASK_KEY in env.observation_space.spaces
@@ -135,13 +150,13 @@ class CheckedRules(nn.Cell):
     def __init__(self, env: CompiledEnv, n_envs: int, predates_checks: bool = False) -> None:
         super().__init__()
         check_definition(env)
-        self.env, self.env_name, self.n_envs = env, type(env).__name__, n_envs
+        self.env, self.env_name, self.n_envs = env, type(users_rules(env)).__name__, n_envs
         borrow(self, layout=_layout(env), leaves=list(leaves(env.observation_space, "observation")))
         self.reset_shape = (n_envs, int(env.reset_noise_size if env.state_fields else env.state_size))
         self.noise_shape = (n_envs, int(env.noise_size))
         is_masked = has_method(env, "action_mask") and not predates_checks
         self.mask_size = sum(ActionSpec.of(env.action_space).choices) if is_masked else 0
-        self.has_info = has_method(env, "info") and not predates_checks
+        self.has_info = has_method(users_rules(env), "info") and not predates_checks
 
     def _checked(self, what: str, x: Any, shape: tuple[int, ...] = (), dtype: Any = None) -> Tensor:
         wanted = (self.n_envs, *shape)

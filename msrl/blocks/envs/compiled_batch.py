@@ -11,7 +11,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from msrl.blocks.envs.batch import EnvBatch, Outcome, anywhere
-from msrl.blocks.envs.compiled import DTYPES, CheckedRules, CompiledEnv, State, each_part
+from msrl.blocks.envs.compiled import DTYPES, CheckedRules, CompiledEnv, State, each_part, users_rules
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host.episode_info import SUCCESS, InfoSums
 from msrl.blocks.envs.options import PLAIN, EnvOptions
@@ -197,7 +197,7 @@ class CompiledBatch(EnvBatch):
 
     def apply(self, operation: str, name: str, arguments: Any, keywords: Any) -> list[Any]:
         """One object has the rules of all the environments. A graph sees only its Parameters change."""
-        env = self.rules.env
+        env = users_rules(self.rules.env)
         found = getattr(env, name, None)
         if operation == "get" and hasattr(env, name):
             return [found.asnumpy().copy() if isinstance(found, Parameter) else found] * self.n_envs

@@ -11,8 +11,9 @@ from gymnasium.vector import VectorEnv
 
 from msrl.blocks.envs import sources
 from msrl.blocks.envs.adapter import GymnasiumAdapter
+from msrl.blocks.envs.agents.compiled import as_joint
 from msrl.blocks.envs.batch import EnvBatch
-from msrl.blocks.envs.compiled import CompiledEnv, has_method
+from msrl.blocks.envs.compiled import CompiledEnv, has_method, users_rules
 from msrl.blocks.envs.compiled_batch import CompiledBatch
 from msrl.blocks.envs.host import vector
 from msrl.blocks.envs.host.batch import HostBatch, env_seeds
@@ -69,7 +70,7 @@ class _Plan:
                 f"{type(env).__name__} is a compiled environment, and {' and '.join(asked)} "
                 "can only be used with Gymnasium's."
             )
-        return CompiledBatch(env, int(n_envs), seed, purpose, options)
+        return CompiledBatch(as_joint(env, options), int(n_envs), seed, purpose, options)
 
 
 def make_envs(
@@ -257,7 +258,7 @@ def _playable(env: Any, frame_stack: int, render_mode: str | None, options: EnvO
             raise UsageError(
                 f"The compiled {type(env).__name__} cannot be rendered: it has no render(state)."
             )
-        adapter, limit = GymnasiumAdapter(env, options.predates_checks), env.max_episode_steps
+        adapter, limit = GymnasiumAdapter(as_joint(env, options), options.predates_checks), env.max_episode_steps
         env = gymnasium.wrappers.TimeLimit(adapter, int(limit)) if limit else adapter
     return as_one(env, frame_stack, render_mode, options)
 
@@ -284,7 +285,7 @@ def _without_adapter(env: Any) -> Any:
     adapter = getattr(env, "unwrapped", None)
     if not isinstance(adapter, GymnasiumAdapter):
         return env
-    compiled = adapter.rules.env
+    compiled = users_rules(adapter.rules.env)
     inner = env.env if isinstance(env, gymnasium.wrappers.TimeLimit) else env
     if inner is not adapter or time_limit(env) != compiled.max_episode_steps:
         raise UsageError(

@@ -8,7 +8,7 @@ from gymnasium import Space
 
 @dataclass(frozen=True)
 class EnvOptions:
-    """Each but `key_order` and `predates_checks` stands for a setting. The defaults change nothing."""
+    """Those without a comment stand for a setting. The defaults change nothing."""
 
     exclusive: bool = False
     action_masks: str = "info"
@@ -21,6 +21,11 @@ class EnvOptions:
     info_keys: tuple[str, ...] = ()
     #: See `StoredRun`.
     predates_checks: bool = False
+    #: Whether the algorithm is for agents that act at once.
+    several_agents: bool = False
+    global_state: bool = False
+    reported_return: str = "mean"
+    eval_opponent: str = "random"
 
     @classmethod
     def of(
@@ -35,7 +40,11 @@ class EnvOptions:
             settings.fire_on_reset,
             key_order,
             settings.info_keys,
-            predates_checks=predates_checks,
+            predates_checks,
+            settings.several_agents,
+            settings.global_state,
+            settings.reported_return,
+            settings.eval_opponent,
         )
 
 

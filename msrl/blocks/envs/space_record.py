@@ -35,7 +35,7 @@ def to_json(space: Space) -> dict[str, Any]:
 def from_json(record: dict[str, Any]) -> Space:
     ((kind, content),) = record.items()
     if kind == "Dict":
-        return _dict_in_order([(key, from_json(child)) for key, child in content])
+        return dict_in_order([(key, from_json(child)) for key, child in content])
     if kind == "Tuple":
         return Tuple(map(from_json, content))
     if kind == "Box":
@@ -47,7 +47,7 @@ def from_json(record: dict[str, Any]) -> Space:
     return {"Discrete": Discrete, "MultiDiscrete": MultiDiscrete}[kind](**content)
 
 
-def _dict_in_order(items: list[tuple[Any, Space]]) -> Dict:
+def dict_in_order(items: list[tuple[Any, Space]]) -> Dict:
     space = Dict(items)
     space.spaces = dict(items)  # whether or not this version of Gymnasium sorts them
     return space
@@ -59,7 +59,7 @@ def in_order_of(space: Space, model: Space) -> Space:
         own = {str(key): key for key in space.spaces}
         if own.keys() == set(map(str, model.spaces)):
             pairs = [(own[str(key)], child) for key, child in model.spaces.items()]
-            return _dict_in_order([(key, in_order_of(space[key], child)) for key, child in pairs])
+            return dict_in_order([(key, in_order_of(space[key], child)) for key, child in pairs])
     if isinstance(space, Tuple) and isinstance(model, Tuple) and len(space) == len(model):
         return Tuple(map(in_order_of, space.spaces, model.spaces))
     return space

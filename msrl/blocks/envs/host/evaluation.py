@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from msrl.blocks.envs.agents.games import RATES
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host import attributes, protocol, vector
 from msrl.blocks.envs.host.batch import HostBatch
 from msrl.blocks.envs.host.copying.originals import Change, Originals
 from msrl.blocks.envs.host.generators import GlobalGenerators
+from msrl.blocks.envs.host.layers import Slots
 from msrl.blocks.envs.host.runner import Arrays, Runner
 from msrl.blocks.envs.host.sharing import SingleEnv, Use, use_of
-from msrl.blocks.envs.host.slots import Slots, as_one, slots_of
+from msrl.blocks.envs.host.slots import as_one, slots_of
 from msrl.blocks.envs.host.wrappers import returns
 from msrl.blocks.envs.options import EnvOptions
 from msrl.errors import UsageError
@@ -61,7 +63,7 @@ class EvaluationRunner(Runner):
             self.slots = slots_of(env)
             self.spaces = env.observation_space, env.action_space
         self.reports = True
-        self._allocate(1)
+        self._allocate(1, RATES if train.agents and train.agents.takes_turns else ())
 
     def _check_open(self) -> None:
         if self.failure:

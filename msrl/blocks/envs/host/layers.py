@@ -3,13 +3,23 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-_WRAPPERS = {"gymnasium.core.Wrapper", "gym.core.Wrapper", "gymnasium.vector.vector_env.VectorWrapper"}
+from msrl.blocks.envs.spaces.specs import ObservationSpec
+
+_WRAPPERS = {
+    "gymnasium.core.Wrapper",
+    "gym.core.Wrapper",
+    "gymnasium.vector.vector_env.VectorWrapper",
+    "pettingzoo.utils.wrappers.base.BaseWrapper",
+    "pettingzoo.utils.wrappers.base_parallel.BaseParallelWrapper",
+    "pettingzoo.utils.conversions.parallel_to_aec_wrapper",
+}
 _MISSING = object()
 
 
@@ -25,6 +35,26 @@ class Transparent(gymnasium.Wrapper):
     @property
     def spec(self) -> Any:  # type: ignore[override]
         return self.env.spec
+
+
+class Slots:
+    """Where an environment's episodes take place. This one is that of a lone environment."""
+
+    companions = 0  # how many other slots move with each step, and so need actions
+
+    def deal(self, episode: int) -> None:
+        """Choose the slot for the next reset, from the number of its episode."""
+
+    def usable_seed(self, seed: int) -> int:
+        """`seed`, or the one to reset with if the environment cannot take it."""
+        return seed
+
+    def companion_observations(self, spec: ObservationSpec) -> tuple[np.ndarray, np.ndarray]:
+        """What the other slots show, encoded, and bool[companions] where that begins an episode."""
+        return np.zeros((0, *spec.shape), spec.dtype), np.zeros(0, np.bool_)
+
+    def give_companions(self, actions: Sequence[Any]) -> None:
+        """Their actions for the next step."""
 
 
 def is_instance(source: Any) -> bool:
@@ -45,6 +75,8 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.env)
     elif any(kind.startswith("shimmy.openai_gym_compatibility.") for kind in kinds):
         yield from layers(env.gym_env)
+    elif "pettingzoo.utils.conversions.aec_to_parallel_wrapper" in kinds:
+        yield from layers(env.aec_env)
 
 
 def innermost(env: Any) -> Any:

@@ -11,6 +11,7 @@ import gymnasium
 
 from msrl.blocks import extras
 from msrl.blocks.envs import sources
+from msrl.blocks.envs.agents.views import joint_view
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host import protocol
 from msrl.blocks.envs.host.layers import Converter, innermost
@@ -106,12 +107,17 @@ def prepare(
         )
     if not sources.is_instance(env):
         raise UsageError(f"The environment's factory returned {env!r:.80}, not a Gymnasium environment.")
-    for key in ("observation_space", "action_space"):
-        if getattr(env, key, None) is None:
-            raise UsageError(f"The environment {name} has no {key}. Set it in __init__.")
     base = getattr(env, "unwrapped", env)
     if render_mode and getattr(env, "render_mode", None) != render_mode:
         base.render_mode = render_mode
+    if (joint := joint_view(env, options, training)) is not None:
+        for setting in ["frame_stack"] * (frame_stack > 1) + atari.rules_asked(options):
+            advice = " Set recurrent: gru for a memory." * (setting == "frame_stack")
+            raise UsageError(f"{setting} is for a single agent, and {joint.title} has several.{advice}")
+        return joint
+    for key in ("observation_space", "action_space"):
+        if getattr(env, key, None) is None:
+            raise UsageError(f"The environment {name} has no {key}. Set it in __init__.")
     if not isinstance(env, gymnasium.Env):
         old = "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env)
         env = _from_old_gym(env, render_mode) if old else _Lookalike(env)

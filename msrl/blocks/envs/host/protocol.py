@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium import wrappers
 
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.host.layers import Transparent, innermost
+from msrl.blocks.envs.host.layers import Transparent, class_names, innermost
 from msrl.blocks.envs.host.wrappers.masks import mask_source
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.space_record import Spaces, in_order_of
@@ -37,6 +37,8 @@ def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
 
 def name_of(env: gymnasium.Env) -> str:
     base = innermost(env)
+    if any(kind.startswith("pettingzoo.") for kind in class_names(base)):
+        return str(getattr(base, "metadata", {}).get("name", type(base).__name__))
     return getattr(getattr(base, "spec", None), "id", type(base).__name__)
 
 

@@ -10,32 +10,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from msrl.blocks.envs.host import simulators, vector
-from msrl.blocks.envs.host.layers import Converter, Transparent, layers
+from msrl.blocks.envs.host.layers import Converter, Slots, Transparent, layers
 from msrl.blocks.envs.host.prepare import prepare
 from msrl.blocks.envs.host.wrappers.returns import RAW_REWARD
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import ObservationSpec
-
-
-class Slots:
-    """Where an environment's episodes take place. This one is that of a lone environment."""
-
-    companions = 0  # how many other slots move with each step, and so need actions
-
-    def deal(self, episode: int) -> None:
-        """Choose the slot for the next reset, from the number of its episode."""
-
-    def usable_seed(self, seed: int) -> int:
-        """`seed`, or the one to reset with if the environment cannot take it."""
-        return seed
-
-    def companion_observations(self, spec: ObservationSpec) -> tuple[np.ndarray, np.ndarray]:
-        """What the other slots show, encoded, and bool[companions] where that begins an episode."""
-        return np.zeros((0, *spec.shape), spec.dtype), np.zeros(0, np.bool_)
-
-    def give_companions(self, actions: Sequence[Any]) -> None:
-        """Their actions for the next step."""
 
 
 class _Members(Transparent, Slots):

@@ -1,0 +1,1 @@
+"""Environments with several agents. Each is stepped as one environment with joint spaces: see `layout`."""
