@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from msrl.blocks.envs import sources
+from msrl.blocks.envs.host.protocol import name_of
 from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.ids import canonical_id
 from msrl.blocks.storage.disk import writing
-from msrl.config.names import title_of
+from msrl.config.names import PETTINGZOO_FACTORIES, PETTINGZOO_MODULE, title_of
 from msrl.errors import UsageError
 
 _RUNS = Path("runs")
@@ -50,6 +51,10 @@ class Environment:
 
 def _import_name(source: Any) -> str | None:
     """Nothing in a script or a notebook has one: importing it would run it again."""
+    for where, module in list(sys.modules.items()):
+        for name in PETTINGZOO_FACTORIES if PETTINGZOO_MODULE.search(where) else ():
+            if vars(module).get(name) is source:
+                return f"{where}:{name}"
     module = sys.modules.get(getattr(source, "__module__", ""))
     name = getattr(source, "__qualname__", "")
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not source:
@@ -58,10 +63,7 @@ def _import_name(source: Any) -> str | None:
 
 
 def _object_title(source: Any) -> str:
-    base = getattr(source, "unwrapped", source)
-    title = getattr(getattr(base, "spec", None), "id", None) or getattr(
-        source, "__name__", type(base).__name__
-    )
+    title = name_of(source) if sources.is_instance(source) else getattr(source, "__name__", type(source).__name__)
     return "env" if title in ("<lambda>", "partial") else str(title)
 
 
