@@ -254,10 +254,18 @@ class Algorithm(Trainer):
     def _rates(self, games: InfoSums) -> dict[str, float | None]:
         """Of wins and losses, in a game."""
         agents = self.msrl.env.agents
-        return means({f"eval/{key}": games.totals.get(key, (0, 0)) for key in RATES}) if agents and agents.takes_turns else {}
+        return (
+            means({f"eval/{key}": games.totals.get(key, (0, 0)) for key in RATES})
+            if agents and agents.takes_turns
+            else {}
+        )
 
     def _totals(self) -> Totals:
-        return self.update_log.totals(self.msrl.actor.commander.updates) | self._info.totals | self.agent_log.totals()
+        return (
+            self.update_log.totals(self.msrl.actor.commander.updates)
+            | self._info.totals
+            | self.agent_log.totals()
+        )
 
     # Evaluation.
 

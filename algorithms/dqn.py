@@ -107,4 +107,6 @@ class DQNTrainer(OffPolicyTrainer):
     @classmethod
     def policy_for(cls, settings: Any) -> Any:
         remembers = isinstance(settings, QMemorySettings) and settings.recurrent
-        return recurrent_variant(cls.policy_class, QPolicy, RecurrentQPolicy) if remembers else cls.policy_class
+        return (
+            recurrent_variant(cls.policy_class, QPolicy, RecurrentQPolicy) if remembers else cls.policy_class
+        )

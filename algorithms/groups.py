@@ -2,7 +2,6 @@
 
 import copy
 import fnmatch
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -49,8 +48,8 @@ def _spaces_of(member: Member) -> str:
 def _title(members: Sequence[Member]) -> str:
     """What their names have in common, such as "agent" for agent_0 and agent_1."""
     names = [re.sub(r"[^\w-]+", "_", str(member.name)) for member in members]
-    stem = names[0] if len(names) == 1 else os.path.commonprefix(names).rstrip("0123456789")
-    return stem.strip("_-") or "agents"
+    stems = set(names) if len(names) == 1 else {name.rstrip("0123456789") for name in names}
+    return (stems.pop().strip("_-") if len(stems) == 1 else "") or "agents"
 
 
 def groups_of(agents: Agents, chosen: Any) -> dict[str, list[Member]]:
@@ -114,7 +113,7 @@ class View:
         self._columns = [column for member in members or [None] for column in self._row(member)]
 
     def _row(self, member: Any) -> list[int]:
-        is_plain = member is not None and self.spec.space is member.observations
+        is_plain = member is not None and self.spec.space is self._members[0].observations
         keys = [(OBSERVATION, *part.keys) if is_plain else part.keys for part in self.spec.parts]
         mask = self.agents.columns(*member.keys, MASK_KEY) if self.spec.mask_size else ()
         return [*(column for each in keys for column in self._leaf(member, each)), *mask]
@@ -128,7 +127,11 @@ class View:
         if keys[0] == OBSERVATION:
             return agents.columns(*member.keys, *keys)
         has_state = agents.state_space is not None
-        return agents.columns(*keys) if has_state else agents.columns(agents.key, keys[1], OBSERVATION, *keys[2:])
+        return (
+            agents.columns(*keys)
+            if has_state
+            else agents.columns(agents.key, keys[1], OBSERVATION, *keys[2:])
+        )
 
     def __call__(self, obs: Tensor) -> Tensor:
         """Row `i * len(members) + k` is member k's in row i of `obs`."""
@@ -145,7 +148,7 @@ def central_view(agents: Agents, s: Any) -> View:
 
 
 class Group:
-    """Agents that share a policy. `own` is what its actor sees, and `seen` adds what a central critic does."""
+    """Agents that share a policy. Its actor sees `own`, and `seen` adds a central critic's part."""
 
     def __init__(self, name: str, members: list[Member], agents: Agents, s: Any, central: bool) -> None:
         self.name, self.members, self.size, self.agents = name, members, len(members), agents
@@ -156,7 +159,9 @@ class Group:
 
         def spec(space: Space) -> ObservationSpec:
             source = "observation" if has_mask_in(first.observations) else "info"
-            return ObservationSpec.of(space, first.mask_size, float_images=bool(s.float_images), mask_source=source)
+            return ObservationSpec.of(
+                space, first.mask_size, float_images=bool(s.float_images), mask_source=source
+            )
 
         parts = [(OBSERVATION, first.observations)]
         parts += [(_ID, Discrete(self.size))] if self.size > 1 and not agents.takes_turns else []
@@ -188,7 +193,9 @@ class Group:
     def own_columns(self) -> list[int]:
         """Where a row of `own` lies in a row of `seen`."""
         ends = np.cumsum([part.size for part in self.seen.parts]).tolist()
-        parts = [(part.keys[0], end - part.size, end) for part, end in zip(self.seen.parts, ends, strict=True)]
+        parts = [
+            (part.keys[0], end - part.size, end) for part, end in zip(self.seen.parts, ends, strict=True)
+        ]
         own = [i for key, start, end in parts if key in (OBSERVATION, _ID) for i in range(start, end)]
         return own + list(range(ends[-1], self.seen.shape[0]))
 

@@ -60,7 +60,9 @@ class JointPolicy(Policy):
     def memory_of(self, group: Group, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         """The group's part of a joint state. An agent that has just joined remembers nothing."""
         keep = 1.0 - status(self.agents, obs, JOINED).expand_dims(2)
-        return tuple(group.part_of(each.reshape(obs.shape[0], self.agents.count, -1) * keep) for each in state)
+        return tuple(
+            group.part_of(each.reshape(obs.shape[0], self.agents.count, -1) * keep) for each in state
+        )
 
     def _ask(self, method: str, obs: Tensor, arguments: tuple[Any, ...], state: tuple[Tensor, ...]) -> Fields:
         choices = [
@@ -84,7 +86,9 @@ class JointPolicy(Policy):
     def to_env(self, action: Tensor) -> Tensor:
         if not self.has_units:
             return action
-        return self._joint_action([member.to_env(group.actions_in(action)) for group, member in self.by_group()])
+        return self._joint_action(
+            [member.to_env(group.actions_in(action)) for group, member in self.by_group()]
+        )
 
     def outputs(self, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         """The action, and then any next state."""

@@ -1,4 +1,4 @@
-"""MAPPO (Yu et al., 2022): IPPO whose critics see the whole state. Its actors still see only their own part."""
+"""MAPPO (Yu et al., 2022): IPPO whose critics see the whole state. An actor sees only its own part."""
 
 from pydantic import Field
 

@@ -22,7 +22,9 @@ _USUAL_LENGTH = 32
 class QMemorySettings(Settings):
     """For a table of OffPolicySettings."""
 
-    recurrent: Literal["lstm", "gru"] | None = Field(None, description="lstm or gru gives the policy a memory")
+    recurrent: Literal["lstm", "gru"] | None = Field(
+        None, description="lstm or gru gives the policy a memory"
+    )
     lstm_hidden_size: Count = Field(64, ge=1, le=4096, description="Units of that LSTM or GRU")
     sequence_length: Count | None = Field(
         None, ge=1, description="Steps that its gradient goes back through; none: up to 32"
@@ -93,12 +95,19 @@ class RecurrentQPolicy(QPolicy):
         return apply_mask(self.per_action(steps), steps.obs, self.mask_size)
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, state: Any = None) -> Fields:
-        return super().warm_up(obs, random, settings) | {"state": state, "next_state": self.step(obs, state)[1]}
+        return super().warm_up(obs, random, settings) | {
+            "state": state,
+            "next_state": self.step(obs, state)[1],
+        }
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields, state: Any = None) -> Fields:
         at_random = random.uniform(obs.shape[:1]) < settings["epsilon"]
         any_action, (q, next_state) = super().warm_up(obs, random, settings)["action"], self.step(obs, state)
-        return {"action": ops.select(at_random, any_action, best(q)), "state": state, "next_state": next_state}
+        return {
+            "action": ops.select(at_random, any_action, best(q)),
+            "state": state,
+            "next_state": next_state,
+        }
 
     def act_greedily(self, obs: Tensor, state: Tensor | None = None) -> Fields:
         q, next_state = self.step(obs, state)

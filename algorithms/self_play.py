@@ -1,15 +1,16 @@
 """Self-play in a game of two who take turns: against the present policy, and a pool of earlier ones."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from msrl.algorithms.credit import AgentCredit
 from msrl.blocks.cluster import worker_seed
 from msrl.blocks.commander import MAX_STEPS
+from msrl.blocks.envs.agents.games import opponent_name
 from msrl.blocks.integers import remainder
 from msrl.blocks.losses import advantages
 from msrl.blocks.memory import require_memory
@@ -33,7 +34,7 @@ class SelfPlaySettings(Settings):
     opponent_share: Real = Field(
         0.5, ge=0, le=1, description="Share of the games against one of them, and not the present policy"
     )
-    eval_opponent: str = Field(
+    eval_opponent: Annotated[str, BeforeValidator(opponent_name)] = Field(
         "random", min_length=1, description="In evaluations: random, file.py:function or a run's folder"
     )
 

@@ -50,7 +50,9 @@ class VDNPolicy(JointPolicy):
         first = ops.maximum(status(self.agents, steps.history, JOINED), steps.first.reshape(-1, 1))
         follows = steps.follows
         if follows is not None:
-            follows = (follows.reshape(-1, 1) * group.size + Tensor(np.arange(group.size), ms.int32)).reshape(-1)
+            follows = (follows.reshape(-1, 1) * group.size + Tensor(np.arange(group.size), ms.int32)).reshape(
+                -1
+            )
         rows = group.rows(steps.obs), group.part_of(steps.state), group.rows(steps.history)
         return Sequences(*rows, group.part_of(first), follows)
 
@@ -59,7 +61,9 @@ class VDNPolicy(JointPolicy):
         for group, member in self.by_group():
             q = getattr(member, method)(self._view(group, steps))
             lacking = (q.shape[0], width - member.action_size)
-            tables.append(ops.concat((q, ops.full(lacking, FORBIDDEN, dtype=ms.float32)), 1) if lacking[1] else q)
+            tables.append(
+                ops.concat((q, ops.full(lacking, FORBIDDEN, dtype=ms.float32)), 1) if lacking[1] else q
+            )
         return self.by_agent(tables).reshape(-1, width)
 
     def per_action(self, steps: Any) -> Tensor:
@@ -81,7 +85,9 @@ class VDNLearner(DQNLearner):
 
     def next_value(self, obs: Any) -> Tensor:
         present = alive(self.policy.agents, _observations(obs))
-        return self.target.net.mix(super().next_value(obs).reshape(present.shape), present, _observations(obs))
+        return self.target.net.mix(
+            super().next_value(obs).reshape(present.shape), present, _observations(obs)
+        )
 
     def value_taken(self, batch: Fields) -> Tensor:
         values = super().value_taken(batch).reshape(batch["active"].shape)

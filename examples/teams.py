@@ -14,9 +14,9 @@ class TwoStep(ParallelEnv):
     One table pays 7 whatever they do. The other pays 8, but only if they work together.
     """
 
-    metadata = {"name": "two_step"}
-    possible_agents = ["agent_0", "agent_1"]
-    tables = np.array([[[7.0, 7.0], [7.0, 7.0]], [[0.0, 1.0], [1.0, 8.0]]])
+    def __init__(self):
+        self.possible_agents = ["agent_0", "agent_1"]
+        self.tables = np.array([[[7.0, 7.0], [7.0, 7.0]], [[0.0, 1.0], [1.0, 8.0]]])
 
     def observation_space(self, agent):
         return Discrete(3)
@@ -43,8 +43,6 @@ class Couriers(ParallelEnv):
     The last one sets out three steps late, and nobody may leave the street.
     """
 
-    metadata = {"name": "couriers"}
-
     def __init__(self, couriers=3, length=9):
         self.possible_agents = [f"courier_{number}" for number in range(couriers)]
         self.length, self.rng = length, np.random.default_rng()
@@ -63,7 +61,9 @@ class Couriers(ParallelEnv):
         for agent in agents:
             k = self.possible_agents.index(agent)
             observations[agent] = np.array([self.places[k], self.doors[k]], np.float32) / self.length
-            infos[agent] = {"action_mask": np.array([self.places[k] > 0, self.places[k] < self.length], np.int8)}
+            infos[agent] = {
+                "action_mask": np.array([self.places[k] > 0, self.places[k] < self.length], np.int8)
+            }
         return observations, infos
 
     def reset(self, seed=None, options=None):
@@ -83,8 +83,14 @@ class Couriers(ParallelEnv):
             self.places[k] += 2 * actions[agent] - 1
             terminations[agent] = bool(self.places[k] == self.doors[k])
             rewards[agent], truncations[agent] = 1.0 if terminations[agent] else -0.1, self.time == 30
-        newcomers = self.possible_agents[-1:] if self.time == 3 or (self.time < 3 and all(terminations.values())) else []
+        newcomers = (
+            self.possible_agents[-1:]
+            if self.time == 3 or (self.time < 3 and all(terminations.values()))
+            else []
+        )
         self.time = max(self.time, 3) if newcomers else self.time
         observations, infos = self._look(self.agents + newcomers)
-        self.agents = [agent for agent in self.agents if not (terminations[agent] or truncations[agent])] + newcomers
+        self.agents = [
+            agent for agent in self.agents if not (terminations[agent] or truncations[agent])
+        ] + newcomers
         return observations, rewards, terminations, truncations, infos

@@ -102,7 +102,8 @@ def load_policy(
             f"A trained policy keeps its settings. Only {' and '.join(_PLAYING)} can change, not {key}."
         )
     stored = stored_settings(run, agent_class._trainer_class())
-    small = {"n_envs": 1, "env_workers": 0, "buffer_size": _SMALL_BUFFER}
+    window = stored.get("burn_in", 0) + (stored.get("sequence_length") or 0) if stored.get("recurrent") else 0
+    small = {"n_envs": 1, "env_workers": 0, "buffer_size": _SMALL_BUFFER + window}
     layers = [stored, cfg, {key: value for key, value in small.items() if key in stored}]
     environment = environment.evaluated_in(eval_env)
     if is_as_it_was:

@@ -59,7 +59,7 @@ class TrainedPolicy(Predictor):
         if not seeds:
             raise UsageError("deploy needs at least one seed.")
         if not enable_save_replay and replay_save_path is None:
-            with seeded_globals(seeds[0]), self.make_eval_env() as env:
+            with seeded_globals(seeds[0]), self._policy_envs.for_scoring(None) as env:
                 return Evaluator("deploy").summarize(score(self, [env], seeds, deterministic=deterministic))
 
         from msrl.agent.acting.video import film
@@ -90,8 +90,14 @@ class TrainedPolicy(Predictor):
             self, n_sample, n_episode, save_data_path, dataset_id, seed, flag("deterministic", deterministic)
         )
 
-    def export(self, path: PathLike | None = None) -> Path:
-        """Write the policy as `.onnx` or `.mindir`, by default to the run's `policy.onnx`."""
-        from msrl.agent.export import export
+    def export(self, path: PathLike | None = None, group: str | None = None) -> Any:
+        """Write the policy as `.onnx` or `.mindir`, by default to the run's `policy.onnx`. Returns the path.
 
-        return export(self, self._own_folder() / "policy.onnx" if path is None else Path(path).expanduser())
+        A file holds the policy of one `group` of agents. With several and none named, each gets a file such
+        as `policy-red.onnx`, and it returns their paths by group.
+        """
+        from msrl.agent.export import export_all
+
+        file = self._own_folder() / "policy.onnx" if path is None else Path(path).expanduser()
+        files = {name: written for name, (_, written) in export_all(self, file, group).items()}
+        return files if len(files) > 1 else next(iter(files.values()))

@@ -60,7 +60,9 @@ class RunningMoments(nn.Cell):
         centre, reach = self.average((centre, ops.amax(ops.abs(rows - self.mean), 0)))
         unit = reach + std + _SMALLEST
         deviations = (rows - centre) / unit
-        bias, square = self.average(((weight * deviations).mean(0), (weight * ops.square(deviations)).mean(0)))
+        bias, square = self.average(
+            ((weight * deviations).mean(0), (weight * ops.square(deviations)).mean(0))
+        )
 
         shift = (centre - self.mean - self.mean_remainder) + bias * unit
         own_variance, old = ops.maximum(square - bias * bias, 0.0), std / unit
@@ -137,7 +139,13 @@ class Rewards(nn.Cell):
     """
 
     def __init__(
-        self, n_envs: int, gamma: float, *, clip: bool = False, normalize: bool = False, shape: tuple[int, ...] = ()
+        self,
+        n_envs: int,
+        gamma: float,
+        *,
+        clip: bool = False,
+        normalize: bool = False,
+        shape: tuple[int, ...] = (),
     ) -> None:
         super().__init__()
         self.clips, self.moments = clip, _ReturnMoments(()) if normalize else None

@@ -24,6 +24,9 @@ _COLUMNS = {
     "losses": ("losses", "{:,}"),
     "draws": ("draws", "{:,}"),
     "win_rate": ("win rate", "{:.1%}"),
+    "loss_rate": ("loss rate", "{:.1%}"),
+    "win_rate_first": ("wins as first", "{:.1%}"),
+    "win_rate_second": ("as second", "{:.1%}"),
 }
 
 
@@ -62,7 +65,7 @@ def over_seeds(runs: Sequence[RunFolder], reports: Sequence[Report]) -> list[Rep
 def _print_rows(heading: str, names: list[str], rows: Sequence[Report]) -> None:
     columns = {key: each for key, each in _COLUMNS.items() if any(row.get(key) is not None for row in rows)}
     cells = [
-        ["" if row[key] is None else form.format(row[key]) for key, (_, form) in columns.items()]
+        ["" if row.get(key) is None else form.format(row[key]) for key, (_, form) in columns.items()]
         for row in rows
     ]
     lines = [[name, *row] for name, row in zip(names, cells, strict=True)]
@@ -72,6 +75,10 @@ def _print_rows(heading: str, names: list[str], rows: Sequence[Report]) -> None:
 def show(reports: Sequence[Report], groups: Sequence[Report]) -> None:
     """With several seeds, it is groups that are compared: a gap between two runs may be luck."""
     _print_rows("run", [report["run"] for report in reports], reports)
+    for kind in dict.fromkeys(report["return_of"] for report in reports if "return_of" in report):
+        print(f"A return is the {kind} over the agents.")
+    for opponent in dict.fromkeys(report["opponent"] for report in reports if "opponent" in report):
+        print(f"Against {opponent}. A win counts 1, and a loss -1.")
     if any(len(group["seeds"]) > 1 for group in groups):
         print()
         names = [

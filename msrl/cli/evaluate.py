@@ -40,6 +40,10 @@ def command(
         bool, typer.Option("--deterministic/--stochastic", help="Take the greedy action, or sample one.")
     ] = True,
     trust: options.Trust = False,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="OPPONENT", help="In a game: another run, file.py:function or random."),
+    ] = None,
 ) -> None:
     """Score runs in Gymnasium's own environment. Several play the same episodes, and seeds are summed up."""
     from msrl.agent.runs import studies
@@ -57,24 +61,26 @@ def command(
 
     from msrl.agent.acting.evaluator import Evaluator, episode_seeds
     from msrl.agent.loading import load_policy
+    from msrl.blocks.envs.agents.games import RANDOM, names_a_function, opponent_name
 
     reports: list[dict[str, Any]] = []
+    placement: Any = {"engine": engine, "device": device, "device_id": device_id, "trust": trust}
     with only_json(json):
+        opponent: Any = against and opponent_name(against)
+        if opponent and opponent != RANDOM and not names_a_function(opponent):
+            opponent = load_policy(opponent, env, best=best, cfg=cfg, **placement)
         for path, (run, checkpoint) in zip(paths, found, strict=True):
             evaluator = Evaluator(
-                episodes=episodes, seed=seed, stats=stats or "rewards", deterministic=deterministic
+                episodes=episodes,
+                seed=seed,
+                stats=stats or "rewards",
+                deterministic=deterministic,
+                opponent=opponent,
             )
-            trained = load_policy(
-                checkpoint.path,
-                env,
-                model,
-                cfg=cfg,
-                engine=engine,
-                device=device,
-                device_id=device_id,
-                trust=trust,
-            )
-            with trained:
+            with load_policy(checkpoint.path, env, model, cfg=cfg, **placement) as trained:
+                is_game = trained.agents is not None and trained.agents.takes_turns
+                if is_game and opponent:  # in the film too
+                    trained._policy_envs.choose_opponent(opponent, deterministic)
                 # The film comes first, so that an environment that cannot render says so at once.
                 videos = (
                     trained.deploy(
@@ -101,8 +107,15 @@ def command(
                     "returns": result.returns,
                     "lengths": result.lengths,
                     "videos": videos,
+                    **({"opponent": against or trained.settings.eval_opponent} if is_game else {}),
                 }
             )
+            repeats = len({*zip(result.returns, result.lengths, strict=True)}) <= 2 < episodes
+            if deterministic and repeats and hasattr(opponent, "outputs_for"):
+                warnings.warn(
+                    "Both play greedily, so these may be the same two games over and over. Add --stochastic.",
+                    stacklevel=1,
+                )
     first, apart = reports[0], []
     for report in reports[1:]:
         if same_source(report["env"], first["env"]) and report["env_kwargs"] == first["env_kwargs"]:

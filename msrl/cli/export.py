@@ -21,6 +21,9 @@ def command(
     file_format: Annotated[
         str | None, typer.Option("--format", metavar="NAME", help="onnx or mindir. [default: as --out ends]")
     ] = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One group of agents. [default: a file for each]")
+    ] = None,
     best: options.Best = False,
     env: options.Env = None,
     json: options.Json = False,
@@ -44,11 +47,26 @@ def command(
     elif file_format and out.suffix.lower() != suffix:
         raise UsageError(f"--format {file_format} needs a file that ends in {suffix}, not {out}.")
 
+    from msrl.agent.export import export_all
     from msrl.agent.loading import load_policy
 
     with only_json(json):
         trained = load_policy(checkpoint.path, env, model, trust=trust)
-        file = trained.export(out)
+        written = export_all(trained, out.expanduser(), group)
+    reports = {
+        name: {"path": file, "steps": trained.steps, **_ports(part)} for name, (part, file) in written.items()
+    }
+    if json:
+        print_json({"groups": reports} if len(reports) > 1 else next(iter(reports.values())))
+        return
+    for part, file in written.values():
+        texts = [
+            f"{name} {p['dtype']}[{', '.join(map(str, p['shape']))}]" for name, p in _ports(part).items()
+        ]
+        print(f"Wrote {shell_path(file)}: {', '.join(texts[::2])} -> {', '.join(texts[1::2])}")
+
+
+def _ports(trained: Any) -> dict[str, Any]:
     specs: dict[str, Any] = {"observation": trained.observation_spec, "action": trained.action_spec}
     ports = {
         name: {"dtype": str(spec.dtype), "shape": ["batch", *spec.shape]} for name, spec in specs.items()
@@ -56,8 +74,4 @@ def command(
     if trained.state_size:
         state = {"dtype": "float32", "shape": ["batch", trained.state_size]}
         ports |= {"state": state, "next_state": state}
-    if json:
-        print_json({"path": file, "steps": trained.steps, **ports})
-        return
-    texts = [f"{name} {p['dtype']}[{', '.join(map(str, p['shape']))}]" for name, p in ports.items()]
-    print(f"Wrote {shell_path(file)}: {', '.join(texts[::2])} -> {', '.join(texts[1::2])}")
+    return ports

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from mindspore import Tensor, nn
 
+from msrl.blocks.envs.agents.games import RANDOM
 from msrl.blocks.envs.batch import Outcome, graphs_call_python
 from msrl.blocks.policy import Fields, PolicyState
 from msrl.blocks.state import CheckpointKeys, borrow, clear, increase, snapshot
@@ -145,6 +146,8 @@ class EvaluationCollector(Collector):
     def __init__(self, msrl: MSRL) -> None:
         super().__init__(msrl.eval_env, msrl.actor.policy.greedy_state(msrl.eval_env.n_envs))
         self.state.is_unstored = True
+        # An opponent may be a graph too, and one graph cannot call another through Python.
+        self.host_loop |= msrl.env.agents is not None and msrl.settings.eval_opponent != RANDOM
         self.scores = Scores(msrl.eval_env, msrl.settings.eval_episodes, msrl.settings.eval_max_steps)
 
     def checkpoint_keys(self) -> CheckpointKeys:

@@ -84,7 +84,11 @@ def open_environments(
 def _implied_settings(train: EnvBatch, s: Any) -> dict[str, Any]:
     implied = {"n_envs": train.n_envs} if train.n_envs != s.n_envs else {}  # a vector's own number
     is_game = train.agents is not None and train.agents.takes_turns
-    return implied | {"eval_episodes": _GAMES} if is_game and "eval_episodes" not in s.model_fields_set else implied
+    return (
+        implied | {"eval_episodes": _GAMES}
+        if is_game and "eval_episodes" not in s.model_fields_set
+        else implied
+    )
 
 
 def check_agents(algorithm: Any, agents: Agents | None, s: Any) -> None:
@@ -103,7 +107,9 @@ def check_agents(algorithm: Any, agents: Agents | None, s: Any) -> None:
                 "Use IPPO, MAPPO, VDN or QMIX."
             )
     elif not s.plays_games:
-        raise UsageError(f"{name} does not serve players who take turns. PPO learns such a game by self-play.")
+        raise UsageError(
+            f"{name} does not serve players who take turns. PPO learns such a game by self-play."
+        )
     elif s.recurrent or s.use_sde:
         raise UsageError("Self-play takes neither recurrent nor use_sde. Leave them out.")
 
@@ -150,7 +156,11 @@ def usable_actions(actions: ActionSpec, s: Any) -> ActionSpec:
 
 def check_actions(algorithm: Any, given: ActionSpec, s: Any, agents: Agents | None = None) -> None:
     whole = usable_actions(given, s)
-    owners = {f"{each.name}'s": each.actions for each in agents.members} if agents else {"this environment's": whole}
+    owners = (
+        {f"{each.name}'s": each.actions for each in agents.members}
+        if agents
+        else {"this environment's": whole}
+    )
     for owner, actions in owners.items():
         if algorithm.serves(actions):
             continue

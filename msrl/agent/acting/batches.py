@@ -55,9 +55,13 @@ def is_batch(spec: ObservationSpec, value: Any) -> bool:
 def encode(predictor: Any, observations: Any, masks: Any) -> np.ndarray:
     """Each row as `predictor.encode` gives it."""
     spec = predictor.observation_spec
+    if predictor.agents and not all(
+        isinstance(x, list | tuple | np.ndarray | None) for x in (observations, masks)
+    ):
+        raise UsageError("For several agents, predict_batch takes lists of what predict takes.")
     if masks is None and (whole := spec.encode_array(observations)) is not None:
         return whole
-    if not is_batch(spec, observations) and _fits(spec, observations):
+    if not (predictor.agents or is_batch(spec, observations)) and _fits(spec, observations):
         raise UsageError("predict_batch takes a batch, and this is one observation. Give it to predict.")
     rows = _rows(observations, spec.space)
     masks = [None] * len(rows) if masks is None else _rows(masks, predictor.action_spec.space)

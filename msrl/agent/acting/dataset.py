@@ -100,6 +100,8 @@ def collect(
     deterministic: bool = True,
 ) -> Any:
     """See `TrainedPolicy.collect_data`. The dataset gets its name only when it is whole."""
+    if predictor.agents:
+        raise UsageError("collect_data writes a Minari dataset, which is for a single agent.")
     if (n_sample is None) == (n_episode is None):
         raise UsageError("collect_data needs either n_sample, a number of steps, or n_episode.")
     steps = None if n_sample is None else whole_number("n_sample", n_sample, least=1)

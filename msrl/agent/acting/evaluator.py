@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from msrl.agent.acting.episodes import Episode, score, seeded_globals
+from msrl.agent.acting.opponents import match_in, opponent_for
 from msrl.agent.acting.predictor import Predictor
-from msrl.agent.acting.statistics import STATISTICS
+from msrl.agent.acting.statistics import STATISTICS, game_statistics
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.host.layers import Slots, innermost, layers
 from msrl.blocks.envs.sources import another
@@ -51,6 +52,9 @@ class Evaluator:
     `env` replaces the policy's evaluation environment. `stats` is "rewards", "winrate", a list of them or
     None. `outputs` names what to keep of each step, out of the policy's `output_names`. Unless
     `deterministic`, actions are sampled, with draws that follow from the episode's seed.
+
+    In a game, the policy moves first in every other episode, and a return is 1, 0 or -1 for a win, a draw or
+    a loss. `opponent` replaces the run's `eval_opponent`; it may also be a function or a policy.
     """
 
     def __init__(
@@ -64,8 +68,9 @@ class Evaluator:
         stats: str | Iterable[str] | None = "rewards",
         outputs: str | Iterable[str] | None = None,
         deterministic: bool = True,
+        opponent: Any = None,
     ) -> None:
-        self.name, self.env = str(name), env
+        self.name, self.env, self.opponent = str(name), env, opponent
         self.episodes = whole_number("The number of episodes", episodes, least=1)
         self.n_envs = min(whole_number("The number of environments", n_envs, least=1), self.episodes)
         self.seed = whole_number("seed", seed)
@@ -86,7 +91,8 @@ class Evaluator:
                 f"This policy has no output {unknown!r}. {suggestion(unknown, predictor.output_names)}"
             )
         seeds = episode_seeds(self.seed, self.name, self.episodes)
-        make = predictor.make_eval_env if self.env is None else partial(predictor.make_env, self.env)
+        own = predictor._policy_envs
+        make = partial(own.for_scoring, None) if self.env is None else partial(own.named, self.env, None)
         # A test set may move on at each reset, and several would all begin with its first episode.
         n_envs = 1 if self.env is None and predictor._environment.for_evaluation else self.n_envs
         with ExitStack() as stack:
@@ -97,9 +103,25 @@ class Evaluator:
                     if innermost(env) is innermost(envs[0]):  # there is only that one
                         break
                     envs.append(env)
-            return self.summarize(
+            if self.opponent is not None:
+                self._seat_opponent(predictor, envs[0])
+            result = self.summarize(
                 score(predictor, envs, seeds, outputs=self.outputs, deterministic=self.deterministic)
             )
+        if predictor.agents and self._statistics:
+            is_game = predictor.agents.takes_turns
+            result.stats.update(
+                game_statistics(result.returns)
+                if is_game
+                else {"return_of": predictor.settings.reported_return}
+            )
+        return result
+
+    def _seat_opponent(self, predictor: Predictor, env: Any) -> None:
+        if (match := match_in(env)) is None:
+            raise UsageError("An opponent is for a game of two who take turns, and this policy plays none.")
+        spaces = predictor.observation_spec.space, predictor.action_spec.space
+        match.opponent = opponent_for(self.opponent, spaces, self.deterministic)
 
     def summarize(self, episodes: list[Episode], videos: Iterable[Path] = ()) -> EvalResult:
         returns, lengths = [each.total for each in episodes], [each.length for each in episodes]

@@ -5,15 +5,21 @@ from typing import Any
 
 import gymnasium
 
+from msrl.agent.acting.opponents import match_in, opponent_for
+from msrl.agent.acting.parallel_env import CompiledParallelEnv
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.run_envs import RunEnvs
 from msrl.blocks.envs import sources
+from msrl.blocks.envs.agents.games import Opponent
+from msrl.blocks.envs.agents.joint import JointView
 from msrl.blocks.envs.compiled import users_rules
+from msrl.blocks.envs.host.layers import layers
 from msrl.blocks.envs.host.sharing import SingleEnv
 from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.make import lend, make_gymnasium
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.space_record import require_same
+from msrl.errors import UsageError
 
 
 class PolicyEnvs:
@@ -26,6 +32,29 @@ class PolicyEnvs:
             self.settings, predates_checks=getattr(trainer, "predates_checks", False)
         )
         self.envs = RunEnvs(trainer, environment)
+        self._opponent: Opponent | None = None
+        if self._train.agents and self._train.agents.takes_turns:
+            self.choose_opponent(self.settings.eval_opponent)
+            self._evaluation.runner.slots.opponent = self._opponent
+
+    def choose_opponent(self, given: Any, deterministic: bool = True) -> None:
+        """For the games that are made from now on."""
+        self._opponent = opponent_for(given, self._train.policy_spaces(), deterministic)
+
+    def named(self, env: Any, render_mode: str | None) -> gymnasium.Env:
+        """The run's own for None."""
+        return self.own(render_mode) if env is None or self.is_own(env) else self.other(env, render_mode)
+
+    def for_users(self, env: gymnasium.Env) -> Any:
+        """`env`, or for several agents what it is a view of."""
+        if self._train.agents is None:
+            return env
+        if isinstance(env, JointView):
+            return env.env
+        if any(isinstance(layer, JointView) for layer in layers(env)):
+            env.close()
+            raise UsageError("This run has only the one environment that it was given. Play in that.")
+        return CompiledParallelEnv(env, self._train.agents)
 
     def own(self, render_mode: str | None) -> gymnasium.Env:
         if self._train.single is not None:
@@ -81,4 +110,6 @@ class PolicyEnvs:
         except BaseException:
             env.close()
             raise
+        if match := match_in(env):
+            match.opponent = self._opponent
         return env

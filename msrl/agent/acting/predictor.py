@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 from mindspore import Tensor, nn
 
 from msrl.agent.acting import batches
+from msrl.agent.acting.agents import AgentReader
 from msrl.agent.acting.policy_envs import PolicyEnvs
 from msrl.agent.runs.naming import Environment
 from msrl.agent.runs.stored import open_run
+from msrl.blocks.envs.agents.layout import Agents
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
@@ -23,14 +24,14 @@ from msrl.errors import UsageError, flag
 
 
 class _Outputs(nn.Cell):
-    def __init__(self, policy: nn.Cell, trainer: Any) -> None:
+    def __init__(self, policy: nn.Cell, engine: str | None, commander: Any) -> None:
         super().__init__(auto_prefix=False)
         self.policy = policy
-        self.engine = trainer.engine
+        self.engine = engine
         self.action_place = tuple(policy.output_names).index("action")
         self.random = RandomStream(0, "sampling")  # not the trainer's, whose draws decide what is learnt
         self.random.update_parameters_name("sampling.")
-        borrow(self, commander=trainer.msrl.actor.commander)
+        borrow(self, commander=commander)
 
     @jit
     def run(self, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
@@ -50,23 +51,24 @@ class Predictor:
     """Gives a policy's outputs for observations as an environment gives them, and makes that environment."""
 
     _run_id: str
+    members: list[Any] | None = None  # the agents that it is for, if it is one group's
 
     def __init__(
         self, trainer: Any, policy: Any, environment: Environment, path: Path, steps: int = 0
     ) -> None:
-        self.policy, self.path = policy, path
-        self.settings = trainer.settings
-        self.observation_spec: ObservationSpec = trainer.msrl.env.observation_spec
-        self.action_spec: ActionSpec = trainer.msrl.env.action_spec
+        self.path, self.settings, self._steps = path, trainer.settings, steps
+        self._environment, self._policy_envs = environment, PolicyEnvs(trainer, environment)
+        self._engine, self._commander = trainer.engine, trainer.msrl.actor.commander
+        self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
+        self.use(policy, trainer.msrl.env.observation_spec, trainer.msrl.env.action_spec)
+
+    def use(self, policy: Any, observations: ObservationSpec, actions: ActionSpec) -> None:
+        self.policy, self.observation_spec, self.action_spec = policy, observations, actions
         self.output_names: tuple[str, ...] = tuple(policy.output_names)
         self.state_size: int = getattr(policy, "recurrent_state_size", 0)
-        self._environment, self._policy_envs, self._steps = (
-            environment,
-            PolicyEnvs(trainer, environment),
-            steps,
-        )
-        self._outputs, self._native = _Outputs(policy, trainer), set[bool]()
-        self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
+        self.agents = Agents.of(observations, actions)  # None for a single agent
+        self._reader = self.agents and AgentReader(self.agents, actions, policy)
+        self._outputs, self._native = _Outputs(policy, self._engine, self._commander), set[bool]()
 
     @property
     def steps(self) -> int:
@@ -84,15 +86,20 @@ class Predictor:
         """The action for one observation, as the environment takes it: the greedy one, or else a sample.
 
         `action_mask` is the environment's present mask, unless the observation holds that. A policy that was
-        trained with masks needs one.
+        trained with masks needs one. For agents that act at once, all three are dicts by agent.
         """
         self._refuse_if_recurrent()
-        return self._act(self.encode(observation, action_mask), None, deterministic)[0]
+        return self.act(self.encode(observation, action_mask), None, self._draws(deterministic))[0]
 
-    def _act(self, encoded: np.ndarray, state: np.ndarray | None, deterministic: bool) -> tuple[Any, Any]:
-        rng = None if flag("deterministic", deterministic) else self._rng
+    def _draws(self, deterministic: bool) -> np.random.Generator | None:
+        return None if flag("deterministic", deterministic) else self._rng
+
+    def act(self, encoded: np.ndarray, state: Any, rng: np.random.Generator | None) -> tuple[Any, Any]:
+        """The action for what `encode` gave, and the next state. With `rng`, it is sampled."""
         results = self.outputs_for(encoded[None], rng, state)
-        return self.action_spec.decode(results["action"][0]), results.get("next_state")
+        action = results["action"][0]
+        decoded = self._reader.decode(encoded, action) if self._reader else self.action_spec.decode(action)
+        return decoded, results.get("next_state")
 
     def _refuse_if_recurrent(self) -> None:
         if self.state_size:
@@ -111,16 +118,21 @@ class Predictor:
         """`predict` for a list of observations, or a batch as Gymnasium's vector environments give it.
 
         The actions come as those environments take them: an array with a row for each, or a dict of arrays.
+        For several agents, it takes lists and gives one.
         """
         self._refuse_if_recurrent()
-        rng = None if flag("deterministic", deterministic) else self._rng
+        rng = self._draws(deterministic)
         encoded, spec = batches.encode(self, observations, action_masks), self.action_spec
         actions = [self.outputs_for(piece, rng)["action"] for piece in batches.padded_pieces(encoded)]
         joined = np.concatenate([np.empty((0, *spec.shape), spec.dtype), *actions])
+        if self._reader:
+            return list(map(self._reader.decode, encoded, joined))
         return batches.decode(spec, joined[: len(encoded)])
 
     def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """One observation as the array that the policy, and an exported model, takes a batch of."""
+        if self._reader:
+            return self._reader.encode(observation, action_mask)
         spec = self.observation_spec
         if action_mask is not None and not spec.mask_size:
             raise UsageError("This policy takes no action_mask: its environment gave none in training.")
@@ -164,17 +176,17 @@ class Predictor:
                 self._native.add(samples)
         return {name: result.asnumpy() for name, result in zip(names, results, strict=True)}
 
-    def make_env(self, env: Any = None, *, render_mode: str | None = None) -> gymnasium.Env:
+    def make_env(self, env: Any = None, *, render_mode: str | None = None) -> Any:
         """A new Gymnasium environment, preprocessed as in training: the policy's own, or else `env`.
 
-        With `exclusive` it is the only one, on loan. Closing it ends the loan.
+        With `exclusive` it is the only one, on loan. Closing it ends the loan. For several agents it is a
+        PettingZoo environment.
         """
-        is_own = env is None or self._policy_envs.is_own(env)
-        return self._policy_envs.own(render_mode) if is_own else self._policy_envs.other(env, render_mode)
+        return self._policy_envs.for_users(self._policy_envs.named(env, render_mode))
 
-    def make_eval_env(self, *, render_mode: str | None = None) -> gymnasium.Env:
+    def make_eval_env(self, *, render_mode: str | None = None) -> Any:
         """Like `make_env`, but the environment that the policy is scored in."""
-        return self._policy_envs.for_scoring(render_mode)
+        return self._policy_envs.for_users(self._policy_envs.for_scoring(render_mode))
 
 
 class OngoingEpisode:
@@ -182,12 +194,16 @@ class OngoingEpisode:
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
+        self._seen: np.ndarray | None = None
         self.state = np.zeros((1, predictor.state_size), np.float32) if predictor.state_size else None
 
     def predict(self, observation: Any, action_mask: Any = None, *, deterministic: bool = True) -> Any:
         """Like the agent's `predict`. Give it each observation of the episode once, in order."""
         encoded = self._predictor.encode(observation, action_mask)
-        action, self.state = self._predictor._act(encoded, self.state, deterministic)
+        if reader := self._predictor._reader:
+            reader.note_newcomers(encoded, self._seen)
+        action, self.state = self._predictor.act(encoded, self.state, self._predictor._draws(deterministic))
+        self._seen = encoded
         return action
 
 

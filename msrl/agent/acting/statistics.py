@@ -67,4 +67,14 @@ class _WinRate:
         }
 
 
+def game_statistics(outcomes: Sequence[float]) -> dict[str, Any]:
+    """The rates of wins, draws and losses: in all games, in those with the first move, and in the others."""
+    seats = {"": outcomes, "_first": outcomes[::2], "_second": outcomes[1::2]}
+    return {
+        f"{kind}_rate{seat}": float(np.mean(np.equal(games, outcome))) if games else None
+        for seat, games in seats.items()
+        for kind, outcome in (("win", 1), ("draw", 0), ("loss", -1))
+    }
+
+
 STATISTICS: dict[str, Callable[[], Statistic]] = {"rewards": _Rewards, "winrate": _WinRate}

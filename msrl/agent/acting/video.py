@@ -97,7 +97,7 @@ def film(
     ending = ".mp4" if deterministic else "-sampled.mp4"
     episodes: list[Episode] = []
     files = [folder.absolute() / f"step{predictor.steps}-seed{seed}{ending}" for seed in seeds]
-    with seeded_globals(seeds[0]), predictor.make_eval_env(render_mode="rgb_array") as env:
+    with seeded_globals(seeds[0]), predictor._policy_envs.for_scoring("rgb_array") as env:
         for seed, file in zip(seeds, files, strict=True):
             camera = _Camera(env, partial_path(file))
             try:

@@ -13,6 +13,7 @@ from mindspore import Tensor, nn
 
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.export.description import metadata
+from msrl.agent.export.groups import predictors_by_group
 from msrl.blocks import extras
 from msrl.blocks.state import freeze_hyperparameters
 from msrl.blocks.storage.disk import partial_path, writing
@@ -22,6 +23,15 @@ from msrl.errors import MsrlError, UsageError, first_line
 
 class ExportError(MsrlError):
     """The policy cannot be written in this format."""
+
+
+def export_all(whole: Predictor, file: Path, group: str | None) -> dict[str, tuple[Predictor, Path]]:
+    """By group, what was written and where. A single agent's is under no name."""
+    parts = predictors_by_group(whole, group) if whole.agents or group is not None else {"": whole}
+    return {
+        name: (part, export(part, file.with_stem(f"{file.stem}-{name}") if len(parts) > 1 else file))
+        for name, part in parts.items()
+    }
 
 
 def export(predictor: Predictor, file: Path) -> Path:

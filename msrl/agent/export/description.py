@@ -25,7 +25,8 @@ Output: a batch of rows. For each of the action's `parts`, take `size` numbers f
 `round` them if it says so, and give them its `shape` and `dtype`.
 Continuous actions are in the environment's units.
 
-A recurrent policy also takes `state`, which is zeros at an episode's start, and gives `next_state`."""
+A recurrent policy also takes `state`, which is zeros at an episode's start, and gives `next_state`.
+A group's policy lists its "agents". A row is one agent's, and the part "id" is its place in that list."""
 
 
 def metadata(predictor: Predictor) -> dict[str, str]:
@@ -37,7 +38,7 @@ def metadata(predictor: Predictor) -> dict[str, str]:
         "environment": predictor._environment.title,
         "steps": str(predictor.steps),
         "msrl_version": msrl.__version__,
-    }
+    } | ({"agents": json.dumps(_keys(tuple(predictor.members)))} if predictor.members else {})
 
 
 def _keys(keys: tuple[Any, ...]) -> list[Any]:

@@ -63,7 +63,9 @@ def _import_name(source: Any) -> str | None:
 
 
 def _object_title(source: Any) -> str:
-    title = name_of(source) if sources.is_instance(source) else getattr(source, "__name__", type(source).__name__)
+    title = (
+        name_of(source) if sources.is_instance(source) else getattr(source, "__name__", type(source).__name__)
+    )
     return "env" if title in ("<lambda>", "partial") else str(title)
 
 

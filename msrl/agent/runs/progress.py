@@ -44,6 +44,13 @@ class Progress(Callback):
             return
         origin = f" from step {self.record.steps:,}" if self.record.steps else ""
         print(f"Training {self.title}{origin} to step {self.goal:,}, in {self.record.run.path}", flush=True)
+        if (agents := self.record.trainer.msrl.env.agents) and agents.takes_turns:
+            against = self.record.trainer.settings.eval_opponent
+            print(f"The return is that of {agents.names[0]}. eval is wins less losses against {against}.")
+        elif agents:
+            print(
+                f"A return is the {self.record.trainer.settings.reported_return} over {agents.count} agents."
+            )
         if sys.stdout.isatty():
             self._bar = live_bar()
         if self._bar:

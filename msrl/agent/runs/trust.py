@@ -19,6 +19,7 @@ import gymnasium
 import platformdirs
 
 from msrl import algorithms
+from msrl.algorithms.registry import BUILT_IN
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError, flag
 
@@ -147,7 +148,8 @@ def _is_built_in(name: str) -> bool:
     if not module.startswith("msrl."):
         return False
     from msrl.blocks.envs.tasks import classic_control
+    from msrl.blocks.envs.tasks.spread import Spread
 
-    ours = [*map(algorithms.trainer_class, (*algorithms.NAMES, *algorithms.OFFLINE))]
+    ours = [*map(algorithms.trainer_class, BUILT_IN), Spread]
     ours += [make for make in classic_control.BY_ID.values() if isinstance(make, type)]
     return name in {f"{each.__module__}:{each.__name__}" for each in ours}

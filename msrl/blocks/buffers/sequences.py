@@ -33,7 +33,15 @@ class SequenceBuffer(ReplayBuffer):
     """
 
     def __init__(
-        self, env: EnvBatch, capacity: int, batch_size: int, random: RandomStream, *, length: int, burn_in: int, **how: Any
+        self,
+        env: EnvBatch,
+        capacity: int,
+        batch_size: int,
+        random: RandomStream,
+        *,
+        length: int,
+        burn_in: int,
+        **how: Any,
     ) -> None:
         super().__init__(env, capacity, batch_size // length * length, random, **how)
         self.count, self.length, self.burn_in = batch_size // length, length, burn_in

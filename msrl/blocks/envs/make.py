@@ -258,7 +258,10 @@ def _playable(env: Any, frame_stack: int, render_mode: str | None, options: EnvO
             raise UsageError(
                 f"The compiled {type(env).__name__} cannot be rendered: it has no render(state)."
             )
-        adapter, limit = GymnasiumAdapter(as_joint(env, options), options.predates_checks), env.max_episode_steps
+        adapter, limit = (
+            GymnasiumAdapter(as_joint(env, options), options.predates_checks),
+            env.max_episode_steps,
+        )
         env = gymnasium.wrappers.TimeLimit(adapter, int(limit)) if limit else adapter
     return as_one(env, frame_stack, render_mode, options)
 

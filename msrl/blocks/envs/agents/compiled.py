@@ -36,7 +36,9 @@ class _JointRules(CompiledEnv):
         self.env, self.names = env, tuple(env.possible_agents)
         if len(set(map(str, self.names))) < len(self.names):
             raise UsageError(f"{type(env).__name__}.possible_agents must name each agent once.")
-        spaces = {name: (self._space("observation", name), self._space("action", name)) for name in self.names}
+        spaces = {
+            name: (self._space("observation", name), self._space("action", name)) for name in self.names
+        }
         self.has_masks = has_method(env, "action_mask")
         masked = [name for name in self.names if self.has_masks and ActionSpec.of(spaces[name][1]).choices]
         self.has_state = options.global_state and has_method(env, "global_state")
@@ -103,7 +105,9 @@ class _JointRules(CompiledEnv):
     def _actions(self, joint: Tensor, acted: Tensor) -> Any:
         """As `env` takes them. Those of absent agents are 0."""
         sizes = [len(spec.low) for spec in self.specs]
-        joint = joint * ops.gather(acted, Tensor(np.repeat(range(len(sizes)), sizes), ms.int32), 1).astype(joint.dtype)
+        joint = joint * ops.gather(acted, Tensor(np.repeat(range(len(sizes)), sizes), ms.int32), 1).astype(
+            joint.dtype
+        )
         if isinstance(self.env.action_space, Space):
             return joint.reshape(-1, len(self.names), *self.specs[0].shape)
         return {
@@ -116,7 +120,9 @@ class _JointRules(CompiledEnv):
         name, env_name = self.names[place], type(self.env).__name__
         if not is_shared:
             if not isinstance(whole, Mapping) or name not in whole:
-                raise EnvError(f"{env_name} has a space for each agent, so {what} must be a dict with {name!r}.")
+                raise EnvError(
+                    f"{env_name} has a space for each agent, so {what} must be a dict with {name!r}."
+                )
             return whole[name]
 
         def row(x: Any) -> Tensor:
@@ -131,7 +137,9 @@ class _JointRules(CompiledEnv):
         env, own, entries = self.env, self._own(state), {}
         seen, masks = env.observation(own), env.action_mask(self._own(state)) if self.has_masks else None
         for place, name in enumerate(self.names):
-            observation = self._of_agent("the observation", seen, place, isinstance(env.observation_space, Space))
+            observation = self._of_agent(
+                "the observation", seen, place, isinstance(env.observation_space, Space)
+            )
             entries[name] = {OBSERVATION: observation, STATUS: state[STATUS][:, place]}
             if name in self.masked:
                 is_shared = isinstance(env.action_space, Space)

@@ -1,5 +1,6 @@
 """Two players who take turns: a PettingZoo AECEnv, stepped a move at a time."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,14 @@ class Game(JointView):
                 f"spaces. They have {' and '.join(map(str, self.spaces.values()))}."
             )
         env.reset(seed=0)
-        for name in ("agents", "agent_selection", "terminations", "truncations", "_cumulative_rewards", "infos"):
+        for name in (
+            "agents",
+            "agent_selection",
+            "terminations",
+            "truncations",
+            "_cumulative_rewards",
+            "infos",
+        ):
             if not hasattr(env, name):
                 raise EnvError(f"{self.title}.reset() must set self.{name}, as every AECEnv does.")
         self.seats = self._seats({name: env.infos.get(env.agent_selection) for name in self.names}, options)
@@ -88,7 +96,9 @@ class Game(JointView):
         if going and len(env.agents) > going:
             env.step(None)  # the turn of a player that has ended, which takes it out
             if len(env.agents) > going:
-                raise EnvError(f"{self.title}: a player that has ended must be selected next, and leave then.")
+                raise EnvError(
+                    f"{self.title}: a player that has ended must be selected next, and leave then."
+                )
         if env.agent_selection not in self.names:
             raise EnvError(f"{self.title} selects {env.agent_selection!r}, who is not in possible_agents.")
         for seat in self.seats:
@@ -103,8 +113,8 @@ class Game(JointView):
         return seat.present(env.observe(name), env.infos.get(name), False, reward, flags[0], flags[1])
 
 
-#: Called before each game. What it returns chooses moves, from an observation and any mask in `info`.
-Opponent = Callable[[], Callable[..., Any]]
+#: Called with a generator before each game. What it returns chooses moves, from an observation and any mask in `info`.
+Opponent = Callable[[np.random.Generator], Callable[..., Any]]
 
 
 class Match(Game, Slots):
@@ -115,8 +125,9 @@ class Match(Game, Slots):
 
     def __init__(self, env: Any, options: EnvOptions) -> None:
         super().__init__(env, options)
-        named = options.eval_opponent
-        self.opponent: Opponent | None = None if named == RANDOM else _named(named)
+        self.opponent: Opponent | None = None
+        if (named := options.eval_opponent) != RANDOM:
+            self.opponent = lambda rng: function_named(named) if names_a_function(named) else _needs_an_agent
         self._actions, self._goes_second = ActionSpec.of(self.seats[0].actions), False
 
     def deal(self, episode: int) -> None:
@@ -128,7 +139,7 @@ class Match(Game, Slots):
         self._seen, info = super().reset(seed=seed, options=options)
         by_turn = sorted(self.seats, key=lambda seat: seat.name != self.env.agent_selection)
         self._other, self._lead = by_turn[not self._goes_second], 0.0
-        self._move = self.opponent and self.opponent()
+        self._move = self.opponent and self.opponent(self.np_random)
         self._count()
         return self._seen, info
 
@@ -168,12 +179,20 @@ def names_a_function(opponent: str) -> bool:
     return bool(where) and name.isidentifier()
 
 
-def _named(text: str) -> Opponent:
-    if not names_a_function(text):
-        return lambda: _needs_an_agent
+def function_named(text: str) -> Callable[..., Any]:
+    if (where := text.rpartition(":")[0]).endswith(".py") and not os.path.isfile(where):
+        raise UsageError(f"The opponent {text!r} is in the file {where}, which does not exist.")
     if not callable(function := sources.attribute(text)):
         raise UsageError(f"The opponent {text} must be a function from an observation to a move.")
-    return lambda: function
+    return function
+
+
+def opponent_name(given: Any) -> Any:
+    """The setting `eval_opponent`, with a path that holds in any folder."""
+    if not isinstance(given, str | os.PathLike) or (text := os.fspath(given)).lower() in ("", RANDOM):
+        return given.lower() if isinstance(given, str) else given
+    is_module = names_a_function(text) and not text.rpartition(":")[0].endswith(".py")
+    return text if is_module else os.path.abspath(os.path.expanduser(text))
 
 
 def _needs_an_agent(*_: Any) -> Any:

@@ -94,7 +94,9 @@ class JointView(Converter):
             found = f"it is {names}" if names else "it has none"
             raise EnvError(f"{self.title} must name each agent once in possible_agents, but {found}.")
         self.names = tuple(names)
-        self.spaces = {name: (self._space("observation", name), self._space("action", name)) for name in names}
+        self.spaces = {
+            name: (self._space("observation", name), self._space("action", name)) for name in names
+        }
 
     def _space(self, role: str, name: Any) -> Any:
         method = getattr(self.env, f"{role}_space", None)
@@ -103,7 +105,9 @@ class JointView(Converter):
                 return method(name)
         except (AttributeError, KeyError, NotImplementedError):
             pass
-        raise EnvError(f"{self.title}.{role}_space({name!r}) must be a method that returns that agent's space.")
+        raise EnvError(
+            f"{self.title}.{role}_space({name!r}) must be a method that returns that agent's space."
+        )
 
     def _seats(self, infos: Any, options: EnvOptions) -> tuple[Seat, ...]:
         """`infos` are a reset's. Agents that were not to act then may have masks too, if any agent has."""

@@ -53,7 +53,11 @@ def blank(space: Any) -> Any:
     if isinstance(space, Tuple):
         return tuple(map(blank, space.spaces))
     zeros = np.zeros(space.shape, space.dtype)
-    return np.clip(zeros, space.low, space.high) if isinstance(space, Box) else zeros + getattr(space, "start", 0)
+    return (
+        np.clip(zeros, space.low, space.high)
+        if isinstance(space, Box)
+        else zeros + getattr(space, "start", 0)
+    )
 
 
 def has_mask_in(observations: Space) -> bool:

@@ -14,6 +14,11 @@ from msrl.blocks.envs.host.layers import Converter
 from msrl.blocks.envs.options import EnvOptions
 
 
+def _are_dicts(result: Any, count: int) -> bool:
+    # Compiled, `all` would be a loop with one variable, and so give all of these dicts one type.
+    return isinstance(result, tuple) and len(result) == sum(isinstance(x, Mapping) for x in result) == count
+
+
 class ParallelView(JointView):
     """An episode ends with its last agent. Its reward, which is only reported, is their mean or their sum."""
 
@@ -50,7 +55,7 @@ class ParallelView(JointView):
             if "reset() got an unexpected keyword" not in str(error):
                 raise
             raise EnvError(f"{self.title} must define reset(self, seed=None, options=None).") from error
-        if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(x, Mapping) for x in result)):
+        if not _are_dicts(result, 2):
             raise EnvError(
                 f"{self.title}.reset() must return two dicts by agent, the observations and the infos, but "
                 f"returned {result!r:.80}."
@@ -73,7 +78,7 @@ class ParallelView(JointView):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         acted, result = self.acting, self.env.step({name: action[name] for name in self.acting})
-        if not (isinstance(result, tuple) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)):
+        if not _are_dicts(result, 5):
             raise EnvError(
                 f"{self.title}.step() must return five dicts by agent: observations, rewards, terminations, "
                 f"truncations and infos. It returned {result!r:.120}."
@@ -82,7 +87,10 @@ class ParallelView(JointView):
         self.acting = []
         for seat in self.seats:
             entry = entries[seat.name] = self._entry(seat, result, seat.name in acted, seat.name in listed)
-            total, any_truncated = total + entry[STATUS][REWARD], any_truncated or entry[STATUS][TRUNCATED] > 0
+            total, any_truncated = (
+                total + entry[STATUS][REWARD],
+                any_truncated or entry[STATUS][TRUNCATED] > 0,
+            )
         is_over = len(self.acting) == 0
         if not is_over and len(listed) > len(self.acting):
             raise EnvError(

@@ -84,7 +84,10 @@ class Spread(CompiledEnv):
     def render(self, state: Any) -> np.ndarray:
         y, x = np.mgrid[1.5 : -1.5 : _PICTURE * 1j, -1.5 : 1.5 : _PICTURE * 1j]  # type: ignore[misc]
         picture = np.full((_PICTURE, _PICTURE, 3), 255, np.uint8)
-        for key, radius, colour in (("position", _DIAMETER / 2, (90, 90, 215)), ("landmarks", 0.05, (64,) * 3)):
+        for key, radius, colour in (
+            ("position", _DIAMETER / 2, (90, 90, 215)),
+            ("landmarks", 0.05, (64,) * 3),
+        ):
             for centre in state[key]:
                 picture[np.hypot(x - centre[0], y - centre[1]) < radius] = colour
         return picture

@@ -15,7 +15,7 @@ from msrl.blocks.envs.host.layers import Tap, Transparent, layers
 from msrl.blocks.envs.host.runner import Runner
 from msrl.blocks.envs.host.wrappers.masks import MasksInInfo
 from msrl.blocks.envs.host.wrappers.returns import GAME_OVER, RAW_REWARD
-from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
+from msrl.blocks.envs.spaces.mask_flags import MASK_KEY, flat_mask
 from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.envs.translator.operations.foreign import leave_to_python
 from msrl.blocks.envs.translator.rules import from_, pure, stands_for
@@ -304,3 +304,8 @@ def _checked_step(checker: Any, action: Any) -> Any:
 def _checked_reset(checker: Any, *, seed: Any = None, options: Any = None) -> Any:
     """It has been reset in Python before."""
     return checker.env.reset(seed=seed, options=options)
+
+
+@stands_for(flat_mask, whole=from_(0))
+def _nested_mask(*_: Any) -> None:
+    leave_to_python("an agent's mask is not flat", "Give one array, with a flag for each choice.")
