@@ -46,8 +46,8 @@ class Credit(nn.Cell):
         """`next_value` is that of each step's successor, whether or not it is terminal."""
         next_value = next_value * (1.0 - rollout["terminated"].astype(ms.float32))
         done = ops.logical_or(rollout["terminated"], rollout["truncated"]).astype(ms.float32)
-        columns = self.by_time(reward, rollout["value"], next_value, done)
-        return advantages(*columns, self.gamma, self.gae_lambda).reshape(-1)
+        reward, value, next_value, done = self.by_time(reward, rollout["value"], next_value, done)
+        return advantages(reward, value, next_value, done, self.gamma, self.gae_lambda).reshape(-1)
 
     def batch(self, steps: Fields, advantage: Tensor) -> Fields:
         """What the learner takes."""
@@ -79,8 +79,11 @@ class AgentCredit(Credit):
         goes_on = rollout["next_active"] + rollout["agent_truncated"]
         left_behind = rollout["agent_terminated"] * self.after_leaving(rollout, next_value, goes_on)
         next_value, done = next_value * goes_on + left_behind, 1.0 - rollout["next_active"]
-        columns = self.by_time(reward, rollout["value"], next_value, done)
-        return advantages(*columns, self.gamma, self.gae_lambda).reshape(reward.shape) * rollout["active"]
+        reward, value, next_value, done = self.by_time(reward, rollout["value"], next_value, done)
+        return (
+            advantages(reward, value, next_value, done, self.gamma, self.gae_lambda).reshape(goes_on.shape)
+            * rollout["active"]
+        )
 
     def learns(self, steps: Fields) -> Tensor:
         return steps["active"]

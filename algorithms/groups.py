@@ -110,7 +110,8 @@ class View:
     def __init__(self, agents: Agents, spec: ObservationSpec, members: Sequence[Member] = ()) -> None:
         self.agents, self.spec, self._members = agents, spec, list(members)
         self._width = agents.spec.shape[0]  # and then come who is alive, a 0 and a 1
-        self._columns = [column for member in members or [None] for column in self._row(member)]
+        rows = list(map(self._row, members)) or [self._row(None)]
+        self._columns = [column for row in rows for column in row]
 
     def _row(self, member: Any) -> list[int]:
         is_plain = member is not None and self.spec.space is self._members[0].observations

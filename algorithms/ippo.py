@@ -1,6 +1,6 @@
 """IPPO (de Witt et al., 2020): each agent learns by PPO from its own observations and rewards."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -26,7 +26,7 @@ class IPPOSettings(GroupSettings, ProximalSettings):
 
 
 class IPPOTrainer(PPOTrainer):
-    Settings = IPPOSettings
+    Settings: ClassVar[type[IPPOSettings]] = IPPOSettings
 
     def make_credit(self) -> Credit:
         return (TeamCredit if self.settings.team_reward else AgentCredit)(self.msrl)

@@ -89,7 +89,9 @@ class RecurrentQPolicy(QPolicy):
         states = self.net.states(self._seen(steps.history[early:]), steps.first[early:], state)
         if steps.follows is None:
             return self._of_outputs(self.net.outputs(states))
-        return self._of_outputs(self.net(self._seen(steps.obs), ops.gather(states, steps.follows, 0))[0])
+        before = ops.gather(states, steps.follows, 0)
+        before = before if steps.joins is None else before * (1.0 - steps.joins).reshape(-1, 1)
+        return self._of_outputs(self.net(self._seen(steps.obs), before)[0])
 
     def q_values(self, steps: Sequences) -> Tensor:
         return apply_mask(self.per_action(steps), steps.obs, self.mask_size)

@@ -32,6 +32,8 @@ class VDNSettings(GroupSettings, DQNSettings):
     exploration_fraction: Real = Field(0.3, ge=0, description="Share of total_steps over which epsilon falls")
     double_q: bool = Field(True, description="The online network chooses the next action")
     normalize_rewards: bool = Field(True, description="Scale rewards by the spread of running returns")
+    # Without it, values after a time limit are extrapolated ever upwards, and the policy runs away.
+    layer_norm: bool = Field(True, description="LayerNorm before the activation of each hidden layer")
     team_reward: Literal["auto", "all"] = Field(
         "auto", description="The reward is the agents' mean. auto refuses opposing ones, and all does not"
     )
@@ -54,7 +56,8 @@ class VDNPolicy(JointPolicy):
                 -1
             )
         rows = group.rows(steps.obs), group.part_of(steps.state), group.rows(steps.history)
-        return Sequences(*rows, group.part_of(first), follows)
+        joins = group.part_of(status(self.agents, steps.obs, JOINED))
+        return Sequences(*rows, group.part_of(first), follows, joins)
 
     def _table(self, method: str, steps: Any) -> Tensor:
         width, tables = max(member.action_size for member in self.members), []
@@ -97,7 +100,7 @@ class VDNLearner(DQNLearner):
 class VDNTrainer(DQNTrainer):
     Settings: ClassVar[type[VDNSettings]] = VDNSettings
     learner_class = VDNLearner
-    team_class = VDNPolicy
+    team_class: ClassVar[type[VDNPolicy]] = VDNPolicy
 
     @classmethod
     def make_policy(cls, setup: Setup) -> Policy:

@@ -36,6 +36,7 @@ TEN_TIMES_AS_LONG = {"her": False, "total_steps": 15_000, "learning_starts": 100
 ROWS = [
     *_rows("blind_cartpole", "PPO", "blind_cartpole", **MEMORIES),
     *_rows("Cue", "PPO", "cue", **MEMORIES),
+    *_rows("Cue", "DQN", "cue_dqn", GRU={}, no_memory=NO_MEMORY),
     *_rows("BitFlip", "DQN", "bit_flip", **HINDSIGHT),
     *_rows("gymnasium_robotics:FetchReach-v4", "SAC", "fetch_reach", **HINDSIGHT),
     *_rows("gymnasium_robotics:FetchReach-v4", "SAC", "fetch_reach", no_hindsight=TEN_TIMES_AS_LONG),

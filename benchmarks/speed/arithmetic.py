@@ -26,6 +26,10 @@ def learning(network: list[int]) -> int:
 
 
 def operations(workload: Workload) -> float:
+    if workload.algorithm == "MAPPO":  # three agents with ids. A critic sees the state and who is there too.
+        s = workload.settings
+        networks = [layers(width, *s["net_arch"], outputs) for width, outputs in ((21, 5), (78, 1))]
+        return 3 * sum(sum(each) + s["n_epochs"] * learning(each) for each in networks)
     s, (width, actions) = workload.settings, SIZES[workload.env]
     images = CONVOLUTIONS if "Pong" in workload.env else []
     if workload.algorithm == "DQN":

@@ -104,6 +104,20 @@ LIBRARIES = {
             ),
         ),
         Library("d3rlpy", "d3rlpy", 2.0, False, ("d3rlpy==2.8.1", "torch==2.13.0")),
+        Library(
+            "benchmarl",
+            "BenchMARL",
+            6.0,
+            False,
+            ("benchmarl==1.5.2", "torchrl==0.11.1", "torch==2.13.0", "pettingzoo==1.28.0", "mpe2==1.2.0"),
+        ),
+        Library(
+            "jaxmarl",
+            "JaxMARL",
+            1.5,
+            True,
+            ("jaxmarl==0.2.0", "jax==0.10.2", "jaxlib==0.10.2", "flax==0.12.8", "optax==0.2.9"),
+        ),
     )
 }
 WARM = "msrl-warm"  # a side of its own where starting counts

@@ -101,6 +101,7 @@ PONG_DQN = {**DQN, **PONG, "batch_size": 32, "train_freq": 4, "buffer_size": 10_
 NATIVE = {"engine": "native"}
 ONE_THREAD, TWO_THREADS = {"threads": 1}, {"threads": 2}
 TWO_WORKERS = {"env_workers": 2}
+BENCHMARL = ONE_THREAD | {"parallel_collection": False}
 TINY_BUFFER = {"buffer_size": 512}
 
 WORKLOADS = {
@@ -195,6 +196,23 @@ WORKLOADS = {
         {**PPO, "net_arch": [64], "recurrent": "lstm", "lstm_hidden_size": 64, "sequence_length": 128},
         unit=16 * 128,
         options={"msrl": NATIVE, "sb3": ONE_THREAD},
+    ),
+    # A step moves all three agents, and a minibatch counts such steps. They share an actor and a critic.
+    "mappo-mpe2": Workload(
+        "MAPPO, mpe2's simple_spread",
+        "MAPPO",
+        "simple_spread_v4",
+        PPO,
+        unit=16 * 128,
+        options={"msrl": NATIVE | TWO_WORKERS, "benchmarl": BENCHMARL},
+    ),
+    "mappo": Workload(
+        "MAPPO, a compiled spread task",
+        "MAPPO",
+        "msrl.blocks.envs.tasks.spread:Spread",
+        PPO,
+        unit=16 * 128,
+        options={"msrl": NATIVE, "benchmarl": BENCHMARL, "jaxmarl": ONE_THREAD},
     ),
     "iql": Workload(
         "IQL, HalfCheetah's sizes, 256x256",

@@ -6,6 +6,7 @@ from types import ModuleType
 from msrl.errors import UsageError
 
 _PACKAGES = {
+    "agents": "pettingzoo mpe2 lbforaging",
     "atari": "ale-py opencv-python-headless",
     "box2d": "box2d pygame-ce",
     "data": '"minari[hdf5]"',

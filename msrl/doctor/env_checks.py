@@ -4,8 +4,8 @@ import contextlib
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,8 @@ from msrl import algorithms
 from msrl.algorithms.base import Algorithm
 from msrl.blocks.bounds import has_bounds, may_be_nominal
 from msrl.blocks.envs import make, sources
+from msrl.blocks.envs.agents.compiled import as_joint
+from msrl.blocks.envs.agents.layout import Agents
 from msrl.blocks.envs.compiled import CompiledEnv, check_definition
 from msrl.blocks.envs.compiled_batch import CompiledBatch
 from msrl.blocks.envs.errors import EnvWarning
@@ -31,7 +33,8 @@ from msrl.blocks.envs.host.wrappers.returns import raw_reward_layer
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.envs.translator.errors import as_refusal
-from msrl.doctor import env_trials
+from msrl.doctor import agent_checks, env_trials
+from msrl.doctor.finding import Finding
 from msrl.engine.shortcut import Shortcut
 from msrl.errors import MsrlError, first_line
 from msrl.trainer import environments
@@ -49,15 +52,6 @@ _COVERED = re.compile(
     "unwrapped version|not having a spec|[Dd]etermini|infinity|symmetric and normalized|not within the obs|"
     "unconventional shape|looks like an image|is an image|dtype to be|render.fps|share an object|not equal"
 )
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A "problem" gives wrong results or an error. A "warning" may, or may slow learning."""
-
-    topic: str
-    status: Literal["ok", "warning", "problem"]
-    text: str
 
 
 def examine(env: Any, settings: Any) -> Iterator[Finding]:
@@ -84,8 +78,10 @@ def examine(env: Any, settings: Any) -> Iterator[Finding]:
 
 def _compiled(env: CompiledEnv, settings: Any) -> Iterator[Finding]:
     check_definition(env)
+    options = replace(EnvOptions.of(settings), global_state=True)
+    env = as_joint(env, options)
     try:
-        CompiledBatch(env, 2, 0, "doctor", EnvOptions.of(settings)).try_rules()
+        CompiledBatch(env, 2, 0, "doctor", options).try_rules()
         yield Finding("kind", "ok", "compiled, and its rules give the right shapes.")
     except MsrlError as error:
         yield Finding("kind", "problem", str(error))
@@ -94,6 +90,9 @@ def _compiled(env: CompiledEnv, settings: Any) -> Iterator[Finding]:
 
 
 def _reading(observations: ObservationSpec, given: ActionSpec, s: Any) -> Iterator[Finding]:
+    if agents := Agents.of(observations, given):
+        yield from agent_checks.reading(agents, s)
+        return
     numbers = int(np.prod(observations.input_shape)) - observations.image_size
     parts = [f"a CNN for an image of {'x'.join(map(str, image))}" for image in observations.images]
     if numbers:
@@ -130,6 +129,8 @@ class _Examination:
     ) -> None:
         self.made, self.factory, self.frames, self.settings = made, factory, frames, settings
         self.options, self.release = EnvOptions.of(settings), release
+        if not isinstance(made, VectorEnv) and agent_checks.act_at_once(made):
+            self.options = replace(self.options, several_agents=True, global_state=True)
 
     def _runner(self, env: Any) -> tuple[Runner, env_trials.BoundsWatch | None]:
         if isinstance(env, VectorEnv):
@@ -156,6 +157,7 @@ class _Examination:
         )
         if not isinstance(self.made, VectorEnv):
             yield self._compiling()
+        if not (isinstance(self.made, VectorEnv) or Agents.of(runner.observation_spec, runner.action_spec)):
             yield from self._checker(runner)
 
     def _compiling(self) -> Finding:
@@ -192,6 +194,9 @@ class _Examination:
     def _repeats_and_copies(self, runner: Runner) -> Iterator[Finding]:
         expected = env_trials.record(runner, 7)
         step = env_trials.first_difference(runner, 7, expected)
+        seeding = "Call super().reset(seed=seed), draw from self.np_random"
+        if Agents.of(runner.observation_spec, runner.action_spec):
+            seeding = "Draw from a generator that reset(seed) makes"
         if step is None:
             yield Finding("seeds", "ok", f"the same seed and actions gave the same {len(expected) - 1} steps")
         else:
@@ -199,7 +204,7 @@ class _Examination:
                 "seeds",
                 "warning",
                 f"The same seed and actions differed {f'at step {step}' if step else 'at the reset'}, "
-                "so runs and scores may not repeat. Call super().reset(seed=seed), draw from self.np_random, "
+                f"so runs and scores may not repeat. {seeding}, "
                 "and let reset() clear all that an episode changes.",
             )
         if self.settings.exclusive or isinstance(self.made, VectorEnv):
@@ -258,6 +263,8 @@ class _Examination:
             yield Finding(
                 "scale", "warning", text + "give the space their true bounds, and set float_images: true."
             )
+        if agents := Agents.of(runner.observation_spec, runner.action_spec):
+            yield from agent_checks.playing(agents, np.concatenate(found.statuses))
         low, high = found.rewards
         if low == high:
             yield Finding("rewards", "ok", f"always {low:g} in {found.steps:,} random steps")
@@ -288,5 +295,7 @@ class _Examination:
 
 
 def settings_for(layers: list[Any]) -> Any:
-    """PPO's table serves, since it has every setting that bears on an environment."""
-    return algorithms.trainer_class("PPO").Settings.resolve(*layers)
+    """PPO's table or else MAPPO's, since they have every setting that bears on an environment."""
+    one, several = (algorithms.trainer_class(name).Settings for name in ("PPO", "MAPPO"))
+    only_for_several = several.model_fields.keys() - one.model_fields.keys()
+    return (several if any(only_for_several & set(layer or ()) for layer in layers) else one).resolve(*layers)

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
+from msrl.blocks.envs.agents.layout import STATUS, Agents
 from msrl.blocks.envs.host.generators import GlobalGenerators
 from msrl.blocks.envs.host.layers import Transparent
 from msrl.blocks.envs.host.random_play import random_actions
@@ -60,17 +61,23 @@ class Play:
     largest_observation: float = 0.0  # outside images
     brightest_pixel: float = 0.0
     rewards: tuple[float, float] = (np.inf, -np.inf)
+    statuses: list[np.ndarray] = field(default_factory=list)  # of several agents: [n, agents, entries]
 
 
 def play(runner: Runner, most_steps: int) -> Play:
     found, steps = Play(), steps_of(runner, 1)
     spec, deadline = runner.observation_spec, time.monotonic() + _SECONDS_PLAYED
+    agents = Agents.of(spec, runner.action_spec)
     length = np.zeros(len(next(steps)[0]), int)
     for next_obs, reward, terminated, truncated, _ in steps:
         found.steps, length = found.steps + 1, length + 1
         found.lengths += length[terminated | truncated].tolist()
         length[terminated | truncated] = 0
         flat = next_obs.reshape(len(next_obs), -1)
+        if agents:
+            columns = np.array([agents.columns(*member.keys, STATUS) for member in agents.members])
+            found.statuses.append(flat[:, columns])
+            flat[:, columns] = 0
         numbers = flat[:, spec.image_size :]
         found.brightest_pixel = max(found.brightest_pixel, float(flat[:, : spec.pixels].max(initial=0)))
         found.largest_observation = max(found.largest_observation, float(np.abs(numbers).max(initial=0)))

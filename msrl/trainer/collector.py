@@ -86,7 +86,7 @@ class TrainingCollector(Collector):
 
     def __init__(self, msrl: MSRL) -> None:
         super().__init__(msrl.env, msrl.policy_state)
-        self.names = tuple(field.name for field in (*msrl.actor.fields, *msrl.schema.filled_by("trainer")))
+        self.names = tuple(field.name for field in msrl.schema or () if field.source != "environment")
 
     def step(self, trainer: Any) -> Tensor:
         going = super().step(trainer)

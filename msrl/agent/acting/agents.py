@@ -23,7 +23,7 @@ from msrl.errors import UsageError, suggestion
 
 
 class AgentReader:
-    """Observations come as a dict by agent, and the actions likewise. In a game, both are the mover's alone."""
+    """Observations come as a dict by agent, and actions likewise. In a game, both are the mover's."""
 
     def __init__(self, agents: Agents, actions: ActionSpec, policy: Any) -> None:
         self._agents, self._actions, self._policy = agents, actions, policy
@@ -94,8 +94,8 @@ def _flags(member: Member, observation: Any, mask: Any) -> Any:
         mask = observation.get(MASK_KEY)
     if mask is None:
         raise UsageError(
-            f"{member.name!r} was trained with action masks, and without one it may choose a forbidden action. "
-            f"Pass action_mask, from the agent's info[{MASK_KEY!r}]."
+            f"{member.name!r} was trained with action masks, and without one it may choose a forbidden "
+            f"action. Pass action_mask, from the agent's info[{MASK_KEY!r}]."
         )
     try:
         return flat_mask(mask, member.mask_size, member.actions.space)

@@ -16,7 +16,7 @@ def match_in(env: Any) -> Match | None:
 
 
 def opponent_for(given: Any, spaces: Any, deterministic: bool = True) -> Opponent | None:
-    """`given` is "random", a function or its name, a policy, or a run's folder, which is opened when needed."""
+    """`given` is "random", a function or its name, a policy, or a run's folder, opened when needed."""
     if isinstance(given, str) and given == RANDOM:
         return None
     if isinstance(given, str) and names_a_function(given):

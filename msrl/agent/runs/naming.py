@@ -10,7 +10,7 @@ from typing import Any
 from msrl.blocks.envs import sources
 from msrl.blocks.envs.host.protocol import name_of
 from msrl.blocks.envs.host.wrappers import atari
-from msrl.blocks.envs.ids import canonical_id
+from msrl.blocks.envs.ids import canonical_id, pettingzoo_modules
 from msrl.blocks.storage.disk import writing
 from msrl.config.names import PETTINGZOO_FACTORIES, PETTINGZOO_MODULE, title_of
 from msrl.errors import UsageError
@@ -49,12 +49,20 @@ class Environment:
         return replace(self, for_evaluation=None if eval_env is None else Environment.of(eval_env, None))
 
 
+def _pettingzoo_name(source: Any) -> str | None:
+    """Its factories are closures, or lie beneath the module that users know, which has the version."""
+    for where, module in list(sys.modules.items()):
+        is_task = PETTINGZOO_MODULE.search(where) or where.startswith("pettingzoo.")
+        for name in (name for name in PETTINGZOO_FACTORIES if is_task and vars(module).get(name) is source):
+            known = {stem.rpartition("_v")[0]: each for stem, each in pettingzoo_modules().items()}
+            return f"{known.get(where.rpartition('.')[2], where)}:{name}"
+    return None
+
+
 def _import_name(source: Any) -> str | None:
     """Nothing in a script or a notebook has one: importing it would run it again."""
-    for where, module in list(sys.modules.items()):
-        for name in PETTINGZOO_FACTORIES if PETTINGZOO_MODULE.search(where) else ():
-            if vars(module).get(name) is source:
-                return f"{where}:{name}"
+    if found := _pettingzoo_name(source):
+        return found
     module = sys.modules.get(getattr(source, "__module__", ""))
     name = getattr(source, "__qualname__", "")
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not source:

@@ -24,10 +24,11 @@ class Sequences(NamedTuple):
     history: Tensor
     first: Tensor  # where an episode begins
     follows: Tensor | None  # None where `obs` ends `history`. For next observations, the row before each.
+    joins: Tensor | None = None  # where a next observation is an agent's first
 
 
 class SequenceBuffer(ReplayBuffer):
-    """As Kapturowski et al. (2019): a sequence begins in its stored "state", and `burn_in` steps refresh that.
+    """A sequence begins in its stored "state", which `burn_in` steps refresh (Kapturowski et al., 2019).
 
     A batch has whole sequences of `length` steps. They may cross the end of an episode.
     """

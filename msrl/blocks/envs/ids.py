@@ -56,6 +56,33 @@ def registered_id(text: str) -> str:
     )
 
 
+def pettingzoo_modules() -> dict[str, str]:
+    """Those of the tasks of PettingZoo and mpe2, such as tictactoe_v3, by their last name. None is run."""
+    specs = filter(None, map(importlib.util.find_spec, ("pettingzoo", "mpe2")))
+    return {
+        file.stem: ".".join((spec.name, *file.relative_to(folder).with_suffix("").parts))
+        for spec in specs
+        for folder in spec.submodule_search_locations or ()
+        for pattern in ("*_v[0-9]*.py", "*/*_v[0-9]*.py")
+        for file in Path(folder).glob(pattern)
+    }
+
+
+def _of_several_agents(text: str) -> str | None:
+    """The whole name of a task of PettingZoo, mpe2 or lbforaging, which Gymnasium's registry lacks."""
+    if _versions(text):
+        return None
+    if text.startswith("Foraging-") and importlib.util.find_spec("lbforaging"):
+        return f"lbforaging:{text}"
+    name = re.sub(r"^(?:atari|butterfly|classic|sisl)/(\w+)-v", r"\1_v", text)  # as in PettingZoo's registry
+    if not re.fullmatch(r"[a-z][a-z_]*_v\d+", name):
+        return None
+    if name not in (known := pettingzoo_modules()):
+        advice = suggestion(name, known) if known else f"PettingZoo's need {install_hint('agents')}."
+        raise UsageError(f"There is no environment {text!r}. {advice}")
+    return f"{known[name]}:{'env' if '.classic.' in known[name] else 'parallel_env'}"
+
+
 def canonical_id(text: str) -> str:
     """The one spelling of an environment's name. It runs none of the user's code.
 
@@ -63,7 +90,7 @@ def canonical_id(text: str) -> str:
     """
     where, colon, name = text.rpartition(":")
     if not colon:
-        return registered_id(text)
+        return _of_several_agents(text) or registered_id(text)
     if not where or not name:
         raise UsageError(f"{text!r} is not of the form module:Id, module:Class or path/to/file.py:Class.")
     if not where.endswith(".py"):

@@ -1,5 +1,6 @@
 """A run's spaces as JSON, and whether other spaces mean the same. MindSpore is not imported here."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ def from_json(record: dict[str, Any]) -> Space:
     return {"Discrete": Discrete, "MultiDiscrete": MultiDiscrete}[kind](**content)
 
 
-def dict_in_order(items: list[tuple[Any, Space]]) -> Dict:
+def dict_in_order(items: Sequence[tuple[Any, Space]]) -> Dict:
     space = Dict(items)
     space.spaces = dict(items)  # whether or not this version of Gymnasium sorts them
     return space

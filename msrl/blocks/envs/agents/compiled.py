@@ -75,7 +75,7 @@ class _JointRules(CompiledEnv):
         if not isinstance(x, Tensor) or x.shape not in ((rows,), (rows, count)):
             found = f"of shape {x.shape}" if isinstance(x, Tensor) else f"that is a {type(x).__name__}"
             raise EnvError(
-                f"{type(self.env).__name__} gave {what} {found}; expected {(rows, count)}, or {(rows,)} for all."
+                f"{type(self.env).__name__} gave {what} {found}; expected {(rows, count)} or {(rows,)}."
             )
         return ops.broadcast_to(x.astype(ms.float32).reshape(rows, -1), (rows, count))
 
@@ -147,7 +147,7 @@ class _JointRules(CompiledEnv):
         return {AGENTS: entries, STATE: env.global_state(self._own(state)) if self.has_state else None}
 
     def info(self, state: State) -> dict[str, Tensor]:
-        return self.env.info(self._own(state))  # type: ignore[no-any-return]
+        return self.env.info(self._own(state))
 
     def render(self, state: State) -> Any:
         return self.env.render(self._own(state))

@@ -113,7 +113,7 @@ class Game(JointView):
         return seat.present(env.observe(name), env.infos.get(name), False, reward, flags[0], flags[1])
 
 
-#: Called with a generator before each game. What it returns chooses moves, from an observation and any mask in `info`.
+#: Called with a generator before each game. Its result takes an observation and any mask in `info` to a move.
 Opponent = Callable[[np.random.Generator], Callable[..., Any]]
 
 

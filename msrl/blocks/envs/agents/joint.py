@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from msrl.blocks.envs.agents.layout import OBSERVATION, STATUS, blank, has_mask_in
+from msrl.blocks.envs.agents.layout import OBSERVATION, STATUS, blank, checked_actions, has_mask_in
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host.episode_info import SUCCESS
 from msrl.blocks.envs.host.layers import Converter
@@ -16,7 +16,6 @@ from msrl.blocks.envs.host.protocol import name_of
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.space_record import Spaces
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY, flat_mask
-from msrl.blocks.envs.spaces.specs import ActionSpec
 
 _NUMBERS = (int, float, np.number, np.bool_)
 
@@ -26,7 +25,7 @@ class Seat:
 
     def __init__(self, env_name: str, name: Any, spaces: Spaces, masks: str, may_omit_mask: bool) -> None:
         self.title, self.name, self.masks = f"{env_name}: {name!r}", name, masks
-        self.actions, self.choices = spaces[1], ActionSpec.of(spaces[1]).choices
+        self.actions, self.choices = spaces[1], checked_actions(name, *spaces).choices
         self.nothing, self.everything = blank(spaces[0]), np.ones(sum(self.choices), np.bool_)
         self.may_omit_mask = may_omit_mask
 
@@ -116,7 +115,7 @@ class JointView(Converter):
         for name, spaces in self.spaces.items():
             is_observed = has_mask_in(spaces[0]) and options.action_masks == "auto" and name not in given
             masks = "observation" if is_observed else "info" if given else ""
-            masks = masks if ActionSpec.of(spaces[1]).choices else ""
+            masks = masks if checked_actions(name, *spaces).choices else ""
             seats.append(Seat(self.title, name, spaces, masks, masks == "info" and name not in given))
         return tuple(seats)
 

@@ -27,17 +27,22 @@ ACTIVE, JOINED, REWARD, TERMINATED, TRUNCATED = range(5)
 _STATUS_SIZE = 5
 
 
+def checked_actions(name: Any, observations: Space, actions: Space) -> ActionSpec:
+    """It refuses spaces that msrl does not take, with the agent's name."""
+    try:
+        ObservationSpec.of(observations)
+        return ActionSpec.of(actions)
+    except UsageError as error:
+        raise UsageError(f"The agent {name!r}: {error}") from None
+
+
 def joint_spaces(
     spaces: Mapping[Any, Spaces], masked: Any, state: Space | None, takes_turns: bool = False
 ) -> tuple[Dict, Dict]:
     """From each agent's own. Those in `masked` have action masks."""
     entries = []
     for name, (observations, actions) in spaces.items():
-        try:
-            ObservationSpec.of(observations)
-            flags = sum(ActionSpec.of(actions).choices)
-        except UsageError as error:
-            raise UsageError(f"The agent {name!r}: {error}") from None
+        flags = sum(checked_actions(name, observations, actions).choices)
         mask = [(MASK_KEY, Box(0, 1, (flags,)))] if name in masked else []
         status = STATUS, Box(-np.inf, np.inf, (_STATUS_SIZE,))
         entries.append((name, dict_in_order([(OBSERVATION, observations), *mask, status])))

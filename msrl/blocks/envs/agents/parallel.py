@@ -37,6 +37,10 @@ class ParallelView(JointView):
             state = self.env.state() if hasattr(self.env, "state") else None
         except NotImplementedError:
             return None
+        except AttributeError as error:
+            if error.name != "metadata":
+                raise
+            return None  # PettingZoo needs that to word its NotImplementedError
         except TypeError:
             if callable(self.env.state):
                 raise
@@ -52,7 +56,7 @@ class ParallelView(JointView):
         try:
             result = self.env.reset(seed=seed, options=options)
         except TypeError as error:
-            if "reset() got an unexpected keyword" not in str(error):
+            if not any(f"unexpected keyword argument {key!r}" in str(error) for key in ("seed", "options")):
                 raise
             raise EnvError(f"{self.title} must define reset(self, seed=None, options=None).") from error
         if not _are_dicts(result, 2):
@@ -94,8 +98,8 @@ class ParallelView(JointView):
         is_over = len(self.acting) == 0
         if not is_over and len(listed) > len(self.acting):
             raise EnvError(
-                f"{self.title}: {[name for name in listed if name not in self.acting]} ended while the others "
-                "go on, so step() must take them out of self.agents."
+                f"{self.title}: {[name for name in listed if name not in self.acting]} ended while the "
+                "others go on, so step() must take them out of self.agents."
             )
         terminated = is_over and not any_truncated
         info = self._final_info(result[4]) if is_over else {}

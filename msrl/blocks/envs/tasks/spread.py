@@ -1,4 +1,4 @@
-"""The particle world's cooperative navigation (Lowe et al., 2017), by the rules of mpe2's simple_spread_v4."""
+"""Cooperative navigation (Lowe et al., 2017), by the rules of mpe2's simple_spread_v4."""
 
 from typing import Any
 
@@ -82,7 +82,7 @@ class Spread(CompiledEnv):
         return self.observation(state).reshape(-1, 6 * self.count**2)
 
     def render(self, state: Any) -> np.ndarray:
-        y, x = np.mgrid[1.5 : -1.5 : _PICTURE * 1j, -1.5 : 1.5 : _PICTURE * 1j]  # type: ignore[misc]
+        y, x = np.mgrid[1.5 : -1.5 : _PICTURE * 1j, -1.5 : 1.5 : _PICTURE * 1j]
         picture = np.full((_PICTURE, _PICTURE, 3), 255, np.uint8)
         for key, radius, colour in (
             ("position", _DIAMETER / 2, (90, 90, 215)),

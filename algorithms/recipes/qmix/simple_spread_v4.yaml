@@ -1,0 +1,3 @@
+total_steps: 400_000
+gamma: 0.9
+n_step: 3
