@@ -1,4 +1,4 @@
-"""Time the same training work on msrl, rejax, RLtools and Stable-Baselines3. Keep the machine idle."""
+"""Time the same training work on msrl and its peers. Keep the machine idle."""
 
 import argparse
 import importlib.util

@@ -72,8 +72,9 @@ class Side:
 
     def receive(self) -> dict[str, Any]:
         assert self._process.stdout
-        if line := self._process.stdout.readline():
-            return json.loads(line)
+        while line := self._process.stdout.readline():
+            if line.startswith("{"):  # a library may print while it is imported
+                return json.loads(line)
         status = self._process.wait()
         log = self._log.read_text(errors="replace")[-3000:]
         raise BenchmarkError(f"{self.library} ended with status {status} on '{self.workload.title}':\n{log}")

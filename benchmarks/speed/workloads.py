@@ -98,10 +98,10 @@ PONG_DQN = {**DQN, **PONG, "batch_size": 32, "train_freq": 4, "buffer_size": 10_
 # - rejax slows down with its buffer's size (on A, 170 us at 2,000 rows and 130 at 512; no gain below that),
 #   so it gets a tiny one, while the others keep 100,000 rows.
 # - RLtools is as fast with OpenBLAS as with MKL on B, and faster on C.
+# - Neither JaxMARL nor BenchMARL gains from a second thread, nor BenchMARL from its parallel collection.
 NATIVE = {"engine": "native"}
 ONE_THREAD, TWO_THREADS = {"threads": 1}, {"threads": 2}
 TWO_WORKERS = {"env_workers": 2}
-BENCHMARL = ONE_THREAD | {"parallel_collection": False}
 TINY_BUFFER = {"buffer_size": 512}
 
 WORKLOADS = {
@@ -204,7 +204,7 @@ WORKLOADS = {
         "simple_spread_v4",
         PPO,
         unit=16 * 128,
-        options={"msrl": NATIVE | TWO_WORKERS, "benchmarl": BENCHMARL},
+        options={"msrl": NATIVE | TWO_WORKERS, "benchmarl": ONE_THREAD},
     ),
     "mappo": Workload(
         "MAPPO, a compiled spread task",
@@ -212,7 +212,7 @@ WORKLOADS = {
         "msrl.blocks.envs.tasks.spread:Spread",
         PPO,
         unit=16 * 128,
-        options={"msrl": NATIVE, "benchmarl": BENCHMARL, "jaxmarl": ONE_THREAD},
+        options={"msrl": NATIVE, "benchmarl": ONE_THREAD, "jaxmarl": ONE_THREAD},
     ),
     "iql": Workload(
         "IQL, HalfCheetah's sizes, 256x256",

@@ -39,7 +39,6 @@ class Learner:
             render=False,
             save_folder=job.folder,
             prefer_continuous_actions=False,
-            parallel_collection=job.options["parallel_collection"],
             max_n_frames=10**9,
             gamma=s["gamma"],
             lr=s["learning_rate"],
