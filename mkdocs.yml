@@ -21,6 +21,7 @@ nav:
       - docs/diagnostics.md
       - docs/algorithms.md
       - docs/memory-and-goals.md
+      - docs/several-agents.md
       - docs/datasets.md
       - docs/sweeps.md
       - docs/callbacks.md

@@ -85,7 +85,7 @@ class Duel(Sacrifice):
 
 
 class Shifts(msrl.CompiledEnv):
-    """Agent k works from step k to step k + 2. It is shown a bit at first, and earns 1 for each time it says it.
+    """Agent k works from step k to k + 2. It is shown a bit at first, and earns 1 each time that it says it.
 
     While it is away it sees `junk`, and would be paid that.
     """

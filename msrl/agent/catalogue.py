@@ -118,7 +118,8 @@ def register_algorithm(
 ) -> type["Agent"]:
     """Add an algorithm for this process, and return its Agent. `recipes` is a folder of `<env id>.yaml`.
 
-    Registering a name again replaces it, unless it is built in. BC, CQL and IQL give way to a user's own.
+    Registering a name again replaces it, unless it is built in. Those that are offline or for several
+    agents give way to a user's own.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
         raise UsageError(f"An algorithm's name is a word of letters, digits, _ and -, unlike {name!r}.")

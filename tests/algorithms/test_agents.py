@@ -236,7 +236,7 @@ def test_what_does_not_fit_is_refused_with_the_cause(name, env, settings, cause)
 
 @pytest.mark.slow
 def test_one_team_with_opposing_rewards_is_refused_at_once(make_rig):
-    with pytest.raises(UsageError, match="VDN .* 'guard' and 'runner' oppose each other. Use IPPO or MAPPO"):
+    with pytest.raises(UsageError, match=r"VDN .* 'guard' and 'runner' oppose each other. Use IPPO or MAPPO"):
         make_rig("VDN", Duel, OFF_POLICY).trainer.train_one_episode()
     assert len(make_rig("VDN", Duel, OFF_POLICY | {"team_reward": "all"}).run(1000)) == 2
 

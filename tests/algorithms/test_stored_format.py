@@ -16,6 +16,7 @@ import msrl
 from msrl import algorithms
 from msrl.blocks.state import named_state
 from tests.datasets import random_dataset
+from tests.teams import Nim, Shifts
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 SCREEN = Box(0, 255, (8, 8, 1), np.uint8)
@@ -42,6 +43,9 @@ LAYOUTS = {
     "TD3 with drift": ("Pendulum-v1", {"noise_type": "ornstein-uhlenbeck"}),
     **{name: ("Pendulum-v1", {"dataset": True, "n_envs": 1}) for name in algorithms.OFFLINE},
     "CQL with choices": ("CartPole-v1", {"dataset": True, "n_envs": 1}),
+    "DQN with a memory": ("CartPole-v1", {"recurrent": "gru", "lstm_hidden_size": 3, "sequence_length": 2}),
+    "PPO in a game": (Nim, {"opponent_pool": 2}),
+    **{name: (Shifts, NORMALIZED) for name in algorithms.MULTI_AGENT},
     "PPO with a Dict": (lambda: Shows(Dict({"screen": SCREEN, "sign": Discrete(2)})), {}),
 }
 

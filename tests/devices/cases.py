@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from tests.datasets import random_dataset
 from tests.devices.boxes import Boxes
+from tests.teams import Crew, Nim, Sacrifice, Shifts
 
 
 def host(observations, actions, mask=0):
@@ -116,6 +117,21 @@ CASES = {
     "A2C with named state": (Boxes, {"info_keys": ["paid"], "n_envs": 2}),
     "A2C with gSDE": ("Pendulum-v1", {"use_sde": True}),
     "SAC with goals": (WithGoals, {"her": True, "use_sde": True, "use_sde_at_warmup": True}),
+    "DQN with a memory": (
+        "CartPole-v1",
+        {"recurrent": "lstm", "sequence_length": 2, "burn_in": 1, "n_step": 2},
+    ),
+    "PPO in a game": (
+        Nim,
+        {"opponent_pool": 2, "opponent_interval": 8, "eval_opponent": "tests.teams:perfect_nim"},
+    ),
+    "IPPO": (Crew, {"agent_groups": "separate", "team_reward": "all", "reported_return": "sum", "n_envs": 2}),
+    "MAPPO": (Shifts, {"recurrent": "gru", "sequence_length": 2, **NORMALIZED}),
+    "VDN": (Sacrifice, {"n_envs": 2}),
+    "QMIX": (
+        Shifts,
+        {"global_state": False, "recurrent": "gru", "sequence_length": 2, "burn_in": 1, "n_envs": 2},
+    ),
     "BC": ("CartPole-v1", DATA),
     "IQL": ("Pendulum-v1", DATA),
     "CQL": ("Pendulum-v1", DATA | {"n_action_samples": 2}),

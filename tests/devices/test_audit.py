@@ -13,6 +13,7 @@ import pytest
 from mindspore import Tensor, nn, ops
 
 from msrl import algorithms
+from msrl.algorithms.registry import BUILT_IN
 from msrl.blocks import cluster
 from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.doctor.numpy_comparison import Together
@@ -90,7 +91,7 @@ class Pieces(Whole):
 
 
 def test_the_cases_cover_every_algorithm_and_every_switch():
-    assert {case.split()[0] for case in CASES} == {*algorithms.NAMES, *algorithms.OFFLINE}
+    assert {case.split()[0] for case in CASES} == set(BUILT_IN)
     seen = {}
     for case, (_, settings) in CASES.items():
         for name, value in algorithms.trainer_class(case.split()[0]).Settings(**settings):

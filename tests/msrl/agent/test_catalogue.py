@@ -8,6 +8,7 @@ from msrl import algorithms
 from msrl.agent import catalogue
 from msrl.algorithms import DQNTrainer, trainer_class
 from msrl.blocks.envs.ids import canonical_id
+from msrl.config.names import title_of
 
 PROMISED = [
     ("DQN C51 PPOOffPolicy", "LunarLander-v3 ALE/Pong-v5 ALE/Qbert-v5 ALE/SpaceInvaders-v5"),
@@ -21,7 +22,7 @@ PROMISED = [
     ("SAC", "MountainCarContinuous-v0"),
 ]
 
-NAMES = (*algorithms.NAMES, *algorithms.OFFLINE)
+NAMES = (*algorithms.NAMES, *algorithms.MULTI_AGENT, *algorithms.OFFLINE)
 
 
 @pytest.mark.parametrize(("algorithms", "envs"), PROMISED)
@@ -43,7 +44,7 @@ def test_the_functions_agree_whatever_the_case():
 def test_every_recipe_is_valid_and_for_a_current_id():
     for algo in NAMES:
         for env in msrl.env_supported(algo):
-            assert canonical_id(env) == env
+            assert title_of(canonical_id(env)) == env
             trainer_class(algo).Settings.resolve(catalogue.recipe_file(algo, env))
     assert all(msrl.is_supported(env, algo) for algo, env in catalogue.recipe_results())
 

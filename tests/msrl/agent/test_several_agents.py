@@ -89,7 +89,7 @@ def test_each_groups_file_acts_on_one_agents_observation(crew, tmp_path, capsys)
         assert signaller.run(None, {"observation": row})[0][0] + 5 == actions["signaller"]
     out = command(capsys, "export", crew.path, "--group", "pilot", "--out", tmp_path / "pilot.mindir")
     assert "observation float32[batch, 3] -> action float32[batch, 1]" in out
-    with pytest.raises(UsageError, match="no group 'pilots'. Did you mean pilot"):
+    with pytest.raises(UsageError, match=r"no group 'pilots'\. Did you mean pilot"):
         crew.export(group="pilots")
 
 

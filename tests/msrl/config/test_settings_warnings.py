@@ -11,7 +11,7 @@ def settings(algorithm, env, **changes):
     )
 
 
-@pytest.mark.parametrize("algorithm", algorithms.NAMES)
+@pytest.mark.parametrize("algorithm", algorithms.NAMES + algorithms.MULTI_AGENT)
 def test_no_recipe_is_doubted(algorithm):
     for env in catalogue.env_supported(algorithm):
         recipe = settings(algorithm, env)

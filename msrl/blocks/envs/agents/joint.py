@@ -24,7 +24,7 @@ class Seat:
     """Makes one agent's entry of the joint observation. `masks` is "observation", "info" or empty."""
 
     def __init__(self, env_name: str, name: Any, spaces: Spaces, masks: str, may_omit_mask: bool) -> None:
-        self.title, self.name, self.masks = f"{env_name}: {name!r}", name, masks
+        self.title, self.name, self.label, self.masks = f"{env_name}: {name!r}", name, str(name), masks
         self.actions, self.choices = spaces[1], checked_actions(name, *spaces).choices
         self.nothing, self.everything = blank(spaces[0]), np.ones(sum(self.choices), np.bool_)
         self.may_omit_mask = may_omit_mask
@@ -84,6 +84,8 @@ class Seat:
 class JointView(Converter):
     """`env`, a PettingZoo environment, as one with joint spaces."""
 
+    seats: tuple[Seat, ...]
+
     def __init__(self, env: Any, options: EnvOptions) -> None:
         self.env, self.title = env, name_of(env)
         self.metadata, self.render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
@@ -121,7 +123,7 @@ class JointView(Converter):
 
     def _final_info(self, infos: Any) -> dict[Any, Any]:
         """The agents' own, and for each key that is logged the mean over those that have it."""
-        info = dict(infos)
+        info: dict[str, Any] = {seat.label: infos.get(seat.name) for seat in self.seats}
         for key in self.info_keys:
             values = [each[key] for each in infos.values() if isinstance(each, dict) and key in each]
             if len(values):

@@ -81,7 +81,8 @@ class ParallelView(JointView):
         return self._joint(entries, True), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        acted, result = self.acting, self.env.step({name: action[name] for name in self.acting})
+        acted = self.acting
+        result = self.env.step({name: own for name, own in action.items() if name in acted})
         if not _are_dicts(result, 5):
             raise EnvError(
                 f"{self.title}.step() must return five dicts by agent: observations, rewards, terminations, "

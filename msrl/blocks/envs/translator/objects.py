@@ -5,6 +5,7 @@ import enum
 import functools
 import inspect
 import logging
+import re
 import types
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -52,7 +53,7 @@ _CONSTANTS = (
     *(np.dtype, np.ufunc, np.iinfo, np.finfo, type(np.sum)),
 )
 HEAP_TYPE = 1 << 9  # in the `__flags__` of a class that Python code can change
-_LONGEST_BUNDLE, _MOST_NAMES = 16, 64
+_LONGEST_BUNDLE, _MOST_NAMES, _LONGEST_LABEL = 16, 64, 40
 
 
 @dataclass(frozen=True)
@@ -220,6 +221,15 @@ class Survey:
     def __init__(self) -> None:
         self.revision = Revision()
         self._seen: dict[int, tuple[Any, Node]] = {}
+        self.numbered: dict[
+            tuple[str, str], set[int]
+        ] = {}  # for labels such as agent_2: by what is around it
+
+    def _note_label(self, label: str) -> None:
+        for found in re.finditer(r"(?<!\d)(0|[1-9]\d{0,8})(?!\d)", label, re.ASCII):
+            numbers = self.numbered.setdefault((label[: found.start()], label[found.end() :]), set())
+            self.revision.count += int(found[0]) not in numbers
+            numbers.add(int(found[0]))
 
     def forget(self) -> None:
         """Objects may have changed since they were last shown."""
@@ -243,6 +253,8 @@ class Survey:
         """Of `value` alone. It takes up the nodes of `known`."""
         old = atom_of(known, value)
         key: Any = key_of(value) if old is None or type(value) in NUMBERS else old.key
+        if type(value) is str and len(value) <= _LONGEST_LABEL:
+            self._note_label(value)
         if key in NUMBERS or key[0] is Constant:
             return Type(Constant(value))
         if key[0] is Handle:

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from msrl import algorithms
+from msrl.algorithms.registry import BUILT_IN
 from msrl.engine import ir
 from msrl.engine.cuda import costs, nvrtc, render, spreading
 from tests.bundle import cases
@@ -34,7 +34,7 @@ def assert_passes(bundle, *arguments, **more):
 
 
 def test_the_cases_have_every_algorithm():
-    assert {case.split()[0] for case in cases.CASES} == {*algorithms.NAMES, *algorithms.OFFLINE}
+    assert {case.split()[0] for case in cases.CASES} == set(BUILT_IN)
 
 
 @pytest.mark.slow

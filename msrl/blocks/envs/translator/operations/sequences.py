@@ -5,6 +5,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from msrl.blocks.envs.translator.errors import Raises, Refusal
 from msrl.blocks.envs.translator.machine import layout as at
 from msrl.blocks.envs.translator.objects import SEQUENCES
@@ -209,7 +211,24 @@ def _formatted(t: Translation, template: Value, *values: Value) -> Value:
         isinstance(x, Number | Constant) or is_tuple(x) for each in values for x in each.type.within()
     ):
         raise Refusal("text is made of more than numbers and constants")
+    before, hole, after = template.constant.partition("{:}")
+    if hole and (before or after) and len(values) == 1 and not values[0].type.is_union:
+        numbers, is_whole = (
+            t.survey.numbered.get((before, after)),
+            issubclass(values[0].pytype, int | np.integer),
+        )
+        if numbers and is_whole and values[0].pytype is not bool and not {"{", "}"} & {*before, *after}:
+            return _label(t, template.constant, sorted(numbers), values[0])
     return bundle(values, str, template.constant)
+
+
+def _label(t: Translation, template: str, numbers: list[int], number: Value) -> Value:
+    """One of the labels that the environment holds, such as an agent's name. Python makes any other."""
+    if number.is_constant:
+        return literal(template.format(number.constant))
+    tests = {t.let(f"{number.word} == {each}"): literal(template.format(each)) for each in numbers}
+    t.check(f"{' + '.join(tests)} != 0")
+    return t.branch([(test, lambda label=label: label) for test, label in tests.items()])  # type: ignore[misc]
 
 
 @primitive(str, whole=(0,))
