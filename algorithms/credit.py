@@ -26,6 +26,9 @@ class Credit(nn.Cell):
     def begin_rollout(self, steps: Tensor) -> None:
         """`steps` counts the run's so far."""
 
+    def settings_changed(self, names: list[str]) -> None:
+        """From Python, in a fork."""
+
     def with_opponents(self, choice: Fields, obs: Tensor, commander: Any) -> Fields:
         """The policy's choice, with the actions of whoever else plays."""
         return choice

@@ -10,22 +10,36 @@ import mindspore as ms
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
 from mindspore import Tensor, nn, ops
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from msrl.algorithms.parts import Setup
 from msrl.blocks.envs.agents.fields import alive, status
 from msrl.blocks.envs.agents.layout import ACTIVE, OBSERVATION, STATE, Agents, Member, has_mask_in
-from msrl.blocks.envs.space_record import dict_in_order, to_json
-from msrl.blocks.envs.spaces.leaves import Keys
+from msrl.blocks.envs.space_record import to_json
+from msrl.blocks.envs.spaces.leaves import Keys, dict_in_order
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.networks import Network
-from msrl.blocks.settings import Names, Settings
+from msrl.blocks.settings import Settings
 from msrl.errors import UsageError, suggestion
 from msrl.trainer.environments import usable_actions
 
 _ID, _ALIVE = "id", "alive"
-_GroupName = Annotated[str, Field(pattern=r"^\w[\w-]*$")]
+
+
+def _grouping(value: Any) -> Any:
+    """The setting `agent_groups`, with each agent's name as text."""
+    if not isinstance(value, Mapping):
+        if value is None or str(value).lower() == "separate":
+            return value and "separate"
+        raise ValueError("should be separate, or the agents of each group, as in {red: [red_0, red_1]}")
+    for title in (each for each in value if not re.fullmatch(r"\w[\w-]*", str(each))):
+        raise ValueError(f"should name a group by letters, digits, _ and -, unlike {title!r}")
+    listed = {title: each.split(",") if isinstance(each, str) else each for title, each in value.items()}
+    return {
+        str(title): [str(name).strip() for name in (each if isinstance(each, list | tuple) else [each])]
+        for title, each in listed.items()
+    }
 
 
 class GroupSettings(Settings):
@@ -33,7 +47,7 @@ class GroupSettings(Settings):
 
     several_agents: ClassVar[bool] = True
 
-    agent_groups: Literal["separate"] | dict[_GroupName, Names] | None = Field(
+    agent_groups: Annotated[str | dict[str, list[str]] | None, BeforeValidator(_grouping)] = Field(
         None, description="Who shares networks, as {red: [red_*]} or separate; none: those with equal spaces"
     )
     reported_return: Literal["mean", "sum"] = Field(
@@ -68,7 +82,7 @@ def groups_of(agents: Agents, chosen: Any) -> dict[str, list[Member]]:
     for members in rest.values():
         title = _title(members)
         groups[f"{title}_{len(groups)}" if title in groups else title] = members
-    return groups
+    return dict(sorted(groups.items(), key=lambda group: agents.members.index(group[1][0])))
 
 
 def _matching(agents: Agents, patterns: Sequence[str]) -> list[Member]:
@@ -191,6 +205,10 @@ class Group:
         actions = take(joint, self.action_columns).reshape(-1, *self.actions.shape)
         return actions.astype(ms.int32 if self.actions.dtype == np.int32 else ms.float32)
 
+    def own_rows(self, obs: np.ndarray) -> np.ndarray:
+        """From Python: what each member's actor takes, from one joint observation."""
+        return View(self.agents, self.own, self.members)(Tensor(obs[None])).asnumpy()
+
     def own_columns(self) -> list[int]:
         """Where a row of `own` lies in a row of `seen`."""
         ends = np.cumsum([part.size for part in self.seen.parts]).tolist()
@@ -254,8 +272,8 @@ class GroupSetup(PartSetup):
         self._is_only = is_only
 
     def _model_for(self, role: str) -> Any:
-        if (name := f"{self._group.name}/{role}") in self._models:
-            self._taken.add(name)
+        self._taken.add(name := f"{self._group.name}/{role}")
+        if name in self._models:
             return self._models[name]
         model = super()._model_for(role)
         return model if self._is_only else copy.deepcopy(model)

@@ -195,6 +195,9 @@ class OnPolicyTrainer(Algorithm):
             write(self.msrl.buffer.size, 0)
         super().drop_episodes()
 
+    def settings_changed(self, names: list[str]) -> None:
+        self.credit.settings_changed(names)
+
     def state_loaded(self) -> None:
         super().state_loaded()
         write(self.msrl.buffer.size, 0)  # an error may have left a part of a rollout, from another history

@@ -327,7 +327,7 @@ class Setup:
     def check_models_used(self) -> None:
         """Refuse a model for a role that no network has."""
         for role in sorted(self._models.keys() - self._taken):
-            raise UsageError(f"This algorithm has no {role!r} model. {suggestion(role, sorted(self._roles))}")
+            raise UsageError(f"This algorithm has no {role!r} model. {suggestion(role, sorted(self._taken))}")
 
     def check_layers(self) -> None:
         """Refuse a setting for hidden layers if none of the networks that it is for has any."""

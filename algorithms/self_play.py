@@ -18,7 +18,7 @@ from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real, Settings
-from msrl.blocks.state import borrow, increase, numpy_dtype, set_hyperparameters, variable, zeros
+from msrl.blocks.state import borrow, increase, numpy_dtype, set_hyperparameters, variable, write, zeros
 from msrl.trainer.handler import MSRL
 
 
@@ -89,9 +89,13 @@ class SelfPlay(AgentCredit):
         self.pool.add_if_due(steps)
         self.pool.draw(self.random)
 
+    def settings_changed(self, names: list[str]) -> None:
+        if "opponent_pool" in names:  # the old snapshots did not fit
+            write(self.pool.count, 0)
+
     def with_opponents(self, choice: Fields, obs: Tensor, commander: Any) -> Fields:
         draw, half = self.random.uniform((self.n_envs,)), 0.5 * self.share
-        drawn = ops.stack((draw < half, draw > 1.0 - half), 1).astype(ms.float32)
+        drawn = ops.stack([sits.astype(ms.float32) for sits in (draw < half, draw > 1.0 - half)], 1)
         seats = ops.where(self.env.first.reshape(-1, 1), drawn, self.seats)
         ops.assign(self.seats, seats)
         theirs = self.pool.drawn.net.explore(obs, self.random, commander())["action"]

@@ -68,7 +68,7 @@ class Crew(ParallelEnv):
             rewards[f"pilot_{k}"] = -abs(actions[f"pilot_{k}"][0] - 12 - sign * self.marks[k])
         self.time += 1
         self.agents = self.agents if self.time < 3 else []
-        flags = (dict.fromkeys(rewards, flag) for flag in (False, not self.agents))
+        flags = dict.fromkeys(rewards, False), dict.fromkeys(rewards, not self.agents)
         return self._deal(), rewards, *flags, {"pilot_0": {"fuel": 1.0}, "pilot_1": {"fuel": 2.0}}
 
     def render(self):

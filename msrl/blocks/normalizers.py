@@ -6,6 +6,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
+from msrl.blocks.distributions import best
 from msrl.blocks.envs.spaces.specs import ObservationSpec
 from msrl.blocks.state import set_hyperparameters, variable, write, zeros
 from msrl.blocks.sums import accumulate
@@ -44,7 +45,7 @@ class RunningMoments(nn.Cell):
         weight = counted.reshape(-1, *[1] * (rows.ndim - 1))
         (size,) = self.average((counted.sum(),))
         if size > 0.0:
-            first = ops.gather(rows, ops.argmax(counted, 0).astype(ms.int32), 0)
+            first = ops.gather(rows, best(counted.reshape(1, -1)), 0)[0]
             rows = ops.where(weight > 0.0, rows, first)
             self._join(rows, size, first, weight * (rows.shape[0] / size))
 

@@ -17,6 +17,7 @@ _COLUMNS = {
     "episodes": ("episodes", "{:,}"),
     "median_return": ("median", "{:,.2f}"),
     "mean_return": ("mean return", "{:,.2f}"),
+    "return_of": ("of the agents", "{}"),
     "std_return": ("std", "{:,.2f}"),
     "ci95": ("95% interval", "{0[0]:,.2f} to {0[1]:,.2f}"),
     "mean_length": ("length", "{:,.1f}"),
@@ -75,8 +76,6 @@ def _print_rows(heading: str, names: list[str], rows: Sequence[Report]) -> None:
 def show(reports: Sequence[Report], groups: Sequence[Report]) -> None:
     """With several seeds, it is groups that are compared: a gap between two runs may be luck."""
     _print_rows("run", [report["run"] for report in reports], reports)
-    for kind in dict.fromkeys(report["return_of"] for report in reports if "return_of" in report):
-        print(f"A return is the {kind} over the agents.")
     for opponent in dict.fromkeys(report["opponent"] for report in reports if "opponent" in report):
         print(f"Against {opponent}. A win counts 1, and a loss -1.")
     if any(len(group["seeds"]) > 1 for group in groups):

@@ -110,14 +110,16 @@ def command(
                     **({"opponent": against or trained.settings.eval_opponent} if is_game else {}),
                 }
             )
-            repeats = len({*zip(result.returns, result.lengths, strict=True)}) <= 2 < episodes
-            if deterministic and repeats and hasattr(opponent, "outputs_for"):
-                warnings.warn(
-                    "Both play greedily, so these may be the same two games over and over. Add --stochastic.",
-                    stacklevel=1,
-                )
+    games = max(len({*zip(report["returns"], report["lengths"], strict=True)}) for report in reports)
+    if deterministic and games <= 2 < episodes and hasattr(opponent, "outputs_for"):
+        warnings.warn(
+            "Both play greedily, so these may be the same two games over and over. Add --stochastic.",
+            stacklevel=1,
+        )
     first, apart = reports[0], []
     for report in reports[1:]:
+        if report.get("return_of") != first.get("return_of"):
+            continue  # a mean over agents and a sum, as the table shows
         if same_source(report["env"], first["env"]) and report["env_kwargs"] == first["env_kwargs"]:
             report["difference"] = comparison.difference(report["returns"], first["returns"])
         else:

@@ -194,6 +194,9 @@ def test_groups_follow_the_spaces_or_the_setting_and_take_their_own_models():
     assert groups() == {"pilot": ([0, 2], (1 + 2,)), "signaller": ([1], (6 + 3,))}
     assert list(groups(agent_groups="separate")) == ["pilot_0", "signaller", "pilot_1"]
     assert list(groups(agent_groups={"left": "*_0"})) == ["left", "signaller", "pilot_1"]
+    assert trainer_class("IPPO").Settings(agent_groups={7: [0, (1, 2)]}).agent_groups == {
+        "7": ["0", "(1, 2)"]
+    }
     models = {"pilot/policy": nn.Dense(3, 4), "signaller/critic": nn.Dense(6, 1)}
     pilot, signaller = trainer_class("IPPO").build(Crew, model=models).policy.members
     assert (pilot.actor.model, signaller.critic.model) == tuple(

@@ -6,10 +6,11 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 from tests.datasets import random_dataset
 from tests.devices.boxes import Boxes
-from tests.teams import Crew, Nim, Sacrifice, Shifts
+from tests.teams import Nim, Shifts
 
 
 def host(observations, actions, mask=0):
@@ -26,6 +27,27 @@ def host(observations, actions, mask=0):
         def step(self, action):
             obs, info = self.reset()
             return obs, 0.0, False, False, info
+
+    return Still
+
+
+def team(*actions):
+    """An agent for each of these spaces."""
+
+    class Still(ParallelEnv):
+        possible_agents = agents = tuple(range(len(actions)))
+
+        def observation_space(self, agent):
+            return VECTOR
+
+        def action_space(self, agent):
+            return actions[agent]
+
+        def reset(self, seed=None, options=None):
+            return dict.fromkeys(self.agents, np.ones(3)), {}
+
+        def step(self, action):
+            return self.reset()[0], *[dict.fromkeys(self.agents, 0)] * 3, {}
 
     return Still
 
@@ -125,9 +147,12 @@ CASES = {
         Nim,
         {"opponent_pool": 2, "opponent_interval": 8, "eval_opponent": "tests.teams:perfect_nim"},
     ),
-    "IPPO": (Crew, {"agent_groups": "separate", "team_reward": "all", "reported_return": "sum", "n_envs": 2}),
+    "IPPO": (
+        team(VECTOR, spaces.Discrete(2)),
+        {"agent_groups": "separate", "team_reward": "all", "reported_return": "sum", "n_envs": 2},
+    ),
     "MAPPO": (Shifts, {"recurrent": "gru", "sequence_length": 2, **NORMALIZED}),
-    "VDN": (Sacrifice, {"n_envs": 2}),
+    "VDN": (team(spaces.Discrete(3), spaces.Discrete(2)), {"n_envs": 2}),
     "QMIX": (
         Shifts,
         {"global_state": False, "recurrent": "gru", "sequence_length": 2, "burn_in": 1, "n_envs": 2},

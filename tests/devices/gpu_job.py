@@ -24,6 +24,24 @@ SMALL |= {"batch_size": 4}
 RESUMED = ("C51", "PG")  # training on after a load compiles the same graph once more
 
 
+def predict(agent, env, settings):
+    example = gymnasium.make(env) if isinstance(env, str) else env()
+    if "frame_stack" in settings:
+        example = gymnasium.wrappers.FrameStackObservation(example, settings["frame_stack"])
+    size = agent.trainer.msrl.env.observation_spec.mask_size
+    mask = {"action_mask": np.ones(size)} if size else {}
+    action = agent.begin_episode().predict(example.observation_space.sample(), **mask)
+    assert np.shape(action) == (example.action_space.shape or ())
+
+
+def predict_for_agents(agent, *_):
+    seen = {member.name: member.observations.sample() for member in agent.agents.members}
+    if agent.agents.takes_turns:
+        assert np.shape(agent.predict(seen["north"], [1, 1])) == ()
+    else:
+        assert list(agent.begin_episode().predict(seen)) == list(seen)
+
+
 def run(case):
     env, settings = CASES[case][0], settings_of(case, f"data of {case}")
     name = case.split()[0]
@@ -31,13 +49,7 @@ def run(case):
     settings = {key: value for key, value in SMALL.items() if key in known} | settings
     with getattr(msrl, f"{name}Agent")(env, cfg=settings, exp_name=case, device="GPU") as agent:
         first = agent.train(8, eval_every=8, progress=False)
-        example = gymnasium.make(env) if isinstance(env, str) else env()
-        if "frame_stack" in settings:
-            example = gymnasium.wrappers.FrameStackObservation(example, settings["frame_stack"])
-        size = agent.trainer.msrl.env.observation_spec.mask_size
-        mask = {"action_mask": np.ones(size)} if size else {}
-        action = agent.begin_episode().predict(example.observation_space.sample(), **mask)
-        assert np.shape(action) == (example.action_space.shape or ())
+        (predict_for_agents if agent.agents else predict)(agent, env, settings)
         if settings.get("her"):  # nothing is computed, so no update came due
             agent.trainer._draw_goals()
             agent.trainer._update()

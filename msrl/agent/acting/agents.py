@@ -80,9 +80,17 @@ class AgentReader:
 
     def decode(self, encoded: np.ndarray, action: np.ndarray) -> Any:
         """The actions of those who are to act."""
-        joint, names = self._actions.decode(action), self._agents.names
-        actions = {name: joint[name] for name, acts in zip(names, encoded[self._active], strict=True) if acts}
-        return actions[names[0]] if self._agents.takes_turns else actions
+        return self._of_active(encoded, self._actions.decode(action))
+
+    def own_rows(self, encoded: np.ndarray) -> Any:
+        """What the actors of those take."""
+        pairs = (zip(group.members, group.own_rows(encoded), strict=True) for group in self._policy.groups)
+        return self._of_active(encoded, {member.name: row for each in pairs for member, row in each})
+
+    def _of_active(self, encoded: np.ndarray, values: Any) -> Any:
+        names = self._agents.names
+        active = {name: values[name] for name, acts in zip(names, encoded[self._active], strict=True) if acts}
+        return active[names[0]] if self._agents.takes_turns else active
 
 
 def _flags(member: Member, observation: Any, mask: Any) -> Any:

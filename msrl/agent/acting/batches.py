@@ -53,7 +53,7 @@ def is_batch(spec: ObservationSpec, value: Any) -> bool:
 
 
 def encode(predictor: Any, observations: Any, masks: Any) -> np.ndarray:
-    """Each row as `predictor.encode` gives it."""
+    """Each row as `predictor.whole_row` gives it."""
     spec = predictor.observation_spec
     if predictor.agents and not all(
         isinstance(x, list | tuple | np.ndarray | None) for x in (observations, masks)
@@ -70,7 +70,7 @@ def encode(predictor: Any, observations: Any, masks: Any) -> np.ndarray:
     encoded = np.empty((len(rows), *spec.shape), spec.dtype)
     for index, (row, mask) in enumerate(zip(rows, masks, strict=True)):
         try:
-            encoded[index] = predictor.encode(row, mask)
+            encoded[index] = predictor.whole_row(row, mask)
         except UsageError as error:
             raise UsageError(f"Row {index} of the batch: {error}") from None
     return encoded

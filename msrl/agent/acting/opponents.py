@@ -34,7 +34,7 @@ def opponent_for(given: Any, spaces: Any, deterministic: bool = True) -> Opponen
 
     def begin(rng: Any) -> Callable[..., Any]:
         def move(*seen: Any) -> Any:
-            return policy().act(policy().encode(*seen), None, None if deterministic else rng)[0]
+            return policy().act(policy().whole_row(*seen), None, None if deterministic else rng)[0]
 
         return move
 

@@ -89,13 +89,13 @@ class Predictor:
         trained with masks needs one. For agents that act at once, all three are dicts by agent.
         """
         self._refuse_if_recurrent()
-        return self.act(self.encode(observation, action_mask), None, self._draws(deterministic))[0]
+        return self.act(self.whole_row(observation, action_mask), None, self._draws(deterministic))[0]
 
     def _draws(self, deterministic: bool) -> np.random.Generator | None:
         return None if flag("deterministic", deterministic) else self._rng
 
     def act(self, encoded: np.ndarray, state: Any, rng: np.random.Generator | None) -> tuple[Any, Any]:
-        """The action for what `encode` gave, and the next state. With `rng`, it is sampled."""
+        """The action for what `whole_row` gave, and the next state. With `rng`, it is sampled."""
         results = self.outputs_for(encoded[None], rng, state)
         action = results["action"][0]
         decoded = self._reader.decode(encoded, action) if self._reader else self.action_spec.decode(action)
@@ -129,8 +129,16 @@ class Predictor:
             return list(map(self._reader.decode, encoded, joined))
         return batches.decode(spec, joined[: len(encoded)])
 
-    def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
-        """One observation as the array that the policy, and an exported model, takes a batch of."""
+    def encode(self, observation: Any, action_mask: Any = None) -> Any:
+        """One observation as the array that the policy, and an exported model, takes a batch of.
+
+        For agents that act at once, it is a dict with each agent's array, for the model of its group.
+        """
+        encoded = self.whole_row(observation, action_mask)
+        return self._reader.own_rows(encoded) if self._reader else encoded
+
+    def whole_row(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        """What `outputs_for` takes a batch of. Unlike `encode`, it has all agents in one array."""
         if self._reader:
             return self._reader.encode(observation, action_mask)
         spec = self.observation_spec
@@ -199,7 +207,7 @@ class OngoingEpisode:
 
     def predict(self, observation: Any, action_mask: Any = None, *, deterministic: bool = True) -> Any:
         """Like the agent's `predict`. Give it each observation of the episode once, in order."""
-        encoded = self._predictor.encode(observation, action_mask)
+        encoded = self._predictor.whole_row(observation, action_mask)
         if reader := self._predictor._reader:
             reader.note_newcomers(encoded, self._seen)
         action, self.state = self._predictor.act(encoded, self.state, self._predictor._draws(deterministic))

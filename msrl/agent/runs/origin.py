@@ -36,7 +36,7 @@ _EPISODES = (
     "agent_log.",
     "credit.seats",
 )
-_OPTIONAL = ("rewards.", "drift.", "msrl.learner.dropout_masks.")
+_OPTIONAL = ("rewards.", "credit.", "drift.", "msrl.learner.dropout_masks.")
 _ROWS = (f"{BUFFER_PREFIX}table.", f"{BUFFER_PREFIX}frames.")
 
 

@@ -1,12 +1,13 @@
 """A run's spaces as JSON, and whether other spaces mean the same. MindSpore is not imported here."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from msrl.blocks.envs.spaces.specs import ObservationSpec
+from msrl.blocks.envs.agents.layout import Agents
+from msrl.blocks.envs.spaces.leaves import dict_in_order
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
 
 Spaces = tuple[Space, Space]  # of observations, and of actions
@@ -46,12 +47,6 @@ def from_json(record: dict[str, Any]) -> Space:
     if kind == "MultiBinary":
         return MultiBinary(content[0] if len(content) == 1 else content)
     return {"Discrete": Discrete, "MultiDiscrete": MultiDiscrete}[kind](**content)
-
-
-def dict_in_order(items: Sequence[tuple[Any, Space]]) -> Dict:
-    space = Dict(items)
-    space.spaces = dict(items)  # whether or not this version of Gymnasium sorts them
-    return space
 
 
 def in_order_of(space: Space, model: Space) -> Space:
@@ -114,6 +109,13 @@ def difference(trained: Spaces, found: Spaces, settings: Any, masked: bool = Fal
 
 def require_same(trained: Spaces, found: Spaces, settings: Any, masked: bool = False) -> None:
     if fault := difference(trained, found, settings, masked):
+        old, new = (
+            Agents.of(ObservationSpec.of(each[0]), ActionSpec.of(each[1])) for each in (trained, found)
+        )
+        if old or new:
+            raise UsageError(
+                f"The policy is for {old or 'one agent'}, but this environment has {new or 'one'}."
+            )
         raise UsageError(
             f"The policy sees {trained[0]} and acts in {trained[1]}, but this environment has {found[0]} and "
             f"{found[1]}: {fault}. Wrap the environment so that it has the policy's spaces."

@@ -3,6 +3,7 @@
 A fork, a warm start and every load of a `.ckpt` file are checked by this one account.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -66,7 +67,7 @@ class Meaning:
     def _in_effect(self, key: str, other: "Meaning") -> Any:
         value = self.settings.get(key)
         if key != "action_limit":
-            return value or None
+            return json.loads(json.dumps(value, default=str)) or None  # as a file's note has it
         # `auto` and null need no check: where they differ, the weights say which they were trained with.
         spaces = self.spaces or other.spaces
         if not isinstance(value, int | float) or spaces is None:

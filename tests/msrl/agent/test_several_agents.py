@@ -29,7 +29,11 @@ def trained(agent_class, env, folder, **cfg):
 
 @pytest.fixture(scope="module")
 def crew(tmp_path_factory):
-    return trained(msrl.MAPPOAgent, Crew, tmp_path_factory.mktemp("crew"), reported_return="sum")
+    settings = {
+        "reported_return": "sum",
+        "agent_groups": {"signaller": "s*", "pilot": ["pilot_0", "pilot_1"]},
+    }
+    return trained(msrl.MAPPOAgent, Crew, tmp_path_factory.mktemp("crew"), **settings)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,11 @@ def test_predict_plays_the_episode_that_is_scored(crew):
         observations, rewards, *_ = env.step(crew.predict(observations))
         total += sum(rewards.values())
     assert crew.deploy(seed=5).eval_value == pytest.approx(total)
-    assert crew.batch_evaluate().stats["return_of"] == "sum"
+    assert crew.best.batch_evaluate().stats["return_of"] == "sum"
+    with pytest.raises(
+        UsageError, match=r"is for pilot_0, pilot_1 \(Box.* but this environment has guard, runner"
+    ):
+        crew.make_env(Duel)
     metrics = read_metrics(crew.path / "metrics.csv")
     assert metrics["team_return"] == pytest.approx(metrics["return"], abs=1e-5) and "return/pilot" in metrics
 
@@ -86,6 +94,9 @@ def test_each_groups_file_acts_on_one_agents_observation(crew, tmp_path, capsys)
             pilot.run(None, {"observation": rows})[0], [actions["pilot_0"], actions["pilot_1"]], 1e-5
         )
         row = np.float32([[*mask, *np.eye(3)[seen["signaller"]["flag"]], *mask]])
+        np.testing.assert_equal(
+            crew.encode(seen), {"pilot_0": rows[0], "signaller": row[0], "pilot_1": rows[1]}
+        )
         assert signaller.run(None, {"observation": row})[0][0] + 5 == actions["signaller"]
     out = command(capsys, "export", crew.path, "--group", "pilot", "--out", tmp_path / "pilot.mindir")
     assert "observation float32[batch, 3] -> action float32[batch, 1]" in out
@@ -96,7 +107,7 @@ def test_each_groups_file_acts_on_one_agents_observation(crew, tmp_path, capsys)
 @pytest.mark.slow
 def test_the_command_line_scores_films_and_plots_a_team(crew, tmp_path, capsys):
     out = command(capsys, "eval", crew.path, "--episodes", 2, "--video")
-    assert "A return is the sum over the agents." in out and len(list(crew.path.glob("videos/*.mp4"))) == 1
+    assert "of the agents" in out and " sum " in out and len(list(crew.path.glob("videos/*.mp4"))) == 1
     command(capsys, "plot", crew.path, "--metric", "return/pilot", "--out", tmp_path / "pilots.png")
     assert (tmp_path / "pilots.png").stat().st_size
     with pytest.raises(UsageError, match="single agent"):
@@ -145,6 +156,9 @@ def test_a_game_is_scored_from_both_seats_and_best_follows_the_rates(nim):
     assert nim.best.steps == metrics["steps"][np.nanargmax(scores)]
     stats = msrl.Evaluator(episodes=6, opponent=perfect_nim).run(nim).stats
     assert stats["loss_rate_second"] == 1 and stats["loss_rate"] + stats["win_rate"] == 1
+    assert nim.encode(7, [1, 0]).tolist() == [*[0] * 7, 1, 1, 0]
+    with pytest.raises(UsageError, match="must take the observation and the mask"):
+        msrl.Evaluator(opponent=lambda left: 1).run(nim)
     assert nim.predict(1, [1, 0]) == 1 and nim.predict(5, [0, 1]) == 2
     with pytest.raises(UsageError, match="opponent chose 2, which is no legal move"):
         msrl.Evaluator(
@@ -163,8 +177,9 @@ def test_runs_play_each_other_and_a_checkpoint_holds_the_pool(nim, crew, tmp_pat
     with pytest.raises(UsageError, match="not trained on a game"):
         msrl.Evaluator(opponent=crew).run(nim)
 
-    rival = trained(msrl.PPOAgent, Nim, tmp_path, eval_opponent=nim.path, eval_episodes=2)
-    assert read_metrics(tmp_path / "metrics.csv")["eval_return"][-1] == rival.batch_evaluate().eval_value
+    rival = trained(msrl.PPOAgent, Nim, tmp_path / "rival", eval_opponent=nim.path, eval_episodes=2)
+    assert read_metrics(rival.path / "metrics.csv")["eval_return"][-1] == rival.batch_evaluate().eval_value
+    assert nim.fork(tmp_path / "fork", {"opponent_pool": 5}).trainer.credit.pool.count == 0
     pools = [named_state(each.trainer.credit.pool) for each in (nim, msrl.load(nim.path))]
     assert pools[0]["count"] == 2 and all(
         (x.asnumpy() == pools[1][key].asnumpy()).all() for key, x in pools[0].items()

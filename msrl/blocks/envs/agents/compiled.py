@@ -5,7 +5,7 @@ from typing import Any
 
 import mindspore as ms
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Dict, Space
 from mindspore import Tensor, ops
 
 from msrl.blocks.envs.agents.layout import AGENTS, OBSERVATION, STATE, STATUS, joint_spaces
@@ -56,9 +56,14 @@ class _JointRules(CompiledEnv):
         self.render_fps = env.render_fps
         self.share = 1.0 if options.reported_return == "sum" else 1.0 / len(self.names)
 
+    def _is_shared(self, role: str) -> bool:
+        """Whether one space is that of all agents. A Dict of their names has one for each."""
+        given = getattr(self.env, f"{role}_space")
+        return isinstance(given, Space) and not (isinstance(given, Dict) and set(given) == set(self.names))
+
     def _space(self, role: str, name: Any) -> Space:
         given = getattr(self.env, f"{role}_space")
-        space = given if isinstance(given, Space) else given.get(name) if isinstance(given, Mapping) else None
+        space = given if self._is_shared(role) else given.get(name) if isinstance(given, Mapping) else None
         if not isinstance(space, Space):
             raise UsageError(
                 f"{type(self.env).__name__}.{role}_space must be one space for all agents, or a dict with a "
@@ -108,7 +113,7 @@ class _JointRules(CompiledEnv):
         joint = joint * ops.gather(acted, Tensor(np.repeat(range(len(sizes)), sizes), ms.int32), 1).astype(
             joint.dtype
         )
-        if isinstance(self.env.action_space, Space):
+        if self._is_shared("action"):
             return joint.reshape(-1, len(self.names), *self.specs[0].shape)
         return {
             name: part.reshape(-1, *spec.shape).astype(ms.int32 if spec.dtype == np.int32 else ms.float32)
@@ -137,12 +142,10 @@ class _JointRules(CompiledEnv):
         env, own, entries = self.env, self._own(state), {}
         seen, masks = env.observation(own), env.action_mask(self._own(state)) if self.has_masks else None
         for place, name in enumerate(self.names):
-            observation = self._of_agent(
-                "the observation", seen, place, isinstance(env.observation_space, Space)
-            )
+            observation = self._of_agent("the observation", seen, place, self._is_shared("observation"))
             entries[name] = {OBSERVATION: observation, STATUS: state[STATUS][:, place]}
             if name in self.masked:
-                is_shared = isinstance(env.action_space, Space)
+                is_shared = self._is_shared("action")
                 entries[name][MASK_KEY] = self._of_agent("the action mask", masks, place, is_shared)
         return {AGENTS: entries, STATE: env.global_state(self._own(state)) if self.has_state else None}
 

@@ -55,6 +55,7 @@ class Game(JointView):
             "agent_selection",
             "terminations",
             "truncations",
+            "rewards",
             "_cumulative_rewards",
             "infos",
         ):
@@ -66,13 +67,20 @@ class Game(JointView):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         self.env.reset(seed=seed, options=options)
+        self.owed = {
+            seat.name: seat.number(self.env._cumulative_rewards.get(seat.name, 0)) for seat in self.seats
+        }
         entries, is_over = self._look()
         if is_over:
             raise EnvError(f"{self.title} is over before its first move.")
         return {PLAYERS: entries}, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        self.env.step(action[self.env.agent_selection])
+        mover = self.env.agent_selection
+        self.env.step(action[mover])
+        self.owed[mover] = 0.0
+        for seat in self.seats:
+            self.owed[seat.name] += seat.number(self.env.rewards.get(seat.name, 0))
         entries, is_over = self._look()
         truncated = is_over and any(entries[name][STATUS][TRUNCATED] > 0 for name in self.names)
         info = self._final_info(self.env.infos) if is_over else {}
@@ -110,6 +118,12 @@ class Game(JointView):
         env, name = self.env, seat.name
         flags = bool(env.terminations[name]), bool(env.truncations[name])
         reward = env._cumulative_rewards[name]  # what `last()` gives
+        if abs(seat.number(reward) - self.owed[name]) > 1e-4 * (1 + abs(self.owed[name])):
+            raise EnvError(
+                f"{seat.title} gets {reward} from last(), but self.rewards gave it {self.owed[name]:g} since its "
+                "last move. Each step must set self._cumulative_rewards[mover] = 0, then self.rewards for "
+                "this step alone, and then call self._accumulate_rewards()."
+            )
         return seat.present(env.observe(name), env.infos.get(name), False, reward, flags[0], flags[1])
 
 
@@ -165,7 +179,14 @@ class Match(Game, Slots):
         allowed = entry[MASK_KEY]
         if self._move is None:
             return self._actions.decode(allowed_actions(self._actions, allowed[None], self.np_random)[0])
-        move = self._move(entry[OBSERVATION], *([allowed.astype(np.int8)] if seat.masks == "info" else []))
+        seen = [entry[OBSERVATION], *([allowed.astype(np.int8)] if seat.masks == "info" else [])]
+        try:
+            move = self._move(*seen)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # within the function
+                raise
+            takes = "the observation and the mask" if seen[1:] else "the observation alone"
+            raise UsageError(f"In {self.title}, an opponent must take {takes}: {error}") from None
         if self._actions.kind == "discrete":
             is_member = isinstance(move, int | np.integer) and move in seat.actions
             if not (is_member and allowed[move - seat.actions.start]):  # type: ignore[attr-defined]

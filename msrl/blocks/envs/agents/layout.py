@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
-from msrl.blocks.envs.space_record import Spaces, dict_in_order
-from msrl.blocks.envs.spaces.leaves import Keys, leaves
+from msrl.blocks.envs.spaces.leaves import Keys, dict_in_order, leaves
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
@@ -37,7 +36,7 @@ def checked_actions(name: Any, observations: Space, actions: Space) -> ActionSpe
 
 
 def joint_spaces(
-    spaces: Mapping[Any, Spaces], masked: Any, state: Space | None, takes_turns: bool = False
+    spaces: Mapping[Any, tuple[Space, Space]], masked: Any, state: Space | None, takes_turns: bool = False
 ) -> tuple[Dict, Dict]:
     """From each agent's own. Those in `masked` have action masks."""
     entries = []
@@ -107,6 +106,14 @@ class Agents:
         """None for the spaces of a single agent."""
         keys = next((keys for keys, _ in leaves(observations.space, "observation") if STATUS in keys), None)
         return None if keys is None else cls(observations, actions, keys[0])
+
+    def __str__(self) -> str:
+        kinds: dict[str, list[str]] = {}
+        for each in self.members:
+            spaces = f"{each.observations} -> {each.actions.space}{', with masks' * bool(each.mask_size)}"
+            kinds.setdefault(spaces, []).append(str(each.name))
+        parts = [f"{', '.join(names)} ({spaces})" for spaces, names in kinds.items()]
+        return " and ".join(parts + [f"the state {self.state_space}"] * (self.state_space is not None))
 
     def columns(self, *keys: Any) -> range:
         """Of the leaf that these keys lead to."""

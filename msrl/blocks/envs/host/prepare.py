@@ -112,7 +112,9 @@ def prepare(
         base.render_mode = render_mode
     if (joint := joint_view(env, options, training)) is not None:
         for setting in ["frame_stack"] * (frame_stack > 1) + atari.rules_asked(options):
-            advice = " Set recurrent: gru for a memory." * (setting == "frame_stack")
+            advice = " Set recurrent: gru for a memory." * (
+                setting == "frame_stack" and options.several_agents
+            )
             raise UsageError(f"{setting} is for a single agent, and {joint.title} has several.{advice}")
         return joint
     for key in ("observation_space", "action_space"):

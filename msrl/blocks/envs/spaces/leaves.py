@@ -1,7 +1,7 @@
 """The ends of a nested Gymnasium space."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
@@ -44,3 +44,9 @@ def leaf_choices(leaf: Leaf) -> list[int]:
 
 def leaf_size(leaf: Leaf) -> int:
     return math.prod(leaf.shape or ())
+
+
+def dict_in_order(items: Sequence[tuple[Any, Space]]) -> Dict:
+    space = Dict(items)
+    space.spaces = dict(items)  # whether or not this version of Gymnasium sorts them
+    return space

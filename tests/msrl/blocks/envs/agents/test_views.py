@@ -1,9 +1,10 @@
 """PettingZoo's environments and compiled ones, as one environment with joint spaces."""
 
+import mindspore as ms
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete, Text
-from mindspore import Tensor
+from gymnasium.spaces import Box, Dict, Discrete, Text
+from mindspore import Tensor, ops
 from mpe2 import simple_spread_v4
 
 from examples.teams import Couriers, TwoStep
@@ -175,6 +176,23 @@ def test_a_players_reward_is_what_came_between_its_own_moves():
     assert [step["active"] for step in found] == [[1, 0], [0, 1]] * 2
     assert [step["agent_reward"] for step in found] == [[0, 10], [9, 0], [0, 9], [-1 - 1, 1]]
     assert found[-1]["agent_terminated"] == [1, 1]
+
+
+def test_a_game_whose_rewards_do_not_add_up_is_refused():
+    forgetful = type("Forgetful", (Nim,), {"_accumulate_rewards": lambda self: None})
+    with pytest.raises(EnvError, match=r"'north' gets 0 from last.., but self\.rewards gave it -1"):
+        steps(forgetful, *[[1, 1]] * 3, [0, 0], options=EnvOptions())
+
+
+def test_compiled_agents_may_each_have_their_own_spaces():
+    class Unlike(Shifts):
+        action_space = Dict(early=Discrete(2), late=Box(0, 9, (1,)))
+
+        def transition(self, state, action):
+            reward = ops.stack((action["early"].astype(ms.float32), action["late"][:, 0]), 1)
+            return state + Tensor([1.0, 0.0, 0.0]), reward, state[:, 0] < 0
+
+    assert [step["agent_reward"] for step in steps(Unlike, [1, 2.5], [1, 2.5])] == [[1, 0], [1, 2.5]]
 
 
 def test_a_game_needs_two_players_who_are_alike():
