@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -81,7 +82,8 @@ def groups_of(agents: Agents, chosen: Any) -> dict[str, list[Member]]:
             rest.setdefault(member.name if chosen == "separate" else _spaces_of(member), []).append(member)
     for members in rest.values():
         title = _title(members)
-        groups[f"{title}_{len(groups)}" if title in groups else title] = members
+        numbered = (f"{title}_{number}" for number in itertools.count(len(groups)))
+        groups[next(each for each in itertools.chain([title], numbered) if each not in groups)] = members
     return dict(sorted(groups.items(), key=lambda group: agents.members.index(group[1][0])))
 
 

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import msrl
 from benchmarks import pages
+from benchmarks.learning import record
+from benchmarks.learning.tasks import Task
 
 ROOT = Path(__file__).parents[2]
 SEEDS = range(11, 14)  # none of which the recipes were tuned on
@@ -69,6 +71,9 @@ def main() -> None:
             cells = [row.algorithm, f"`{row.env}`", f"{steps[0]:,}", f"{median(seconds):.0f}", result(stats)]
             lines.append(f"| {' | '.join(cells)} |")
             print(lines[-1], flush=True)
+            if row.cfg is None:  # for `msrl list`
+                task, scores = Task(*row[:2], SEEDS, None), [each["mean_return"] for each in stats]
+                record.save_scores(ROOT, task, steps[0], scores, median(seconds), digits=2)
     pages.fill(ROOT / "docs" / "several-agents.md", "\n".join(lines))
 
 

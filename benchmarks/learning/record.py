@@ -32,16 +32,26 @@ def _replace_rows(path: Path, task: Task, rows: list[dict[str, Any]]) -> None:
             writer.writerows(sorted(others + rows, key=lambda row: (row["env"], row["algorithm"])))
 
 
-def save(root: Path, task: Task, outcomes: list[Any]) -> None:
-    pair = {"algorithm": task.algorithm, "env": task.env, "steps": outcomes[0].steps}
+def save_scores(
+    root: Path, task: Task, steps: int, scores: list[float], seconds: float, digits: int = 1
+) -> None:
     result = {
+        "algorithm": task.algorithm,
+        "env": task.env,
+        "steps": steps,
         "seeds": " ".join(map(str, task.seeds)),
-        "returns": " ".join(f"{outcome.score:.1f}" for outcome in outcomes),
-        "median": f"{median(outcome.score for outcome in outcomes):.1f}",
-        "seconds": f"{median(outcome.seconds for outcome in outcomes):.1f}",
+        "returns": " ".join(f"{score:.{digits}f}" for score in scores),
+        "median": f"{median(scores):.{digits}f}",
+        "seconds": f"{seconds:.1f}",
         "target": task.target,
     }
-    _replace_rows(root / RESULTS, task, [pair | result])
+    _replace_rows(root / RESULTS, task, [result])
+
+
+def save(root: Path, task: Task, outcomes: list[Any]) -> None:
+    pair = {"algorithm": task.algorithm, "env": task.env, "steps": outcomes[0].steps}
+    seconds = median(outcome.seconds for outcome in outcomes)
+    save_scores(root, task, outcomes[0].steps, [outcome.score for outcome in outcomes], seconds)
     if task.algorithm in OFFLINE:  # it has no training episodes
         return
     curves = [" ".join(f"{point:.0f}" for point in outcome.curve) for outcome in outcomes]

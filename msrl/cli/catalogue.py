@@ -60,7 +60,7 @@ def _cells(result: dict[str, Any] | None) -> list[str]:
     median, target, seconds = result["median"], result["target"], result["seconds"]
     return [
         "run" if target is None else "reached" if median >= target else "below target",
-        f"{median:,.1f}",
+        f"{median:,.1f}" if abs(median) >= 10 else f"{median:.2f}",
         "" if target is None else f"{target:,g}",
         str(len(result["seeds"])),
         f"{result['steps']:,}",

@@ -61,12 +61,13 @@ def command(
 
     from msrl.agent.acting.evaluator import Evaluator, episode_seeds
     from msrl.agent.loading import load_policy
-    from msrl.blocks.envs.agents.games import RANDOM, names_a_function, opponent_name
+    from msrl.blocks.envs.agents.games import RANDOM, names_a_function, opponent_name, require_opponent
 
     reports: list[dict[str, Any]] = []
     placement: Any = {"engine": engine, "device": device, "device_id": device_id, "trust": trust}
     with only_json(json):
         opponent: Any = against and opponent_name(against)
+        require_opponent(opponent or RANDOM)
         if opponent and opponent != RANDOM and not names_a_function(opponent):
             opponent = load_policy(opponent, env, best=best, cfg=cfg, **placement)
         for path, (run, checkpoint) in zip(paths, found, strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 
 from msrl.blocks import cluster
 from msrl.blocks.bounds import may_be_nominal
+from msrl.blocks.envs.agents.games import RANDOM, require_opponent
 from msrl.blocks.envs.agents.layout import Agents
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.errors import EnvWarning
@@ -94,6 +95,12 @@ def _implied_settings(train: EnvBatch, s: Any) -> dict[str, Any]:
 def check_agents(algorithm: Any, agents: Agents | None, s: Any) -> None:
     """Refuse an algorithm that is for another number of agents."""
     name = algorithm.__name__.removesuffix("Trainer")
+    if s.eval_opponent != RANDOM and stored_run.get() is None:  # a stored run may never need it again
+        if not (agents and agents.takes_turns):
+            raise UsageError(
+                "eval_opponent is for a game of two who take turns, and this environment is none."
+            )
+        require_opponent(s.eval_opponent)
     if agents is None:
         if s.several_agents:
             raise UsageError(

@@ -224,6 +224,8 @@ def test_groups_follow_the_spaces_or_the_setting_and_take_their_own_models():
         ("MAPPO", Nim, {}, "MAPPO does not serve players who take turns. PPO"),
         ("DQN", Nim, {}, "DQN does not serve players"),
         ("PPO", Nim, {"recurrent": "gru"}, "neither recurrent nor use_sde"),
+        ("PPO", Nim, {"eval_opponent": "rnadom"}, "There is no folder .*rnadom"),
+        ("PPO", "CartPole-v1", {"eval_opponent": "."}, "eval_opponent is for a game"),
         ("QMIX", Crew, {}, "QMIX cannot serve pilot_0's continuous actions. These can: IPPO, MAPPO"),
         ("IPPO", Crew, {"frame_stack": 2}, "frame_stack is for a single agent"),
         ("IPPO", Crew, {"agent_groups": {"all": "*"}}, "'pilot_0' and 'signaller' share networks, but their"),

@@ -10,12 +10,14 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from msrl.blocks.envs.agents.layout import ACTIVE, STATUS
 from msrl.blocks.envs.batch import EnvBatch, Outcome, anywhere
 from msrl.blocks.envs.compiled import DTYPES, CheckedRules, CompiledEnv, State, each_part, users_rules
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host.episode_info import SUCCESS, InfoSums
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.space_record import in_order_of
+from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.random import RandomStream
 from msrl.blocks.state import CheckpointKeys, borrow, increase, snapshot, unstored, write, zeros
@@ -112,21 +114,33 @@ class CompiledBatch(EnvBatch):
         self.time_limit = int(env.max_episode_steps or 0)
         self.has_info = rules.has_info and purpose != "eval"
         self.final_info = _FinalInfo(options.info_keys) if self.has_info else None
-        borrow(self, dead_ends=unstored(0.0) if rules.mask_size else None)  # states with no allowed action
+        borrow(self, choices=list(self._masked_choices()))
+        borrow(self, dead_ends=unstored(0.0) if self.choices else None)  # states with no allowed action
         self.reseed(seed)
 
     def _state_parts(self) -> State:
         return self.state.parts if isinstance(self.state, _NamedState) else self.state
 
     def _observe(self, state: State, is_acted_on: bool = False) -> Tensor:
-        if not self.rules.mask_size:
-            return self.encoding(self.rules.observation(state))
-        mask = self.rules.action_mask(state)
-        if is_acted_on:
-            ends = np.cumsum([0, *self.action_spec.choices]).tolist()
-            for start, end in itertools.pairwise(ends):
-                increase(self.dead_ends, (1.0 - ops.amax(mask[:, start:end].astype(ms.float32), 1)).sum())
-        return self.encoding(self.rules.observation(state), mask)
+        mask = (self.rules.action_mask(state),) if self.rules.mask_size else ()
+        obs = self.encoding(self.rules.observation(state), *mask)
+        for columns, active in self.choices if is_acted_on else ():
+            is_stuck = 1.0 - ops.amax(obs[:, columns], 1)
+            increase(self.dead_ends, (is_stuck if active is None else is_stuck * obs[:, active]).sum())
+        return obs
+
+    def _masked_choices(self) -> Iterator[tuple[slice, int | None]]:
+        """The columns of each one's flags, and with several agents the one that says who is to act."""
+        spec, masks = self.observation_spec, list[Any]()
+        if spec.mask_size:
+            masks.append((spec.shape[0] - spec.mask_size, self.action_spec.choices, None))
+        for member in self.agents.members if self.agents else ():
+            if self.agents and member.mask_size:
+                flags, status = (self.agents.columns(*member.keys, key) for key in (MASK_KEY, STATUS))
+                masks.append((flags.start, member.actions.choices, status[ACTIVE]))
+        for first, choices, active in masks:
+            ends = itertools.accumulate(choices, initial=first)
+            yield from ((slice(*pair), active) for pair in itertools.pairwise(ends))
 
     def _initial_state(self) -> State:
         return self.rules.initial_state(self.random.uniform(self.rules.reset_shape))

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Dict, Space
 from mindspore import Tensor, ops
 
-from msrl.blocks.envs.agents.layout import AGENTS, OBSERVATION, STATE, STATUS, joint_spaces
+from msrl.blocks.envs.agents.layout import AGENTS, OBSERVATION, STATE, STATUS, has_mask_in, joint_spaces
 from msrl.blocks.envs.compiled import CompiledEnv, State, check_definition, has_method
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.options import EnvOptions
@@ -40,7 +40,11 @@ class _JointRules(CompiledEnv):
             name: (self._space("observation", name), self._space("action", name)) for name in self.names
         }
         self.has_masks = has_method(env, "action_mask")
-        masked = [name for name in self.names if self.has_masks and ActionSpec.of(spaces[name][1]).choices]
+        masked = [
+            name
+            for name, (observations, actions) in spaces.items()
+            if (self.has_masks or has_mask_in(observations)) and ActionSpec.of(actions).choices
+        ]
         self.has_state = options.global_state and has_method(env, "global_state")
         if self.has_state and not isinstance(getattr(env, "state_space", None), Space):
             raise UsageError(f"{type(env).__name__} has a global_state, so it must set state_space.")
@@ -144,7 +148,9 @@ class _JointRules(CompiledEnv):
         for place, name in enumerate(self.names):
             observation = self._of_agent("the observation", seen, place, self._is_shared("observation"))
             entries[name] = {OBSERVATION: observation, STATUS: state[STATUS][:, place]}
-            if name in self.masked:
+            if name in self.masked and not self.has_masks:
+                entries[name][MASK_KEY] = observation[MASK_KEY]
+            elif name in self.masked:
                 is_shared = self._is_shared("action")
                 entries[name][MASK_KEY] = self._of_agent("the action mask", masks, place, is_shared)
         return {AGENTS: entries, STATE: env.global_state(self._own(state)) if self.has_state else None}

@@ -120,9 +120,9 @@ class Game(JointView):
         reward = env._cumulative_rewards[name]  # what `last()` gives
         if abs(seat.number(reward) - self.owed[name]) > 1e-4 * (1 + abs(self.owed[name])):
             raise EnvError(
-                f"{seat.title} gets {reward} from last(), but self.rewards gave it {self.owed[name]:g} since its "
-                "last move. Each step must set self._cumulative_rewards[mover] = 0, then self.rewards for "
-                "this step alone, and then call self._accumulate_rewards()."
+                f"{seat.title} gets {reward} from last(), but self.rewards gave it {self.owed[name]:g} "
+                "since its last move. Each step must set self._cumulative_rewards[mover] = 0, then "
+                "self.rewards for this step alone, and then call self._accumulate_rewards()."
             )
         return seat.present(env.observe(name), env.infos.get(name), False, reward, flags[0], flags[1])
 
@@ -206,6 +206,15 @@ def function_named(text: str) -> Callable[..., Any]:
     if not callable(function := sources.attribute(text)):
         raise UsageError(f"The opponent {text} must be a function from an observation to a move.")
     return function
+
+
+def require_opponent(name: str) -> None:
+    if names_a_function(name):
+        function_named(name)
+    elif name != RANDOM and not os.path.isdir(name):
+        raise UsageError(
+            f"An opponent is random, file.py:function or a run's folder. There is no folder {name}."
+        )
 
 
 def opponent_name(given: Any) -> Any:

@@ -195,6 +195,23 @@ def test_compiled_agents_may_each_have_their_own_spaces():
     assert [step["agent_reward"] for step in steps(Unlike, [1, 2.5], [1, 2.5])] == [[1, 0], [1, 2.5]]
 
 
+def test_a_compiled_agents_mask_must_allow_something_while_it_is_to_act():
+    class Masked(Shifts):
+        def action_mask(self, state):
+            return ops.stack([self.active(state), self.active(state)], 2)
+
+    class Stuck(Shifts):
+        observation_space = Dict(action_mask=Box(0, 1, (2,)))
+
+        def observation(self, state):
+            return {"action_mask": ops.zeros((state.shape[0], 2, 2))}
+
+    with make_envs(Masked, 1, 0, options=TEAM).playing():
+        pass
+    with pytest.raises(EnvError, match="mask of Stuck allows nothing"), make_envs(Stuck, 1, 0).playing():
+        pass
+
+
 def test_a_game_needs_two_players_who_are_alike():
     with pytest.raises(UsageError, match="3 players who take turns"):
         prepare(simple_spread_v4.env(), 1)
