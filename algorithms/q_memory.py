@@ -1,44 +1,33 @@
 """Q-learning with a memory (Hausknecht and Stone, 2015), on replayed sequences."""
 
-from typing import Any, Literal
+from typing import Any
 
 from mindspore import Tensor, ops
 from pydantic import Field, model_validator
 
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.q_policy import QPolicy
-from msrl.algorithms.recurrent import refuse_late_resets, refuse_without_state
+from msrl.algorithms.recurrent import USUAL_LENGTH, MemorySettings, refuse_late_resets, refuse_without_state
 from msrl.blocks.buffers.sequences import Sequences
 from msrl.blocks.distributions import apply_mask, best
 from msrl.blocks.policy import Fields, PolicyState
 from msrl.blocks.random import RandomStream
 from msrl.blocks.recurrent import state_size
 from msrl.blocks.schema import StepField
-from msrl.blocks.settings import Count, Settings
-
-_USUAL_LENGTH = 32
+from msrl.blocks.settings import Count
 
 
-class QMemorySettings(Settings):
+class QMemorySettings(MemorySettings):
     """For a table of OffPolicySettings."""
 
-    recurrent: Literal["lstm", "gru"] | None = Field(
-        None, description="lstm or gru gives the policy a memory"
-    )
-    lstm_hidden_size: Count = Field(64, ge=1, le=4096, description="Units of that LSTM or GRU")
-    sequence_length: Count | None = Field(
-        None, ge=1, description="Steps that its gradient goes back through; none: up to 32"
-    )
     burn_in: Count = Field(8, ge=0, le=1024, description="Earlier steps that refresh the stored memory")
 
     def steps_in_sequence(self: Any) -> int:
-        return self.sequence_length or min(_USUAL_LENGTH, self.batch_size)
+        return self.sequence_length or min(USUAL_LENGTH, self.batch_size)
 
     @model_validator(mode="after")
     def _sequences_fit(self: Any) -> Any:
         if not self.recurrent:
-            if self.sequence_length:
-                raise ValueError("sequence_length is for a recurrent policy: set recurrent to lstm or gru")
             return self
         for name in ("prioritized_replay", "her", "dataset"):
             if getattr(self, name):

@@ -15,11 +15,11 @@ from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count, Settings
 from msrl.errors import UsageError
 
-_USUAL_LENGTH, _SHORT = 32, 8
+USUAL_LENGTH, _SHORT = 32, 8
 
 
-class RecurrentSettings(Settings):
-    """For a table that has `n_steps`."""
+class MemorySettings(Settings):
+    """What both families have."""
 
     recurrent: Literal["lstm", "gru"] | None = Field(
         None, description="lstm or gru gives the policy a memory"
@@ -29,18 +29,26 @@ class RecurrentSettings(Settings):
         None, ge=1, description="Steps that its gradient goes back through; none: up to 32"
     )
 
+    @model_validator(mode="after")
+    def _sequences_need_a_memory(self) -> Any:
+        if self.sequence_length and not self.recurrent:
+            raise ValueError("sequence_length is for a recurrent policy: set recurrent to lstm or gru")
+        return self
+
+
+class RecurrentSettings(MemorySettings):
+    """For a table that has `n_steps`."""
+
     def steps_in_sequence(self: Any) -> int:
         """1 without a memory."""
         if not self.recurrent:
             return 1
-        most = min(_USUAL_LENGTH, getattr(self, "batch_size", self.n_steps))
+        most = min(USUAL_LENGTH, getattr(self, "batch_size", self.n_steps))
         return self.sequence_length or max(n for n in range(1, most + 1) if self.n_steps % n == 0)
 
     @model_validator(mode="after")
     def _sequences_fit(self: Any) -> Any:
         if not self.recurrent:
-            if self.sequence_length:
-                raise ValueError("sequence_length is for a recurrent policy: set recurrent to lstm or gru")
             return self
         length, batch_size = self.steps_in_sequence(), getattr(self, "batch_size", self.n_steps)
         if self.use_sde:
