@@ -253,19 +253,12 @@ class Algorithm(Trainer):
 
     def _rates(self, games: InfoSums) -> dict[str, float | None]:
         """Of wins and losses, in a game."""
-        agents = self.msrl.env.agents
-        return (
-            means({f"eval/{key}": games.totals.get(key, (0, 0)) for key in RATES})
-            if agents and agents.takes_turns
-            else {}
-        )
+        keys = RATES if self.msrl.env.is_game else ()
+        return means({f"eval/{key}": games.totals.get(key, (0, 0)) for key in keys})
 
     def _totals(self) -> Totals:
-        return (
-            self.update_log.totals(self.msrl.actor.commander.updates)
-            | self._info.totals
-            | self.agent_log.totals()
-        )
+        of_updates = self.update_log.totals(self.msrl.actor.commander.updates)
+        return of_updates | self._info.totals | self.agent_log.totals()
 
     # Evaluation.
 
@@ -275,6 +268,7 @@ class Algorithm(Trainer):
             return self._compiled_evaluation()
         self.msrl.eval_env.require()
         self.turns.evaluation_begins()
+        self.msrl.eval_env.take_info()  # of any earlier evaluation
         with self._naming_divergence(), self.msrl.eval_env.playing():
             return (
                 self.eval_collector.run(self)

@@ -64,9 +64,9 @@ class OnPolicyTrainer(Algorithm):
 
     @classmethod
     def step_fields(cls, setup: Setup) -> tuple[StepField, ...]:
-        names = ["final_value", "discounted"] + ["is_opponent"] * bool(
-            setup.agents and setup.agents.takes_turns
-        )
+        names = ["final_value", "discounted"]
+        if setup.agents and setup.agents.takes_turns:
+            names.append("is_opponent")
         own = tuple(StepField(name, source="trainer") for name in names)
         return super().step_fields(setup) + own + cls.policy_for(setup.settings).step_fields(setup)
 

@@ -84,12 +84,9 @@ def open_environments(
 
 def _implied_settings(train: EnvBatch, s: Any) -> dict[str, Any]:
     implied = {"n_envs": train.n_envs} if train.n_envs != s.n_envs else {}  # a vector's own number
-    is_game = train.agents is not None and train.agents.takes_turns
-    return (
-        implied | {"eval_episodes": _GAMES}
-        if is_game and "eval_episodes" not in s.model_fields_set
-        else implied
-    )
+    if train.is_game and "eval_episodes" not in s.model_fields_set:
+        implied["eval_episodes"] = _GAMES
+    return implied
 
 
 def check_agents(algorithm: Any, agents: Agents | None, s: Any) -> None:
@@ -162,12 +159,9 @@ def usable_actions(actions: ActionSpec, s: Any) -> ActionSpec:
 
 
 def check_actions(algorithm: Any, given: ActionSpec, s: Any, agents: Agents | None = None) -> None:
-    whole = usable_actions(given, s)
-    owners = (
-        {f"{each.name}'s": each.actions for each in agents.members}
-        if agents
-        else {"this environment's": whole}
-    )
+    owners = {"this environment's": usable_actions(given, s)}
+    if agents:
+        owners = {f"{member.name}'s": member.actions for member in agents.members}
     for owner, actions in owners.items():
         if algorithm.serves(actions):
             continue

@@ -33,7 +33,7 @@ class PolicyEnvs:
         )
         self.envs = RunEnvs(trainer, environment)
         self._opponent: Opponent | None = None
-        if self._train.agents and self._train.agents.takes_turns:
+        if self._train.is_game:
             self.choose_opponent(self.settings.eval_opponent)
             self._evaluation.runner.slots.opponent = self._opponent
 

@@ -66,6 +66,7 @@ class EnvBatch(nn.Cell):
         self.first = variable(np.ones(n_envs), np.bool_)
         self.everywhere = Tensor(np.ones(n_envs, np.bool_))
         self.agents = Agents.of(observation_spec, action_spec)
+        self.is_game = self.agents is not None and self.agents.takes_turns
 
     def advance(self, action: Tensor) -> Outcome:
         """Take one action in each environment."""

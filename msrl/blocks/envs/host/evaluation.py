@@ -63,7 +63,7 @@ class EvaluationRunner(Runner):
             self.slots = slots_of(env)
             self.spaces = env.observation_space, env.action_space
         self.reports = True
-        self._allocate(1, RATES if train.agents and train.agents.takes_turns else ())
+        self._allocate(1, RATES if train.is_game else ())
 
     def _check_open(self) -> None:
         if self.failure:
