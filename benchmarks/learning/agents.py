@@ -4,10 +4,8 @@ import argparse
 import multiprocessing
 import os
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import msrl
@@ -38,17 +36,17 @@ ROWS = [
 ]
 
 
-def measure(row: Row, seed: int) -> tuple[int, float, dict]:
-    """The steps and the seconds of training, and the final policy's statistics."""
+def measure(row: Row, seed: int) -> tuple[int, dict]:
+    """The steps taken, and the final policy's statistics."""
     env = str(ROOT / row.env) if row.cfg else row.env
-    cfg, started = row.cfg and ROOT / "examples" / "settings" / row.cfg, time.perf_counter()
+    cfg = row.cfg and ROOT / "examples" / "settings" / row.cfg
     with (
         tempfile.TemporaryDirectory() as folder,
         msrl.supported_algo[row.algorithm](env, seed=seed, exp_name=folder, cfg=cfg) as agent,
     ):
         agent.train(eval_every=0, progress=False)
-        seconds, episodes = time.perf_counter() - started, GAMES if agent.agents.takes_turns else EPISODES
-        return agent.steps, seconds, agent.batch_evaluate(n_evaluator_episode=episodes, seed=seed).stats
+        episodes = GAMES if agent.agents.takes_turns else EPISODES
+        return agent.steps, agent.batch_evaluate(n_evaluator_episode=episodes, seed=seed).stats
 
 
 def result(stats: tuple[dict, ...]) -> str:
@@ -64,16 +62,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning.agents", description=__doc__)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, each on one core")
     os.environ.setdefault("MSRL_THREADS", "1")
-    lines = ["| Algorithm | Task | Steps | Seconds | Each seed's result |", "|---|---|---:|---:|---|"]
+    lines = ["| Algorithm | Task | Steps | Each seed's result |", "|---|---|---:|---|"]
     with ProcessPoolExecutor(parser.parse_args().jobs, multiprocessing.get_context("spawn")) as workers:
         for row, due in [(row, [workers.submit(measure, row, seed) for seed in SEEDS]) for row in ROWS]:
-            steps, seconds, stats = zip(*(each.result() for each in due), strict=True)
-            cells = [row.algorithm, f"`{row.env}`", f"{steps[0]:,}", f"{median(seconds):.0f}", result(stats)]
+            steps, stats = zip(*(each.result() for each in due), strict=True)
+            cells = [row.algorithm, f"`{row.env}`", f"{steps[0]:,}", result(stats)]
             lines.append(f"| {' | '.join(cells)} |")
             print(lines[-1], flush=True)
             if row.cfg is None:  # for `msrl list`
                 task, scores = Task(*row[:2], SEEDS, None), [each["mean_return"] for each in stats]
-                record.save_scores(ROOT, task, steps[0], scores, median(seconds), digits=2)
+                record.save_scores(ROOT, task, steps[0], scores, digits=2)
     pages.fill(ROOT / "docs" / "several-agents.md", "\n".join(lines))
 
 

@@ -33,7 +33,7 @@ def _replace_rows(path: Path, task: Task, rows: list[dict[str, Any]]) -> None:
 
 
 def save_scores(
-    root: Path, task: Task, steps: int, scores: list[float], seconds: float, digits: int = 1
+    root: Path, task: Task, steps: int, scores: list[float], seconds: float | None = None, digits: int = 1
 ) -> None:
     result = {
         "algorithm": task.algorithm,
@@ -42,7 +42,7 @@ def save_scores(
         "seeds": " ".join(map(str, task.seeds)),
         "returns": " ".join(f"{score:.{digits}f}" for score in scores),
         "median": f"{median(scores):.{digits}f}",
-        "seconds": f"{seconds:.1f}",
+        "seconds": seconds and f"{seconds:.1f}",
         "target": task.target,
     }
     _replace_rows(root / RESULTS, task, [result])
