@@ -228,7 +228,7 @@ def _label(t: Translation, template: str, numbers: list[int], number: Value) -> 
         return literal(template.format(number.constant))
     tests = {t.let(f"{number.word} == {each}"): literal(template.format(each)) for each in numbers}
     t.check(f"{' + '.join(tests)} != 0")
-    return t.branch([(test, lambda label=label: label) for test, label in tests.items()])  # type: ignore[misc]
+    return t.branch([(test, lambda label=label: label) for test, label in tests.items()])
 
 
 @primitive(str, whole=(0,))
