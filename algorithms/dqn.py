@@ -6,7 +6,7 @@ import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
+from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer, ReplaySettings
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.q_memory import QMemorySettings, RecurrentQPolicy
 from msrl.algorithms.q_policy import QPolicy
@@ -21,8 +21,8 @@ from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import increase, variable
 
 
-class QSettings(ReplaySettings):
-    """What DQN, C51 and SQL have in common."""
+class QLearningSettings(OffPolicySettings):
+    """A target network and epsilon-greedy exploration, for one agent or for a team."""
 
     max_grad_norm: Real | None = Field(10.0, gt=0, description="Limit of the gradients' joint norm")
     target_update_interval: Count = Field(
@@ -43,6 +43,10 @@ class QSettings(ReplaySettings):
             start, end, self.exploration_fraction * self.total_steps, self.exploration_schedule
         )
         return super().schedules() | {"epsilon": epsilon}
+
+
+class QSettings(QLearningSettings, ReplaySettings):
+    """What DQN, C51 and SQL have in common."""
 
 
 class DoubleQSettings(QSettings):
@@ -99,7 +103,7 @@ class DQNLearner(OffPolicyLearner):
 
 
 class DQNTrainer(OffPolicyTrainer):
-    Settings: ClassVar[type[QSettings]] = DQNSettings
+    Settings: ClassVar[type[QLearningSettings]] = DQNSettings
     policy_class = QPolicy
     learner_class = DQNLearner
     action_kinds = ("discrete",)

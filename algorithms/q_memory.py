@@ -30,7 +30,7 @@ class QMemorySettings(MemorySettings):
         if not self.recurrent:
             return self
         for name in ("prioritized_replay", "her", "dataset"):
-            if getattr(self, name):
+            if getattr(self, name, None):
                 raise ValueError(f"{name} does not go with recurrent, which replays sequences: turn one off")
         if self.steps_in_sequence() > self.batch_size:
             raise ValueError(f"sequence_length should be at most batch_size={self.batch_size}")

@@ -7,10 +7,11 @@ import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.dqn import DQNLearner, DQNSettings, DQNTrainer
+from msrl.algorithms.dqn import DQNLearner, DQNTrainer, QLearningSettings
 from msrl.algorithms.groups import Group, GroupSettings
 from msrl.algorithms.joint_policy import JointPolicy
 from msrl.algorithms.parts import Setup
+from msrl.algorithms.q_memory import QMemorySettings
 from msrl.blocks.buffers.sequences import Sequences
 from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.distributions import FORBIDDEN, best
@@ -23,7 +24,7 @@ from msrl.trainer.collector import Report
 from msrl.trainer.handler import MSRL
 
 
-class VDNSettings(GroupSettings, DQNSettings):
+class VDNSettings(GroupSettings, QMemorySettings, QLearningSettings):
     n_envs: Count = Field(8, ge=1, le=65_536, description="Environments stepped at once")
     batch_size: Count = Field(128, ge=1, le=1 << 20, description="Steps in an update, with all their agents")
     target_update_interval: Count = Field(

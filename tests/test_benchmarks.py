@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.learning import record
+from benchmarks.learning import agents, record
 from benchmarks.learning.measure import Outcome, curve
-from benchmarks.learning.tasks import TASKS
+from benchmarks.learning.tasks import TASKS, Task
 from msrl.agent import catalogue
 from msrl.config.yaml_file import read_yaml
 
@@ -53,8 +53,9 @@ def test_the_table_shows_misses_and_what_was_not_run(tmp_path):
 
 def test_the_published_results_are_whole_and_of_the_present_recipes(tmp_path):
     results = catalogue.recipe_results()
-    assert results.keys() == {task[:2] for task in TASKS}
-    for task in TASKS:
+    tasks = TASKS + [Task(*row[:2], agents.SEEDS, None) for row in agents.ROWS if row.cfg is None]
+    assert results.keys() == {task[:2] for task in tasks}
+    for task in tasks:
         recipe = read_yaml(catalogue.recipe_file(*task[:2]))
         found = results[task[:2]]
         assert (found["steps"], found["seeds"]) == (recipe["total_steps"], list(task.seeds)), task
