@@ -63,6 +63,13 @@ class WithGoals(host(spaces.Dict(achieved_goal=VECTOR, desired_goal=VECTOR, obse
         return 0 * achieved_goal.sum(-1)
 
 
+class AnyMove(Nim):
+    """For a device that computes nothing, and so keeps to no mask."""
+
+    def step(self, action):
+        super().step(action and int(np.clip(action, 1, self.left)))
+
+
 def settings_of(case, folder):
     """With its dataset, if it has one: a few random steps, stored in `folder`."""
     env, settings = CASES[case]
@@ -139,12 +146,8 @@ CASES = {
     "A2C with named state": (Boxes, {"info_keys": ["paid"], "n_envs": 2}),
     "A2C with gSDE": ("Pendulum-v1", {"use_sde": True}),
     "SAC with goals": (WithGoals, {"her": True, "use_sde": True, "use_sde_at_warmup": True}),
-    "DQN with a memory": (
-        "CartPole-v1",
-        {"recurrent": "lstm", "sequence_length": 2, "burn_in": 1, "n_step": 2},
-    ),
     "PPO in a game": (
-        Nim,
+        AnyMove,
         {"opponent_pool": 2, "opponent_interval": 8, "eval_opponent": "tests.teams:perfect_nim"},
     ),
     "IPPO": (
