@@ -185,6 +185,7 @@ class Group:
         self.own = spec(dict_in_order(parts) if len(parts) > 1 else first.observations)
         self.seen = spec(dict_in_order(parts + central_spaces(agents))) if central else self.own
         self._view = View(agents, self.seen, members)
+        self._own_view = View(agents, self.own, members) if central else self._view
 
     @property
     def everyone(self) -> "Group":
@@ -209,7 +210,7 @@ class Group:
 
     def own_rows(self, obs: np.ndarray) -> np.ndarray:
         """From Python: what each member's actor takes, from one joint observation."""
-        return View(self.agents, self.own, self.members)(Tensor(obs[None])).asnumpy()
+        return self._own_view(Tensor(obs[None])).asnumpy()
 
     def own_columns(self) -> list[int]:
         """Where a row of `own` lies in a row of `seen`."""
