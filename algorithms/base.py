@@ -52,6 +52,7 @@ class Algorithm(Trainer):
     policy_class: ClassVar[Any]
     learner_class: ClassVar[Any]
     action_kinds: ClassVar[tuple[str, ...]]
+    setup_class: ClassVar[type[Setup]] = Setup
     remembered: ClassVar[tuple[str, ...]] = ()  # short for `step_fields` that are the policy's scalars
     needs_bounds: ClassVar[bool] = False
     orthogonal_weights: ClassVar[bool] = False
@@ -96,7 +97,7 @@ class Algorithm(Trainer):
         if type(settings) is cls.Settings:  # so that it is still known which of them the user has chosen
             settings = settings.model_dump(exclude_unset=True)
         settings, seed = cls.Settings.resolve(settings), whole_number("seed", seed)
-        return assemble(cls, Setup, env, settings, seed, model, eval_env)
+        return assemble(cls, env, settings, seed, model, eval_env)
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         if not isinstance(msrl, MSRL) or not isinstance(msrl.settings, self.Settings):
@@ -147,6 +148,11 @@ class Algorithm(Trainer):
     def policy_for(cls, settings: Any) -> Any:
         """`policy_class`, or its variant for a setting such as `recurrent` or `use_sde`."""
         return cls.policy_class
+
+    @classmethod
+    def learner_for(cls, settings: Any) -> Any:
+        """`learner_class`, or its variant for a setting such as `munchausen`."""
+        return cls.learner_class
 
     @classmethod
     def make_policy(cls, setup: Setup) -> Policy:

@@ -42,6 +42,11 @@ def project(probabilities: Tensor, returns: Tensor, v_min: Tensor | float, v_max
     return (ops.maximum(1.0 - distance, 0.0) * probabilities.expand_dims(1)).sum(2)
 
 
+def of_action(logits: Tensor, action: Tensor) -> Tensor:
+    """[B, A, N] and [B] to [B, N]."""
+    return (logits * one_hot(action, logits.shape[1]).expand_dims(2)).sum(1)
+
+
 class C51Policy(QPolicy):
     def __init__(self, setup: Setup) -> None:
         s = setup.settings
@@ -52,11 +57,15 @@ class C51Policy(QPolicy):
         self.atoms = Tensor(np.linspace(s.v_min, s.v_max, s.n_atoms), ms.float32)
 
     def q_values(self, obs: Tensor) -> Tensor:
-        return apply_mask((ops.softmax(self.per_action(obs), 2) * self.atoms).sum(2), obs, self.mask_size)
+        return self.means(self.per_action(obs), obs)
+
+    def means(self, logits: Tensor, obs: Tensor) -> Tensor:
+        """The action values [B, A] that the distributions' `logits` [B, A, N] have."""
+        return apply_mask((ops.softmax(logits, 2) * self.atoms).sum(2), obs, self.mask_size)
 
     def logits(self, obs: Tensor, action: Tensor) -> Tensor:
         """The logits [B, N] of the return of one action for each observation."""
-        return (self.per_action(obs) * one_hot(action, self.action_size).expand_dims(2)).sum(1)
+        return of_action(self.per_action(obs), action)
 
 
 class C51Learner(DQNLearner):
@@ -64,12 +73,15 @@ class C51Learner(DQNLearner):
         obs, policy = batch["next_obs"], self.acting
         action = policy.greedy(obs) if self.double_q else self.target.net.greedy(obs)
         returns = batch["reward"].reshape(-1, 1) + batch["discount"].reshape(-1, 1) * policy.atoms
-        return project(
-            ops.softmax(self.target.net.logits(obs, action), 1), returns, policy.v_min, policy.v_max
-        )
+        probabilities = ops.softmax(self.logits(self.target.net, obs, action), 1)
+        return project(probabilities, returns, policy.v_min, policy.v_max)
+
+    def logits(self, policy: Any, obs: Tensor, action: Tensor) -> Tensor:
+        """Those that are learnt, or learnt from. `policy` is the online network or the target."""
+        return policy.logits(obs, action)
 
     def loss(self, batch: Fields, targets: Tensor) -> Fields:
-        logits = self.policy.logits(batch["obs"], batch["action"])
+        logits = self.logits(self.policy, batch["obs"], batch["action"])
         cross_entropy = -(targets * ops.log_softmax(logits, 1)).sum(1)
         q, target_q = ((each * self.policy.atoms).sum(1) for each in (ops.softmax(logits, 1), targets))
         loss = ops.mean(cross_entropy * batch["weight"])

@@ -13,7 +13,8 @@ from msrl.algorithms.dqn import QPolicy
 from msrl.algorithms.off_policy import OffPolicyLearner
 from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
 from msrl.algorithms.parts import CriticLayerSettings, Setup
-from msrl.algorithms.sac import SACLearner, SquashedPolicy, TemperatureSettings, reset_temperature, squash
+from msrl.algorithms.sac import SACLearner, TemperatureSettings, reset_temperature
+from msrl.algorithms.soft_policies import SquashedPolicy, squash
 from msrl.blocks.distributions import Categorical, pick
 from msrl.blocks.losses import huber, squared_error, td_target
 from msrl.blocks.optimizers import Target

@@ -1,35 +1,43 @@
-"""Action-value networks for continuous actions, as DDPG, TD3, SAC, IQL and CQL have them."""
+"""Networks that value an actor's actions, as DDPG, SAC, their relatives, IQL and CQL have them."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
 from msrl.algorithms.parts import CriticLayerSettings, Setup
+from msrl.blocks.distributions import pick
 from msrl.blocks.modes import in_mode
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real, Widths
 from msrl.blocks.state import borrow
 
-_ROLES = ("critic", "critic2")
 
-
-class CriticSettings(CriticLayerSettings, ReplaySettings):
+class ActionValueSettings(CriticLayerSettings, ReplaySettings):
     batch_size: Count = Field(256, ge=1, le=1 << 20, description="Transitions in an update")
     net_arch: Widths = Field((128, 128), description="Widths of the hidden layers")
+
+
+class CriticSettings(ActionValueSettings):
     tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")
 
 
+def critic_roles(count: int) -> list[str]:
+    return ["critic", *(f"critic{k}" for k in range(2, count + 1))]
+
+
 class Critics(nn.Cell):
-    """One or two networks from an observation and an action to a value."""
+    """Networks from an observation and a continuous action to a value."""
 
     def __init__(self, setup: Setup, count: int) -> None:
         super().__init__()
-        size = setup.actions.shape[0]
-        self.nets = nn.CellList([setup.network(role, 1, action_size=size) for role in _ROLES[:count]])
+        self.nets = nn.CellList([self._network(setup, role) for role in critic_roles(count)])
+
+    def _network(self, setup: Setup, role: str) -> nn.Cell:
+        return setup.network(role, 1, action_size=setup.actions.shape[0])
 
     def construct(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
         """The values [B] of each."""
@@ -40,6 +48,20 @@ class Critics(nn.Cell):
         return functools.reduce(ops.minimum, self(obs, action))
 
 
+class DiscreteCritics(Critics):
+    """Each network values all actions at once."""
+
+    def _network(self, setup: Setup, role: str) -> nn.Cell:
+        return setup.network(role, setup.actions.choices[0])
+
+    def construct(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
+        return tuple(pick(net(obs), action) for net in self.nets)
+
+    def lowest(self, obs: Tensor, probabilities: Tensor) -> Tensor:
+        """The most cautious value of each action, averaged by the actions' `probabilities` [B, A]."""
+        return (functools.reduce(ops.minimum, [net(obs) for net in self.nets]) * probabilities).sum(1)
+
+
 class CriticLearner(OffPolicyLearner):
     """Holds a policy, its critics and their target, and an optimiser for each side."""
 
@@ -48,13 +70,19 @@ class CriticLearner(OffPolicyLearner):
     def __init__(self, policy: Any, setup: Setup) -> None:
         super().__init__()
         self.keep_policy(policy)
-        self.critics = Critics(setup, self.n_critics)
+        self.critics = self.make_critics(setup)
         # For the actor's loss. With a batch's own statistics, BatchNorm would hide a shift of all actions.
         borrow(self, steady_critics=in_mode(self.critics, training=False))
-        self.critic_target = Target(self.critics, setup.settings.tau)
+        self.critic_target = self.make_target(setup)
         self.critic_optimizer = setup.adam(self.critics.trainable_params())
         self.actor_optimizer = setup.adam(policy.trainable_params())
         self.random = setup.random("learn")
+
+    def make_critics(self, setup: Setup) -> Any:
+        return (DiscreteCritics if setup.actions.choices else Critics)(setup, self.n_critics)
+
+    def make_target(self, setup: Setup) -> Any:
+        return Target(self.critics, setup.settings.tau)
 
     def match_targets(self) -> None:
         self.critic_target.match()
@@ -69,7 +97,7 @@ def critic_values(loss: Tensor, q: Tensor, targets: Tensor) -> Fields:
 class CriticTrainer(OffPolicyTrainer):
     """The reported loss is the critics'."""
 
-    action_kinds = ("continuous",)
+    action_kinds: ClassVar[tuple[str, ...]] = ("continuous",)
     needs_bounds = True
 
     def trainable_variables(self) -> dict[str, nn.Cell]:

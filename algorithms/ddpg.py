@@ -33,18 +33,25 @@ class DDPGSettings(CriticSettings):
 class DeterministicPolicy(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
-        self.net = setup.network("policy", self.action_size)
+        self.net = self._network(setup)
         self.noise_floor, self.noise_at_warmup = setup.settings.noise_floor, setup.settings.noise_at_warmup
         self.add_noise = AddNoise(setup.actions, floor=self.noise_floor)
 
+    def _network(self, setup: Setup) -> Any:
+        return setup.network("policy", self.action_size)
+
     def greedy(self, obs: Tensor) -> Tensor:
         return ops.tanh(self.net(obs))
+
+    def exploit(self, obs: Tensor) -> Tensor:
+        """The action while collecting, before its noise."""
+        return self.greedy(obs)
 
     def noisy(self, action: Tensor, random: RandomStream, settings: Fields) -> Fields:
         return {"action": self.add_noise(action, settings["action_noise"] * random.normal(action.shape))}
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
-        return self.noisy(self.greedy(obs), random, settings)
+        return self.noisy(self.exploit(obs), random, settings)
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *state: Any) -> Fields:
         choice = super().warm_up(obs, random, settings)
@@ -66,7 +73,7 @@ class DriftingPolicy(DeterministicPolicy):
     ) -> Fields:
         if noise is None:
             return super().explore(obs, random, settings)
-        return self._drifting(self.greedy(obs), random, settings, noise)
+        return self._drifting(self.exploit(obs), random, settings, noise)
 
     def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *noise: Any) -> Fields:
         choice = Policy.warm_up(self, obs, random, settings)

@@ -1,27 +1,27 @@
 """DQN (Mnih et al., 2015), with the options of double Q-learning, a dueling network and a memory."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicySettings, OffPolicyTrainer, ReplaySettings
-from msrl.algorithms.parts import Setup
+from msrl.algorithms.parts import Setup, variant_of
 from msrl.algorithms.q_memory import QMemorySettings, RecurrentQPolicy
-from msrl.algorithms.q_policy import QPolicy
+from msrl.algorithms.q_policy import EpsilonSettings, QPolicy
 from msrl.algorithms.recurrent import recurrent_variant
-from msrl.blocks.commander import MAX_STEPS, Schedule
+from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.distributions import pick
 from msrl.blocks.integers import remainder
 from msrl.blocks.losses import huber, td_target
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import increase, variable
+from msrl.blocks.state import increase, set_hyperparameters, variable
 
 
-class QLearningSettings(OffPolicySettings):
+class QLearningSettings(EpsilonSettings, OffPolicySettings):
     """A target network and epsilon-greedy exploration, for one agent or for a team."""
 
     max_grad_norm: Real | None = Field(10.0, gt=0, description="Limit of the gradients' joint norm")
@@ -30,19 +30,6 @@ class QLearningSettings(OffPolicySettings):
     )
     tau: Real = Field(1.0, gt=0, le=1, description="Share of the way that a target network moves")
     dueling: bool = Field(False, description="Learn a state's value apart from its actions' advantages")
-    exploration_initial_eps: Real = Field(1.0, ge=0, le=1, description="First chance of a random action")
-    exploration_final_eps: Real = Field(0.05, ge=0, le=1, description="Last chance of a random action")
-    exploration_fraction: Real = Field(0.1, ge=0, description="Share of total_steps over which epsilon falls")
-    exploration_schedule: Literal["linear", "exponential"] = Field(
-        "linear", description="Epsilon's fall: linear or exponential"
-    )
-
-    def schedules(self) -> dict[str, Schedule]:
-        start, end = self.exploration_initial_eps, self.exploration_final_eps
-        epsilon = Schedule(
-            start, end, self.exploration_fraction * self.total_steps, self.exploration_schedule
-        )
-        return super().schedules() | {"epsilon": epsilon}
 
 
 class QSettings(QLearningSettings, ReplaySettings):
@@ -54,18 +41,23 @@ class DoubleQSettings(QSettings):
 
 
 class DQNSettings(QMemorySettings, DoubleQSettings):
-    pass
+    munchausen: bool = Field(False, description="Add the log-policy to the reward, and soften the maximum")
+    munchausen_alpha: Real = Field(0.9, ge=0, le=1, description="Weight of that log-policy")
+    munchausen_temperature: Real = Field(0.03, ge=1e-6, description="Of the policy, in units of reward")
+    munchausen_clip: Real = Field(1.0, ge=0, description="The most that it takes from a reward")
 
 
 class DQNLearner(OffPolicyLearner):
     """A batch's "reward" may sum several steps. Its "discount" is for what follows: 0 after a termination."""
+
+    adam_epsilon = 1e-8
 
     def __init__(self, policy: QPolicy, setup: Setup) -> None:
         super().__init__()
         s = setup.settings
         self.keep_policy(policy)
         self.target = Target(policy, s.tau)
-        self.optimizer = setup.adam(policy.trainable_params())
+        self.optimizer = setup.adam(policy.trainable_params(), self.adam_epsilon)
         self.double_q, self.target_update_interval = s.double_q, s.target_update_interval
         self.target_age = variable(0, np.int32)
 
@@ -102,6 +94,28 @@ class DQNLearner(OffPolicyLearner):
         self.target.match()
 
 
+class MunchausenLearner(DQNLearner):
+    """Vieillard et al. (2020). The values imply a softmax policy, and an action pays for being unlike it."""
+
+    def __init__(self, policy: QPolicy, setup: Setup) -> None:
+        super().__init__(policy, setup)
+        s = setup.settings
+        set_hyperparameters(
+            self, alpha=s.munchausen_alpha, temperature=s.munchausen_temperature, limit=s.munchausen_clip
+        )
+
+    def targets(self, batch: Fields) -> Tensor:
+        log_policy = ops.log_softmax(self.target.net.q_values(batch["obs"]) / self.temperature, 1)
+        penalty = ops.maximum(self.temperature * pick(log_policy, batch["action"]), -self.limit)
+        return super().targets(batch) + self.alpha * penalty
+
+    def next_value(self, obs: Tensor) -> Tensor:
+        """The policy's mean value, and its entropy. With `double_q` it is the online network's policy."""
+        q = self.target.net.q_values(obs)
+        logits = (self.acting.q_values(obs) if self.double_q else q) / self.temperature
+        return (ops.softmax(logits, 1) * (q - self.temperature * ops.log_softmax(logits, 1))).sum(1)
+
+
 class DQNTrainer(OffPolicyTrainer):
     Settings: ClassVar[type[QLearningSettings]] = DQNSettings
     policy_class = QPolicy
@@ -114,3 +128,8 @@ class DQNTrainer(OffPolicyTrainer):
         return (
             recurrent_variant(cls.policy_class, QPolicy, RecurrentQPolicy) if remembers else cls.policy_class
         )
+
+    @classmethod
+    def learner_for(cls, settings: Any) -> Any:
+        is_soft = isinstance(settings, DQNSettings) and settings.munchausen
+        return variant_of(cls.learner_class, MunchausenLearner) if is_soft else cls.learner_class

@@ -1,6 +1,6 @@
 """The on-policy loop: collect a rollout, estimate its advantages, learn from it, and drop it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import mindspore as ms
 import numpy as np
@@ -11,7 +11,7 @@ from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings,
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.credit import Credit
 from msrl.algorithms.joint_policy import JointActorCritic
-from msrl.algorithms.parts import Setup, variant_of
+from msrl.algorithms.parts import AlgorithmSettings, Setup, variant_of
 from msrl.algorithms.recurrent import RecurrentPolicy, RecurrentSettings, recurrent_variant
 from msrl.algorithms.self_play import SelfPlay
 from msrl.blocks.buffers.rollout import RolloutBuffer
@@ -27,7 +27,7 @@ from msrl.blocks.state import clear, increase, variable, write
 from msrl.trainer.handler import MSRL
 
 
-class OnPolicySettings(ActorCriticSettings):
+class RolloutSettings(AlgorithmSettings):
     n_steps: Count = Field(128, ge=1, le=1 << 20, description="Steps of each environment in a rollout")
     normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
     normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
@@ -40,6 +40,10 @@ class OnPolicySettings(ActorCriticSettings):
         return min(getattr(self, "batch_size", rollout), rollout) // length * length
 
 
+class OnPolicySettings(ActorCriticSettings, RolloutSettings):
+    pass
+
+
 class OnPolicyTrainer(Algorithm):
     """A call is one rollout, and `n_epochs` passes over it in minibatches of `batch_size`.
 
@@ -47,8 +51,8 @@ class OnPolicyTrainer(Algorithm):
     `gae_lambda` uses Monte Carlo returns. A batch has the steps' fields, "advantage", "return" and "weight".
     """
 
-    policy_class = ActorCriticPolicy
-    remembered = ("log_prob", "value")
+    policy_class: ClassVar[Any] = ActorCriticPolicy
+    remembered: ClassVar[tuple[str, ...]] = ("log_prob", "value")
     orthogonal_weights = True
 
     @classmethod
@@ -131,7 +135,8 @@ class OnPolicyTrainer(Algorithm):
             rollout = self.msrl.replay_buffer_sample()
             advantage = self.estimate_advantages(rollout)
             whole = self.credit.batch(rollout, advantage)
-            explained = explained_variance(whole["advantage"], whole["return"], whole.get("presence"))
+            error = whole.get("reward_advantage", whole["advantage"])
+            explained = explained_variance(error, whole["return"], whole.get("presence"))
             self.update_log.note({"explained_variance": explained})
             if (
                 self.n_epochs == self.msrl.buffer.sequence_length == 1

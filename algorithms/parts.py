@@ -1,5 +1,6 @@
 """What an algorithm is built from: its settings, the environment's spaces, a seed and the user's models."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -50,7 +51,9 @@ _UNLESS_OFFERED: dict[str, Any] = {
     "optimizer": "adam",
     "ortho_init": True,
     "partial_minibatch": False,
+    "policy_delay": 1,
     "reported_return": "mean",
+    "target_dropout": False,
     "target_kl": None,
     "use_sde": False,
 }
@@ -105,6 +108,9 @@ class AlgorithmSettings(Settings):
     )
     layer_norm: bool = Field(False, description="LayerNorm before the activation of each hidden layer")
     dropout_rate: Real = Field(0.0, ge=0, lt=1, description="Share of hidden units dropped in updates")
+    cnn_arch: tuple[Widths, ...] | None = Field(
+        None, description="[filters, kernel, stride] of each convolution; none: by the image's size"
+    )
     features_dim: Count | None = Field(
         None, ge=1, le=_WIDEST_LAYER, description="Units of a ReLU layer that ends each CNN, before net_arch"
     )
@@ -122,6 +128,15 @@ class AlgorithmSettings(Settings):
         if widths and (len(widths) > _MOST_LAYERS or max(widths) > _WIDEST_LAYER):
             raise ValueError(f"should have at most {_MOST_LAYERS} layers, of at most {_WIDEST_LAYER:,} units")
         return widths
+
+    @field_validator("cnn_arch", mode="wrap")
+    @classmethod
+    def _convolutions_are_whole(cls, written: Any, validate: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            layers = validate(written)
+            if layers is None or (layers and all(len(x) == 3 and max(x) <= _WIDEST_LAYER for x in layers)):
+                return layers
+        raise ValueError("should list [filters, kernel, stride] for each layer, as [[32, 8, 4], [64, 4, 2]]")
 
     @model_validator(mode="after")
     def _observations_are_scaled_once(self) -> Any:
@@ -216,7 +231,8 @@ class Setup:
         own: Any = tuple(a if c is None else c for a, c in zip(actor, critic, strict=True))
         return actor if role == "policy" else own
 
-    def _architecture(self, role: str) -> Architecture:
+    def architecture(self, role: str) -> Architecture:
+        """How the built-in layers of `role` are made. An algorithm's `setup_class` can make others."""
         s, (widths, layer_norm, rate) = self.settings, self._hidden_layers(role)
         first_layers = {(each[:1], *rest) for each, *rest in map(self._hidden_layers, ("policy", "critic"))}
         return Architecture(
@@ -229,6 +245,7 @@ class Setup:
             layer_norm,
             dropout=(lambda: HiddenDropout(rate, self._masks(), self.for_learner)) if rate else None,
             first_layers_agree=len(first_layers) == 1,
+            convolutions=s.cnn_arch,
         )
 
     def normalizer(self) -> ObservationNormalizer | None:
@@ -257,7 +274,7 @@ class Setup:
         model = self._model_for(role)
         if shared is not None and model is not None:
             raise UsageError(f"share_features_extractor is for the built-in CNN, but {role} has a model.")
-        architecture = self._architecture(role)
+        architecture = self.architecture(role)
         if model is None:
             self._require_room(architecture.widths, outputs)
         if architecture.widths and (model is None or not hidden):
@@ -283,7 +300,7 @@ class Setup:
         kind, width = self.settings.recurrent, self.settings.lstm_hidden_size
         gates = GATES[kind] * width
         encoder = self.network(role, gates, normalize=False, shared=shared, always_head=True, hidden=False)
-        return RecurrentNetwork(kind, width, encoder, self._architecture(role), outputs, gain)
+        return RecurrentNetwork(kind, width, encoder, self.architecture(role), outputs, gain)
 
     def _masks(self) -> RandomStream:
         if self.masks is None:
@@ -349,10 +366,10 @@ class Setup:
         return not is_off and field is not None and value != field.default
 
 
-def variant_of(policy_class: type, variant: type) -> type:
-    """A policy that explores as `variant` does, and otherwise is `policy_class`, which may be a user's."""
-    if issubclass(policy_class, variant):
-        return policy_class
-    if issubclass(variant, policy_class):
+def variant_of(usual: type, variant: type) -> type:
+    """A policy or a learner with the methods of `variant`, and otherwise `usual`, which may be a user's."""
+    if issubclass(usual, variant):
+        return usual
+    if issubclass(variant, usual):
         return variant
-    return type(policy_class.__name__, (variant, policy_class), {})
+    return type(usual.__name__, (variant, usual), {})

@@ -1,19 +1,21 @@
 """PPO (Schulman et al., 2017): several passes over each rollout, with a loss that clips large changes."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings, Evaluated
+from msrl.algorithms.credit import Credit
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
-from msrl.algorithms.parts import SdeSettings, Setup
+from msrl.algorithms.parts import SdeSettings, Setup, variant_of
 from msrl.algorithms.recurrent import RecurrentSettings
+from msrl.algorithms.rnd import RND, BonusCredit, BonusSettings
 from msrl.algorithms.self_play import SelfPlaySettings
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule
-from msrl.blocks.losses import squared_error, standardize
+from msrl.blocks.losses import named, squared_error, standardize
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import set_hyperparameters
@@ -45,7 +47,7 @@ class ProximalSettings(RecurrentSettings, ClipSettings, OnPolicySettings):
     )
 
 
-class PPOSettings(SelfPlaySettings, SdeSettings, ProximalSettings):
+class PPOSettings(BonusSettings, SelfPlaySettings, SdeSettings, ProximalSettings):
     pass
 
 
@@ -118,6 +120,21 @@ class PPOLearner(Learner):
         return now._replace(log_prob=log_prob), ops.stop_gradient(steady.value)
 
 
+class BonusLearner(PPOLearner):
+    """With `exploration_bonus`, the bonus's networks learn from each minibatch too."""
+
+    def __init__(self, policy: ActorCriticPolicy, setup: Setup) -> None:
+        super().__init__(policy, setup)
+        self.rnd = RND(setup)
+
+    def learn(self, batch: Fields, scheduled: Fields) -> Fields:
+        return self.rnd.learn(batch, scheduled["learning_rate"]) | named(super().learn(batch, scheduled))
+
+
+def _has_bonus(settings: Any) -> bool:
+    return isinstance(settings, BonusSettings) and settings.exploration_bonus is not None
+
+
 class PPOTrainer(OnPolicyTrainer):
     Settings: ClassVar[type[ProximalSettings]] = PPOSettings
     policy_class = ActorCriticPolicy
@@ -128,6 +145,13 @@ class PPOTrainer(OnPolicyTrainer):
         super().__init__(msrl, engine)
         set_hyperparameters(self, kl_limit=self.settings.target_kl and 1.5 * self.settings.target_kl)
         self.average = Average()
+
+    @classmethod
+    def learner_for(cls, settings: Any) -> Any:
+        return variant_of(cls.learner_class, BonusLearner) if _has_bonus(settings) else cls.learner_class
+
+    def make_credit(self) -> Credit:
+        return BonusCredit(self.msrl) if _has_bonus(self.settings) else super().make_credit()
 
     def has_moved_too_far(self, batch: Fields) -> Tensor | bool:
         if self.kl_limit is None:

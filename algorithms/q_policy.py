@@ -1,13 +1,34 @@
 """The policy of DQN and its relatives: a value for each action, and epsilon-greedy exploration."""
 
-from typing import Any
+from typing import Any, Literal
 
 from mindspore import Tensor, ops
+from pydantic import Field
 
 from msrl.algorithms.parts import Setup
+from msrl.blocks.commander import Schedule
 from msrl.blocks.distributions import apply_mask, best
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
+from msrl.blocks.settings import Real, Settings
+
+
+class EpsilonSettings(Settings):
+    """A mixin, for a table of AlgorithmSettings."""
+
+    exploration_initial_eps: Real = Field(1.0, ge=0, le=1, description="First chance of a random action")
+    exploration_final_eps: Real = Field(0.05, ge=0, le=1, description="Last chance of a random action")
+    exploration_fraction: Real = Field(0.1, ge=0, description="Share of total_steps over which epsilon falls")
+    exploration_schedule: Literal["linear", "exponential"] = Field(
+        "linear", description="Epsilon's fall: linear or exponential"
+    )
+
+    def schedules(self: Any) -> dict[str, Schedule]:
+        start, end = self.exploration_initial_eps, self.exploration_final_eps
+        epsilon = Schedule(
+            start, end, self.exploration_fraction * self.total_steps, self.exploration_schedule
+        )
+        return super().schedules() | {"epsilon": epsilon}  # type: ignore[misc]
 
 
 class QPolicy(Policy):
@@ -52,9 +73,13 @@ class QPolicy(Policy):
         return (n_envs,), (n_envs, self.action_size)
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
-        at_random = random.uniform(obs.shape[:1]) < settings["epsilon"]
-        any_action = self.warm_up(obs, random, settings)["action"]  # uniform among the allowed ones
+        at_random, any_action = self.by_chance(obs, random, settings)
         return {"action": ops.select(at_random, any_action, self.exploit(obs, random))}
+
+    def by_chance(self, obs: Tensor, random: RandomStream, settings: Fields) -> tuple[Tensor, Tensor]:
+        """Where epsilon replaces the action, and by which of the allowed ones."""
+        at_random = random.uniform(obs.shape[:1]) < settings["epsilon"]
+        return at_random, self.warm_up(obs, random, settings)["action"]
 
     def outputs(self, obs: Tensor) -> tuple[Tensor, ...]:
         q = self.q_values(obs)

@@ -1,34 +1,36 @@
-"""SAC (Haarnoja et al., 2018): two critics, and a squashed Gaussian policy that is paid for its entropy."""
+"""SAC (Haarnoja et al., 2018): two critics, and a stochastic policy that is paid for its entropy."""
 
 import math
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import mindspore as ms
+import numpy as np
 from mindspore import Parameter, Tensor, ops
 from pydantic import Field, field_validator
 
-from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer, critic_values
+from msrl.algorithms.critics import (
+    ActionValueSettings,
+    CriticLearner,
+    CriticSettings,
+    CriticTrainer,
+    critic_values,
+)
 from msrl.algorithms.parts import SdeSettings, Setup, variant_of
-from msrl.blocks.bounds import clip
-from msrl.blocks.distributions import normal_log_density
+from msrl.algorithms.soft_policies import SdeSquashedPolicy, SoftmaxPolicy, SquashedPolicy
 from msrl.blocks.losses import squared_error, td_target
-from msrl.blocks.noise import SdeNetwork
+from msrl.blocks.modes import keep_dropout
 from msrl.blocks.optimizers import Adam
-from msrl.blocks.policy import Fields, Policy, PolicyState
-from msrl.blocks.random import RandomStream
-from msrl.blocks.settings import Real, Settings
-from msrl.blocks.state import set_hyperparameters, write
-
-_LOG_STD_RANGE = (-20.0, 2.0)
-_SDE_LIMIT = 2.0  # gSDE clips its means to ± this. Further out, tanh would flatten the noise.
-_LOG_2 = math.log(2)
-_softplus = ops.Softplus()
+from msrl.blocks.policy import Fields, Policy
+from msrl.blocks.settings import Count, Real, Settings
+from msrl.blocks.state import set_hyperparameters, tick, variable, write
 
 
 class TemperatureSettings(Settings):
     ent_coef: Literal["auto"] | Real = Field("auto", description="The temperature, or auto to learn it")
     ent_coef_init: Real = Field(1.0, gt=0, description="Where a learned temperature starts")
-    target_entropy: Real | None = Field(None, description="none or auto: minus the action dimensions")
+    target_entropy: Real | None = Field(
+        None, description="none or auto: minus the action dimensions, or 0.3 log(actions)"
+    )
 
     @field_validator("target_entropy", mode="before")
     @classmethod
@@ -43,66 +45,16 @@ class TemperatureSettings(Settings):
         return value
 
 
-class SACSettings(SdeSettings, TemperatureSettings, CriticSettings):
+class SoftActorSettings(SdeSettings, TemperatureSettings, ActionValueSettings):
+    """What SAC, TQC and CrossQ have in common."""
+
+    policy_delay: Count = Field(1, ge=1, le=1 << 20, description="Critic updates for each one of the actor")
     use_sde_at_warmup: bool = Field(False, description="With use_sde, explore so before learning_starts too")
     log_std_init: Real = Field(-3.0, description="With use_sde, the first log spread of the noise's weights")
 
 
-def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """tanh of a normal sample [B, D], and its log density [B]."""
-    x = mean + ops.exp(log_std) * noise
-    log_slope = 2.0 * (_LOG_2 - x - _softplus(-2.0 * x))  # log(1 - tanh²), at any size
-    return ops.tanh(x), normal_log_density(noise, log_std) - log_slope.sum(1)
-
-
-class SquashedPolicy(Policy):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup.observations, setup.actions)
-        self.net = self._network(setup)
-
-    def _network(self, setup: Setup) -> Any:
-        """It gives the means, and then the log spreads."""
-        return setup.network("policy", 2 * self.action_size)
-
-    def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions [B, D] for standard normal `noise` [B, D], and their log-probabilities [B]."""
-        mean, log_std = self.mean_and_log_std(obs)
-        return squash(mean, log_std, noise)
-
-    def mean_and_log_std(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = ops.split(self.net(obs), self.action_size, 1)
-        return mean, clip(log_std, *_LOG_STD_RANGE)
-
-    def greedy(self, obs: Tensor) -> Tensor:
-        return ops.tanh(self.net(obs)[:, : self.action_size])
-
-    def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
-        return {"action": self.sample(obs, random.normal((obs.shape[0], self.action_size)))[0]}
-
-
-class SdeSquashedPolicy(SquashedPolicy):
-    """For `use_sde`: its noise is a function of the observation, which is drawn anew every few steps."""
-
-    def _network(self, setup: Setup) -> Any:
-        s, means = setup.settings, setup.network("policy", self.action_size, always_head=True)
-        self.explores_at_warmup = s.use_sde_at_warmup
-        return SdeNetwork(means, s.log_std_init, trains_features=True, limit=_SDE_LIMIT, floor=s.noise_floor)
-
-    def exploring_state(self, setup: Setup) -> PolicyState:
-        return setup.held_draws(self.net, setup.settings.train_freq)
-
-    def explore(
-        self, obs: Tensor, random: RandomStream, settings: Fields, draws: Tensor | None = None
-    ) -> Fields:
-        """Without `draws`, as in `predict`, the noise is new at each step."""
-        if draws is None:
-            return super().explore(obs, random, settings)
-        return {"action": self.sample(obs, self.net.standard_noise(obs, draws))[0]}
-
-    def warm_up(self, obs: Tensor, random: RandomStream, settings: Fields, *draws: Any) -> Fields:
-        if self.explores_at_warmup:
-            return self.explore(obs, random, settings, *draws)
-        return super().warm_up(obs, random, settings)
+class SACSettings(SoftActorSettings, CriticSettings):
+    target_dropout: bool = Field(False, description="The critics' dropout is at work in targets too (DroQ)")
 
 
 class SACLearner(CriticLearner):
@@ -115,32 +67,50 @@ class SACLearner(CriticLearner):
         temperature = s.ent_coef_init if self.learns_temperature else s.ent_coef
         self.log_temperature = Parameter(Tensor([math.log(temperature)], ms.float32))
         self.temperature_optimizer = Adam([self.log_temperature])
-        target_entropy = -policy.action_size if s.target_entropy is None else s.target_entropy
+        target_entropy = policy.usual_entropy() if s.target_entropy is None else s.target_entropy
         set_hyperparameters(self, target_entropy=target_entropy)
+        self.policy_delay = s.policy_delay
+        self.actor_age = variable(0, np.int32) if s.policy_delay > 1 else None
+
+    def make_target(self, setup: Setup) -> Any:
+        target = super().make_target(setup)
+        if setup.settings.target_dropout:
+            keep_dropout(self.critics, target.net)
+        return target
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        """The critics, the actor, the temperature and the target critics, in that order."""
+        """The critics, and then the actor and the temperature if it is their turn."""
         rate, temperature = scheduled["learning_rate"], ops.exp(self.log_temperature)
         next_noise, noise = self.random.normal((2, *batch["action"].shape))
+        values = self.learn_critics(batch, next_noise, temperature, rate) | {"ent_coef": temperature}
+        if self.policy_delay == 1:
+            return values | self.learn_actor(batch["obs"], noise, temperature, rate)
 
-        next_value = self.next_value(batch["next_obs"], next_noise, temperature)
-        targets = td_target(batch["reward"], batch["discount"], next_value)
+        names = ["entropy", "actor_loss", "actor_grad_norm"] + ["ent_coef_loss"] * self.learns_temperature
+        is_due, actor = tick(self.actor_age, self.policy_delay), dict.fromkeys(names, ops.zeros((), ms.float32))
+        if is_due:
+            actor = self.learn_actor(batch["obs"], noise, temperature, rate)
+        return values | {name: (value, is_due) for name, value in actor.items()}
+
+    def learn_critics(self, batch: Fields, noise: Tensor, temperature: Tensor, rate: Tensor) -> Fields:
+        targets = self.targets(batch, noise, temperature)
         values = self.critic_optimizer.minimize(self.critic_loss, batch, targets, learning_rate=rate)
-
-        actor = self.actor_optimizer.minimize(
-            self.actor_loss, batch["obs"], noise, temperature, learning_rate=rate
-        )
-        values |= {"ent_coef": temperature, "entropy": actor["entropy"]}
-        values |= {"actor_loss": actor["loss"], "actor_grad_norm": actor["grad_norm"]}
-
-        if self.learns_temperature:
-            step = self.temperature_optimizer.minimize(
-                self.temperature_loss, actor["entropy"], learning_rate=rate
-            )
-            values["ent_coef_loss"] = step["loss"]
-
         self.critic_target.follow()  # a share `tau` of the way to the critics
         return values
+
+    def learn_actor(self, obs: Tensor, noise: Tensor, temperature: Tensor, rate: Tensor) -> Fields:
+        actor = self.actor_optimizer.minimize(self.actor_loss, obs, noise, temperature, learning_rate=rate)
+        values = {"entropy": actor["entropy"], "actor_loss": actor["loss"]}
+        values["actor_grad_norm"] = actor["grad_norm"]
+        if self.learns_temperature:
+            excess = actor["entropy"] - self.policy.entropy_to_keep(self.target_entropy, obs)
+            step = self.temperature_optimizer.minimize(self.temperature_loss, excess, learning_rate=rate)
+            values["ent_coef_loss"] = step["loss"]
+        return values
+
+    def targets(self, batch: Fields, noise: Tensor, temperature: Tensor) -> Tensor:
+        next_value = self.next_value(batch["next_obs"], noise, temperature)
+        return td_target(batch["reward"], batch["discount"], next_value)
 
     def next_value(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
         """The soft value: the lower of the target critics' for a new action, and a bonus for its entropy."""
@@ -153,14 +123,17 @@ class SACLearner(CriticLearner):
         return critic_values(loss, q1, targets)
 
     def actor_loss(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Fields:
-        """`steady_critics` are the critics with any Dropout and BatchNorm off, as `acting` is the policy."""
         action, log_prob = self.policy.sample(obs, noise)
-        loss = ops.mean(temperature * log_prob - self.steady_critics.lowest(obs, action))
+        loss = ops.mean(temperature * log_prob - self.value_for_actor(obs, action))
         return {"loss": loss, "entropy": -ops.mean(log_prob)}
 
-    def temperature_loss(self, entropy: Tensor) -> Tensor:
-        """The temperature falls while the entropy is above its target."""
-        return self.log_temperature * (entropy - self.target_entropy)
+    def value_for_actor(self, obs: Tensor, action: Tensor) -> Tensor:
+        """`steady_critics` are the critics with any Dropout and BatchNorm off, as `acting` is the policy."""
+        return self.steady_critics.lowest(obs, action)
+
+    def temperature_loss(self, excess: Tensor) -> Tensor:
+        """The temperature falls while the entropy exceeds its target."""
+        return self.log_temperature[0] * excess
 
 
 def reset_temperature(learner: SACLearner, s: Any, changed: list[str]) -> None:
@@ -171,13 +144,20 @@ def reset_temperature(learner: SACLearner, s: Any, changed: list[str]) -> None:
 
 
 class SACTrainer(CriticTrainer):
-    Settings = SACSettings
+    Settings: ClassVar[type[SoftActorSettings]] = SACSettings
     policy_class = SquashedPolicy
     learner_class = SACLearner
+    action_kinds: ClassVar[tuple[str, ...]] = ("discrete", "continuous")
 
     @classmethod
     def policy_for(cls, settings: Any) -> Any:
         return variant_of(cls.policy_class, SdeSquashedPolicy) if settings.use_sde else cls.policy_class
+
+    @classmethod
+    def make_policy(cls, setup: Setup) -> Policy:
+        if setup.actions.choices:
+            return variant_of(cls.policy_class, SoftmaxPolicy)(setup)
+        return super().make_policy(setup)
 
     def settings_changed(self, names: list[str]) -> None:
         super().settings_changed(names)

@@ -64,6 +64,17 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "opponent_share": 0.5,
     "eval_opponent": "random",
     "burn_in": 8,
+    "cnn_arch": None,
+    "policy_delay": 1,  # SAC's; TD3 always had it
+    "target_dropout": False,
+    "munchausen": False,
+    "munchausen_alpha": 0.9,
+    "munchausen_temperature": 0.03,
+    "munchausen_clip": 1.0,
+    "exploration_bonus": None,
+    "bonus_coef": 0.5,
+    "bonus_gamma": 0.99,
+    "normalize_advantage": False,  # IQL's; the others always had it
 }
 # Of those, the ones that a user's algorithm may well have had already.
 _ADDED_TO_ALL = ("adam_beta1", "adam_beta2", "weight_decay", "layer_norm", "dropout_rate")

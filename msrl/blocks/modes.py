@@ -64,6 +64,13 @@ class HiddenDropout(nn.Cell):
         return self.training_twin(x) if self.uses_twin and self.training_twin is not None else x
 
 
+def keep_dropout(source: nn.Cell, duplicate: nn.Cell) -> None:
+    """Put the built-in Dropout layers to work in a `duplicate` of `source`, such as a target network."""
+    for (_, theirs), (_, own) in zip(source.cells_and_names(), duplicate.cells_and_names(), strict=True):
+        if isinstance(own, HiddenDropout):
+            borrow(own, training_twin=theirs.training_twin, uses_twin=True)
+
+
 class _Attention(nn.MultiheadAttention):
     """Attention whose weights go through a `_Dropout`, where MindSpore's layer calls its own operator."""
 

@@ -37,6 +37,17 @@ class _Regularized(nn.Cell):
         return self.activation(x if self.norm is None else self.norm(x))
 
 
+class _ChannelNorm(nn.Cell):
+    """LayerNorm over the channels of each pixel of [B, C, H, W]."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm((channels,), epsilon=1e-5)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.norm(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
 @dataclass(frozen=True)
 class Architecture:
     """How to make the layers of a run. Each layer takes its weights from `rng` in turn."""
@@ -50,6 +61,9 @@ class Architecture:
     layer_norm: bool = False
     dropout: Callable[[], nn.Cell] | None = None
     first_layers_agree: bool = True  # those of the actor and the critic, so that they could share one
+    convolutions: Sequence[tuple[int, int, int]] | None = None  # none: by the size of the image
+    cnn_layer_norm: bool = False
+    wrap_dense: Callable[[nn.Dense], nn.Cell] | None = None  # makes another kind of layer of each `linear`
 
     def _weights(self, shape: tuple[int, ...], gain: float) -> dict[str, Tensor]:
         rows, fan_in = shape[0], math.prod(shape[1:])
@@ -69,6 +83,11 @@ class Architecture:
         """A linear layer. `gain` scales orthogonal weights."""
         return nn.Dense(inputs, outputs, **self._weights((outputs, inputs), gain))
 
+    def linear(self, inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Cell:
+        """A hidden or last layer, without its activation."""
+        dense = self.dense(inputs, outputs, gain)
+        return dense if self.wrap_dense is None else self.wrap_dense(dense)
+
     def _after_dense(self, width: int) -> nn.Cell:
         activation = ACTIVATIONS[self.activation]()
         if not (self.layer_norm or self.dropout):
@@ -80,20 +99,23 @@ class Architecture:
         """Two Cells for each hidden layer, then a linear one with `gain`. `first` are two to share."""
         layers: list[nn.Cell] = []
         for width in self.widths:
-            layers += first if first and not layers else (self.dense(inputs, width), self._after_dense(width))
+            is_shared = first and not layers
+            layers += first if is_shared else (self.linear(inputs, width), self._after_dense(width))
             inputs = width
-        return nn.SequentialCell([*layers, self.dense(inputs, outputs, gain)])
+        return nn.SequentialCell([*layers, self.linear(inputs, outputs, gain)])
 
     def cnn(self, shape: tuple[int, ...]) -> tuple[nn.Cell, int]:
         """Convolutions from [B, *shape] to flat features, and the number of those features."""
         channels, height, width = shape
         layers = []
-        for filters, kernel, stride in _LARGE_CNN if min(shape[1:]) >= _SMALLEST_LARGE_IMAGE else _SMALL_CNN:
+        usual = _LARGE_CNN if min(shape[1:]) >= _SMALLEST_LARGE_IMAGE else _SMALL_CNN
+        for filters, kernel, stride in self.convolutions or usual:
             kernel = min(kernel, height, width)
             weights = self._weights((filters, channels, kernel, kernel), math.sqrt(2))
             conv = nn.Conv2d(channels, filters, kernel, stride, pad_mode="valid", has_bias=True, **weights)
-            layers += [conv, nn.ReLU()]
             channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            norm = [_ChannelNorm(filters)] if self.cnn_layer_norm else []
+            layers += [conv, *norm, nn.ReLU()]
         flat = channels * height * width
         last = [self.dense(flat, self.features_dim), nn.ReLU()] if self.features_dim else []
         return nn.SequentialCell([*layers, nn.Flatten(), *last]), self.features_dim or flat
@@ -230,7 +252,7 @@ class Network(nn.Cell):
             if masks is not None:
                 borrow(self, training_twin=training_twin(model, shapes, masks))
             complete = width == outputs and model.trainable_params() and not always_head
-            self.layers = None if complete else architecture.dense(width, outputs, gain)
+            self.layers = None if complete else architecture.linear(width, outputs, gain)
 
     def features(self, obs: Tensor) -> Tensor:
         """What the part that can be shared gives, in a network that has CNNs and no normaliser."""
@@ -250,13 +272,14 @@ class Network(nn.Cell):
 
     def last_hidden(self, obs: Tensor) -> Tensor:
         """What the last layer takes."""
-        x = self._before_layers(obs)
+        x = self.before_layers(obs)
         if self.model is None:
             for i in range(len(self.layers) - 1):
                 x = self.layers[i](x)
         return x
 
-    def _before_layers(self, obs: Tensor, *action: Tensor) -> Tensor:
+    def before_layers(self, obs: Tensor, *action: Tensor) -> Tensor:
+        """What `layers` take."""
         x = self.inputs(obs if self.normalizer is None else self.normalizer(obs))
         if self.model is not None:
             in_training = self.uses_twin and self.training_twin is not None
@@ -266,5 +289,5 @@ class Network(nn.Cell):
         return ops.concat((x,) + action, 1) if action else x
 
     def construct(self, obs: Tensor, *action: Tensor) -> Tensor:
-        x = self._before_layers(obs, *action)
+        x = self.before_layers(obs, *action)
         return x if self.layers is None else self.layers(x)

@@ -78,6 +78,12 @@ def increase(parameter: Parameter, amount: Tensor | float) -> Tensor:
     return _assign_add(parameter, amount)
 
 
+def tick(age: Parameter, period: int) -> Tensor:
+    """Count a call in the int32 `age`. Returns whether `period` of them have passed since it last said so."""
+    ops.assign(age, (age + 1) % period)
+    return age == 0
+
+
 def snapshot(value: Tensor) -> Tensor:
     """A Parameter's present value. The bare Parameter is an alias, which shows later assignments."""
     return ops.logical_or(value, value) if value.dtype == ms.bool_ else ops.maximum(value, value)

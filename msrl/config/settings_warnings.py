@@ -9,6 +9,9 @@ _SWITCHES = {
     "sde_sample_freq": "use_sde",
     "use_sde_at_warmup": "use_sde",
     "n_sampled_goal": "her",
+    **dict.fromkeys(("munchausen_alpha", "munchausen_temperature", "munchausen_clip"), "munchausen"),
+    **dict.fromkeys(("bonus_coef", "bonus_gamma"), "exploration_bonus"),
+    **dict.fromkeys(("checkpoint_episodes", "checkpoint_episodes_from"), "policy_checkpoints"),
 }
 
 

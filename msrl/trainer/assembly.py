@@ -16,14 +16,12 @@ from msrl.trainer.environments import open_environments, usable_actions
 from msrl.trainer.handler import MSRL, Actor
 
 
-def assemble(
-    algorithm: Any, setup_class: type, env: Any, s: Any, seed: int, model: Any, eval_env: Any
-) -> MSRL:
+def assemble(algorithm: Any, env: Any, s: Any, seed: int, model: Any, eval_env: Any) -> MSRL:
     """The handler for `algorithm`, a subclass of Algorithm. After an error, no environment stays open."""
     cluster.join()
     with contextlib.ExitStack() as on_error:
         train_env, eval_env, s = open_environments(algorithm, env, eval_env, s, seed, on_error)
-        setup = setup_class(s, train_env, seed, model, algorithm.orthogonal_weights)
+        setup = algorithm.setup_class(s, train_env, seed, model, algorithm.orthogonal_weights)
         setup.actions = usable_actions(setup.actions, s)
         setup.schema = Schema(train_env, algorithm.step_fields(setup))
         buffer = algorithm.make_buffer(train_env, setup)
@@ -38,7 +36,7 @@ def assemble(
         _check_added_fields(algorithm, actor, state, train_env)
         setup.for_learner = True
         with generators:
-            learner = algorithm.learner_class(in_mode(policy, training=True), setup)
+            learner = algorithm.learner_for(s)(in_mode(policy, training=True), setup)
         if setup.masks is not None:
             learner.dropout_masks = setup.masks  # so that checkpoints hold it
         setup.check_models_used()

@@ -35,8 +35,17 @@ _EPISODES = (
     "held_draws.",
     "agent_log.",
     "credit.seats",
+    "assessment.",
+    "msrl.learner.rnd.rewards.discounted",
 )
-_OPTIONAL = ("rewards.", "credit.", "drift.", "msrl.learner.dropout_masks.")
+_OPTIONAL = (
+    "rewards.",
+    "credit.",
+    "drift.",
+    "msrl.learner.actor_age",
+    "msrl.learner.dropout_masks.",
+    "msrl.learner.rnd.",
+)
 _ROWS = (f"{BUFFER_PREFIX}table.", f"{BUFFER_PREFIX}frames.")
 
 

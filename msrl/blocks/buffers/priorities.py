@@ -39,6 +39,9 @@ class SumTree(nn.Cell):
             ops.scatter_nd_update(weights, ops.stack((nodes, children), 1), priorities)
             rows, priorities = nodes, ops.gather(weights, nodes, 0).sum(1)
 
+    def highest(self) -> Tensor:
+        return ops.amax(self.levels[0].weights)
+
     def sample(self, size: int, random: RandomStream) -> tuple[Tensor, Tensor]:
         """`size` int32 rows, and their priorities."""
         # A fresh number at each level keeps rounding from ever choosing a child of weight 0.

@@ -139,6 +139,11 @@ class ReplayBuffer(nn.Cell):
             self.priorities.set(rows, priorities)
             ops.assign(self.max_priority, ops.maximum(self.max_priority, ops.amax(priorities)))
 
+    def refresh_max_priority(self) -> None:
+        """Give new rows the highest priority that a row has now, not the highest that one ever had."""
+        if self.priorities is not None:
+            ops.assign(self.max_priority, self.priorities.highest())
+
     def read(self, rows: Tensor) -> Fields:
         """The batch that `sample` gives when it draws the int32 `rows` [B]."""
         start = self.table.read(rows)
