@@ -8,7 +8,6 @@ from pydantic import Field
 from msrl.algorithms.parts import AlgorithmSettings, CriticLayerSettings, Setup
 from msrl.blocks.bounds import Stretch, may_be_nominal, unscaled
 from msrl.blocks.distributions import VaryingGaussian, action_spread, apply_mask, distribution_for
-from msrl.blocks.noise import SdeNetwork
 from msrl.blocks.policy import Fields, Policy, PolicyState
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Real
@@ -139,9 +138,8 @@ class SdeActorCritic(ActorCriticPolicy):
         return VaryingGaussian(self.action_size)
 
     def _networks(self, setup: Setup) -> tuple[Any, Any, bool]:
-        s = setup.settings
         means = setup.network("policy", self.action_size, gain=0.01, normalize=False, always_head=True)
-        actor = SdeNetwork(means, s.log_std_init, trains_features=False, limit=None, floor=s.noise_floor)
+        actor = setup.sde_network(means, trains_features=False, limit=None)
         return actor, _critic_beside(means, setup)[0], False
 
     def exploring_state(self, setup: Setup) -> PolicyState:

@@ -15,6 +15,7 @@ from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
 from msrl.algorithms.parts import CriticLayerSettings, Setup
 from msrl.algorithms.sac import SACLearner, TemperatureSettings, reset_temperature
 from msrl.algorithms.soft_policies import SquashedPolicy, squash
+from msrl.algorithms.sql import soft_value
 from msrl.blocks.distributions import Categorical, pick
 from msrl.blocks.losses import huber, squared_error, td_target
 from msrl.blocks.optimizers import Target
@@ -26,7 +27,12 @@ from msrl.errors import UsageError
 
 
 class CQLSettings(TemperatureSettings, OfflineValueSettings):
-    conservative_weight: Real = Field(1.0, ge=0, description="Weight of the penalty on unseen actions")
+    """The defaults are for returns with a spread of 1, which `normalize_rewards` gives them."""
+
+    ent_coef_init: Real = Field(0.01, gt=0, description="Where a learned temperature starts")
+    conservative_weight: Real = Field(0.02, ge=0, description="Weight of the penalty on unseen actions")
+    penalty_temperature: Real = Field(0.005, gt=0, description="Of its soft maximum, in units of value")
+    bounded_penalty: bool = Field(True, description="The logged action is among those that it compares")
     n_action_samples: Count = Field(
         10, ge=1, le=1024, description="Continuous actions from each of three sources, to estimate it"
     )
@@ -42,9 +48,10 @@ class CQLLearner(SACLearner):
 
     def __init__(self, policy: SquashedPolicy, setup: Setup) -> None:
         super().__init__(policy, setup)
-        self.count = setup.settings.n_action_samples
+        s = setup.settings
+        self.count, self.bounded = s.n_action_samples, s.bounded_penalty
         self.log_count, self.log_volume = math.log(3 * self.count), policy.action_size * math.log(2)
-        set_hyperparameters(self, conservative_weight=setup.settings.conservative_weight)
+        set_hyperparameters(self, conservative_weight=s.conservative_weight, softness=s.penalty_temperature)
 
     def proposals(self, batch: Fields) -> Fields:
         """The "proposed" actions [3 * count * B, D], and the "log_density" [3 * count, B] of drawing them."""
@@ -69,9 +76,10 @@ class CQLLearner(SACLearner):
         unseen = self.critics(_repeated(batch["obs"], 3 * self.count), batch["proposed"])
         squared_errors = penalty = 0.0
         for q, proposed_q in zip(seen, unseen, strict=True):
-            soft_maximum = (
-                ops.logsumexp(proposed_q.reshape(log_density.shape) - log_density, 0) - self.log_count
-            )
+            scores = proposed_q.reshape(log_density.shape) / self.softness - log_density
+            if self.bounded:  # or a logged action that the proposals never meet could rise without end
+                scores = ops.concat((scores, (q / self.softness + self.log_volume).expand_dims(0)))
+            soft_maximum = self.softness * (ops.logsumexp(scores, 0) - self.log_count)
             squared_errors, penalty = squared_errors + squared_error(q, targets), penalty + soft_maximum - q
         loss = ops.mean(squared_errors * batch["weight"] + self.conservative_weight * penalty)
         return _values(loss, seen[0], targets, penalty / 2)
@@ -85,10 +93,11 @@ class SoftmaxQPolicy(QPolicy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.softmax = Categorical(self.action_size)
+        set_hyperparameters(self, softness=setup.settings.penalty_temperature)
 
     def explore(self, obs: Tensor, random: RandomStream, settings: Fields) -> Fields:
         """The penalty makes the values' softmax follow the data's actions, so that is what to sample."""
-        return {"action": self.softmax.sample(self.q_values(obs), random)}
+        return {"action": self.softmax.sample(self.q_values(obs) / self.softness, random)}
 
 
 class DiscreteCQLLearner(OffPolicyLearner):
@@ -111,7 +120,7 @@ class DiscreteCQLLearner(OffPolicyLearner):
 
     def loss(self, batch: Fields, targets: Tensor) -> Fields:
         q = pick(self.policy.per_action(batch["obs"]), batch["action"])
-        penalty = ops.logsumexp(self.policy.q_values(batch["obs"]), 1) - q
+        penalty = soft_value(self.policy.q_values(batch["obs"]), self.policy.softness) - q
         loss = ops.mean(huber(q, targets) * batch["weight"] + self.conservative_weight * penalty)
         return _values(loss, q, targets, penalty)
 

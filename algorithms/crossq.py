@@ -46,7 +46,10 @@ class CrossQLearner(SACLearner):
         return self.critic_optimizer.minimize(self.joint_loss, batch, next_action, bonus, learning_rate=rate)
 
     def joint_loss(self, batch: Fields, next_action: Tensor, bonus: Tensor) -> Fields:
-        obs, action = ops.concat((batch["obs"], batch["next_obs"])), ops.concat((batch["action"], next_action))
+        obs, action = (
+            ops.concat((batch["obs"], batch["next_obs"])),
+            ops.concat((batch["action"], next_action)),
+        )
         (q1, next_q1), (q2, next_q2) = (ops.split(q, bonus.shape[0]) for q in self.critics(obs, action))
         next_value = ops.stop_gradient(ops.minimum(next_q1, next_q2)) + bonus
         targets = td_target(batch["reward"], batch["discount"], next_value)

@@ -12,7 +12,7 @@ from msrl.algorithms.bc import StochasticPolicy
 from msrl.algorithms.critics import CriticLearner, critic_values
 from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
 from msrl.algorithms.parts import Setup
-from msrl.blocks.losses import squared_error, td_target
+from msrl.blocks.losses import squared_error, standardize, td_target
 from msrl.blocks.modes import in_mode
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Real
@@ -20,10 +20,11 @@ from msrl.blocks.state import borrow, set_hyperparameters
 
 
 class IQLSettings(OfflineValueSettings):
-    expectile: Real = Field(0.7, gt=0, lt=1, description="From the data's mean action (0.5) to its best (1)")
+    expectile: Real = Field(0.8, gt=0, lt=1, description="From the data's mean action (0.5) to its best (1)")
     weight_temp: Real = Field(
-        3.0, ge=0, description="An action is cloned with the weight exp(this * advantage)"
+        2.0, ge=0, description="An action is cloned with the weight exp(this * advantage)"
     )
+    normalize_advantage: bool = Field(True, description="Advantages count in their batch's spread")
     max_weight: Real = Field(100.0, gt=0, description="Limit of that weight")
 
 
@@ -39,6 +40,7 @@ class IQLLearner(CriticLearner):
         set_hyperparameters(
             self, expectile=s.expectile, weight_temp=s.weight_temp, log_max_weight=math.log(s.max_weight)
         )
+        self.normalize_advantage = s.normalize_advantage
         self.value = setup.network("value", 1)
         borrow(self, steady_value=in_mode(self.value, training=False))
         self.value_optimizer = setup.adam(self.value.trainable_params())
@@ -65,6 +67,8 @@ class IQLLearner(CriticLearner):
         return ops.mean(expectile_loss(self.value(obs).reshape(-1), q, self.expectile))
 
     def actor_loss(self, batch: Fields, advantage: Tensor) -> Tensor:
+        if self.normalize_advantage:
+            advantage = standardize(advantage)
         weight = ops.exp(ops.minimum(self.weight_temp * advantage, self.log_max_weight))
         return -ops.mean(weight * self.policy.log_prob(batch["obs"], batch["action"]))
 

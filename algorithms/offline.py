@@ -42,6 +42,7 @@ class OfflineSettings(DatasetSettings, AlgorithmSettings):
 
 
 class OfflineValueSettings(CriticLayerSettings, OfflineSettings):
+    normalize_rewards: bool = Field(True, description="Scale rewards by the spread of the dataset's returns")
     n_step: Count = Field(1, ge=1, le=1024, description="Rewards summed before bootstrapping")
     tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")
 
@@ -127,7 +128,9 @@ class OfflineTrainer(Algorithm):
         return Report(self.finish(), none, snapshot(self.call_steps), counts)
 
     def draw_batch(self, scheduled: Fields) -> Fields:
-        return self.msrl.replay_buffer_sample()
+        batch, moments = self.msrl.replay_buffer_sample(), self.learning_rewards.moments
+        # The dataset's scale is known from the start, so a rare, large reward needs no clipping.
+        return batch if moments is None else batch | {"reward": batch["reward"] * moments.factor}
 
     def drop_episodes(self) -> None:
         """None is under way."""

@@ -55,6 +55,7 @@ _UNLESS_OFFERED: dict[str, Any] = {
     "reported_return": "mean",
     "target_dropout": False,
     "target_kl": None,
+    "use_expln": False,
     "use_sde": False,
 }
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
@@ -191,6 +192,7 @@ class SdeSettings(Settings):
         description="Steps until that function is drawn anew; -1: n_steps or train_freq",
     )
     noise_floor: bool = Field(True, description="The noise keeps its size where it would vanish")
+    use_expln: bool = Field(False, description="With use_sde, spreads above 1 grow only logarithmically")
 
 
 class Setup:
@@ -335,6 +337,11 @@ class Setup:
                     f"{name} is set, but no optimiser of {type(learner).__name__} takes it. "
                     "Make them with setup.adam(weights)."
                 )
+
+    def sde_network(self, means: Network, *, trains_features: bool, limit: float | None) -> SdeNetwork:
+        s = self.settings
+        how = {"floor": s.noise_floor, "use_expln": s.use_expln}
+        return SdeNetwork(means, s.log_std_init, trains_features=trains_features, limit=limit, **how)
 
     def held_draws(self, net: SdeNetwork, usual_period: int) -> HeldDraws:
         """The state of a policy under `use_sde`."""

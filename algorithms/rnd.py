@@ -29,7 +29,9 @@ _CLIP = 5.0  # standard deviations
 
 
 class BonusSettings(Settings):
-    exploration_bonus: Literal["rnd"] | None = Field(None, description="rnd: seek out unfamiliar observations")
+    exploration_bonus: Literal["rnd"] | None = Field(
+        None, description="rnd: seek out unfamiliar observations"
+    )
     bonus_coef: Real = Field(0.5, ge=0, description="Weight of the bonus's advantage, beside the reward's")
     bonus_gamma: Real = Field(0.99, ge=0, lt=1, description="Discount of the bonus")
 

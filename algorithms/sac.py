@@ -87,7 +87,10 @@ class SACLearner(CriticLearner):
             return values | self.learn_actor(batch["obs"], noise, temperature, rate)
 
         names = ["entropy", "actor_loss", "actor_grad_norm"] + ["ent_coef_loss"] * self.learns_temperature
-        is_due, actor = tick(self.actor_age, self.policy_delay), dict.fromkeys(names, ops.zeros((), ms.float32))
+        is_due, actor = (
+            tick(self.actor_age, self.policy_delay),
+            dict.fromkeys(names, ops.zeros((), ms.float32)),
+        )
         if is_due:
             actor = self.learn_actor(batch["obs"], noise, temperature, rate)
         return values | {name: (value, is_due) for name, value in actor.items()}

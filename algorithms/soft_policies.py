@@ -9,7 +9,6 @@ from mindspore import Tensor, ops
 from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.distributions import FORBIDDEN, Categorical, apply_mask, best, normal_log_density
-from msrl.blocks.noise import SdeNetwork
 from msrl.blocks.policy import Fields, Policy, PolicyState
 from msrl.blocks.random import RandomStream
 from msrl.errors import UsageError
@@ -67,7 +66,7 @@ class SdeSquashedPolicy(SquashedPolicy):
     def _network(self, setup: Setup) -> Any:
         s, means = setup.settings, setup.network("policy", self.action_size, always_head=True)
         self.explores_at_warmup = s.use_sde_at_warmup
-        return SdeNetwork(means, s.log_std_init, trains_features=True, limit=_SDE_LIMIT, floor=s.noise_floor)
+        return setup.sde_network(means, trains_features=True, limit=_SDE_LIMIT)
 
     def exploring_state(self, setup: Setup) -> PolicyState:
         return setup.held_draws(self.net, setup.settings.train_freq)

@@ -149,7 +149,9 @@ class TD7Learner(OffPolicyLearner):
         self.critics.widen_range(targets)
         zs = self.fixed.zs(obs)
         embeddings = zs, self.fixed.zsa(zs, batch["action"])
-        values = self.critic_optimizer.minimize(self.critic_loss, batch, embeddings, targets, learning_rate=rate)
+        values = self.critic_optimizer.minimize(
+            self.critic_loss, batch, embeddings, targets, learning_rate=rate
+        )
 
         is_due, loss, grad_norm = tick(self.actor_age, self.policy_delay), 0.0, 0.0
         if is_due:

@@ -55,7 +55,9 @@ class TQCLearner(SACLearner):
         self.n_kept = s.n_critics * (s.n_quantiles - s.top_quantiles_to_drop_per_net)
         pairs = s.batch_size * self.n_kept * s.n_critics * s.n_quantiles
         require_memory(8 * pairs, f"The loss of n_critics={s.n_critics} with n_quantiles={s.n_quantiles}")
-        self.levels = Tensor([(k + 0.5) / s.n_quantiles for k in range(s.n_quantiles)] * s.n_critics, ms.float32)
+        self.levels = Tensor(
+            [(k + 0.5) / s.n_quantiles for k in range(s.n_quantiles)] * s.n_critics, ms.float32
+        )
 
     def make_critics(self, setup: Setup) -> Critics:
         return QuantileCritics(setup, setup.settings.n_critics)

@@ -1,4 +1,4 @@
-"""Small tasks that need a memory, a goal or mixed actions. Their settings are in examples/settings/.
+"""Small tasks that need a memory, a goal, curiosity or mixed actions. examples/settings/ has their settings.
 
 msrl train PPO examples/tasks.py:Cue --config examples/settings/cue.yaml
 """
@@ -91,3 +91,36 @@ class Gearbox(gymnasium.Env):
         self.time += 1
         observation, info = self._demand()
         return observation, float(reward), self.time == 10, False, info
+
+
+class Switchbacks(gymnasium.Env):
+    """Walk a path that doubles back, from one corner of a grid to the far one. Only arriving pays, with 1.
+
+    The path is 70 steps long, and an episode has 200. A random walk next to never gets there.
+    """
+
+    SIZE, MOVES = 11, ((0, 1), (1, 0), (0, -1), (-1, 0))
+    observation_space, action_space = Box(0, 1, (2 * SIZE,)), Discrete(4)
+
+    def _is_open(self, row, column):
+        """Odd rows are walls, with a gap at one end and then at the other."""
+        gap = self.SIZE - 1 if row % 4 == 1 else 0
+        return 0 <= row < self.SIZE and 0 <= column < self.SIZE and (row % 2 == 0 or column == gap)
+
+    def _observation(self):
+        observation = np.zeros(2 * self.SIZE, np.float32)
+        observation[self.row] = observation[self.SIZE + self.column] = 1
+        return observation
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row = self.column = self.time = 0
+        return self._observation(), {}
+
+    def step(self, action):
+        down, right = self.MOVES[action]
+        if self._is_open(self.row + down, self.column + right):
+            self.row, self.column = self.row + down, self.column + right
+        self.time += 1
+        arrived = self.row == self.SIZE - 1 and self.column == 0
+        return self._observation(), float(arrived), arrived, self.time == 200, {}

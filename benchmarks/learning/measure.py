@@ -4,11 +4,13 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import msrl
 from benchmarks.learning.mixed_data import mixed_dataset
+from benchmarks.learning.tasks import RACED
 from msrl.algorithms import OFFLINE, trainer_class
 from msrl.blocks.storage.metrics import read_metrics
 
@@ -20,20 +22,44 @@ EPISODES = 100
 class Outcome:
     steps: int
     score: float
-    seconds: float  # of wall time, from making the agent to its last checkpoint
+    seconds: float  # of CPU time, from making the agent to its last checkpoint
     curve: list[float]  # the mean return of the training episodes in each twentieth of the run
+    evaluations: list[tuple[int, float, float]]  # the steps, the CPU seconds and the return of each
+
+
+class CpuClock(msrl.Callback):
+    """Notes each evaluation, with the CPU time since the clock was made. Evaluating does not count."""
+
+    def __init__(self) -> None:
+        self.start, self.steps = time.process_time(), 0
+        self.evaluations: list[tuple[int, float, float]] = []
+
+    def begin(self, params: Any) -> None:
+        evaluate = params.evaluate
+
+        def timed() -> float:
+            before, result = time.process_time(), evaluate()
+            self.evaluations.append((self.steps + params.steps, before - self.start, result))
+            self.start += time.process_time() - before
+            return float(result)
+
+        params.evaluate = timed
+
+    def episode_end(self, params: Any) -> None:
+        self.steps += params.steps
 
 
 def measure(algorithm: str, env: str, seed: int, runs: Path) -> Outcome:
     """What `msrl train ALGO ENV --seed S` and then `msrl eval RUN --episodes 100 --seed S` do."""
     agent_class, folder = msrl.supported_algo[algorithm], runs / env / algorithm / f"seed-{seed}"
     cfg = {"dataset": mixed_dataset(env, runs)} if algorithm in OFFLINE else {}
-    started = time.perf_counter()
+    clock = CpuClock()
     with agent_class(env, seed=seed, exp_name=folder, cfg=cfg, overwrite=True, save_buffer=False) as agent:
-        steps = agent.train(progress=False).steps
-        seconds = time.perf_counter() - started
+        every = agent.settings.total_steps // CURVE_POINTS if env in RACED else 0
+        steps = agent.train(callbacks=clock, eval_every=every, progress=False).steps
+        seconds = time.process_time() - clock.start
         score = agent.batch_evaluate(n_evaluator_episode=EPISODES, seed=seed).eval_value
-    return Outcome(steps, score, seconds, curve(read_metrics(folder / "metrics.csv")))
+    return Outcome(steps, score, seconds, curve(read_metrics(folder / "metrics.csv")), clock.evaluations)
 
 
 def curve(metrics: dict[str, list[float]]) -> list[float]:

@@ -13,7 +13,7 @@ STEPS, GOOD_SHARE, SEED = 20_000, 0.25, 1000
 TEACHERS = {"Pendulum-v1": "SAC", "CartPole-v1": "PPO"}
 
 
-def _episode(env: gymnasium.Env, act: Any, seed: int) -> Any:
+def episode(env: gymnasium.Env, act: Any, seed: int) -> Any:
     from minari.data_collector import EpisodeBuffer
 
     observations, steps = [env.reset(seed=seed)[0]], []
@@ -32,11 +32,18 @@ def _episode(env: gymnasium.Env, act: Any, seed: int) -> Any:
     )
 
 
-def mixed_dataset(env_id: str, runs: Path) -> Path:
-    """Its folder. The first call trains the good policy with its recipe, and records both."""
+def store(folder: Path, env: gymnasium.Env, episodes: list[Any]) -> None:
     import minari
     from minari.dataset.minari_storage import MinariStorage
 
+    folder.mkdir(parents=True, exist_ok=True)
+    storage = MinariStorage.new(folder / "data", env.observation_space, env.action_space)
+    storage.update_episodes(episodes)
+    storage.update_metadata({"dataset_id": "benchmark-v0", "minari_version": minari.__version__})
+
+
+def mixed_dataset(env_id: str, runs: Path) -> Path:
+    """Its folder. The first call trains the good policy with its recipe, and records both."""
     folder = runs.absolute() / env_id / "mixed-data"  # Minari mishandles a relative path
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"), gymnasium.make(env_id) as env:
@@ -49,9 +56,7 @@ def mixed_dataset(env_id: str, runs: Path) -> Path:
         episodes, steps = [], 0
         while steps < STEPS:
             act = agent.predict if steps < GOOD_SHARE * STEPS else lambda _: env.action_space.sample()
-            episodes.append(_episode(env, act, SEED + len(episodes)))
+            episodes.append(episode(env, act, SEED + len(episodes)))
             steps += len(episodes[-1].rewards)
-        storage = MinariStorage.new(folder / "data", env.observation_space, env.action_space, env.spec)
-        storage.update_episodes(episodes)
-        storage.update_metadata({"dataset_id": "mixed-v0", "minari_version": minari.__version__})
+        store(folder, env, episodes)
     return folder

@@ -15,17 +15,18 @@ from msrl.algorithms import NAMES, OFFLINE
 
 RESULTS = Path("algorithms/recipes/results.csv")  # shipped with the recipes, for `msrl list`
 CURVES = Path("benchmarks/learning/curves.csv")
+EVALUATIONS = Path("benchmarks/learning/evaluations.csv")
 PAGE, CHART = Path("docs/results.md"), Path("docs/images/learning.png")
 
 
-def _read(path: Path) -> list[dict[str, str]]:
+def read(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
 
 
 def _replace_rows(path: Path, task: Task, rows: list[dict[str, Any]]) -> None:
     """Put `rows` in place of the task's earlier ones. Several measurements may run at once."""
     with FileLock(Path(tempfile.gettempdir(), "msrl-learning.lock")):
-        others = [row for row in _read(path) if (row["algorithm"], row["env"]) != task[:2]]
+        others = [row for row in read(path) if (row["algorithm"], row["env"]) != task[:2]]
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
             writer.writeheader()
@@ -58,10 +59,25 @@ def save(root: Path, task: Task, outcomes: list[Any]) -> None:
     _replace_rows(
         root / CURVES, task, [pair | {"seed": s, "curve": c} for s, c in zip(task.seeds, curves, strict=True)]
     )
+    if outcomes[0].evaluations:
+        rows = [_evaluations(task, s, each) for s, each in zip(task.seeds, outcomes, strict=True)]
+        _replace_rows(root / EVALUATIONS, task, rows)
+
+
+def _evaluations(task: Task, seed: int, outcome: Any) -> dict[str, Any]:
+    steps, seconds, returns = zip(*outcome.evaluations, strict=True)
+    return {
+        "algorithm": task.algorithm,
+        "env": task.env,
+        "seed": seed,
+        "steps": " ".join(map(str, steps)),
+        "cpu_seconds": " ".join(f"{each:.1f}" for each in seconds),
+        "returns": " ".join(f"{each:.0f}" for each in returns),
+    }
 
 
 def write_table(root: Path) -> None:
-    measured = {(row["algorithm"], row["env"]): row for row in _read(root / RESULTS)}
+    measured = {(row["algorithm"], row["env"]): row for row in read(root / RESULTS)}
     lines = [
         "| Environment | Algorithm | Steps | Seeds | Returns | Median | Target | Seconds |",
         "|---" * 8 + "|",
@@ -86,7 +102,7 @@ def draw(root: Path, envs: tuple[str, ...] = ("CartPole-v1", "LunarLander-v3", "
     from matplotlib.ticker import EngFormatter
 
     rows, colours = (
-        _read(root / CURVES),
+        read(root / CURVES),
         {name: f"C{k}" for k, name in enumerate(NAMES)},
     )
     figure = Figure(figsize=(11, 3.4), layout="constrained")

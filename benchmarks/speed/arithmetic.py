@@ -51,7 +51,11 @@ def operations(workload: Workload) -> float:
         return s["batch_size"] * (
             learning(actor) + learning(value) + sum(value) + 2 * (learning(critic) + sum(critic))
         )
-    actor, critic = layers(width, *s["net_arch"], 2 * actions), layers(width + actions, *s["net_arch"], 1)
+    actor = layers(width, *s["net_arch"], 2 * actions)
+    critic = layers(width + actions, *s["net_arch"], s.get("n_quantiles", 1))
+    if workload.algorithm == "CrossQ":  # each critic learns on the present pairs and the next ones
+        of_actor = (learning(actor) + 4 * sum(critic)) / s["policy_delay"]
+        return sum(actor) + s["batch_size"] * (sum(actor) + 4 * learning(critic) + of_actor)
     # Each critic gives a target, learns, and passes the actor's loss forward and back.
     return sum(actor) + s["batch_size"] * (
         sum(actor) + learning(actor) + 2 * (3 * sum(critic) + learning(critic))

@@ -103,6 +103,21 @@ LIBRARIES = {
                 "opencv-python-headless==4.11.0.86",
             ),
         ),
+        Library(
+            "sbx",
+            "SBX",
+            2.0,
+            True,
+            (
+                "sbx-rl==0.28.0",
+                "stable-baselines3==2.9.2",
+                "torch==2.13.0",
+                "jax==0.10.2",
+                "jaxlib==0.10.2",
+                "flax==0.12.8",
+                "optax==0.2.9",
+            ),
+        ),
         Library("d3rlpy", "d3rlpy", 2.0, False, ("d3rlpy==2.8.1", "torch==2.13.0")),
         Library(
             "benchmarl",

@@ -44,6 +44,9 @@ SAC = {
     "tau": 0.005,
     "ent_coef": "auto",
 }
+WIDE_SAC = {**SAC, "net_arch": [256, 256], "critic_net_arch": [256, 256]}
+TQC = {**WIDE_SAC, "n_quantiles": 25, "top_quantiles_to_drop_per_net": 2}
+CROSSQ = {name: value for name, value in WIDE_SAC.items() if name != "tau"} | {"policy_delay": 3}
 # The policy and the value have a network each.
 PPO = {
     "gamma": 0.99,
@@ -76,6 +79,8 @@ IQL = {
     "weight_temp": 3.0,
     "max_weight": 100.0,
     "normalize_observations": False,
+    "normalize_rewards": False,
+    "normalize_advantage": False,
 }
 RANDOM_STEPS = {"episodes": 100, "length": 1000, "observation": 17, "action": 6}
 
@@ -171,6 +176,22 @@ WORKLOADS = {
         {**SAC, "net_arch": [256, 256]},
         unit=25,
         options={"msrl": NATIVE, "sb3": TWO_THREADS},
+    ),
+    "tqc": Workload(
+        "TQC, Pendulum, 256x256",
+        "TQC",
+        "Pendulum-v1",
+        TQC | {"env_backend": "gymnasium"},
+        unit=25,
+        options={"msrl": NATIVE, "sbx": TWO_THREADS},
+    ),
+    "crossq": Workload(
+        "CrossQ, Pendulum, 256x256",
+        "CrossQ",
+        "Pendulum-v1",
+        CROSSQ | {"env_backend": "gymnasium"},
+        unit=24,
+        options={"msrl": NATIVE, "sbx": TWO_THREADS},
     ),
     "pong-ppo": Workload(
         "PPO, Pong (Atari)",

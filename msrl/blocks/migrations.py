@@ -65,6 +65,9 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "eval_opponent": "random",
     "burn_in": 8,
     "cnn_arch": None,
+    "bounded_penalty": False,
+    "penalty_temperature": 1.0,
+    "use_expln": False,
     "policy_delay": 1,  # SAC's; TD3 always had it
     "target_dropout": False,
     "munchausen": False,

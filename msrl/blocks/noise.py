@@ -70,7 +70,14 @@ class SdeNetwork(nn.Cell):
     """
 
     def __init__(
-        self, net: Network, log_std: float, *, trains_features: bool, limit: float | None, floor: bool = True
+        self,
+        net: Network,
+        log_std: float,
+        *,
+        trains_features: bool,
+        limit: float | None,
+        floor: bool = True,
+        use_expln: bool = False,
     ) -> None:
         """With `trains_features`, the spread's gradient reaches the hidden layers. `limit` bounds a mean.
 
@@ -78,14 +85,20 @@ class SdeNetwork(nn.Cell):
         """
         super().__init__()
         self.net, self.trains_features, self.limit, self.floor = net, trains_features, limit, floor
+        self.use_expln = use_expln
         self.log_std = Parameter(Tensor(np.full(net.last_layer().weight.shape[::-1], log_std, np.float32)))
 
     def _for_noise(self, features: Tensor) -> Tensor:
         features = features if self.trains_features else ops.stop_gradient(features)
         return lengthen(features) if self.floor else features
 
+    def _log_spreads(self) -> Tensor:
+        if not self.use_expln:
+            return self.log_std
+        return ops.minimum(self.log_std, 0.0) + ops.log(1.0 + ops.log(1.0 + ops.relu(self.log_std)))
+
     def _variance(self, features: Tensor) -> Tensor:
-        return ops.matmul(features * features, ops.exp(2.0 * self.log_std)) + _LEAST_VARIANCE
+        return ops.matmul(features * features, ops.exp(2.0 * self._log_spreads())) + _LEAST_VARIANCE
 
     def construct(self, obs: Tensor) -> Tensor:
         features = self.net.last_hidden(obs)
@@ -96,7 +109,7 @@ class SdeNetwork(nn.Cell):
     def standard_noise(self, obs: Tensor, draws: Tensor) -> Tensor:
         """The noise [B, D], in units of its spread, that standard normal `draws` [B, F, D] give."""
         features = self._for_noise(self.net.last_hidden(obs))
-        noise = (features.expand_dims(2) * ops.exp(self.log_std) * draws).sum(1)
+        noise = (features.expand_dims(2) * ops.exp(self._log_spreads()) * draws).sum(1)
         return noise / ops.sqrt(self._variance(features))
 
 

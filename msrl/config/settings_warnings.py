@@ -8,6 +8,7 @@ _SWITCHES = {
     "lstm_hidden_size": "recurrent",
     "sde_sample_freq": "use_sde",
     "use_sde_at_warmup": "use_sde",
+    "use_expln": "use_sde",
     "n_sampled_goal": "her",
     **dict.fromkeys(("munchausen_alpha", "munchausen_temperature", "munchausen_clip"), "munchausen"),
     **dict.fromkeys(("bonus_coef", "bonus_gamma"), "exploration_bonus"),

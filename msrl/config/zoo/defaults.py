@@ -1,4 +1,4 @@
-"""The defaults of Stable-Baselines3 2, under our names.
+"""The defaults of Stable-Baselines3 2 and sb3-contrib, under our names.
 
 They include those that equal ours, since in a fork they replace the old run's values.
 """
@@ -33,17 +33,26 @@ _OFF_POLICY = _COMMON | {
     "n_step": 1,
     "prioritized_replay": False,
 }
-_CRITICS = _OFF_POLICY | {"batch_size": 256, "tau": 0.005, "train_freq": 1, "max_grad_norm": None}
+_CRITICS = _OFF_POLICY | {"batch_size": 256, "train_freq": 1, "max_grad_norm": None}
 _DDPG = _CRITICS | {
     "learning_rate": 1e-3,
+    "tau": 0.005,
     "net_arch": [400, 300],
     "action_noise": 0.0,
     "action_noise_final": None,
     "noise_floor": False,
 }
+_SOFT_ACTOR = {
+    "net_arch": [256, 256],
+    "ent_coef": "auto",
+    "target_entropy": None,
+    "sde_sample_freq": -1,
+    "use_sde_at_warmup": False,
+}
+_SAC = _CRITICS | _SOFT_ACTOR | {"learning_rate": 3e-4, "tau": 0.005, "policy_delay": 1}
 
-#: By our class of settings.
-DEFAULTS: dict[str, dict[str, Any]] = {
+#: By our class of settings. None is for one that the Zoo lacks, although it has its base class.
+DEFAULTS: dict[str, dict[str, Any] | None] = {
     "A2CSettings": _ON_POLICY
     | {
         "learning_rate": 7e-4,
@@ -84,13 +93,17 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "DDPGSettings": _DDPG,
     "TD3Settings": _DDPG | {"policy_delay": 2, "target_policy_noise": 0.2, "target_noise_clip": 0.5},
-    "SACSettings": _CRITICS
+    "TD7Settings": None,
+    "SACSettings": _SAC,
+    "TQCSettings": _SAC | {"n_critics": 2, "n_quantiles": 25, "top_quantiles_to_drop_per_net": 2},
+    "CrossQSettings": _CRITICS
+    | _SOFT_ACTOR
     | {
-        "learning_rate": 3e-4,
-        "net_arch": [256, 256],
-        "ent_coef": "auto",
-        "target_entropy": None,
-        "sde_sample_freq": -1,
-        "use_sde_at_warmup": False,
+        "learning_rate": 1e-3,
+        "adam_beta1": 0.5,
+        "policy_delay": 3,
+        "critic_net_arch": [1024, 1024],
+        "batch_norm_momentum": 0.01,
+        "renorm_warmup_steps": 100_000,
     },
 }

@@ -32,6 +32,7 @@ _IDLE_IN_POLICY = {
     "full_std": True,
     "squash_output": False,
     "clip_mean": 2.0,
+    "batch_norm_eps": 0.001,
 }
 _IDLE_IN_HER = {
     "goal_selection_strategy": "future",
@@ -44,7 +45,9 @@ _ACTIVATIONS = {"ReLU": "relu", "Tanh": "tanh", "ELU": "elu", "SiLU": "silu"}
 _OPTIMIZERS = {"Adam": "adam", "AdamW": "adam", "RMSprop": "rmsprop", "RMSpropTFLike": "rmsprop_tf"}
 _FRAME_SKIP = 4  # AtariWrapper's, a game's own unless its id has another, and ours
 _FLAGS = {"true": True, "1": True, "false": False, "0": False, "none": False, "": False}
-_SAME_IN_POLICY = {"log_std_init", "ortho_init", "share_features_extractor"}
+_SAME_IN_POLICY = {"log_std_init", "use_expln", "ortho_init", "share_features_extractor", "n_critics"}
+_SAME_IN_POLICY |= {"n_quantiles", "batch_norm_momentum", "renorm_warmup_steps"}
+_SOFT_ACTORS = ("SAC", "TQC", "CrossQ")
 _FOR_CRITICS = {"layer_norm", "dropout_rate"}  # as SBX has them
 # The argument for the width of the layer that ends a CNN, and its default.
 _CNN_FEATURES = {"CnnPolicy": ("features_dim", 512), "MultiInputPolicy": ("cnn_output_dim", 256)}
@@ -55,12 +58,12 @@ class Translation:
 
     def __init__(self, written: Mapping[str, Any], place: str, table: Any, game: EnvSpec | None) -> None:
         kind = next((each.__name__ for each in table.__mro__ if each.__name__ in DEFAULTS), None)
-        if kind is None:
-            names = ", ".join(name.removesuffix("Settings") for name in DEFAULTS)
+        if kind is None or (defaults := DEFAULTS[kind]) is None:
+            names = ", ".join(name.removesuffix("Settings") for name, each in DEFAULTS.items() if each)
             raise UsageError(f"{place}: this is a Zoo file, and those are for {names} alone.")
         self.left, self.known, self.kind = dict(written), table.model_fields, kind.removesuffix("Settings")
         self.on_policy, self.game = "n_steps" in self.known, game
-        self.out = Section(place, dict(DEFAULTS[kind]))
+        self.out = Section(place, dict(defaults))
 
     def section(self) -> Section:
         self.hindsight()
@@ -179,12 +182,13 @@ class Translation:
         for key in given.keys() & self.known.keys() & _SAME_IN_POLICY:
             self.put(key, given.pop(key))
         critics = 1 if self.kind == "DDPG" else 2
-        self.require_idle("policy_kwargs'", given, _IDLE_IN_POLICY | {"n_critics": critics})
+        idle = _IDLE_IN_POLICY | {"n_critics": critics, "batch_norm": self.kind == "CrossQ"}
+        self.require_idle("policy_kwargs'", given, idle)
 
     def layers(self, policy: str, given: dict[str, Any]) -> None:
         """There, each CNN ends in a ReLU layer of its own, whatever `activation_fn` is."""
         defaults, written = self.out.defaults, given.pop("net_arch", None)
-        has_q_critics = self.kind in ("DDPG", "TD3", "SAC")
+        has_q_critics = self.kind in ("DDPG", "TD3", *_SOFT_ACTORS)
         if policy == "CnnPolicy":
             defaults["net_arch"] = [256, 256] if has_q_critics else []
             defaults["activation"] = "relu" if written is None else defaults["activation"]
@@ -203,7 +207,7 @@ class Translation:
         if written is not None:
             actor, critic = self.widths(written)
             self.put("net_arch", first + actor)
-            if critic != actor:
+            if critic != actor or "critic_net_arch" in defaults:
                 self.put("critic_net_arch", first + critic)
         for key in given.keys() & _FOR_CRITICS:
             if not has_q_critics:
@@ -211,6 +215,8 @@ class Translation:
                     f"policy_kwargs' {key}", given[key], f"Remove it, and use the setting {key}."
                 )
             self.put(f"critic_{key}", given.pop(key))
+        if self.out.get("critic_dropout_rate") and "target_dropout" in self.known:
+            defaults["target_dropout"] = True
 
     def widths(self, written: Any) -> tuple[list[Any], list[Any]]:
         """The actor's and the critic's."""
@@ -293,7 +299,7 @@ class Translation:
         n_envs = self.left.get("n_envs", 1)
         if self.left.get("gradient_steps") == -1 and {type(every), type(n_envs)} <= {int, float}:
             self.left["gradient_steps"] = every * n_envs  # as many as there were steps
-        if self.kind == "SAC" and (interval := self.left.pop("target_update_interval", 1)) != 1:
+        if self.kind in _SOFT_ACTORS and (interval := self.left.pop("target_update_interval", 1)) != 1:
             raise self.lacking("target_update_interval", interval)
         key = "target_update_interval"
         holder = self.left if key in self.left else self.out.defaults
@@ -305,7 +311,7 @@ class Translation:
         held, most = self.left.get("sde_sample_freq"), self.left.get(period, self.out.defaults[period])
         if type(held) is type(most) is int and held > most:  # SB3 also draws anew when it begins to collect
             self.left["sde_sample_freq"] = most
-        if self.kind == "SAC" and str(start := self.left.get("ent_coef")).startswith("auto_"):
+        if self.kind in _SOFT_ACTORS and str(start := self.left.get("ent_coef")).startswith("auto_"):
             self.left["ent_coef"] = "auto"
             self.put("ent_coef_init", str(start).removeprefix("auto_"))
         if "noise_type" in self.known and ("noise_type" in self.left) != ("noise_std" in self.left):

@@ -105,10 +105,13 @@ INLINE void transpose_eight(eight r[8]) {
   }
 }
 
-/* rows and columns are multiples of 8. */
+/* Where the block after the one at i begins. The last one overlaps that before it, to end at `size`. */
+INLINE long next_block(long i, long size) { return i + 8 < size && i + 16 > size ? size - 8 : i + 8; }
+
+/* rows and columns are at least 8. */
 static void transpose(long rows, long columns, const float *in, long in_row, float *out, long out_row) {
-  for (long j = 0; j < columns; j += 8)
-    for (long i = 0; i < rows; i += 8) {
+  for (long j = 0; j < columns; j = next_block(j, columns))
+    for (long i = 0; i < rows; i = next_block(i, rows)) {
       eight block[8];
       UNROLLED for (int r = 0; r < 8; r++) block[r] = *(const eight *)(in + (i + r) * in_row + j);
       transpose_eight(block);

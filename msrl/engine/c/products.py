@@ -9,6 +9,7 @@ Its routines give `out = Σ_k a * b` over (m, n, k):
 
 import numpy as np
 
+from msrl.engine import ir
 from msrl.engine.array import FLOAT32, Array
 from msrl.engine.forms import product_as_sum, product_into, transposed
 
@@ -21,7 +22,7 @@ def matmul(a: Array, b: Array, bfloat16: bool = False) -> Array:
     """[..., m, k] times [..., k, n], with the leading axes broadcast."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     if a.dtype == b.dtype == FLOAT32 and a.size * b.size > 0:
-        a, b = a.stored(), b.stored()
+        a, b = _stored(a), _stored(b)
         tiles = "matmul_bfloat16" if bfloat16 and min(m, n, k) >= LEAST_FOR_BFLOAT16 else "matmul"
         few_rows = m < 4 and not _dense_rows(b)  # too few to pay for transposing b
         if k * n >= _BEYOND_CACHE and m <= min(_FEW_ROWS, n // 8) and k >= LANES and not _dense_rows(b):
@@ -35,6 +36,14 @@ def matmul(a: Array, b: Array, bfloat16: bool = False) -> Array:
         if k >= LANES:
             return _by_dots(a, b)
     return product_as_sum(a, b)
+
+
+def _stored(x: Array) -> Array:
+    """In memory. A map of transposed matrices is computed as they lie, and not across them."""
+    matrices = [view for view in ir.views(x.expr) if view.buffer and 0 not in view.strides[-2:]]
+    if isinstance(x.expr, ir.View) or not matrices or any(view.strides[-2] != 1 for view in matrices):
+        return x.stored()
+    return transposed(transposed(x).contiguous())
 
 
 def _dense_rows(x: Array) -> bool:

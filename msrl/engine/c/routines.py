@@ -71,7 +71,7 @@ def _transposition(kernel: Kernel, fixed: int) -> Routine | None:
     target, (source, *_) = kernel.stores[0].target, ir.views(kernel.stores[0].value)
     if len(kernel.shape) < fixed + 2 or source.indices or target.indices or source.dtype != "float32":
         return None
-    if kernel.shape[-1] % _TRANSPOSE_BLOCK or kernel.shape[-2] % _TRANSPOSE_BLOCK:
+    if min(kernel.shape[-2:]) < _TRANSPOSE_BLOCK:
         return None
     for rows, columns in ((-2, -1), (-1, -2)):
         if source.strides[columns] == target.strides[rows] == 1:

@@ -1,0 +1,8 @@
+total_steps: 15_000
+net_arch: [64, 64]
+batch_size: 128
+gamma: 0.98
+n_step: 2
+learning_rate: 3e-3
+learning_rate_final: 1e-4
+critic_net_arch: [128, 128]

@@ -1,0 +1,10 @@
+total_steps: 499_712
+n_steps: 64
+gamma: 0.997
+q_lambda: 0.85
+learning_rate: 1.5e-3
+learning_rate_final: 2e-5
+exploration_fraction: 0.15
+exploration_final_eps: 0.03
+normalize_observations: true
+normalize_rewards: true
