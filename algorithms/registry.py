@@ -12,6 +12,8 @@ from typing import Any
 
 RECIPES = Path(__file__).with_name("recipes")
 ALIASES = {"PPOF": "PPO"}
+#: No user's algorithm can have these names. Any other that is built in gives way to one.
+RESERVED = ("A2C", "C51", "DDPG", "DQN", "PG", "PPO", "PPOOffPolicy", "SAC", "SQL", "TD3", *ALIASES)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def test_the_table_shows_misses_and_what_was_not_run(tmp_path):
     (tmp_path / record.PAGE).write_text("<!-- table -->\n<!-- end of table -->\n")
     task = next(task for task in TASKS if task[:2] == ("PPO", "Hopper-v5"))
     for scores in ([1, 2, 3], [1500, 3000, 1999]):
-        record.save(tmp_path, task, [Outcome(1000, score, 9, [0]) for score in scores])
+        record.save(tmp_path, task, [Outcome(1000, score, 9, [0], []) for score in scores])
     record.write_table(tmp_path)
     page = (tmp_path / record.PAGE).read_text()
     assert "| Hopper-v5 | PPO | 1,000 | 0-2 | 1500, 3000, 1999 | **1999.0** | 2000 (missed) | 9 |" in page

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from msrl import algorithms
 from msrl.algorithms import registry
 from msrl.algorithms.registry import Entry, recipe_file, spelling
 from msrl.config.names import title_of
@@ -118,12 +117,12 @@ def register_algorithm(
 ) -> type["Agent"]:
     """Add an algorithm for this process, and return its Agent. `recipes` is a folder of `<env id>.yaml`.
 
-    Registering a name again replaces it, unless it is built in. Those that are offline or for several
-    agents give way to a user's own.
+    Registering a name again replaces it. A2C, C51, DDPG, DQN, PG, PPO, PPOOffPolicy, SAC, SQL and TD3 cannot
+    be replaced. The other built-in algorithms give way to a user's own.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d][\w-]*", name):
         raise UsageError(f"An algorithm's name is a word of letters, digits, _ and -, unlike {name!r}.")
-    if spelling(name, [*algorithms.NAMES, *registry.ALIASES]):
+    if spelling(name, registry.RESERVED):
         raise UsageError(f"{name} is built in. Give yours another name.")
     folder = None if recipes is None else Path(recipes).expanduser().absolute()
     if folder is not None and not folder.is_dir():

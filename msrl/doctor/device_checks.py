@@ -53,9 +53,7 @@ def start(algorithm: str, engine: str) -> None:
     small = {"net_arch": [16], "eval_episodes": 1, "n_envs": 2, "n_steps": 8, "batch_size": 16}
     small |= {"learning_starts": 16, "buffer_size": 64}
     settings = {name: value for name, value in small.items() if name in kind.Settings.model_fields}
-    trainer = kind.build(
-        "CartPole-v1" if "discrete" in kind.action_kinds else "Pendulum-v1", settings, engine=engine
-    )
+    trainer = kind.build("Pendulum-v1" if kind.needs_bounds else "CartPole-v1", settings, engine=engine)
     trainer.stop_at(_STEPS)
     loss = float(trainer.train_one_episode()[0].asnumpy())
     score = float(trainer.evaluate().asnumpy())

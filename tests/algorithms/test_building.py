@@ -63,9 +63,9 @@ def test_anything_but_its_handler_is_refused_with_the_way_to_get_one():
 @pytest.mark.parametrize(
     ("actions", "kind", "able"),
     [
-        (Discrete(2), "discrete", "A2C, C51, DQN, PG, PPO, PPOOffPolicy, SQL"),
+        (Discrete(2), "discrete", "A2C, C51, DQN, PG, PPO, PPOOffPolicy, PQN, Rainbow, SAC, SQL"),
         (MultiDiscrete([2, 3]), "multi-discrete", "A2C, PPO"),
-        (Box(-1, 1, (2,)), "continuous", "A2C, DDPG, PG, PPO, PPOOffPolicy, SAC, TD3"),
+        (Box(-1, 1, (2,)), "continuous", "A2C, CrossQ, DDPG, PG, PPO, PPOOffPolicy, SAC, TD3, TD7, TQC"),
         (Box(0, np.inf, (2,)), "(unbounded|continuous)", "A2C, PG, PPO, PPOOffPolicy"),
         (Box(-LARGEST, LARGEST, (2,)), "(unbounded|continuous)", "A2C, PG, PPO, PPOOffPolicy"),
     ],

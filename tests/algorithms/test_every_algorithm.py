@@ -101,6 +101,9 @@ RAINBOW = {"double_q": True, "dueling": True, "n_step": 2, "prioritized_replay":
 ATOMS = {"n_atoms": 17, "v_min": -2.5, "v_max": 1.5, "exploration_final_eps": 0.01}
 REPLAYED_PPO = {"total_steps": 20_000, "n_envs": 2, "buffer_size": 128, "n_step": 2}
 PPO = ROLLOUT | {"batch_size": 16, "n_epochs": 2, "clip_range_final": 0.1, "learning_rate": 0.003}
+SOFT = CRITIC | {"ent_coef_init": 0.2}
+WITHOUT_TAU = {name: value for name, value in CRITIC.items() if name != "tau"}
+TD7 = {"embedding_dim": 16, "target_update_interval": 20, "action_noise": 0.3, "target_policy_noise": 0.05}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 
 # One case for each algorithm gets every test. Between them they use each option.
@@ -115,11 +118,20 @@ MAIN = {
     "DDPG": (Levers, CRITIC | {"action_noise": 0.5, "action_noise_final": 0.2}, own_networks),
     "TD3": (Levers, CRITIC | {"action_noise": 0.3, "target_policy_noise": 0.05, "n_envs": 2}),
     "SAC": (Levers, CRITIC | {"ent_coef_init": 0.2, "max_grad_norm": 5}),
+    "TQC": (Levers, SOFT | {"n_quantiles": 5, "top_quantiles_to_drop_per_net": 0, "policy_delay": 2}),
+    "CrossQ": (
+        Levers,
+        WITHOUT_TAU | {"ent_coef_init": 0.2, "critic_net_arch": [32], "renorm_warmup_steps": 500},
+    ),
+    "TD7": (Levers, WITHOUT_TAU | TD7),
+    "PQN": (OneChoice, ROLLOUT | {"batch_size": 30, "n_epochs": 2, "q_lambda": 0.1}),
+    "Rainbow": (OneChoice, Q | ATOMS),
 }
 OTHER_FORMS = {
     "PG-continuous": (UnboundedLevers, ROLLOUT),
     "A2C-continuous": (Levers, ROLLOUT),
-    "PPO-multi-discrete": (TwoChoices, PPO),
+    "PPO-multi-discrete": (TwoChoices, PPO | {"exploration_bonus": "rnd", "bonus_coef": 0.02}),
+    "SAC-discrete": (OneChoice, CRITIC | {"ent_coef": 0.01}),
     "PPOOffPolicy-continuous": (Levers, REPLAY | REPLAYED_PPO | {"learning_rate": 0.001}),
 }
 ALL = MAIN | OTHER_FORMS
@@ -156,6 +168,16 @@ def true_q_values(alpha):
     return q
 
 
+def critics_value(learner, policy):
+    action = policy.greedy(ROOMS) if policy.continuous else policy.outputs(ROOMS)[1]
+    if hasattr(learner, "value_for_actor"):
+        return learner.value_for_actor(ROOMS, action)
+    if hasattr(learner, "fixed"):
+        zs = learner.fixed.zs(ROOMS)
+        return learner.critics(ROOMS, action, zs, learner.fixed.zsa(zs, action))[0]
+    return learner.critics.lowest(ROOMS, action)
+
+
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", ALL)
 def test_learns_the_best_actions_and_the_true_values(rig_of, case):
@@ -170,7 +192,7 @@ def test_learns_the_best_actions_and_the_true_values(rig_of, case):
             np.testing.assert_allclose(found["q_values"], expected, atol=0.03)
             continue
         if "value" not in found:
-            found["value"] = trainer.msrl.learner.critics.lowest(ROOMS, policy.greedy(ROOMS)).asnumpy()
+            found["value"] = critics_value(trainer.msrl.learner, policy).asnumpy()
         if getattr(trainer, "rewards", None) is not None:
             found["value"] = found["value"] * np.sqrt(trainer.learning_rewards.moments.variance.asnumpy())
         np.testing.assert_allclose(found["value"], VALUES, atol=0.1)

@@ -14,7 +14,7 @@ from scipy.stats import norm
 from msrl import COLLECT, EVAL, INIT, algorithms
 from msrl.algorithms.actor_critic import Evaluated
 from msrl.algorithms.c51 import project
-from msrl.algorithms.sac import squash
+from msrl.algorithms.soft_policies import squash
 from msrl.algorithms.sql import soft_value
 from msrl.blocks.state import write
 
@@ -387,7 +387,7 @@ def test_the_squashed_density_integrates_to_one_and_is_finite_in_the_tails():
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("name", ["DQN", "C51", "SQL", "PG", "A2C", "PPO", "PPOOffPolicy"])
+@pytest.mark.parametrize("name", ["DQN", "C51", "SQL", "PG", "A2C", "PPO", "PPOOffPolicy", "Rainbow", "SAC"])
 def test_no_phase_chooses_a_forbidden_action(name):
     trainer = build(name, CHOICE, True)
     obs = np.tile(batch_of(CHOICE, True)["obs"], (300, 1))

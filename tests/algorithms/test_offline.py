@@ -24,7 +24,7 @@ from tests.algorithms.test_every_algorithm import GAMMA, REWARDS, ROOMS, VALUES,
 from tests.datasets import store
 
 
-def corridor(folder, kind):
+def corridor(folder, kind, scale=1):
     """Most actions are one bad habit. A quarter are the best, and a quarter are random."""
     rng, space, episodes = np.random.default_rng(0), kind.action_space, []
     space.seed(1)
@@ -36,7 +36,9 @@ def corridor(folder, kind):
         miss = np.reshape(actions - kind.best[rooms], (len(rooms), -1))
         penalty = (0.5 * (miss != 0) if kind is OneChoice else 0.25 * miss**2).sum(1)
         obs = np.append(rooms, min(rooms[-1] + 1, 3))
-        episodes.append((obs, np.array(actions, space.dtype), REWARDS[rooms] - penalty, rooms[-1] == 3))
+        episodes.append(
+            (obs, np.array(actions, space.dtype), scale * (REWARDS[rooms] - penalty), rooms[-1] == 3)
+        )
     return store(folder, Discrete(4), space, episodes)
 
 
@@ -50,7 +52,7 @@ SMALL |= {"learning_rate": 0.005, "learning_rate_final": 0}
 CASES = {
     "BC": (Levers, {}),
     "BC-discrete": (OneChoice, {}),
-    "IQL": (Levers, {"tau": 0.05, "expectile": 0.95, "weight_temp": 10}),
+    "IQL": (Levers, {"tau": 0.05, "expectile": 0.95, "weight_temp": 5}),
     "CQL": (Levers, {"tau": 0.05, "conservative_weight": 0.01, "n_action_samples": 2, "ent_coef": 0.01}),
     "CQL-discrete": (OneChoice, {"tau": 0.05, "conservative_weight": 0.01}),
 }
@@ -89,7 +91,8 @@ def test_cloning_takes_the_habit_and_the_others_find_the_best_actions(rig_of, ca
             np.testing.assert_allclose(actions, mean, atol=0.2)
         else:
             np.testing.assert_allclose(actions, env.best, atol=0.4)
-            np.testing.assert_allclose(values_of(rig.trainer), VALUES, atol=0.15)  # no time limit is an end
+            values = values_of(rig.trainer) / float(rig.trainer.learning_rewards.moments.factor)
+            np.testing.assert_allclose(values, VALUES, atol=0.15)  # no time limit is an end
 
 
 def values_of(trainer):
@@ -146,7 +149,9 @@ def test_the_losses_of_iql(rig_of):
         learner.learn(batch, RATE),
         critic_loss=((q - target[:, None]) ** 2).sum(1).mean(),
         value_loss=(np.where(gap > 0, 0.95, 0.05) * gap**2).mean(),
-        actor_loss=-(np.minimum(np.exp(10 * gap), 100) * log_density(learner.policy, b)).mean(),
+        actor_loss=-(
+            np.minimum(np.exp(5 * (gap - gap.mean()) / gap.std(ddof=1)), 100) * log_density(learner.policy, b)
+        ).mean(),
     )
 
 
@@ -155,7 +160,10 @@ def test_the_loss_of_discrete_cql(rig_of):
     q, rows = forward(learner.policy.net, b["obs"]), np.arange(64)
     best = forward(learner.policy.net, b["next_obs"]).argmax(1)
     target = b["reward"] + b["discount"] * forward(learner.target.net.net, b["next_obs"])[rows, best]
-    error, penalty = np.abs(q[rows, b["action"]] - target), (logsumexp(q, 1) - q[rows, b["action"]]).mean()
+    error, penalty = (
+        np.abs(q[rows, b["action"]] - target),
+        (0.005 * logsumexp(q / 0.005, 1) - q[rows, b["action"]]).mean(),
+    )
     loss = np.where(error < 1, error**2 / 2, error - 0.5).mean() + 0.01 * penalty
     assert_values(learner.learn(batch, RATE), loss=loss, conservative_loss=penalty)
 
@@ -174,12 +182,34 @@ def test_the_loss_of_continuous_cql(rig_of):
     for net in learner.critics.nets:
         seen = forward(net, b["obs"], b["action"])[:, 0]
         unseen = np.stack([forward(net, b["obs"], action)[:, 0] for action in actions])
-        expected += (
-            (seen - b["reward"]) ** 2 + 0.01 * (np.log(np.exp(unseen - densities).mean(0)) - seen)
-        ).mean()
+        scores = np.vstack([unseen / 0.005 - densities, seen / 0.005 - np.log(1 / 4)])
+        expected += ((seen - b["reward"]) ** 2 + 0.01 * (0.005 * logsumexp(scores, 0, 1 / 6) - seen)).mean()
     assert float(learner.critic_loss(batch | proposals, batch["reward"])["loss"]) == pytest.approx(
         expected, rel=1e-3
     )
+
+
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("case", ["IQL", "CQL", "CQL-discrete"])
+def test_the_unit_of_the_rewards_changes_nothing(case, tmp_path):
+    kind, found = CASES[case][0], []
+    for scale in (2.0**-10, 2.0**10):  # these round nothing
+        settings = SMALL | {"dataset": corridor(tmp_path / str(scale), kind, scale)}
+        trainer = msrl.algorithms.trainer_class(case.split("-")[0]).build(kind, settings)
+        found.append(float(trainer.train_one_episode()[0]))
+        trainer.close()
+    assert found[0] == pytest.approx(found[1], rel=1e-4) and found[0] != 0
+
+
+def test_a_rare_large_reward_keeps_its_size_beside_the_others(tmp_path):
+    rewards = np.append(np.ones(4999), -1e5)
+    log = store(
+        tmp_path, Discrete(4), Discrete(3), [(np.zeros(5001, int), np.zeros(5000, int), rewards, True)]
+    )
+    trainer = CQLTrainer.build(OneChoice, {"dataset": log, "batch_size": 50_000, "net_arch": [2]})
+    trainer._read_dataset()
+    drawn = trainer.draw_batch({})["reward"].asnumpy()
+    assert drawn.min() / drawn.max() == pytest.approx(-1e5) and drawn.min() < -10
 
 
 def weights(agent):

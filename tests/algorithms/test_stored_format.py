@@ -33,8 +33,14 @@ class Shows(gymnasium.Env):
 SIZES = {"net_arch": [4], "n_envs": 2, "eval_episodes": 3, "n_steps": 5, "buffer_size": 20}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 LAYOUTS = {
-    **{name: ("CartPole-v1", {}) for name in ("DQN", "C51", "SQL", "PG", "A2C", "PPOOffPolicy")},
-    **{name: ("Pendulum-v1", {}) for name in ("DDPG", "TD3", "SAC")},
+    **{
+        name: ("CartPole-v1", {})
+        for name in ("DQN", "C51", "SQL", "PG", "A2C", "PPOOffPolicy", "PQN", "Rainbow")
+    },
+    **{name: ("Pendulum-v1", {}) for name in ("DDPG", "TD3", "SAC", "TQC", "CrossQ")},
+    "TD7": ("Pendulum-v1", {"embedding_dim": 2, "policy_checkpoints": True}),
+    "SAC with choices": ("CartPole-v1", {"policy_delay": 2}),
+    "PPO with a bonus": ("CartPole-v1", {"exploration_bonus": "rnd"}),
     "PPO": ("Pendulum-v1", NORMALIZED),
     "DQN with frames and priorities": (lambda: Shows(SCREEN), {"frame_stack": 2, "prioritized_replay": True}),
     "PPO with a memory": ("CartPole-v1", {"recurrent": "lstm", "lstm_hidden_size": 3}),

@@ -89,12 +89,14 @@ CASES = {
     "DQN": ("CartPole-v1", {"double_q": True, "dueling": True, "n_step": 3, "prioritized_replay": True}),
     "DQN on frames": (
         host(IMAGE, spaces.Discrete(3)),
-        {"frame_stack": 2, "n_step": 2, "prioritized_replay": True, "clip_reward": True},
+        {"frame_stack": 2, "n_step": 2, "prioritized_replay": True, "clip_reward": True, "munchausen": True},
     ),
     "C51": (
         host(VECTOR, spaces.Discrete(3), mask=3),
         {"exploration_schedule": "exponential", "action_masks": "info", "raw_returns": False},
     ),
+    "Rainbow": ("CartPole-v1", {"n_atoms": 5}),
+    "PQN": (host(IMAGE, spaces.Discrete(3)), {"cnn_arch": [[16, 4, 4]], "n_envs": 2}),
     "SQL": ("MountainCar-v0", {"activation": "elu", "tau": 0.5, "scale_observations": True}),
     "DDPG": (
         "MountainCarContinuous-v0",
@@ -111,6 +113,16 @@ CASES = {
         {"n_envs": 2, "train_freq": 3, "gradient_steps": 2, "noise_floor": False, **NORMALIZED},
     ),
     "SAC": ("Pendulum-v1", {"target_entropy": -2, "max_grad_norm": 1, "action_limit": None, **REGULARIZED}),
+    "SAC with choices": (host(VECTOR, spaces.Discrete(3), mask=3), {}),
+    "TQC": (
+        "Pendulum-v1",
+        {"n_quantiles": 4, "n_critics": 1, "critic_dropout_rate": 0.1, "target_dropout": True},
+    ),
+    "CrossQ": ("Pendulum-v1", {"critic_net_arch": [6], "policy_delay": 2, "renorm_warmup_steps": 2}),
+    "TD7": (
+        "Pendulum-v1",
+        {"embedding_dim": 4, "target_update_interval": 2, "policy_checkpoints": True},
+    ),
     "PG": ("Acrobot-v1", {"layer_norm": True, "normalize_rewards": False, "max_grad_norm": None}),
     "A2C": (
         host(MIXED, spaces.MultiDiscrete([2, 3]), mask=5),
@@ -141,10 +153,13 @@ CASES = {
         },
     ),
     "PPOOffPolicy": (host(COUNTS, spaces.Discrete(2)), {"ent_coef": 0.01, "n_envs": 1}),
-    "PPO with a memory": (host(VECTOR, PARTS, mask=5), {"recurrent": "lstm", "sequence_length": 2}),
+    "PPO with a memory": (
+        host(VECTOR, PARTS, mask=5),
+        {"recurrent": "lstm", "sequence_length": 2, "exploration_bonus": "rnd"},
+    ),
     "A2C with a memory": ("CartPole-v1", {"recurrent": "gru"}),
     "A2C with named state": (Boxes, {"info_keys": ["paid"], "n_envs": 2}),
-    "A2C with gSDE": ("Pendulum-v1", {"use_sde": True}),
+    "A2C with gSDE": ("Pendulum-v1", {"use_sde": True, "use_expln": True}),
     "SAC with goals": (WithGoals, {"her": True, "use_sde": True, "use_sde_at_warmup": True}),
     "PPO in a game": (
         AnyMove,
@@ -163,5 +178,5 @@ CASES = {
     "BC": ("CartPole-v1", DATA),
     "IQL": ("Pendulum-v1", DATA),
     "CQL": ("Pendulum-v1", DATA | {"n_action_samples": 2}),
-    "CQL with choices": ("CartPole-v1", DATA),
+    "CQL with choices": ("CartPole-v1", DATA | {"bounded_penalty": False}),
 }

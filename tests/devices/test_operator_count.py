@@ -9,6 +9,7 @@ from tests.devices.operator_count import counting
 # Off-policy, a step has one update. On-policy, it is a step of all the environments.
 MOST = {"DQN": 200, "C51": 250, "SQL": 230, "DDPG": 445, "TD3": 445, "SAC": 660}
 MOST |= {"PG": 120, "A2C": 140, "PPO": 370, "PPOOffPolicy": 395}
+MOST |= {"PQN": 1, "Rainbow": 1, "TQC": 1, "CrossQ": 1, "TD7": 1}
 
 
 def test_every_algorithm_has_a_bound():
@@ -21,7 +22,8 @@ def test_a_step_stays_lean(name):
     # The graph is the one that a card gets. The native engine runs it, and does the counting.
     kind = algorithms.trainer_class(name)
     settings = {"learning_starts": 200} if "learning_starts" in kind.Settings.model_fields else {}
-    env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC") else "CartPole-v1"
+    env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC", "TQC", "CrossQ", "TD7") else "CartPole-v1"
+    settings |= {"net_arch": [16, 16], "embedding_dim": 16} if name == "TD7" else {}
     with counting() as runs:
         trainer = kind.build(env, WORKLOADS["A"].settings if name == "DQN" else settings, engine="native")
         # The first round is a warm-up. An episode's end costs about 60 operators, and the lengths of the

@@ -5,3 +5,4 @@ n_step: 5
 tau: 0.02
 learning_rate: 2e-3
 learning_rate_final: 1e-5
+gamma: 0.997

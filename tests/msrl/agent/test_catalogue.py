@@ -98,6 +98,11 @@ def test_a_registered_algorithm_has_recipes_and_an_agent(tmp_path, own_catalogue
         msrl.load(agent.path)
 
 
+def test_a_users_algorithm_keeps_a_name_that_became_built_in(own_catalogue):
+    assert msrl.register_algorithm("TQC", DQNTrainer) is msrl.supported_algo["tqc"] is not msrl.TQCAgent
+    assert msrl.env_supported("TQC") == []
+
+
 def test_the_catalogue_and_the_help_import_nothing_heavy():
     code = (
         "import sys, msrl, msrl.cli\n"
