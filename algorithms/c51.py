@@ -1,6 +1,6 @@
 """C51 (Bellemare et al., 2017): DQN that learns a distribution of returns over fixed atoms."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import mindspore as ms
 import numpy as np
@@ -89,7 +89,7 @@ class C51Learner(DQNLearner):
 
 
 class C51Trainer(OffPolicyTrainer):
-    Settings = C51Settings
+    Settings: ClassVar[type[C51Settings]] = C51Settings
     policy_class = C51Policy
     learner_class = C51Learner
     action_kinds = ("discrete",)

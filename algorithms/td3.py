@@ -1,5 +1,7 @@
 """TD3 (Fujimoto et al., 2018): DDPG with two critics, noise on the target action, and a slower actor."""
 
+from typing import ClassVar
+
 import numpy as np
 from mindspore import Tensor
 from pydantic import Field
@@ -41,5 +43,5 @@ class TD3Learner(DDPGLearner):
 
 
 class TD3Trainer(DDPGTrainer):
-    Settings = TD3Settings
+    Settings: ClassVar[type[TD3Settings]] = TD3Settings
     learner_class = TD3Learner

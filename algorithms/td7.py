@@ -25,15 +25,16 @@ from msrl.blocks.modes import in_mode
 from msrl.blocks.networks import Architecture
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
-from msrl.blocks.settings import Count, Real, Widths
+from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import borrow, set_hyperparameters, tick, variable
 from msrl.trainer.handler import MSRL
 
 
 class TD7Settings(PolicyCheckpointSettings, TD3Settings):
+    """The paper's, at half its widths and so a quarter of its cost."""
+
     learning_rate: Real = Field(3e-4, ge=0, description="Adam's step size")
-    net_arch: Widths = Field((256, 256), description="Widths of the hidden layers")
-    embedding_dim: Count = Field(256, ge=1, le=16_384, description="Width of each embedding")
+    embedding_dim: Count = Field(128, ge=1, le=16_384, description="Width of each embedding")
     critic_activation: Literal["relu", "tanh", "elu", "silu"] = Field(
         "elu", description="Of the critics and the encoder"
     )

@@ -13,6 +13,7 @@ from benchmarks.learning.mixed_data import mixed_dataset
 from benchmarks.learning.tasks import RACED
 from msrl.algorithms import OFFLINE, trainer_class
 from msrl.blocks.storage.metrics import read_metrics
+from msrl.callbacks import Callback
 
 CURVE_POINTS = 20
 EPISODES = 100
@@ -27,7 +28,7 @@ class Outcome:
     evaluations: list[tuple[int, float, float]]  # the steps, the CPU seconds and the return of each
 
 
-class CpuClock(msrl.Callback):
+class CpuClock(Callback):
     """Notes each evaluation, with the CPU time since the clock was made. Evaluating does not count."""
 
     def __init__(self) -> None:

@@ -10,6 +10,7 @@ from msrl.blocks.state import borrow, increase, set_hyperparameters, variable, z
 
 _EPSILON = 1e-3
 _MOST_RATIO, _MOST_SHIFT = 3.0, 5.0  # of the corrections that Ioffe calls r and d
+_times_transposed = ops.MatMul(transpose_b=True)
 
 
 class RenormalizedDense(nn.Cell):
@@ -68,4 +69,4 @@ class NoisyDense(nn.Cell):
         normal = random.normal((outputs + inputs,))
         noise = ops.sign(normal) * ops.sqrt(ops.abs(normal))
         weight = self.dense.weight + self.weight_std * (noise[:outputs].reshape(-1, 1) * noise[outputs:])
-        return ops.dense(x, weight, self.dense.bias + self.bias_std * noise[:outputs])
+        return _times_transposed(x, weight) + (self.dense.bias + self.bias_std * noise[:outputs])

@@ -51,7 +51,7 @@ def start(algorithm: str, engine: str) -> None:
 
     kind = algorithms.trainer_class(algorithm)
     small = {"net_arch": [16], "eval_episodes": 1, "n_envs": 2, "n_steps": 8, "batch_size": 16}
-    small |= {"learning_starts": 16, "buffer_size": 64}
+    small |= {"learning_starts": 16, "buffer_size": 64, "embedding_dim": 8, "critic_net_arch": None}
     settings = {name: value for name, value in small.items() if name in kind.Settings.model_fields}
     trainer = kind.build("Pendulum-v1" if kind.needs_bounds else "CartPole-v1", settings, engine=engine)
     trainer.stop_at(_STEPS)

@@ -34,6 +34,7 @@ from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.envs.translator.errors import as_refusal
 from msrl.doctor import agent_checks, env_trials
+from msrl.doctor.advice import start_with
 from msrl.doctor.finding import Finding
 from msrl.engine.shortcut import Shortcut
 from msrl.errors import MsrlError, first_line
@@ -86,7 +87,14 @@ def _compiled(env: CompiledEnv, settings: Any) -> Iterator[Finding]:
     except MsrlError as error:
         yield Finding("kind", "problem", str(error))
     observations = ObservationSpec.of(env.observation_space, float_images=bool(settings.float_images))
-    yield from _reading(observations, ActionSpec.of(env.action_space), settings)
+    actions = ActionSpec.of(env.action_space)
+    yield from _reading(observations, actions, settings)
+    yield from _advice(observations, actions, 0.0, settings)
+
+
+def _advice(observations: ObservationSpec, given: ActionSpec, seconds: float, s: Any) -> Iterator[Finding]:
+    if not Agents.of(observations, given):
+        yield start_with(environments.usable_actions(given, s), seconds)
 
 
 def _reading(observations: ObservationSpec, given: ActionSpec, s: Any) -> Iterator[Finding]:
@@ -152,11 +160,11 @@ class _Examination:
         if watch and watch.fault:
             advice = "Widen the space, or clip the value. Only scale_observations and images rely on bounds."
             yield Finding("bounds", "warning", f"{watch.fault}. {advice}")
-        yield Finding(
-            "speed", "ok", f"{env_trials.steps_per_second(runner):,.0f} steps a second, without learning"
-        )
+        self.step_seconds = 1 / env_trials.steps_per_second(runner)
+        yield Finding("speed", "ok", f"{1 / self.step_seconds:,.0f} steps a second, without learning")
         if not isinstance(self.made, VectorEnv):
             yield self._compiling()
+        yield from _advice(runner.observation_spec, runner.action_spec, self.step_seconds, self.settings)
         if not (isinstance(self.made, VectorEnv) or Agents.of(runner.observation_spec, runner.action_spec)):
             yield from self._checker(runner)
 
@@ -174,6 +182,7 @@ class _Examination:
             return Finding(
                 "compiling", "problem" if is_needed else "ok", f"It stays in Python. {as_refusal(error)}"
             )
+        self.step_seconds = seconds or self.step_seconds
         text = f"It compiles. A step takes {1e6 * episodes.seconds:,.1f} µs in Python"
         gain = (
             f", and {1e6 * seconds:,.2f} compiled: {episodes.seconds / seconds:,.0f} times as fast"

@@ -47,3 +47,11 @@ def test_tqcs_loss_and_gradient_are_the_papers(monkeypatch):
 @jit
 def loss_and_gradient(loss, *arguments):
     return ms.value_and_grad(loss)(*arguments)
+
+
+@pytest.mark.slow
+def test_redq_learns_on_sacs_parts(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    score = importlib.import_module("redq").score
+    scores = [score(seed, n_critics=3, eval_episodes=30) for seed in range(3)]
+    assert np.median(scores) > -250, scores  # a random policy scores about -1200

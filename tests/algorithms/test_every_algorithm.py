@@ -104,6 +104,8 @@ PPO = ROLLOUT | {"batch_size": 16, "n_epochs": 2, "clip_range_final": 0.1, "lear
 SOFT = CRITIC | {"ent_coef_init": 0.2}
 WITHOUT_TAU = {name: value for name, value in CRITIC.items() if name != "tau"}
 TD7 = {"embedding_dim": 16, "target_update_interval": 20, "action_noise": 0.3, "target_policy_noise": 0.05}
+# Before BatchNorm, the bias of a ReLU that is always on has no gradient, and Adam would follow its rounding.
+CROSSQ = {"activation": "tanh", "ent_coef_init": 0.2, "critic_net_arch": [32], "renorm_warmup_steps": 500}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 
 # One case for each algorithm gets every test. Between them they use each option.
@@ -121,7 +123,7 @@ MAIN = {
     "TQC": (Levers, SOFT | {"n_quantiles": 5, "top_quantiles_to_drop_per_net": 0, "policy_delay": 2}),
     "CrossQ": (
         Levers,
-        WITHOUT_TAU | {"ent_coef_init": 0.2, "critic_net_arch": [32], "renorm_warmup_steps": 500},
+        WITHOUT_TAU | CROSSQ,
     ),
     "TD7": (Levers, WITHOUT_TAU | TD7),
     "PQN": (OneChoice, ROLLOUT | {"batch_size": 30, "n_epochs": 2, "q_lambda": 0.1}),

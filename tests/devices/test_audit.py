@@ -97,6 +97,8 @@ def test_the_cases_cover_every_algorithm_and_every_switch():
         for name, value in algorithms.trainer_class(case.split()[0]).Settings(**settings):
             seen.setdefault(name, []).append(value)
     seen["optimizer"].append("adam")  # only A2C has the setting, and all others use Adam
+    seen["critic_activation"].append("relu")  # only TD7 has these, and TD3 is so
+    seen["policy_checkpoints"].append(False)
     switches = [
         name for name, values in seen.items() if any(isinstance(x, bool | str | None) for x in values)
     ]

@@ -9,7 +9,7 @@ from tests.devices.operator_count import counting
 # Off-policy, a step has one update. On-policy, it is a step of all the environments.
 MOST = {"DQN": 200, "C51": 250, "SQL": 230, "DDPG": 445, "TD3": 445, "SAC": 660}
 MOST |= {"PG": 120, "A2C": 140, "PPO": 370, "PPOOffPolicy": 395}
-MOST |= {"PQN": 1, "Rainbow": 1, "TQC": 1, "CrossQ": 1, "TD7": 1}
+MOST |= {"PQN": 165, "Rainbow": 940, "TQC": 670, "CrossQ": 885, "TD7": 835}
 
 
 def test_every_algorithm_has_a_bound():

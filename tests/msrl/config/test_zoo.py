@@ -71,6 +71,22 @@ def test_a_file_gives_its_section_over_the_defaults_of_stable_baselines3(tmp_pat
         ("DQN", {"train_freq": [16, "step"], "n_envs": 2, "gradient_steps": -1}, {"gradient_steps": 32}),
         ("DQN", {"n_steps": 3, "dueling": True}, {"n_step": 3, "dueling": True, "buffer_size": 10**6}),
         *(("PPO", {"normalize": off}, {"normalize_rewards": False}) for off in (None, 0, "False")),
+        ("CrossQ", {}, {"net_arch": (256, 256), "critic_net_arch": (1024, 1024), "adam_beta1": 0.5}),
+        (
+            "CrossQ",
+            {"use_sde": True, "policy_kwargs": "dict(use_expln=True, net_arch=[64])", "ent_coef": "auto_0.1"},
+            {"critic_net_arch": (64,), "use_expln": True, "ent_coef_init": 0.1},
+        ),
+        (
+            "TQC",
+            {"top_quantiles_to_drop_per_net": 5, "policy_kwargs": "dict(n_critics=1, n_quantiles=9)"},
+            {"top_quantiles_to_drop_per_net": 5, "n_critics": 1, "n_quantiles": 9, "learning_rate": 3e-4},
+        ),
+        (
+            "SAC",
+            {"policy_delay": 20, "policy_kwargs": "dict(dropout_rate=0.01, layer_norm=True)"},
+            {"policy_delay": 20, "critic_dropout_rate": 0.01, "target_dropout": True},
+        ),
         ("PPO", {"normalize": "True"}, {"normalize_observations": True}),
         (
             "SAC",
@@ -114,6 +130,11 @@ def test_a_file_gives_its_section_over_the_defaults_of_stable_baselines3(tmp_pat
 def test_keys_mean_what_they_meant(algo, section, expected):
     found = settings(algo, **section)
     assert {key: found[key] for key in expected} == expected
+
+
+def test_td3s_file_is_not_taken_for_td7s():
+    with pytest.raises(UsageError, match=r"those are for .*TD3, SAC, TQC, CrossQ alone"):
+        settings("TD7")
 
 
 def test_a_game_takes_the_section_called_atari():

@@ -1,0 +1,2 @@
+# Munchausen DQN (Vieillard et al., 2020). Add it to any of DQN's settings.
+munchausen: true
