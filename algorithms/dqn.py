@@ -15,6 +15,7 @@ from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.distributions import pick
 from msrl.blocks.integers import remainder
 from msrl.blocks.losses import huber, td_target
+from msrl.blocks.migrations import built_in_value
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
@@ -131,5 +132,5 @@ class DQNTrainer(OffPolicyTrainer):
 
     @classmethod
     def learner_for(cls, settings: Any) -> Any:
-        is_soft = isinstance(settings, DQNSettings) and settings.munchausen
+        is_soft = isinstance(settings, DQNSettings) and built_in_value(settings, "munchausen")
         return variant_of(cls.learner_class, MunchausenLearner) if is_soft else cls.learner_class

@@ -247,7 +247,7 @@ class Setup:
             layer_norm,
             dropout=(lambda: HiddenDropout(rate, self._masks(), self.for_learner)) if rate else None,
             first_layers_agree=len(first_layers) == 1,
-            convolutions=s.cnn_arch,
+            convolutions=built_in_value(s, "cnn_arch"),
         )
 
     def normalizer(self) -> ObservationNormalizer | None:

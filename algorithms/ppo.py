@@ -16,6 +16,7 @@ from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule
 from msrl.blocks.losses import named, squared_error, standardize
+from msrl.blocks.migrations import built_in_value
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
 from msrl.blocks.state import set_hyperparameters
@@ -132,7 +133,7 @@ class BonusLearner(PPOLearner):
 
 
 def _has_bonus(settings: Any) -> bool:
-    return isinstance(settings, BonusSettings) and settings.exploration_bonus is not None
+    return isinstance(settings, BonusSettings) and built_in_value(settings, "exploration_bonus") == "rnd"
 
 
 class PPOTrainer(OnPolicyTrainer):

@@ -18,6 +18,7 @@ from msrl.algorithms.critics import (
 from msrl.algorithms.parts import SdeSettings, Setup, variant_of
 from msrl.algorithms.soft_policies import SdeSquashedPolicy, SoftmaxPolicy, SquashedPolicy
 from msrl.blocks.losses import squared_error, td_target
+from msrl.blocks.migrations import built_in_value
 from msrl.blocks.modes import keep_dropout
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
@@ -69,8 +70,8 @@ class SACLearner(CriticLearner):
         self.temperature_optimizer = Adam([self.log_temperature])
         target_entropy = policy.usual_entropy() if s.target_entropy is None else s.target_entropy
         set_hyperparameters(self, target_entropy=target_entropy)
-        self.policy_delay = s.policy_delay
-        self.actor_age = variable(0, np.int32) if s.policy_delay > 1 else None
+        self.delay = built_in_value(s, "policy_delay")
+        self.actor_age = variable(0, np.int32) if self.delay > 1 else None
 
     def make_target(self, setup: Setup) -> Any:
         target = super().make_target(setup)
@@ -83,12 +84,12 @@ class SACLearner(CriticLearner):
         rate, temperature = scheduled["learning_rate"], ops.exp(self.log_temperature)
         next_noise, noise = self.random.normal((2, *batch["action"].shape))
         values = self.learn_critics(batch, next_noise, temperature, rate) | {"ent_coef": temperature}
-        if self.policy_delay == 1:
+        if self.delay == 1:
             return values | self.learn_actor(batch["obs"], noise, temperature, rate)
 
         names = ["entropy", "actor_loss", "actor_grad_norm"] + ["ent_coef_loss"] * self.learns_temperature
         is_due, actor = (
-            tick(self.actor_age, self.policy_delay),
+            tick(self.actor_age, self.delay),
             dict.fromkeys(names, ops.zeros((), ms.float32)),
         )
         if is_due:

@@ -2,6 +2,7 @@
 
 Each critic predicts quantiles of the return. The target pools the quantiles of all critics, sorts them and
 drops the highest few, which curbs overestimation. The actor and its temperature are SAC's.
+This shows a whole learner on the bare off-policy loop. To use the algorithm, take the built-in TQC.
 
     python examples/tqc.py    # three seeds on Pendulum
     msrl train examples/tqc.py:TQCTrainer Pendulum-v1 --check

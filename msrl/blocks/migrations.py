@@ -82,6 +82,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
 # Of those, the ones that a user's algorithm may well have had already.
 _ADDED_TO_ALL = ("adam_beta1", "adam_beta2", "weight_decay", "layer_norm", "dropout_rate")
 _ADDED_FOR_CRITICS = ("critic_net_arch", "critic_layer_norm", "critic_dropout_rate")
+_ADDED_FOR_SOME = ("cnn_arch", "policy_delay", "munchausen", "exploration_bonus")
 _MOVED = {"msrl.blocks.envs.classic_control": "msrl.blocks.envs.tasks.classic_control"}
 
 
@@ -122,7 +123,8 @@ class StoredRun:
         """`info` is its run.json. Runs got ids along with the checks, and a fork notes its origin's age."""
         extras, recorded = info["extras"], info.get("settings", {})
         is_older = any(name not in recorded for name in _ADDED_TO_ALL)
-        own = [name for name in _ADDED_TO_ALL + _ADDED_FOR_CRITICS if name in recorded and is_older]
+        added = _ADDED_TO_ALL + _ADDED_FOR_CRITICS + _ADDED_FOR_SOME
+        own = [name for name in added if name in recorded and is_older]
         predates_checks = "id" not in info or extras.get("predates_checks", False)
         return cls(spaces, predates_checks, tuple(extras.get("own_settings", own)))
 
