@@ -76,7 +76,9 @@ class ReplaySettings(DatasetSettings, OffPolicySettings):
     def _hindsight_has_single_steps(self) -> Any:
         for name in ("n_step", "frame_stack"):
             if self.her and getattr(self, name) > 1:
-                raise ValueError(f"her replays single steps, so {name} should be 1")
+                raise ValueError(
+                    f"her replays single steps, so {name} should be 1, not {getattr(self, name)}"
+                )
         return self
 
 

@@ -55,6 +55,9 @@ class Assessment(nn.Cell):
         self.record, self.record_is_strict = variable(-_FAR), variable(0.0)  # the checkpoint's worst
 
     def construct(self, policy: CheckpointedPolicy, step: Fields, steps: Tensor) -> None:
+        if self.record <= -_FAR:  # no episode has counted, and perhaps none ever ends
+            policy.candidate.follow()
+            policy.checkpoint.follow()
         returns = ops.where(step["first"], 0.0, self.returns) + step["reward"]
         counts = ops.where(step["first"], (steps > self.first_step).astype(ms.float32), self.counts)
         ops.assign(self.returns, returns)

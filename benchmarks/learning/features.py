@@ -36,6 +36,7 @@ TEN_TIMES_AS_LONG = {"her": False, "total_steps": 15_000, "learning_starts": 100
 BONUS: Any = {"RND": {}, "no_bonus": {"exploration_bonus": None}}
 FEW_STEPS = {"total_steps": 2000, "learning_starts": 400}
 PLAIN_SAC = {"gradient_steps": 1, "policy_delay": 1, "critic_layer_norm": None, "critic_dropout_rate": None}
+PLAIN_SAC |= {"target_dropout": False}
 LANDER = {"learning_starts": 2000, "net_arch": [64, 64]}
 ROWS = [
     *_rows("blind_cartpole", "PPO", "blind_cartpole", **MEMORIES),

@@ -1,4 +1,4 @@
-# DroQ (Hiraoka et al., 2022): SAC for few, costly steps. Add it to any of SAC's settings.
+# DroQ (Hiraoka et al., 2022): SAC for few, costly steps. Add it to the settings of a new run.
 train_freq: 1
 gradient_steps: 20
 policy_delay: 20

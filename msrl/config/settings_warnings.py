@@ -38,6 +38,8 @@ def settings_warnings(settings: Any, step: int) -> dict[str, str]:
             and values[name] != type(settings).model_fields[name].default
         ):
             found[name] = f"{name} does nothing without {switch}."
+    if values.get("target_dropout") and not (settings.dropout_rate or settings.critic_dropout_rate):
+        found["target_dropout"] = "target_dropout does nothing without critic_dropout_rate."
     end = settings.learning_rate_final
     if step > total and end is not None and end < _SPENT * settings.learning_rate:
         found["total_steps"] = (

@@ -7,6 +7,7 @@ import pytest
 from mindspore import nn
 from scipy.special import log_softmax, logsumexp, softmax
 
+import msrl
 from msrl.algorithms.policy_checkpoints import Assessment
 from msrl.algorithms.td7 import average_l1_norm
 from msrl.algorithms.tqc import quantile_huber_loss
@@ -305,8 +306,9 @@ def test_a_version_becomes_the_checkpoint_by_its_worst_episode():
         ends = {"first": yes, "terminated": yes, "truncated": yes, "reward": tensor([reward])}
         assess(policy, ends, tensor(np.int32(step)))
         seen.append(tuple(int(mark[0]) for mark in marks[1:]))
-    # A random episode does not count. From step 100 two are needed, and -11 would do at first.
-    assert seen == [(-1, -2), (1, -1), (2, -1), (2, -1), (4, -1), (4, -1), (6, 4), (7, 4)]
+    # A random episode does not count, and until one does both follow.
+    # From step 100 two are needed, and -11 would do at first.
+    assert seen == [(0, 0), (1, 1), (2, 1), (2, 1), (4, 1), (4, 1), (6, 4), (7, 4)]
 
 
 def test_the_bonus_has_its_own_scale_and_value_and_stays_out_of_the_return():
@@ -334,3 +336,14 @@ def test_the_bonus_has_its_own_scale_and_value_and_stays_out_of_the_return():
     close(batch["bonus_return"], returns, 1e-3)
     close(batch["advantage"], [1, 4, 4] + 0.25 * (returns - value[:3]), 1e-3)
     close(rnd.loss(batch)["loss"], np.mean(novelty[:3] + (value[:3] - returns) ** 2), 1e-3)
+
+
+def test_a_fork_of_td7_keeps_its_record_in_the_same_task_and_what_its_weights_mean(tmp_path):
+    cfg = {"net_arch": [4], "embedding_dim": 2, "policy_checkpoints": True, "buffer_size": 64}
+    agent = msrl.TD7Agent("Pendulum-v1", cfg=cfg, exp_name=tmp_path / "old")
+    write(agent.trainer.assessment.record, -7)
+    assert float(agent.fork(tmp_path / "seed", seed=5).trainer.assessment.record) == -7
+    assert float(agent.fork(tmp_path / "g", cfg={"env_kwargs": {"g": 5}}).trainer.assessment.record) < -1e29
+    for name, value in {"critic_activation": "relu", "policy_checkpoints": False}.items():
+        with pytest.raises(UsageError, match=f"cannot change what the weights .* mean: {name} is"):
+            agent.fork(tmp_path / name, cfg={name: value})

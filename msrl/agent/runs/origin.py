@@ -35,7 +35,8 @@ _EPISODES = (
     "held_draws.",
     "agent_log.",
     "credit.seats",
-    "assessment.",
+    "assessment.returns",
+    "assessment.counts",
     "msrl.learner.rnd.rewards.discounted",
 )
 _OPTIONAL = (
@@ -112,6 +113,8 @@ class Origin:
         keeps_episodes = same_env and same_seed and set(changed).isdisjoint(_ENVIRONMENTS)
         if not keeps_episodes:
             afresh += _EPISODES
+        if not same_env or "env_kwargs" in changed:  # a record of another task might never be beaten
+            afresh += ("assessment.",)
         if not same_seed:
             afresh += _random_keys(trainer)
         parts = state_parts(trainer, buffer=True)

@@ -20,7 +20,14 @@ from msrl.blocks.state import borrow, named_state
 #: Under other values of these settings, the same weights would be another policy. By the layers concerned.
 SETTINGS = {
     "input": ("scale_observations", "normalize_observations", "float_images", "frame_stack", "agent_groups"),
-    "hidden": ("activation", "recurrent", "layer_norm", "cnn_arch"),
+    "hidden": (
+        "activation",
+        "recurrent",
+        "layer_norm",
+        "cnn_arch",
+        "critic_activation",
+        "policy_checkpoints",
+    ),
     "output": ("action_limit", "use_sde", "v_min", "v_max"),
 }
 LAYERS = tuple(SETTINGS)
