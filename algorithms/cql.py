@@ -16,6 +16,7 @@ from msrl.algorithms.parts import CriticLayerSettings, Setup
 from msrl.algorithms.sac import SACLearner, TemperatureSettings, reset_temperature
 from msrl.algorithms.soft_policies import SquashedPolicy, squash
 from msrl.algorithms.sql import soft_value
+from msrl.blocks.bounds import clip
 from msrl.blocks.distributions import Categorical, pick
 from msrl.blocks.losses import huber, squared_error, td_target
 from msrl.blocks.optimizers import Target
@@ -30,9 +31,10 @@ class CQLSettings(TemperatureSettings, OfflineValueSettings):
     """The defaults are for returns with a spread of 1, which `normalize_rewards` gives them."""
 
     ent_coef_init: Real = Field(0.01, gt=0, description="Where a learned temperature starts")
-    conservative_weight: Real = Field(0.02, ge=0, description="Weight of the penalty on unseen actions")
+    conservative_weight: Real = Field(0.1, ge=0, description="Weight of the penalty on unseen actions")
     penalty_temperature: Real = Field(0.005, gt=0, description="Of its soft maximum, in units of value")
     bounded_penalty: bool = Field(True, description="The logged action is among those that it compares")
+    cloning_weight: Real = Field(1.0, ge=0, description="Pull of a logged action that beats the actor's")
     n_action_samples: Count = Field(
         10, ge=1, le=1024, description="Continuous actions from each of three sources, to estimate it"
     )
@@ -52,6 +54,7 @@ class CQLLearner(SACLearner):
         self.count, self.bounded = s.n_action_samples, s.bounded_penalty
         self.log_count, self.log_volume = math.log(3 * self.count), policy.action_size * math.log(2)
         set_hyperparameters(self, conservative_weight=s.conservative_weight, softness=s.penalty_temperature)
+        set_hyperparameters(self, cloning_weight=s.cloning_weight)
 
     def proposals(self, batch: Fields) -> Fields:
         """The "proposed" actions [3 * count * B, D], and the "log_density" [3 * count, B] of drawing them."""
@@ -83,6 +86,20 @@ class CQLLearner(SACLearner):
             squared_errors, penalty = squared_errors + squared_error(q, targets), penalty + soft_maximum - q
         loss = ops.mean(squared_errors * batch["weight"] + self.conservative_weight * penalty)
         return _values(loss, seen[0], targets, penalty / 2)
+
+    def actor_loss(self, batch: Fields, noise: Tensor, temperature: Tensor) -> Fields:
+        """SAC's, and a pull toward each logged action by as much as the critics prefer it to the actor's.
+
+        The penalty raises peaks at the logged actions. By the slope alone, an actor would stay on a low one.
+        """
+        mean, log_std = self.policy.mean_and_log_std(batch["obs"])
+        action, log_prob = squash(mean, log_std, noise)
+        value = self.value_for_actor(batch["obs"], action)
+        lead = ops.stop_gradient(ops.relu(self.value_for_actor(batch["obs"], batch["action"]) - value))
+        logged = clip(batch["action"], -0.995, 0.995)  # a bound itself lies infinitely far out before tanh
+        distance = squared_error(mean, 0.5 * ops.log((1.0 + logged) / (1.0 - logged))).mean(1)
+        loss = ops.mean(temperature * log_prob - value + self.cloning_weight * lead * distance)
+        return {"loss": loss, "entropy": -ops.mean(log_prob)}
 
 
 def _values(loss: Tensor, q: Tensor, targets: Tensor, penalty: Tensor) -> Fields:

@@ -85,7 +85,7 @@ class SACLearner(CriticLearner):
         next_noise, noise = self.random.normal((2, *batch["action"].shape))
         values = self.learn_critics(batch, next_noise, temperature, rate) | {"ent_coef": temperature}
         if self.delay == 1:
-            return values | self.learn_actor(batch["obs"], noise, temperature, rate)
+            return values | self.learn_actor(batch, noise, temperature, rate)
 
         names = ["entropy", "actor_loss", "actor_grad_norm"] + ["ent_coef_loss"] * self.learns_temperature
         is_due, actor = (
@@ -93,7 +93,7 @@ class SACLearner(CriticLearner):
             dict.fromkeys(names, ops.zeros((), ms.float32)),
         )
         if is_due:
-            actor = self.learn_actor(batch["obs"], noise, temperature, rate)
+            actor = self.learn_actor(batch, noise, temperature, rate)
         return values | {name: (value, is_due) for name, value in actor.items()}
 
     def learn_critics(self, batch: Fields, noise: Tensor, temperature: Tensor, rate: Tensor) -> Fields:
@@ -102,12 +102,12 @@ class SACLearner(CriticLearner):
         self.critic_target.follow()  # a share `tau` of the way to the critics
         return values
 
-    def learn_actor(self, obs: Tensor, noise: Tensor, temperature: Tensor, rate: Tensor) -> Fields:
-        actor = self.actor_optimizer.minimize(self.actor_loss, obs, noise, temperature, learning_rate=rate)
+    def learn_actor(self, batch: Fields, noise: Tensor, temperature: Tensor, rate: Tensor) -> Fields:
+        actor = self.actor_optimizer.minimize(self.actor_loss, batch, noise, temperature, learning_rate=rate)
         values = {"entropy": actor["entropy"], "actor_loss": actor["loss"]}
         values["actor_grad_norm"] = actor["grad_norm"]
         if self.learns_temperature:
-            excess = actor["entropy"] - self.policy.entropy_to_keep(self.target_entropy, obs)
+            excess = actor["entropy"] - self.policy.entropy_to_keep(self.target_entropy, batch["obs"])
             step = self.temperature_optimizer.minimize(self.temperature_loss, excess, learning_rate=rate)
             values["ent_coef_loss"] = step["loss"]
         return values
@@ -126,9 +126,9 @@ class SACLearner(CriticLearner):
         loss = ops.mean((squared_error(q1, targets) + squared_error(q2, targets)) * batch["weight"])
         return critic_values(loss, q1, targets)
 
-    def actor_loss(self, obs: Tensor, noise: Tensor, temperature: Tensor) -> Fields:
-        action, log_prob = self.policy.sample(obs, noise)
-        loss = ops.mean(temperature * log_prob - self.value_for_actor(obs, action))
+    def actor_loss(self, batch: Fields, noise: Tensor, temperature: Tensor) -> Fields:
+        action, log_prob = self.policy.sample(batch["obs"], noise)
+        loss = ops.mean(temperature * log_prob - self.value_for_actor(batch["obs"], action))
         return {"loss": loss, "entropy": -ops.mean(log_prob)}
 
     def value_for_actor(self, obs: Tensor, action: Tensor) -> Tensor:

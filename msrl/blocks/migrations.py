@@ -65,6 +65,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "eval_opponent": "random",
     "burn_in": 8,
     "cnn_arch": None,
+    "cloning_weight": 0.0,
     "bounded_penalty": False,
     "penalty_temperature": 1.0,
     "use_expln": False,

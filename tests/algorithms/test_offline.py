@@ -189,6 +189,18 @@ def test_the_loss_of_continuous_cql(rig_of):
     )
 
 
+def test_cqls_actor_is_drawn_to_the_logged_actions_that_beat_its_own(rig_of):
+    learner, batch, b = learner_and_batch(rig_of("CQL"))
+    mean = forward(learner.policy.net, b["obs"])[:, :2]
+    own, logged = (
+        np.hstack([forward(net, b["obs"], action) for net in learner.critics.nets]).min(1)
+        for action in (np.tanh(mean), b["action"])
+    )
+    pull = (logged - own).clip(0) * ((mean - np.arctanh(b["action"].clip(-0.995, 0.995))) ** 2).mean(1)
+    assert 0 < (pull > 0).sum() < 64
+    assert_values(learner.actor_loss(batch, 0 * batch["action"], Tensor(0.0)), loss=(pull - own).mean())
+
+
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", ["IQL", "CQL", "CQL-discrete"])
 def test_the_unit_of_the_rewards_changes_nothing(case, tmp_path):
