@@ -215,7 +215,7 @@ class NeedsInfo(Track):
         ),
         (DQNTrainer, NeedsInfo, {}, "empty info.*KeyError: 'effort'"),
         (DQNTrainer, Track, {"n_step": 3}, "n_step should be 1"),
-        (PPOTrainer, Track, {}, "a setting of C51, DDPG, DQN, SAC, SQL and TD3"),
+        (PPOTrainer, Track, {}, "a setting of C51, CrossQ, DDPG, DQN, Rainbow, SAC, .* and TQC"),
     ],
 )
 def test_an_environment_is_told_what_it_lacks(kind, env, settings, message):

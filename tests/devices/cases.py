@@ -118,7 +118,10 @@ CASES = {
         "Pendulum-v1",
         {"n_quantiles": 4, "n_critics": 1, "critic_dropout_rate": 0.1, "target_dropout": True},
     ),
-    "CrossQ": ("Pendulum-v1", {"critic_net_arch": [6], "policy_delay": 2, "renorm_warmup_steps": 2}),
+    "CrossQ": (
+        "Pendulum-v1",
+        {"activation": "tanh", "critic_net_arch": [6], "policy_delay": 2, "renorm_warmup_steps": 2},
+    ),
     "TD7": (
         "Pendulum-v1",
         {"embedding_dim": 4, "target_update_interval": 2, "policy_checkpoints": True},

@@ -204,7 +204,7 @@ def test_listed_settings_are_a_config_file():
         ("train DQN LunarLander-v2", "Use LunarLander-v3"),
         ("train DQN nowhere.py:Env", "does not exist"),
         ("train nowhere.py:Mine CartPole-v1", "does not exist"),
-        ("train SAC CartPole-v1", "These can"),
+        ("train TD3 CartPole-v1", "These can"),
         ("train DQN CartPole-v1 --steps many", "whole number"),
         ("train DQN CartPole-v1 --steps nan", "whole number"),
         ("train DQN CartPole-v1 --steps 1e12", "at most"),

@@ -229,7 +229,7 @@ def test_a_silent_section_undoes_the_recipe_that_a_fork_would_inherit():
 @pytest.mark.parametrize(
     ("section", "cause"),
     [
-        ({"policy_kwargs": "dict(use_expln=True)"}, "use_expln"),
+        ({"policy_kwargs": "dict(full_std=False)"}, "full_std"),
         ({"policy_kwargs": "dict(optimizer_kwargs=dict(eps=1e-5))"}, "eps"),
         ({"env_wrapper": "mine.Wrapper"}, "env_wrapper"),
         ({"train_freq": [1, "episode"]}, "train_freq"),

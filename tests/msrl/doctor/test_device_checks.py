@@ -22,7 +22,7 @@ def test_it_checks_the_cpus_engines_and_says_what_a_missing_device_needs(capsys)
     assert report["versions"]["mindspore"] == importlib.metadata.version("mindspore")
     graph, native, *cards = report["checks"]
     assert (graph["status"], native["status"], native["engine"]) == ("ok", "ok", "native")
-    assert "and 10 algorithms pass" in native["detail"]
+    assert "and 15 algorithms pass" in native["detail"]
     assert float(native["detail"].split()[-1]) < 1e-3
     assert [card["device"] for card in cards] == ["GPU", "GPU", "Ascend"]
     assert all(

@@ -105,7 +105,8 @@ def test_the_command(capsys):
     assert main(["doctor", "--env", "taxi", "--json"]) == 0
     findings = {each["topic"]: each for each in json.loads(capsys.readouterr().out)["findings"]}
     assert {each["status"] for each in findings.values()} == {"ok"}
-    assert findings["algorithms"]["text"] == "A2C, C51, DQN, PG, PPO, PPOOffPolicy, SQL"
+    assert findings["algorithms"]["text"] == "A2C, C51, DQN, PG, PPO, PPOOffPolicy, PQN, Rainbow, SAC, SQL"
+    assert findings["start with"]["text"].startswith(("PPO", "DQN"))  # by the time of a step
     assert findings["from data"]["text"] == "BC, CQL" and "goals" not in findings
     assert "masks from info" in findings["actions"]["text"] and "steps a second" in findings["speed"]["text"]
     assert main(["doctor", "--env", f"{__name__}:Shared"]) == 1
