@@ -7,8 +7,9 @@ from pydantic import Field, model_validator
 
 from msrl.algorithms.actor_critic import ActorCriticPolicy
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
-from msrl.algorithms.parts import SdeSettings, Setup
+from msrl.algorithms.parts import Setup
 from msrl.algorithms.recurrent import RecurrentSettings
+from msrl.algorithms.settings import SdeSettings
 from msrl.blocks.losses import squared_error, standardize
 from msrl.blocks.optimizers import USUAL_BETAS, Optimizer, RMSprop
 from msrl.blocks.policy import Fields

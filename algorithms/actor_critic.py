@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from mindspore import Tensor
 from pydantic import Field
 
-from msrl.algorithms.parts import AlgorithmSettings, CriticLayerSettings, Setup
+from msrl.algorithms.parts import Setup
+from msrl.algorithms.settings import AlgorithmSettings, CriticLayerSettings
 from msrl.blocks.bounds import Stretch, may_be_nominal, unscaled
 from msrl.blocks.distributions import VaryingGaussian, action_spread, apply_mask, distribution_for
 from msrl.blocks.policy import Fields, Policy, PolicyState
@@ -49,7 +50,18 @@ def _critic_beside(actor: Any, setup: Setup) -> tuple[Any, bool]:
     return setup.network("critic", 1, normalize=False, shared=actor if shares else None), shares
 
 
-class ActorCriticPolicy(Policy):
+class NormalizingPolicy(Policy):
+    """Its networks see observations through its `normalizer`, if that is not None."""
+
+    def _normalized(self, obs: Tensor) -> Tensor:
+        return obs if self.normalizer is None else self.normalizer(obs)
+
+    def update_normalizer(self, obs: Tensor) -> None:
+        if self.normalizer is not None:
+            self.normalizer.add(obs)
+
+
+class ActorCriticPolicy(NormalizingPolicy):
     """Two networks behind one observation normaliser, which is saved with them. They may share a CNN."""
 
     def __init__(self, setup: Setup) -> None:
@@ -72,13 +84,6 @@ class ActorCriticPolicy(Policy):
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {"action_limit_auto": self.stretch, "unscaled_actions": self.unscaled}
-
-    def _normalized(self, obs: Tensor) -> Tensor:
-        return obs if self.normalizer is None else self.normalizer(obs)
-
-    def update_normalizer(self, obs: Tensor) -> None:
-        if self.normalizer is not None:
-            self.normalizer.add(obs)
 
     def head(self, obs: Tensor) -> Tensor:
         """The logits or means [B, size] that the distribution takes."""

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from mindspore import Tensor, nn
 
-from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.algorithms.parts import Setup
 from msrl.algorithms.registry import BUILT_IN
+from msrl.algorithms.settings import AlgorithmSettings
 from msrl.blocks import cluster
 from msrl.blocks.bounds import has_bounds
 from msrl.blocks.buffers.statistics import EpisodeStatistics

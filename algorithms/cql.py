@@ -12,8 +12,9 @@ from pydantic import Field
 from msrl.algorithms.dqn import QPolicy
 from msrl.algorithms.off_policy import OffPolicyLearner
 from msrl.algorithms.offline import OfflineTrainer, OfflineValueSettings
-from msrl.algorithms.parts import CriticLayerSettings, Setup
+from msrl.algorithms.parts import Setup
 from msrl.algorithms.sac import SACLearner, TemperatureSettings, reset_temperature
+from msrl.algorithms.settings import CriticLayerSettings
 from msrl.algorithms.soft_policies import SquashedPolicy, squash
 from msrl.algorithms.sql import soft_value
 from msrl.blocks.bounds import clip

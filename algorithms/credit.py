@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.agents.fields import status
 from msrl.blocks.envs.agents.layout import JOINED
-from msrl.blocks.losses import advantages
+from msrl.blocks.losses import advantages, explained_variance
 from msrl.blocks.policy import Fields
 from msrl.blocks.state import borrow, set_hyperparameters, zeros
 from msrl.trainer.handler import MSRL
@@ -56,6 +56,10 @@ class Credit(nn.Cell):
         """What the learner takes."""
         targets = {"advantage": advantage, "return": advantage + steps["value"]}
         return steps | targets | {"weight": ops.ones(advantage.shape)}
+
+    def explained_variance(self, batch: Fields) -> Tensor:
+        """The share of the returns' variance that the values foresaw."""
+        return explained_variance(batch["return"] - batch["value"], batch["return"], batch.get("presence"))
 
     def logged(self, values: Fields, batch: Fields) -> Fields:
         return values

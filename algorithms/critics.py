@@ -1,13 +1,16 @@
 """Networks that value an actor's actions, as DDPG, SAC, their relatives, IQL and CQL have them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
+import mindspore as ms
 from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from msrl.algorithms.off_policy import OffPolicyLearner, OffPolicyTrainer, ReplaySettings
-from msrl.algorithms.parts import CriticLayerSettings, Setup
+from msrl.algorithms.parts import Setup
+from msrl.algorithms.settings import CriticLayerSettings
 from msrl.blocks.distributions import pick
 from msrl.blocks.modes import in_mode
 from msrl.blocks.optimizers import Target
@@ -92,6 +95,21 @@ def critic_values(loss: Tensor, q: Tensor, targets: Tensor) -> Fields:
     """What a loss of the critics returns. `q` are the first one's values."""
     errors = q - targets
     return {"q_value": q, "td_error": ops.abs(errors), "critic_loss": loss, "loss": loss, "errors": errors}
+
+
+def actor_values(step: Fields) -> Fields:
+    """What is logged of an optimiser's step on the actor."""
+    return {"actor_loss": step["loss"], "actor_grad_norm": step["grad_norm"]}
+
+
+def when_due(is_due: Tensor | bool, learn_actor: Callable[[], Fields], *others: str) -> Fields:
+    """A delayed update of the actor. Its `actor_values` and `others` are logged only when it is made."""
+    if is_due is True:
+        return learn_actor()
+    values = dict.fromkeys(("actor_loss", "actor_grad_norm", *others), ops.zeros((), ms.float32))
+    if is_due:
+        values |= learn_actor()
+    return {name: (value, is_due) for name, value in values.items()}
 
 
 class CriticTrainer(OffPolicyTrainer):

@@ -5,7 +5,14 @@ from typing import Any, ClassVar, Literal
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.critics import CriticLearner, CriticSettings, CriticTrainer, critic_values
+from msrl.algorithms.critics import (
+    CriticLearner,
+    CriticSettings,
+    CriticTrainer,
+    actor_values,
+    critic_values,
+    when_due,
+)
 from msrl.algorithms.parts import Setup, variant_of
 from msrl.blocks.commander import Schedule
 from msrl.blocks.losses import squared_error, td_target
@@ -92,14 +99,13 @@ class DDPGLearner(CriticLearner):
         next_value = self.critic_target.net.lowest(next_obs, self.next_action(next_obs))
         targets = td_target(batch["reward"], batch["discount"], next_value)
         values = self.critic_optimizer.minimize(self.critic_loss, batch, targets, learning_rate=rate)
+        return values | when_due(self.actor_is_due(), lambda: self.learn_actor(batch["obs"], rate))
 
-        is_due, loss, grad_norm = self.actor_is_due(), 0.0, 0.0
-        if is_due:
-            actor = self.actor_optimizer.minimize(self.actor_loss, batch["obs"], learning_rate=rate)
-            loss, grad_norm = actor["loss"], actor["grad_norm"]
-            self.actor_target.follow()
-            self.critic_target.follow()
-        return values | {"actor_loss": (loss, is_due), "actor_grad_norm": (grad_norm, is_due)}
+    def learn_actor(self, obs: Tensor, rate: Tensor) -> Fields:
+        step = self.actor_optimizer.minimize(self.actor_loss, obs, learning_rate=rate)
+        self.actor_target.follow()
+        self.critic_target.follow()
+        return actor_values(step)
 
     def next_action(self, obs: Tensor) -> Tensor:
         return self.actor_target.net.greedy(obs)

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from msrl.algorithms.credit import AgentCredit, Credit, TeamCredit
-from msrl.algorithms.groups import GroupSettings
+from msrl.algorithms.grouping import GroupSettings
 from msrl.algorithms.ppo import PPOTrainer, ProximalSettings
 from msrl.blocks.settings import Count, Real
 

@@ -8,7 +8,9 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from msrl.algorithms.actor_critic import Evaluated
-from msrl.algorithms.groups import Group, GroupSetup, Players, groups_of, take
+from msrl.algorithms.group_setup import GroupSetup
+from msrl.algorithms.grouping import groups_of
+from msrl.algorithms.groups import Group, Players, take
 from msrl.algorithms.parts import Setup
 from msrl.blocks.envs.agents.fields import status
 from msrl.blocks.envs.agents.layout import ACTIVE, JOINED

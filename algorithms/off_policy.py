@@ -10,8 +10,9 @@ from mindspore import Tensor, nn, ops
 from pydantic import Field, model_validator
 
 from msrl.algorithms.base import Algorithm
-from msrl.algorithms.parts import AlgorithmSettings, Setup
+from msrl.algorithms.parts import Setup
 from msrl.algorithms.q_memory import QMemorySettings
+from msrl.algorithms.settings import AlgorithmSettings
 from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.sequences import SequenceBuffer

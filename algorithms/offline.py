@@ -8,7 +8,8 @@ from mindspore import nn, ops
 from pydantic import Field
 
 from msrl.algorithms.base import Algorithm
-from msrl.algorithms.parts import AlgorithmSettings, CriticLayerSettings, Setup
+from msrl.algorithms.parts import Setup
+from msrl.algorithms.settings import AlgorithmSettings, CriticLayerSettings
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.migrations import stored_run

@@ -11,14 +11,14 @@ from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings,
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.credit import Credit
 from msrl.algorithms.joint_policy import JointActorCritic
-from msrl.algorithms.parts import AlgorithmSettings, Setup, variant_of
+from msrl.algorithms.parts import Setup, variant_of
 from msrl.algorithms.recurrent import RecurrentPolicy, RecurrentSettings, recurrent_variant
 from msrl.algorithms.self_play import SelfPlay
+from msrl.algorithms.settings import AlgorithmSettings
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.cluster import worker_seed
 from msrl.blocks.envs.batch import EnvBatch, anywhere
-from msrl.blocks.losses import explained_variance
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.schema import StepField
@@ -135,9 +135,7 @@ class OnPolicyTrainer(Algorithm):
             rollout = self.msrl.replay_buffer_sample()
             advantage = self.estimate_advantages(rollout)
             whole = self.credit.batch(rollout, advantage)
-            error = whole.get("reward_advantage", whole["advantage"])
-            explained = explained_variance(error, whole["return"], whole.get("presence"))
-            self.update_log.note({"explained_variance": explained})
+            self.update_log.note({"explained_variance": self.credit.explained_variance(whole)})
             if (
                 self.n_epochs == self.msrl.buffer.sequence_length == 1
                 and self.batch_size == self.rollout_size

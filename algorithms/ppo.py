@@ -8,10 +8,11 @@ from pydantic import Field
 from msrl.algorithms.actor_critic import ActorCriticPolicy, ActorCriticSettings, Evaluated
 from msrl.algorithms.credit import Credit
 from msrl.algorithms.on_policy import OnPolicySettings, OnPolicyTrainer
-from msrl.algorithms.parts import SdeSettings, Setup, variant_of
+from msrl.algorithms.parts import Setup, variant_of
 from msrl.algorithms.recurrent import RecurrentSettings
 from msrl.algorithms.rnd import RND, BonusCredit, BonusSettings
 from msrl.algorithms.self_play import SelfPlaySettings
+from msrl.algorithms.settings import SdeSettings
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule

@@ -9,6 +9,7 @@ import dataclasses
 from mindspore import Tensor, ops
 from pydantic import Field
 
+from msrl.algorithms.actor_critic import NormalizingPolicy
 from msrl.algorithms.on_policy import OnPolicyTrainer, RolloutSettings
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.q_policy import EpsilonSettings, QPolicy
@@ -42,17 +43,13 @@ class PQNSetup(Setup):
         return dataclasses.replace(super().architecture(role), cnn_layer_norm=self.settings.layer_norm)
 
 
-class PQNPolicy(QPolicy):
+class PQNPolicy(QPolicy, NormalizingPolicy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.normalizer = setup.normalizer()
 
-    def update_normalizer(self, obs: Tensor) -> None:
-        if self.normalizer is not None:
-            self.normalizer.add(obs)
-
     def per_action(self, obs: Tensor) -> Tensor:
-        return super().per_action(obs if self.normalizer is None else self.normalizer(obs))
+        return super().per_action(self._normalized(obs))
 
     def value(self, obs: Tensor) -> Tensor:
         return ops.amax(self.q_values(obs), 1)

@@ -9,8 +9,10 @@ from typing import Any
 from mindspore import Tensor, ops
 from pydantic import Field
 
-from msrl.algorithms.groups import PartSetup, central_view
-from msrl.algorithms.parts import CriticLayerSettings, Setup
+from msrl.algorithms.group_setup import PartSetup
+from msrl.algorithms.groups import central_view
+from msrl.algorithms.parts import Setup
+from msrl.algorithms.settings import CriticLayerSettings
 from msrl.algorithms.vdn import VDNPolicy, VDNSettings, VDNTrainer
 from msrl.blocks.settings import Count
 from msrl.blocks.state import borrow

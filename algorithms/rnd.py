@@ -110,4 +110,4 @@ class BonusCredit(Credit):
     def batch(self, steps: Fields, advantage: Tensor) -> Fields:
         of_reward, of_bonus, bonus_return = ops.unstack(advantage, 1)
         added = {"advantage": of_reward + self.bonus_coef * of_bonus, "bonus_return": bonus_return}
-        return super().batch(steps, of_reward) | added | {"reward_advantage": of_reward}
+        return super().batch(steps, of_reward) | added

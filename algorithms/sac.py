@@ -13,9 +13,12 @@ from msrl.algorithms.critics import (
     CriticLearner,
     CriticSettings,
     CriticTrainer,
+    actor_values,
     critic_values,
+    when_due,
 )
-from msrl.algorithms.parts import SdeSettings, Setup, variant_of
+from msrl.algorithms.parts import Setup, variant_of
+from msrl.algorithms.settings import SdeSettings
 from msrl.algorithms.soft_policies import SdeSquashedPolicy, SoftmaxPolicy, SquashedPolicy
 from msrl.blocks.losses import squared_error, td_target
 from msrl.blocks.migrations import built_in_value
@@ -84,17 +87,9 @@ class SACLearner(CriticLearner):
         rate, temperature = scheduled["learning_rate"], ops.exp(self.log_temperature)
         next_noise, noise = self.random.normal((2, *batch["action"].shape))
         values = self.learn_critics(batch, next_noise, temperature, rate) | {"ent_coef": temperature}
-        if self.delay == 1:
-            return values | self.learn_actor(batch, noise, temperature, rate)
-
-        names = ["entropy", "actor_loss", "actor_grad_norm"] + ["ent_coef_loss"] * self.learns_temperature
-        is_due, actor = (
-            tick(self.actor_age, self.delay),
-            dict.fromkeys(names, ops.zeros((), ms.float32)),
-        )
-        if is_due:
-            actor = self.learn_actor(batch, noise, temperature, rate)
-        return values | {name: (value, is_due) for name, value in actor.items()}
+        is_due = self.delay == 1 or tick(self.actor_age, self.delay)
+        others = ["entropy"] + ["ent_coef_loss"] * self.learns_temperature
+        return values | when_due(is_due, lambda: self.learn_actor(batch, noise, temperature, rate), *others)
 
     def learn_critics(self, batch: Fields, noise: Tensor, temperature: Tensor, rate: Tensor) -> Fields:
         targets = self.targets(batch, noise, temperature)
@@ -104,8 +99,7 @@ class SACLearner(CriticLearner):
 
     def learn_actor(self, batch: Fields, noise: Tensor, temperature: Tensor, rate: Tensor) -> Fields:
         actor = self.actor_optimizer.minimize(self.actor_loss, batch, noise, temperature, learning_rate=rate)
-        values = {"entropy": actor["entropy"], "actor_loss": actor["loss"]}
-        values["actor_grad_norm"] = actor["grad_norm"]
+        values = {"entropy": actor["entropy"]} | actor_values(actor)
         if self.learns_temperature:
             excess = actor["entropy"] - self.policy.entropy_to_keep(self.target_entropy, batch["obs"])
             step = self.temperature_optimizer.minimize(self.temperature_loss, excess, learning_rate=rate)

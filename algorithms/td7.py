@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 from pydantic import Field
 
-from msrl.algorithms.critics import critic_roles, critic_values
+from msrl.algorithms.critics import actor_values, critic_roles, critic_values, when_due
 from msrl.algorithms.ddpg import DeterministicPolicy
 from msrl.algorithms.off_policy import OffPolicyLearner
 from msrl.algorithms.parts import Setup, variant_of
@@ -154,17 +154,16 @@ class TD7Learner(OffPolicyLearner):
             self.critic_loss, batch, embeddings, targets, learning_rate=rate
         )
 
-        is_due, loss, grad_norm = tick(self.actor_age, self.policy_delay), 0.0, 0.0
-        if is_due:
-            actor = self.actor_optimizer.minimize(self.actor_loss, obs, zs, learning_rate=rate)
-            loss, grad_norm = actor["loss"], actor["grad_norm"]
+        values |= when_due(tick(self.actor_age, self.policy_delay), lambda: self.learn_actor(obs, zs, rate))
 
         if tick(self.target_age, self.target_update_interval):
             self.critic_target.follow()
             self.actor_target.follow()  # with the fixed encoder that these critics have learnt on
             self.policy.fixed.follow()
-        of_actor = {"actor_loss": (loss, is_due), "actor_grad_norm": (grad_norm, is_due)}
-        return {"encoder_loss": encoder["loss"]} | values | of_actor
+        return {"encoder_loss": encoder["loss"]} | values
+
+    def learn_actor(self, obs: Tensor, zs: Tensor, rate: Tensor) -> Fields:
+        return actor_values(self.actor_optimizer.minimize(self.actor_loss, obs, zs, learning_rate=rate))
 
     def encoder_loss(self, batch: Fields, next_zs: Tensor) -> Tensor:
         predicted = self.policy.encoder.zsa(self.policy.encoder.zs(batch["obs"]), batch["action"])

@@ -8,7 +8,8 @@ from mindspore import Tensor, ops
 from pydantic import Field
 
 from msrl.algorithms.dqn import DQNLearner, DQNTrainer, QLearningSettings
-from msrl.algorithms.groups import Group, GroupSettings
+from msrl.algorithms.grouping import GroupSettings
+from msrl.algorithms.groups import Group
 from msrl.algorithms.joint_policy import JointPolicy
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.q_memory import QMemorySettings

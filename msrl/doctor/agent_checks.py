@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from msrl.algorithms.base import Algorithm
-from msrl.algorithms.groups import groups_of
+from msrl.algorithms.grouping import groups_of
 from msrl.blocks.envs.agents import views
 from msrl.blocks.envs.agents.layout import ACTIVE, REWARD, Agents
 from msrl.blocks.envs.agents.rivals import rivals
