@@ -6,4 +6,5 @@ tau: 0.02
 learning_rate: 2e-3
 learning_rate_final: 1e-5
 gamma: 0.997
-target_entropy: 0.1
+target_entropy: 0.4
+layer_norm: true

@@ -1,8 +1,9 @@
-total_steps: 180_000
+total_steps: 300_000
+layer_norm: true
 batch_size: 128
-n_step: 5
-train_freq: 3
+n_step: 3
+train_freq: 4
 learning_starts: 5_000
 learning_rate_final: 5e-5
-gamma: 0.995
-tau: 0.02
+tau: 0.01
+target_entropy: 0.8
