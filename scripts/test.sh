@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the quick tests in two processes, or with --slow the others. Other arguments go to pytest in place of that.
-# Paths are relative to the checkout.
+# Runs the quick tests in two processes, or with --slow or --thorough those that are marked so.
+# Other arguments go to pytest in place of that. Paths are relative to the checkout.
 set -euo pipefail
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
 
@@ -10,8 +10,14 @@ cd "$root"
     fail "$python lacks pytest. Add it with: $(printf '%q ' "$python" -m pip install -r "$root/requirements-dev.txt")"
 # A file's tests stay together, since they share what they have compiled. Sorting the files by their number of
 # tests would leave the slowest, which have one or two, for the end.
-if [[ $# == 0 || $* == --slow ]]; then
-    if [[ $# == 0 ]]; then set -- -m "not slow"; else set -- -m slow; fi
+case $* in
+"") marks="not slow" ;;
+--slow) marks="slow and not thorough" ;;
+--thorough) marks=thorough ;;
+*) marks= ;;
+esac
+if [[ $marks ]]; then
+    set -- -m "$marks"
     [[ -n $(lacking "$python" xdist) ]] || set -- "$@" --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 fi
 exec "$python" -m pytest "$@"

@@ -8,6 +8,7 @@ from msrl import algorithms
 from msrl.algorithms.dqn import DQNLearner, DQNTrainer
 from msrl.blocks.state import named_state
 from tests.devices.cases import CASES, settings_of
+from tests.devices.turns import in_turns
 
 SMALL = {"net_arch": [8], "learning_starts": 4, "n_epochs": 1, "buffer_size": 256, "eval_max_steps": 4}
 SMALL |= {"eval_episodes": 1, "n_steps": 4, "batch_size": 4, "n_envs": 1}
@@ -15,7 +16,7 @@ QUIET = {"eval_every": 0, "progress": False}
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", in_turns(2))
 def test_an_algorithm_learns_as_it_does_compiled(case, tmp_path):
     found, kind = {}, algorithms.trainer_class(case.split()[0])
     settings = {key: x for key, x in SMALL.items() if key in kind.Settings.model_fields}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.devices import mock_cuda
-from tests.devices.cases import CASES
+from tests.devices.turns import in_turns
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not mock_cuda.is_available(), reason="needs the GPU plugin, gcc and nm")
@@ -22,11 +22,15 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def found(environment, tmp_path_factory):
-    """One process serves all cases. If a case crashes it, another goes on with the rest."""
+def found(environment, tmp_path_factory, request):
+    """One process serves all chosen cases. If a case crashes it, another goes on with the rest."""
+    tests = [
+        item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")
+    ]
+    cases = [item.callspec.params["case"] for item in tests]
     folder, found = tmp_path_factory.mktemp("gpu"), {}
     (folder / "found").touch()
-    while left := [case for case in (*CASES, "operators", "without a kernel") if case not in found]:
+    while left := [case for case in (*cases, "operators", "without a kernel") if case not in found]:
         command = [sys.executable, "-m", "tests.devices.gpu_job", *left]
         done = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, text=True, timeout=1800
@@ -38,7 +42,7 @@ def found(environment, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", in_turns(1))
 def test_an_algorithm_trains_evaluates_predicts_saves_and_loads(found, case):
     assert "error" not in found[case], found[case]["error"]
     assert (found[case]["device"], found[case]["engine"]) == ("GPU", "graph")

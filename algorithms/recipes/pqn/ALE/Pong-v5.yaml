@@ -1,10 +1,10 @@
-# The small CNN of data-efficient Rainbow: its updates cost less than the game's own steps.
-total_steps: 3_072_000
-cnn_arch: [[32, 5, 5], [64, 5, 5]]
+# The two convolutions of the first DQN paper, whose updates cost no more than the game's own steps.
+total_steps: 4_096_000
+n_envs: 32
+cnn_arch: [[16, 8, 4], [32, 4, 2]]
 net_arch: [256]
 n_epochs: 2
-batch_size: 64
 q_lambda: 0.8
 learning_rate_final: 1e-5
-exploration_fraction: 0.08
+exploration_fraction: 0.06
 exploration_final_eps: 0.005

@@ -17,6 +17,7 @@ from msrl.engine import ir
 from msrl.engine.cuda import costs, nvrtc, render, spreading
 from tests.bundle import cases
 from tests.bundle.pack import ROUNDING, Bundle
+from tests.devices.turns import in_turns
 
 ROOT = Path(__file__).parents[4]
 
@@ -38,7 +39,7 @@ def test_the_cases_have_every_algorithm():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize("case", in_turns(0))
 def test_an_algorithm_compiles_for_cards_and_agrees_with_the_c_target(case, tmp_path):
     bundle = Bundle(tmp_path / "bundle")
     bundle.add_check(case, cases.training_call(case, tmp_path))
