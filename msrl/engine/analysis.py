@@ -9,8 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from msrl.engine import ir
 from msrl.engine.ir import Buffer, Kernel, Loop, Program, Role, Shape, Statement, Store, View
+
+_MOST_TRIED = 1 << 12  # points whose addresses are worked out one by one
 
 # One access.
 
@@ -29,6 +33,22 @@ def is_one_to_one(view: View, shape: Shape) -> bool:
             return False
         reached += stride * (extent - 1)
     return not view.indices
+
+
+def is_known_to_differ(view: View, shape: Shape) -> bool:
+    """Whether each point has an element of its own, by indices that are constants."""
+    parts = list(ir.views(view))[1:]
+    if math.prod(shape) > _MOST_TRIED or not all(x.buffer and x.buffer.role is Role.CONSTANT for x in parts):
+        return False
+
+    def addresses(of: View) -> np.ndarray:
+        found = of.offset + np.tensordot(np.array(of.strides, np.int64), np.indices(shape), 1)
+        for index, step in of.indices:
+            assert index.buffer is not None
+            found = found + step * index.buffer.source.ravel()[addresses(index)].astype(np.int64)
+        return found
+
+    return np.unique(addresses(view)).size == math.prod(shape)
 
 
 def covers(view: View, shape: Shape) -> bool:

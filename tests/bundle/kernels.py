@@ -73,6 +73,8 @@ class Scatters(nn.Cell):
         ops.ScatterAdd()(self.total, rows, values)
         ops.ScatterAdd()(self.long, ops.cumsum(rows % 2 + 1, 0), values)  # rising, and then not quite
         ops.ScatterAdd()(self.long, ops.cumsum(ops.minimum(rows, 1), 0), values)
+        for known in ([7, 3, 88, 0], [5, 9, 5, 5]):  # constant rows that differ, and that do not
+            ops.ScatterAdd()(self.total, Tensor(np.int32(known)), values[:4])
         return grad(self.picked)(values, column, columns), self.total[rows]
 
     def picked(self, values, column, columns):

@@ -55,9 +55,13 @@ class _Share:
 
     def loop(self, name: str, first: str, count: int, step: int, body: list[str], unroll: int) -> list[str]:
         """`first` is below `step`. A known number of rounds lets the compiler start their loads together."""
-        rounds = f"for (u{self.type} round = 0; round < {spreading.ceil_div(count, step)}; round++) {{"
+        whole, rest = divmod(count, step)
+        if whole and rest and unroll > 2:  # a test in each round would keep their loads apart
+            last = [f"if (const u{self.type} {name} = {first} + {whole * step}; {name} < {count}) {{"]
+            return [*self.loop(name, first, whole * step, step, body, unroll), *last, *indented(body), "}"]
+        rounds = f"for (u{self.type} round = 0; round < {whole + bool(rest)}; round++) {{"
         head = [f"const u{self.type} {name} = {first} + round * {step};"]
-        head += [f"if ({name} >= {count}) break;"] if count % step else []
+        head += [f"if ({name} >= {count}) break;"] if rest else []
         return [f"#pragma unroll {unroll}", rounds, *indented(head + body), "}"]
 
     def coordinates(self, number: str, shape: Shape, first: int = 0) -> list[str]:
@@ -79,7 +83,7 @@ def render_kernel(kernel: Kernel, parts: Shape, jobs: int, bounds: Bounds, point
     if kernel.routine == "sort":
         (keys,), n = ir.views(kernel.stores[0].value), kernel.shape[-1]
         rows = [_place(view, [], pointer) for view in (keys, *(store.target for store in kernel.stores))]
-        return [f"sort(job, {'gridDim.x' if jobs > 1 else 1}, {kernel.size // n}, {n}, {', '.join(rows)});"]
+        return [f"sort<{kernel.size // n}, {n}>(job, {'gridDim.x' if jobs > 1 else 1}, {', '.join(rows)});"]
     share = _Share(kernel, parts, 1 if parts else jobs)
     head = [f"ASSUME(job < {jobs});", *share.coordinates("job", parts)]
     if spreading.is_product(kernel):
@@ -137,13 +141,15 @@ def _sum(spread: Spread, share: _Share, pointer: Pointer) -> list[str]:
     both = point.call(store.combine, ["a", "b"], store.target.dtype)
     combine = f"[]({kind} a, {kind} b) -> {kind} {{ return {both}; }}"
     fold = f"total = fold<{lanes}, {1 if spread.lanes_are_neighbours else at_once}>(total, lane, {combine});"
+    together = max(_MOST_LOADS // max(len(_inputs(spread.kernel)), 1), 4)
     exists = f"point < {points}" if points % at_once else "true"
     body = [
         f"const u{share.type} lane = threadIdx.x {lane}, point = batch * {at_once} + threadIdx.x {place};",
         *share.coordinates("point", spread.points, spread.cut + spread.serial),
         f"{kind} total = {scalars.literal(store.initial)};",
-        f"if ({exists})",
-        *indented(share.loop("term", "lane", math.prod(spread.terms), lanes, term, unroll=8)),
+        f"if ({exists}) {{",
+        *indented(share.loop("term", "lane", math.prod(spread.terms), lanes, term, together)),
+        "}",
         *([fold] if lanes > 1 else []),
         f"if ({exists} && lane == 0) {point.element(store.target)} = total;",
     ]
@@ -156,7 +162,8 @@ def _map(spread: Spread, share: _Share, pointer: Pointer) -> list[str]:
     loading, point = (_Point(pointer, _names(len(kernel.shape))) for _ in range(2))
     inputs, rounds = _inputs(kernel), spreading.ceil_div(spread.threads, step)
     moving = sum(any(view.strides[spread.cut :]) or bool(view.indices) for view in inputs)
-    together = max(min(rounds, _MOST_ROUNDS, _MOST_LOADS // max(moving, 1)), 1)
+    most = max(min(_MOST_ROUNDS, _MOST_LOADS // max(moving, 1)), 1)
+    together = spreading.ceil_div(rounds, spreading.ceil_div(rounds, most))
     loads = [f"in{k}[round] = {loading.element(view)};" for k, view in enumerate(inputs)]
     point.loaded = {view: f"in{k}[round]" for k, view in enumerate(inputs)}
     for store in kernel.stores:
@@ -173,7 +180,8 @@ def _map(spread: Spread, share: _Share, pointer: Pointer) -> list[str]:
             "}",
         ]
 
-    body = [f"{scalars.value_type(view.dtype)} in{k}[{together}];" for k, view in enumerate(inputs)]
+    # Left without a value, they would count as live in all the code before this, and be kept on the stack.
+    body = [f"{scalars.value_type(view.dtype)} in{k}[{together}] = {{}};" for k, view in enumerate(inputs)]
     body += [*each_point(loading.lines + loads), *each_point(point.lines)]
     return share.loop("first", f"{share.rank} * THREADS", rounds * step, together * step, body, unroll=1)
 

@@ -72,7 +72,7 @@ def render(program: Program) -> ForCard:
         f'#define TENSOR_CORES {int(tensor_cores)}\n#include "platform.h"',
         *(c.header("scalars.h"), header("teams.h"), header("tiles.h")),
         *([header("sort.h")] if "sort" in renderer.routines else []),
-        *(f"KERNEL void {name}{text}" for text, name in renderer.kernels.items()),
+        *(f"{kind} void {name}{text}" for (kind, text), name in renderer.kernels.items()),
         *renderer.stages,
         function("INLINE Outcome run_stages(int run)", ["switch (run) {", *runs, "}", "return DISMISSED;"]),
         main,
@@ -112,7 +112,7 @@ class _Renderer:
         for buffer in buffers_of(program):
             if buffer not in self.places:
                 self.append(buffer, {Role.SHARED: OUTGOING, Role.CONSTANT: CONSTANTS}.get(buffer.role))
-        self.kernels: dict[str, str] = {}
+        self.kernels: dict[tuple[str, str], str] = {}
         self.stages: list[str] = []
         self.runs: list[list[str]] = []
         self.routines: set[str | None] = set()
@@ -177,16 +177,17 @@ class _Renderer:
         return lines + [line for stage in stages[end:] for line in self.for_leader(stage)]
 
     def stage(self, lines: list[str]) -> str:
-        """The call of a function with these lines.
+        """The name of a function of a job, with these lines.
 
-        Inside `msrl_run`, the compiler would work out every address before the loops, and spill them all.
+        Inside a loop, the compiler would work out every address before the first round, and spill them all.
         """
-        self.stages.append(function(f"KERNEL bool stage{len(self.stages)}()", [*lines, "return true;"]))
-        return f"stage{len(self.stages) - 1}()"
+        name = f"stage{len(self.stages)}"
+        self.stages.append(function(f"KERNEL bool {name}(uint32_t job)", [*lines, "return true;"]))
+        return name
 
     def for_leader(self, stage: Stage) -> list[str]:
-        lines = [line for chain in stage.chains for line in self.chain(chain, "0", "return false")]
-        return [f"if (!{self.stage([*lines, '__syncthreads();'])}) LEAVE(FAILED);"]
+        lines = [line for chain in stage.chains for line in self.chain(chain, "0")]
+        return [f"if (!{self.stage([*lines, '__syncthreads();'])}(0)) LEAVE(FAILED);"]
 
     def for_grid(self, stage: Stage) -> list[str]:
         """The jobs of all chains are numbered in one row, and the blocks take them in turn."""
@@ -195,26 +196,25 @@ class _Renderer:
             jobs, step = jobs_of(chain, self.bounds), chain.steps[0]
             self.blocks = max(self.blocks, taken + jobs)
             if jobs > 1 and isinstance(step, Kernel) and step.routine == "sort":
-                sorts += self.chain(chain, "blockIdx.x", "")  # every block must reach its barriers
+                sorts += self.chain(chain, "job")  # every block must reach its barriers
             else:
-                calls = self.chain(chain, f"job - {taken}", "continue")
+                calls = self.chain(chain, f"job - {taken}")
                 branches += [f"{'} else ' * bool(taken)}if (job < {taken + jobs}) {{", *indented(calls)]
                 taken += jobs
-        loop = f"for (uint32_t job = blockIdx.x; job < {taken}; job += gridDim.x) {{"
-        lines = [
-            f"{self.stage([loop, *indented([*branches, '}']), '}', *sorts] if taken else sorts)};",
-            "GRID_BARRIER();",
-        ]
+        loop = f"for (uint32_t job = blockIdx.x; job < {taken}; job += gridDim.x)"
+        lines = [f"{loop} {self.stage([*branches, '}'])}(job);"] if taken else []
+        lines += [f"{self.stage(sorts)}(blockIdx.x);"] if sorts else []
+        lines.append("GRID_BARRIER();")
         if len(self.checks) > checks_before:
             lines.append(f"if (has_failed({checks_before}, {len(self.checks)})) return BAD_INDEX;")
         return lines
 
-    def chain(self, chain: Chain, job: str, on_failure: str) -> list[str]:
+    def chain(self, chain: Chain, job: str) -> list[str]:
         lines, jobs = [], jobs_of(chain, self.bounds)
         for step, must_wait in zip(chain.steps, waits(chain), strict=True):
             lines += ["__syncthreads();"] if must_wait else []
             call = self.call(step, chain.parts, jobs, job)
-            lines.append(f"if ({call}) {on_failure};" if isinstance(step, Check) else f"{call};")
+            lines.append(f"if ({call}) return false;" if isinstance(step, Check) else f"{call};")
         return lines
 
     def call(self, step: Step, parts: Shape, jobs: int, job: str) -> str:
@@ -228,4 +228,6 @@ class _Renderer:
         formals = [f"{scalars.memory_type(b.stored_as)} *__restrict__ {name}" for b, name in names.items()]
         text = function(f"({', '.join(['uint32_t job', *formals])})", body)
         title = f"kernel{len(self.kernels)}_{'x'.join(map(str, step.shape)) or 'scalar'}"
-        return f"{self.kernels.setdefault(text, title)}({', '.join([job, *map(self.pointer, names)])})"
+        # A call costs as much as a small kernel does. Products are long, and share their code.
+        name = self.kernels.setdefault(("KERNEL" if spreading.is_product(step) else "INLINE", text), title)
+        return f"{name}({', '.join([job, *map(self.pointer, names)])})"

@@ -17,6 +17,7 @@ MOST_JOBS = 2 * BUSY_BLOCKS  # each of them runs two blocks at once
 LARGE_TILE, SMALL_TILE = 64, 32
 _SMALL_MAP, _SMALL_SUM = 4 * THREADS, 16 * THREADS  # points that cost one block less than a grid's barrier
 _LEAST_TERMS = 4  # for each lane of a sum
+_MOST_TERMS = 32  # that a lane loads at once
 _ROUNDS = 4  # a thread waits for so many loads about as long as for one
 _BUCKETS = (251, 31)  # primes, so that rows of any usual length reach them all
 
@@ -100,6 +101,8 @@ def _sum(kernel: Kernel, cut: int) -> Spread:
     size, terms = math.prod(kernel.shape[cut:]), math.prod(kernel.shape[axis] for axis in summed)
     points, along_memory = size // terms, len(kernel.shape) - 1 in summed
     wanted = THREADS if cut or size <= _SMALL_SUM else BUSY_BLOCKS * THREADS
+    if not cut and size > _MOST_TERMS * wanted:
+        wanted = MOST_JOBS * THREADS
     # Eight neighbouring floats are the least that memory serves, whether they are terms or points.
     most = max(wanted // points, 8) if along_memory else min(wanted // points, THREADS // min(points, 8))
     lanes = 1 << max(min(most, THREADS, terms // _LEAST_TERMS), 1).bit_length() - 1
@@ -111,6 +114,8 @@ def _scatter(kernel: Kernel, cut: int, bounds: Bounds) -> Spread:
     serial = [
         axis for axis in range(cut, len(shape)) if not analysis.keeps_apart(target, shape, axis, bounds)
     ]
+    if analysis.is_known_to_differ(target, shape):
+        return Spread(coalesced(kernel, cut), cut)
     terms = math.prod(shape[axis] for axis in serial)
     most = min(4 * terms, 2 * BUSY_BLOCKS * THREADS * terms // kernel.size)
     buckets = next((count for count in _BUCKETS if count <= most), 1)
@@ -148,6 +153,9 @@ def jobs(kernel: Kernel, bounds: Bounds) -> int:
     if kernel.routine == "sort":
         return min(ceil_div(kernel.size, THREADS), MOST_JOBS)
     dealt = spread(kernel, bounds)
+    if is_sum(kernel):
+        by_terms = min(ceil_div(dealt.threads, THREADS), kernel.size // (_MOST_TERMS * THREADS), MOST_JOBS)
+        return max(jobs_for(dealt.threads), by_terms)
     return jobs_for(max(dealt.threads, kernel.size if dealt.rising else 0))
 
 

@@ -108,6 +108,21 @@ def copy(target, value, extent=8):
     return Kernel((extent,), [Store(target, value)])
 
 
+@pytest.mark.parametrize(
+    ("rows", "step", "role", "differ"),
+    [
+        ([2, 0, 3], 2, Role.CONSTANT, True),
+        ([2, 0, 2], 2, Role.CONSTANT, False),
+        ([2, 0, 3], 1, Role.CONSTANT, False),  # rows of two elements, that begin one apart
+        ([2, 0, 3], 2, Role.TEMPORARY, False),
+    ],
+)
+def test_constant_rows_are_known_to_differ(rows, step, role, differ):
+    index = Buffer(np.dtype("int32"), 3, role, np.int32(rows))
+    target = View(Buffer(np.dtype("float32"), 8), (0, 1), 0, ((View(index, (1, 0)), step),))
+    assert analysis.is_known_to_differ(target, (3, 2)) == differ
+
+
 def test_buffers_are_shared_only_if_the_read_comes_first():
     fill, take = Store(line(B), ZERO), Store(line(B), line(A))
     assert analysis.can_share(Kernel((8,), [take, fill]), A, B)

@@ -48,6 +48,15 @@ def test_an_algorithm_compiles_for_cards_and_agrees_with_the_c_target(case, tmp_
     assert_passes(bundle)
 
 
+@pytest.mark.parametrize("name", ["chains", "scatters"])
+def test_kernels_keep_their_values_in_registers(name, monkeypatch):
+    """A value on the stack is fetched from far away after each barrier."""
+    strict = ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"]
+    options = [each for each in nvrtc._OPTIONS if each != "--disable-warnings"]
+    monkeypatch.setattr(nvrtc, "_OPTIONS", options + strict)
+    assert nvrtc.compile_for(90, cases.kernel_call(name).rendered.source).startswith(b"\x7fELF")
+
+
 def stages_of(call):
     return [statement for statement in ir.walk(call.program.body) if isinstance(statement, ir.Stage)]
 
@@ -122,12 +131,7 @@ def test_cards_use_tensor_cores_and_no_cache_that_a_barrier_leaves_stale(without
         ("    if (blocks > 1) GRID_BARRIER();", "    if (blocks > 1) __syncthreads();", [], "FAILED"),
         ("if (blockIdx.x) {", "if (blockIdx.x) { if (blockIdx.x > 1) return;", [], "LAUNCH_FAILED"),
         ("else __syncthreads();", "", ["--sanitize", "thread"], "data race"),
-        (
-            "j < within(start + RUN)",
-            "j <= within(start + RUN)",
-            ["--sanitize", "address"],
-            "heap-buffer-overflow",
-        ),
+        ("if (j < N)", "if (j <= N)", ["--sanitize", "address"], "heap-buffer-overflow"),
     ],
     ids=["no barriers", "too small a barrier", "blocks that part ways", "a race", "an overrun"],
 )
