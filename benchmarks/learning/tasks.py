@@ -45,7 +45,7 @@ SUITES = {
         *_tasks("PPO", "Hopper-v5", 3, 2000),
         *_tasks("SAC TD3", "HalfCheetah-v5", 1, 4000),
         *_tasks("TD7", "HalfCheetah-v5", 3, 12_000),
-        *_tasks("TD7", "Walker2d-v5", 3, 4718),
+        *_tasks("PPO TD7", "Walker2d-v5", 3, 4718),
     ],
     "others": [
         *_tasks("C51 SQL PG PPOOffPolicy", "Acrobot-v1", 3),
