@@ -1,6 +1,6 @@
 # Rainbow for 100,000 steps of an Atari game (van Hasselt et al., 2019).
 total_steps: 100_000
-cnn_arch: [[32, 5, 5], [64, 5, 5]]
+cnn_arch: [[32, 5, 5], [64, 5, 5]]  # these strides leave out a frame's last 9 rows and columns
 net_arch: [256]
 noisy_std: 0.1
 learning_rate: 1e-4
