@@ -7,7 +7,7 @@ from pydantic import Field
 
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.settings import AlgorithmSettings, CriticLayerSettings
-from msrl.blocks.bounds import Stretch, may_be_nominal, unscaled
+from msrl.blocks.bounds import stretch, unscaled
 from msrl.blocks.distributions import VaryingGaussian, action_spread, apply_mask, distribution_for
 from msrl.blocks.policy import Fields, Policy, PolicyState
 from msrl.blocks.random import RandomStream
@@ -67,8 +67,7 @@ class ActorCriticPolicy(NormalizingPolicy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup.observations, setup.actions)
         self.normalizer = setup.normalizer()
-        stretched = may_be_nominal(setup.actions, setup.settings.action_limit)
-        self.stretch = Stretch(setup.actions.low, setup.actions.high) if stretched else None
+        self.stretch = stretch(setup.actions, setup.settings.action_limit)
         self.unscaled = unscaled(setup.actions, setup.settings.scale_actions)
         self.distribution: Any = self._distribution(setup)
         self.actor, self.critic, self.shares_images = self._networks(setup)

@@ -22,7 +22,7 @@ from msrl.blocks.envs.space_record import to_json
 from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.losses import named
 from msrl.blocks.migrations import predates_checks
-from msrl.blocks.normalizers import Rewards
+from msrl.blocks.normalizers import CenteredRewards, Rewards
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.schema import StepField, as_fields
@@ -38,6 +38,7 @@ from msrl.trainer.assembly import assemble
 from msrl.trainer.collector import BacklogCollector, EvaluationCollector, Report, TrainingCollector
 from msrl.trainer.handler import COLLECT, MSRL
 from msrl.trainer.info_log import InfoLog
+from msrl.trainer.steering import Steering
 from msrl.trainer.trainer import Trainer
 from msrl.trainer.turns import NoTurns, Turns
 from msrl.trainer.update_log import Totals, UpdateLog, means
@@ -57,7 +58,9 @@ class Algorithm(Trainer):
     remembered: ClassVar[tuple[str, ...]] = ()  # short for `step_fields` that are the policy's scalars
     needs_bounds: ClassVar[bool] = False
     orthogonal_weights: ClassVar[bool] = False
+    value_spread: ClassVar[float] = 1.0  # of the values that it learns from centered rewards
     phases: ClassVar[tuple[int, ...]] = (COLLECT,)  # in which it acts to collect steps
+    stops_at_any_step: ClassVar[bool] = True  # and not only at a rollout's end
     may_change: ClassVar[tuple[str, ...]] = ()  # settings that a resumed run can have other values for
     evaluation_keys: ClassVar[tuple[str, ...]] = ("msrl.eval_env.", "scores.")  # in a checkpoint
 
@@ -85,6 +88,7 @@ class Algorithm(Trainer):
         with contextlib.ExitStack() as on_error:
             on_error.callback(msrl.close)
             trainer = cls(msrl)
+            trainer.steering.check_schedules()
             on_error.pop_all()
         if engine:
             trainer.engine = chosen
@@ -115,15 +119,20 @@ class Algorithm(Trainer):
         self.call_steps = variable(0, np.int32)
         self.update_log, self._info = UpdateLog(), InfoLog(s.info_keys)
         self.agent_log = AgentLog(msrl) if msrl.env.agents else NoAgentLog()
-        borrow(self, _pooled_totals={})
-        self.learning_rewards = Rewards(
-            self.n_envs, s.gamma, clip=s.clip_reward, normalize=s.normalize_rewards, shape=self.reward_shape()
-        )
+        borrow(self, _pooled_totals={}, steering=Steering(self))
+        self.learning_rewards = self._make_rewards()
         self.collector = (BacklogCollector if msrl.env.resets_late else TrainingCollector)(msrl)
         self.eval_collector = EvaluationCollector(msrl)
         self.shares_environment = msrl.eval_env.takes_turns_with(msrl.env)
         # Several environments, or workers, never all end an episode at once.
         self.turns = Turns() if self.shares_environment and self.n_envs == self.n_workers == 1 else NoTurns()
+
+    def _make_rewards(self) -> Rewards:
+        s, shape = self.settings, self.reward_shape()
+        # Agents come and go, and hindsight learns from other rewards than it sees: those are only scaled.
+        if s.normalize_rewards == "centered" and not shape and not s.her:
+            return CenteredRewards(self.n_envs, s.gamma, self.policy, self.value_spread, clip=s.clip_reward)
+        return Rewards(self.n_envs, s.gamma, clip=s.clip_reward, normalize=s.normalize_rewards, shape=shape)
 
     def checkpoint_keys(self) -> CheckpointKeys:
         return {
@@ -219,11 +228,17 @@ class Algorithm(Trainer):
             self.msrl.env.runner.originals.read_fully()
 
     def train_one_episode(self) -> Report:
-        report = self._compiled_episode() if in_graph() else self._episode_from_python()
+        report = self._compiled_episode() if in_graph() else self._steered_episode()
         if self.n_workers == 1:
             return report
         borrow(self, _pooled_totals=workers.pooled_totals(self._totals()))
         return workers.pooled(report)
+
+    def _steered_episode(self) -> Report:
+        if self.n_workers > 1:  # only worker 0 reads the run's folder, and it may have callbacks of its own
+            self.steering.adopt(cluster.share(self.steering.changes))
+        with self.steering.on_schedule() if self.settings.scheduled else contextlib.nullcontext():
+            return self._episode_from_python()
 
     def _episode_from_python(self) -> Report:
         env = self.msrl.env
@@ -253,7 +268,8 @@ class Algorithm(Trainer):
         return self.update_log.first_non_finite
 
     def logged_values(self) -> dict[str, float | None]:
-        return means(self._totals() if self.n_workers == 1 else self._pooled_totals) | self._rates(InfoSums())
+        values = means(self._totals() if self.n_workers == 1 else self._pooled_totals)
+        return values | self._rates(InfoSums()) | self.steering.logged()
 
     def evaluation_values(self) -> dict[str, float | None]:
         return self._rates(self.msrl.eval_env.take_info())
@@ -332,6 +348,7 @@ class Algorithm(Trainer):
     def state_loaded(self) -> None:
         """Call after writing saved state back. An environment in Python has none, and starts over."""
         self.stop_at(self._stop)  # the saved limit was another call's
+        self.steering.state_loaded()
         if not self.msrl.env.has_its_state:
             self.drop_episodes()
 

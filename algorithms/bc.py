@@ -52,6 +52,9 @@ class BCLearner(OffPolicyLearner):
             "loss": -ops.mean(distribution.log_prob(head, batch["action"])),
         }
 
+    def held_out_loss(self, batch: Fields) -> Tensor:
+        return -self.acting.log_prob(batch["obs"], batch["action"])
+
 
 class BCTrainer(OfflineTrainer):
     Settings = BCSettings

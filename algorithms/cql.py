@@ -88,6 +88,11 @@ class CQLLearner(SACLearner):
         loss = ops.mean(squared_errors * batch["weight"] + self.conservative_weight * penalty)
         return _values(loss, seen[0], targets, penalty / 2)
 
+    def held_out_loss(self, batch: Fields) -> Tensor:
+        """The critics' error without the penalty, for targets of the greedy policy."""
+        targets = self.targets(batch, ops.zeros_like(batch["action"]), 0.0)
+        return sum(squared_error(q, targets) for q in self.steady_critics(batch["obs"], batch["action"]))
+
     def actor_loss(self, batch: Fields, noise: Tensor, temperature: Tensor) -> Fields:
         """SAC's, and a pull toward each logged action by as much as the critics prefer it to the actor's.
 
@@ -130,11 +135,18 @@ class DiscreteCQLLearner(OffPolicyLearner):
         self.optimizer = setup.adam(policy.trainable_params())
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:
-        next_value = pick(self.target.net.q_values(batch["next_obs"]), self.acting.greedy(batch["next_obs"]))
-        targets = td_target(batch["reward"], batch["discount"], next_value)
-        values = self.optimizer.minimize(self.loss, batch, targets, learning_rate=scheduled["learning_rate"])
+        rate = scheduled["learning_rate"]
+        values = self.optimizer.minimize(self.loss, batch, self.targets(batch), learning_rate=rate)
         self.target.follow()
         return values
+
+    def targets(self, batch: Fields) -> Tensor:
+        next_value = pick(self.target.net.q_values(batch["next_obs"]), self.acting.greedy(batch["next_obs"]))
+        return td_target(batch["reward"], batch["discount"], next_value)
+
+    def held_out_loss(self, batch: Fields) -> Tensor:
+        """Without the penalty."""
+        return huber(pick(self.acting.per_action(batch["obs"]), batch["action"]), self.targets(batch))
 
     def loss(self, batch: Fields, targets: Tensor) -> Fields:
         q = pick(self.policy.per_action(batch["obs"]), batch["action"])

@@ -11,6 +11,7 @@ from msrl.algorithms.parts import Setup, variant_of
 from msrl.algorithms.q_memory import QMemorySettings, RecurrentQPolicy
 from msrl.algorithms.q_policy import EpsilonSettings, QPolicy
 from msrl.algorithms.recurrent import recurrent_variant
+from msrl.algorithms.settings import UnitFreeSettings
 from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.distributions import pick
 from msrl.blocks.integers import remainder
@@ -41,7 +42,14 @@ class DoubleQSettings(QSettings):
     double_q: bool = Field(False, description="The online network chooses the next action")
 
 
-class DQNSettings(QMemorySettings, DoubleQSettings):
+class DQNSettings(UnitFreeSettings, QMemorySettings, DoubleQSettings):
+    learning_rate: Real = Field(3e-4, ge=0, description="Adam's step size")
+    batch_size: Count = Field(128, ge=1, le=1 << 20, description="Transitions in an update")
+    n_step: Count = Field(3, ge=1, le=1024, description="Rewards summed before bootstrapping")
+    double_q: bool = Field(True, description="The online network chooses the next action")
+    target_update_interval: Count = Field(
+        250, ge=1, le=MAX_STEPS, description="Environment steps between updates of the target network"
+    )
     munchausen: bool = Field(False, description="Add the log-policy to the reward, and soften the maximum")
     munchausen_alpha: Real = Field(0.9, ge=0, le=1, description="Weight of that log-policy")
     munchausen_temperature: Real = Field(0.03, ge=1e-6, description="Of the policy, in units of reward")
@@ -122,6 +130,7 @@ class DQNTrainer(OffPolicyTrainer):
     policy_class = QPolicy
     learner_class = DQNLearner
     action_kinds = ("discrete",)
+    value_spread = 4.0  # it chooses by small differences of values, which must stand out from Adam's noise
 
     @classmethod
     def policy_for(cls, settings: Any) -> Any:

@@ -16,7 +16,7 @@ from msrl.blocks.losses import squared_error, standardize, td_target
 from msrl.blocks.modes import in_mode
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Real
-from msrl.blocks.state import borrow, set_hyperparameters
+from msrl.blocks.state import Derived, borrow, set_hyperparameters
 
 
 class IQLSettings(OfflineValueSettings):
@@ -37,9 +37,8 @@ class IQLLearner(CriticLearner):
     def __init__(self, policy: StochasticPolicy, setup: Setup) -> None:
         super().__init__(policy, setup)
         s = setup.settings
-        set_hyperparameters(
-            self, expectile=s.expectile, weight_temp=s.weight_temp, log_max_weight=math.log(s.max_weight)
-        )
+        set_hyperparameters(self, expectile=s.expectile, weight_temp=s.weight_temp)
+        set_hyperparameters(self, log_max_weight=Derived(math.log, s.max_weight))
         self.normalize_advantage = s.normalize_advantage
         self.value = setup.network("value", 1)
         borrow(self, steady_value=in_mode(self.value, training=False))
@@ -62,6 +61,12 @@ class IQLLearner(CriticLearner):
         q1, q2 = self.critics(batch["obs"], batch["action"])
         loss = ops.mean((squared_error(q1, targets) + squared_error(q2, targets)) * batch["weight"])
         return critic_values(loss, q1, targets)
+
+    def held_out_loss(self, batch: Fields) -> Tensor:
+        targets = td_target(
+            batch["reward"], batch["discount"], self.steady_value(batch["next_obs"]).reshape(-1)
+        )
+        return sum(squared_error(q, targets) for q in self.steady_critics(batch["obs"], batch["action"]))
 
     def value_loss(self, obs: Tensor, q: Tensor) -> Tensor:
         return ops.mean(expectile_loss(self.value(obs).reshape(-1), q, self.expectile))

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.q_memory import QMemorySettings
-from msrl.algorithms.settings import AlgorithmSettings
+from msrl.algorithms.settings import AlgorithmSettings, RewardScaling
 from msrl.blocks.buffers.hindsight import HindsightBuffer
 from msrl.blocks.buffers.replay import ReplayBuffer
 from msrl.blocks.buffers.sequences import SequenceBuffer
@@ -52,7 +52,7 @@ class OffPolicySettings(AlgorithmSettings):
         0.4, ge=0, le=1, description="First power of the correction; ends at 1"
     )
     normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
-    normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
+    normalize_rewards: RewardScaling = False
 
     @model_validator(mode="after")
     def _buffer_holds_a_step(self) -> Any:
@@ -160,7 +160,9 @@ class OffPolicyTrainer(Algorithm):
     def observe(self, transition: Fields) -> Tensor:
         rewards = self.learning_rewards
         self.msrl.replay_buffer_insert(rewards.for_replay(transition))
-        rewards.learn_scale(rewards.track(transition["reward"], transition["first"]))
+        rewards.learn_scale(
+            rewards.track(transition["reward"], transition["first"]), transition["terminated"]
+        )
         self.update_normalizers(transition["obs"])
         self.msrl.learner.stepped(self.n_envs)
         if self.msrl.buffer.samples_in_graph:
@@ -193,7 +195,8 @@ class OffPolicyTrainer(Algorithm):
 
     def draw_batch(self, scheduled: Fields) -> Fields:
         batch = self.msrl.replay_buffer_sample()
-        batch["reward"] = self.learning_rewards.scaled(batch["reward"])  # now, so that all have one scale
+        # Scaled now, and not when they were stored, so that all have one scale.
+        batch["reward"] = self.learning_rewards.scaled(batch["reward"], batch["discount"])
         if self.prioritized:
             batch["weight"] = ops.pow(batch["weight"], scheduled["beta"])
         return batch

@@ -1,28 +1,31 @@
-"""The offline loop: learn from a dataset alone. A step is an update, and the environment only evaluates."""
+"""The offline loop: learn from a dataset alone. A step is an update, and an environment only evaluates."""
 
 from typing import Any, ClassVar
 
 import mindspore as ms
 import numpy as np
-from mindspore import nn, ops
+from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from msrl.algorithms.base import Algorithm
 from msrl.algorithms.parts import Setup
 from msrl.algorithms.settings import AlgorithmSettings, CriticLayerSettings
 from msrl.blocks.buffers.replay import ReplayBuffer
+from msrl.blocks.dataset import Dataset
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.migrations import stored_run
 from msrl.blocks.policy import Fields
+from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real, Widths
 from msrl.blocks.state import clear, increase, snapshot, write, zeros
 from msrl.engine.jit import jit
 from msrl.errors import UsageError
 from msrl.trainer.collector import Counts, Report
-from msrl.trainer.datasets import DatasetSettings, fill_buffer, open_dataset
+from msrl.trainer.datasets import DatasetSettings, fill_buffer, fill_rows, open_dataset
 from msrl.trainer.handler import MSRL
 
 _UPDATES_IN_CALL = 250
+_MOST_HELD_OUT_ROWS = 1024  # that are scored after each call
 
 
 class OfflineSettings(DatasetSettings, AlgorithmSettings):
@@ -33,10 +36,16 @@ class OfflineSettings(DatasetSettings, AlgorithmSettings):
     normalize_observations: bool = Field(
         True, description="Standardise observations by the dataset's statistics"
     )
+    held_out: Real = Field(
+        0.0, ge=0, le=0.5, description="Share of episodes that are only scored; 0.1 without an environment"
+    )
 
     @classmethod
     def _implied(cls, layer: Any) -> dict[str, Any]:
         return {"normalize_observations": False} if layer.get("scale_observations") in (True, "true") else {}
+
+    def defaults_for(self, env: Any, model: Any) -> dict[str, Any]:
+        return {} if env.can_play else {"held_out": 0.1}
 
     def rows_in_update(self) -> int:
         return self.batch_size
@@ -48,6 +57,16 @@ class OfflineValueSettings(CriticLayerSettings, OfflineSettings):
     tau: Real = Field(0.005, gt=0, le=1, description="Share of the way that a target network moves")
 
 
+class HeldOut(ReplayBuffer):
+    """The steps that are not learnt from. `scored` are the rows that stand for them."""
+
+    def __init__(self, env: EnvBatch, dataset: Dataset, random: RandomStream, **how: Any) -> None:
+        count = min(dataset.steps, _MOST_HELD_OUT_ROWS)
+        super().__init__(env, dataset.steps, count, random, **how)
+        self.dataset = dataset
+        self.scored = Tensor(np.random.default_rng(0).permutation(dataset.steps)[:count], ms.int32)
+
+
 class DatasetBuffer(ReplayBuffer):
     """No checkpoint holds it: each process reads the dataset when it begins to train.
 
@@ -57,10 +76,10 @@ class DatasetBuffer(ReplayBuffer):
     is_unstored = True
 
     def __init__(self, env: EnvBatch, setup: Setup) -> None:
-        s, dataset, failure = setup.settings, None, None
+        s, dataset, held, failure = setup.settings, None, None, None
         how: Any = {"gamma": s.gamma, "n_step": s.n_step}
         try:
-            dataset = open_dataset(env, s)
+            dataset, held = open_dataset(env, s).split(s.held_out)
             what = f"The dataset {s.dataset}, with {dataset.steps:,} steps,"
             super().__init__(env, dataset.steps, s.batch_size, setup.random("replay"), what=what, **how)
         except UsageError as error:
@@ -69,6 +88,7 @@ class DatasetBuffer(ReplayBuffer):
             failure = error
             super().__init__(env, 1, s.batch_size, setup.random("replay"), **how)
         self.dataset, self.failure = dataset, failure
+        self.held_out = held and HeldOut(env, held, setup.random("held out"), **how)
 
 
 class OfflineTrainer(Algorithm):
@@ -105,6 +125,10 @@ class OfflineTrainer(Algorithm):
             buffer.free_memory()
             buffer.dataset.is_in_use = any(stored)
             self._read_checksum = [buffer.dataset.steps, fill_buffer(self, buffer.dataset) >> 1]
+            if (held := buffer.held_out) is not None:
+                held.free_memory()
+                held.dataset.is_in_use = any(stored)
+                fill_rows(self, held.dataset, held)
         if any(stored) and stored != self._read_checksum:
             raise UsageError(
                 f"The dataset {self.settings.dataset} has other steps than this run began with. "
@@ -124,12 +148,25 @@ class OfflineTrainer(Algorithm):
             self.learn_from(self.draw_batch(scheduled), scheduled)
             increase(self.call_steps, 1)
         self.update_log.note({"learning_rate": commander()["learning_rate"]})
+        if self.msrl.buffer.held_out is not None:
+            self.update_log.note(self._held_out_values(self.msrl.buffer.held_out))
         none = ops.zeros((), ms.float32)
         counts = Counts(none, none, snapshot(commander.updates))
         return Report(self.finish(), none, snapshot(self.call_steps), counts)
 
+    def _held_out_values(self, held: HeldOut) -> Fields:
+        """The error of a discrete action is 0 or 1. That of a continuous one counts in half its range."""
+        batch, learner = self._scaled(held.read(held.scored)), self.msrl.learner
+        greedy, logged = self.policy.greedy(batch["obs"]), batch["action"]
+        error = ops.abs(greedy - logged) if self.policy.has_units else (greedy != logged).astype(ms.float32)
+        loss = learner.held_out_loss(batch) if hasattr(learner, "held_out_loss") else error
+        return {"held_out_loss": loss, "held_out_action_error": error}
+
     def draw_batch(self, scheduled: Fields) -> Fields:
-        batch, moments = self.msrl.replay_buffer_sample(), self.learning_rewards.moments
+        return self._scaled(self.msrl.replay_buffer_sample())
+
+    def _scaled(self, batch: Fields) -> Fields:
+        moments = self.learning_rewards.moments
         # The dataset's scale is known from the start, so a rare, large reward needs no clipping.
         return batch if moments is None else batch | {"reward": batch["reward"] * moments.factor}
 
@@ -137,7 +174,7 @@ class OfflineTrainer(Algorithm):
         """None is under way."""
 
     def settings_changed(self, names: list[str]) -> None:
-        if "dataset" in names:
+        if {"dataset", "held_out"} & set(names):
             write(self.checksum, [0, 0])
 
     def networks_loaded(self) -> None:

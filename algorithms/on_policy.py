@@ -14,7 +14,7 @@ from msrl.algorithms.joint_policy import JointActorCritic
 from msrl.algorithms.parts import Setup, variant_of
 from msrl.algorithms.recurrent import RecurrentPolicy, RecurrentSettings, recurrent_variant
 from msrl.algorithms.self_play import SelfPlay
-from msrl.algorithms.settings import AlgorithmSettings
+from msrl.algorithms.settings import AlgorithmSettings, RewardScaling
 from msrl.blocks.buffers.rollout import RolloutBuffer
 from msrl.blocks.buffers.statistics import EpisodeStatistics
 from msrl.blocks.cluster import worker_seed
@@ -30,7 +30,7 @@ from msrl.trainer.handler import MSRL
 class RolloutSettings(AlgorithmSettings):
     n_steps: Count = Field(128, ge=1, le=1 << 20, description="Steps of each environment in a rollout")
     normalize_observations: bool = Field(False, description="Standardise observations by running statistics")
-    normalize_rewards: bool = Field(False, description="Scale rewards by the spread of running returns")
+    normalize_rewards: RewardScaling = False
 
     def steps_in_sequence(self) -> int:
         return 1
@@ -54,6 +54,7 @@ class OnPolicyTrainer(Algorithm):
     policy_class: ClassVar[Any] = ActorCriticPolicy
     remembered: ClassVar[tuple[str, ...]] = ("log_prob", "value")
     orthogonal_weights = True
+    stops_at_any_step = False
 
     @classmethod
     def policy_for(cls, settings: Any) -> Any:
@@ -150,8 +151,10 @@ class OnPolicyTrainer(Algorithm):
 
     def estimate_advantages(self, rollout: Fields) -> Tensor:
         """The advantage of each row of a rollout."""
-        self.learning_rewards.learn_scale(rollout["discounted"])
-        reward = self.learning_rewards.scaled(self.learning_rewards.clipped(self.credit.rewards(rollout)))
+        rewards = self.learning_rewards
+        rewards.learn_scale(rollout["discounted"], rollout["terminated"])
+        discount = rewards.gamma * (1.0 - rollout["terminated"].astype(ms.float32))
+        reward = rewards.scaled(rewards.clipped(self.credit.rewards(rollout)), discount)
         following = ops.concat((rollout["value"], self._next_value(self.msrl.env.obs)))[self.n_envs :]
         was_cut = rollout["truncated"].reshape(-1, *[1] * len(self.reward_shape()))
         return self.credit.advantages(rollout, reward, ops.where(was_cut, rollout["final_value"], following))

@@ -83,7 +83,8 @@ class Setup:
     def normalizer(self) -> ObservationNormalizer | None:
         """A new one, if `normalize_observations` asks for it and the observation is no lone image."""
         is_wanted = self.settings.normalize_observations and len(self.observations.input_shape) == 1
-        return ObservationNormalizer(self.observations) if is_wanted else None
+        is_optional = "normalize_observations" not in self.settings.model_fields_set
+        return ObservationNormalizer(self.observations, is_optional) if is_wanted else None
 
     def network(
         self,

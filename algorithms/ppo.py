@@ -12,7 +12,7 @@ from msrl.algorithms.parts import Setup, variant_of
 from msrl.algorithms.recurrent import RecurrentSettings
 from msrl.algorithms.rnd import RND, BonusCredit, BonusSettings
 from msrl.algorithms.self_play import SelfPlaySettings
-from msrl.algorithms.settings import SdeSettings
+from msrl.algorithms.settings import SdeSettings, UnitFreeSettings
 from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.commander import Schedule
@@ -49,7 +49,7 @@ class ProximalSettings(RecurrentSettings, ClipSettings, OnPolicySettings):
     )
 
 
-class PPOSettings(BonusSettings, SelfPlaySettings, SdeSettings, ProximalSettings):
+class PPOSettings(UnitFreeSettings, BonusSettings, SelfPlaySettings, SdeSettings, ProximalSettings):
     pass
 
 
@@ -145,7 +145,7 @@ class PPOTrainer(OnPolicyTrainer):
 
     def __init__(self, msrl: MSRL, engine: str | None = None) -> None:
         super().__init__(msrl, engine)
-        set_hyperparameters(self, kl_limit=self.settings.target_kl and 1.5 * self.settings.target_kl)
+        set_hyperparameters(self, target_kl=self.settings.target_kl)
         self.average = Average()
 
     @classmethod
@@ -156,10 +156,10 @@ class PPOTrainer(OnPolicyTrainer):
         return BonusCredit(self.msrl) if _has_bonus(self.settings) else super().make_credit()
 
     def has_moved_too_far(self, batch: Fields) -> Tensor | bool:
-        if self.kl_limit is None:
+        if self.target_kl is None:
             return False
         _, approx_kl = ratio_and_kl(self.policy.evaluate_actions(batch).log_prob, batch["log_prob"])
         (kl,) = self.average(((approx_kl * batch["weight"]).mean(),))  # workers must agree
-        stops = kl > self.kl_limit
+        stops = kl > 1.5 * self.target_kl
         self.update_log.note({"stopping_kl": (kl, stops)})  # logged only when it stops
         return stops

@@ -18,7 +18,7 @@ from msrl.algorithms.critics import (
     when_due,
 )
 from msrl.algorithms.parts import Setup, variant_of
-from msrl.algorithms.settings import SdeSettings
+from msrl.algorithms.settings import SdeSettings, UnitFreeSettings
 from msrl.algorithms.soft_policies import SdeSquashedPolicy, SoftmaxPolicy, SquashedPolicy
 from msrl.blocks.losses import squared_error, td_target
 from msrl.blocks.migrations import built_in_value
@@ -26,7 +26,7 @@ from msrl.blocks.modes import keep_dropout
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.settings import Count, Real, Settings
-from msrl.blocks.state import set_hyperparameters, tick, variable, write
+from msrl.blocks.state import Derived, follow, set_hyperparameters, tick, variable, write
 
 
 class TemperatureSettings(Settings):
@@ -57,8 +57,14 @@ class SoftActorSettings(SdeSettings, TemperatureSettings, ActionValueSettings):
     log_std_init: Real = Field(-3.0, description="With use_sde, the first log spread of the noise's weights")
 
 
-class SACSettings(SoftActorSettings, CriticSettings):
+class SoftTargetSettings(SoftActorSettings, CriticSettings):
+    """What SAC and TQC have in common."""
+
     target_dropout: bool = Field(False, description="The critics' dropout is at work in targets too (DroQ)")
+
+
+class SACSettings(UnitFreeSettings, SoftTargetSettings):
+    ent_coef_init: Real = Field(0.1, gt=0, description="Where a learned temperature starts")
 
 
 class SACLearner(CriticLearner):
@@ -71,7 +77,9 @@ class SACLearner(CriticLearner):
         temperature = s.ent_coef_init if self.learns_temperature else s.ent_coef
         self.log_temperature = Parameter(Tensor([math.log(temperature)], ms.float32))
         self.temperature_optimizer = Adam([self.log_temperature])
-        target_entropy = policy.usual_entropy() if s.target_entropy is None else s.target_entropy
+        if not self.learns_temperature:
+            follow(self.log_temperature, Derived(math.log, s.ent_coef))
+        target_entropy = Derived(policy.entropy_target, s.target_entropy, "target_entropy")
         set_hyperparameters(self, target_entropy=target_entropy)
         self.delay = built_in_value(s, "policy_delay")
         self.actor_age = variable(0, np.int32) if self.delay > 1 else None

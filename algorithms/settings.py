@@ -23,6 +23,7 @@ _UNLESS_OFFERED: dict[str, Any] = {
     "eval_opponent": "random",
     "gae_lambda": 1.0,
     "global_state": False,
+    "her": False,
     "n_epochs": 1,
     "n_step": 1,
     "noise_at_warmup": False,
@@ -40,7 +41,17 @@ _UNLESS_OFFERED: dict[str, Any] = {
     "use_expln": False,
     "use_sde": False,
 }
+#: With one of these switches on, the defaults that would not go with it give way.
+_GIVING_WAY: dict[str, dict[str, Any]] = {
+    "scale_observations": {"normalize_observations": False},
+    "her": {"normalize_rewards": False, "n_step": 1},
+}
 _MOST_LAYERS, _WIDEST_LAYER = 32, 16_384
+
+RewardScaling = Annotated[
+    bool | Literal["centered"],
+    Field(description="Scale rewards by the spread of running returns; centered also takes out their offset"),
+]
 
 
 class AlgorithmSettings(Settings):
@@ -73,6 +84,7 @@ class AlgorithmSettings(Settings):
     float_images: bool | None = Field(None, description="Give a CNN to images that are not uint8, 0 to 255")
     raw_returns: bool = Field(True, description="Report returns as they are before reward wrappers")
     info_keys: Names = Field((), description="Keys of `info` to log at an episode's end, as info/KEY")
+    tracker: Literal["wandb", "mlflow"] | None = Field(None, description="Also log there: wandb or mlflow")
     eval_episodes: Count = Field(10, ge=1, le=10_000, description="Episodes of one `evaluate()`")
     eval_max_steps: Count = Field(
         27_000, ge=1, le=MAX_STEPS, description="Steps allowed to an evaluation episode without a time limit"
@@ -104,6 +116,16 @@ class AlgorithmSettings(Settings):
     scale_observations: bool = Field(
         False, description="Take a Box's bounded entries to the range from -1 to 1"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_give_way(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        switches = [each for switch, each in _GIVING_WAY.items() if values.get(switch) in (True, "true")]
+        return {key: x for each in switches for key, x in each.items() if key in cls.model_fields} | {
+            **values
+        }
 
     @field_validator("net_arch", "critic_net_arch", check_fields=False)
     @classmethod
@@ -145,6 +167,10 @@ class AlgorithmSettings(Settings):
             return super()._advice(unknown)
         return f"It is a setting of {' and '.join(', '.join(owners).rsplit(', ', 1))}."
 
+    def defaults_for(self, env: Any, model: Any) -> dict[str, Any]:
+        """Those that differ for this batch of environments, or for the user's `model`."""
+        return {}
+
     def rows_in_update(self) -> int:
         """The size of the batch that an update takes."""
         raise NotImplementedError
@@ -154,7 +180,23 @@ class AlgorithmSettings(Settings):
         return {"learning_rate": Schedule(self.learning_rate, self.learning_rate_final, self.total_steps)}
 
 
-# These two are mixins. Deriving from AlgorithmSettings would bring back its defaults over an algorithm's own.
+# These are mixins. Deriving from AlgorithmSettings would bring back its defaults over an algorithm's own.
+
+
+class UnitFreeSettings(Settings):
+    """Defaults under which the units of observations and rewards make no difference."""
+
+    normalize_observations: bool = Field(True, description="Standardise observations by running statistics")
+    normalize_rewards: RewardScaling = "centered"
+
+    def defaults_for(self: Any, env: Any, model: Any) -> dict[str, Any]:
+        """Pixels, categories, a game and a reward's sign have no units. A model sees what it was made for."""
+        has_units = env.observation_spec.has_units and not env.is_game
+        needless = {
+            "normalize_observations": model is not None or not has_units,
+            "normalize_rewards": self.clip_reward or env.is_game,
+        }
+        return {name: False for name, is_so in needless.items() if is_so}
 
 
 class CriticLayerSettings(Settings):

@@ -45,9 +45,9 @@ class SquashedPolicy(Policy):
         mean, log_std = ops.split(self.net(obs), self.action_size, 1)
         return mean, clip(log_std, *_LOG_STD_RANGE)
 
-    def usual_entropy(self) -> float:
-        """What the temperature aims at, unless `target_entropy` is set."""
-        return -self.action_size
+    def entropy_target(self, setting: float | None) -> float:
+        """What the temperature aims at, for this `target_entropy`."""
+        return -self.action_size if setting is None else setting
 
     def entropy_to_keep(self, target: Tensor, obs: Tensor) -> Tensor:
         """The target for the mean entropy of this batch."""
@@ -94,11 +94,6 @@ class SoftmaxPolicy(SquashedPolicy):
         s, self.most_entropy = setup.settings, math.log(max(self.action_size, 2))
         if s.use_sde:
             raise UsageError(f"use_sde is for continuous actions, and these are {setup.actions.space}.")
-        if s.target_entropy is not None and not 0 < s.target_entropy < self.most_entropy:
-            raise UsageError(
-                f"A choice among {self.action_size} actions has an entropy between 0 and "
-                f"{self.most_entropy:.3g}, so it cannot keep target_entropy={s.target_entropy:g}."
-            )
         self.distribution = Categorical(self.action_size)
         return setup.network("policy", self.action_size)
 
@@ -110,8 +105,13 @@ class SoftmaxPolicy(SquashedPolicy):
         logits = self.logits(obs)
         return self.distribution.probabilities(logits), -self.distribution.entropy(logits)
 
-    def usual_entropy(self) -> float:
-        return _ENTROPY_SHARE * self.most_entropy
+    def entropy_target(self, setting: float | None) -> float:
+        if setting is not None and not 0 < setting < self.most_entropy:
+            raise UsageError(
+                f"A choice among {self.action_size} actions has an entropy between 0 and "
+                f"{self.most_entropy:.3g}, so it cannot keep target_entropy={setting:g}."
+            )
+        return _ENTROPY_SHARE * self.most_entropy if setting is None else setting
 
     def entropy_to_keep(self, target: Tensor, obs: Tensor) -> Tensor:
         """Less where a mask leaves fewer actions, or the temperature would rise without end."""

@@ -12,14 +12,14 @@ from pydantic import Field, model_validator
 
 from msrl.algorithms.critics import Critics, critic_values
 from msrl.algorithms.parts import Setup
-from msrl.algorithms.sac import SACLearner, SACSettings, SACTrainer
+from msrl.algorithms.sac import SACLearner, SACTrainer, SoftTargetSettings
 from msrl.blocks.bounds import clip
 from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count
 
 
-class TQCSettings(SACSettings):
+class TQCSettings(SoftTargetSettings):
     n_critics: Count = Field(2, ge=1, le=32, description="Networks that learn quantiles")
     n_quantiles: Count = Field(25, ge=1, le=1024, description="Quantiles of each")
     top_quantiles_to_drop_per_net: Count = Field(2, ge=0, description="The more, the lower the targets")

@@ -26,6 +26,7 @@ _HOMES = {
     "msrl.trainer.handler": ["MSRL", "INIT", "COLLECT", "EVAL"],
     "msrl.blocks.envs.compiled": ["CompiledEnv"],
     "msrl.blocks.storage.network_file": ["load_model"],
+    "msrl.blocks.tables.episodes": ["read_table"],
     "msrl.agent.agent": ["Agent"],
     "msrl.agent.built_in": [*(f"{name}Agent" for name in _registry.BUILT_IN), *_registry.ALIASES],
     "msrl.agent.loading": ["load", "load_policy"],

@@ -68,7 +68,7 @@ def test_on_windows_files_are_synced_as_it_allows(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
         patch.setattr(os, "open", open_as_windows)
-        disk.replace_text(tmp_path / "file", "text")
+        disk.replace_content(tmp_path / "file", "text")
     assert (tmp_path / "file").read_text() == "text" and opened == [os.O_RDWR]
 
 

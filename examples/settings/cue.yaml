@@ -9,3 +9,5 @@ n_epochs: 4
 learning_rate: 2e-3
 learning_rate_final: 0
 ent_coef: 0.01
+normalize_observations: false
+normalize_rewards: false

@@ -3,3 +3,9 @@ recurrent: gru
 total_steps: 60_000
 batch_size: 256
 train_freq: 4
+learning_rate: 1e-3
+n_step: 1
+double_q: false
+target_update_interval: 500
+normalize_observations: false
+normalize_rewards: false

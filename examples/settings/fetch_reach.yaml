@@ -6,3 +6,5 @@ gradient_steps: 2
 net_arch: [64, 64]
 gamma: 0.95
 normalize_observations: true
+ent_coef_init: 1.0
+normalize_rewards: false

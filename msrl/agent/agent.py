@@ -1,5 +1,6 @@
 """The Agent: an algorithm, an environment and a run's folder. It is a thin layer over `Trainer.train`."""
 
+import builtins
 import contextlib
 import copy
 import warnings
@@ -13,11 +14,13 @@ import mindspore as ms
 from msrl import algorithms
 from msrl.agent import forking, models
 from msrl.agent.device import engine_on
+from msrl.agent.policy_file import Lineage
+from msrl.agent.runs import no_simulator
 from msrl.agent.runs import trust as consent
 from msrl.agent.runs.distributed import manager_class
 from msrl.agent.runs.manager import Metrics
 from msrl.agent.runs.naming import Environment, default_folder
-from msrl.agent.runs.pacing import Evaluation, Goal, check_plan
+from msrl.agent.runs.pacing import Evaluation, Goal, Patience, check_plan
 from msrl.agent.runs.progress import Progress
 from msrl.agent.runs.stored import (
     as_path,
@@ -27,11 +30,12 @@ from msrl.agent.runs.stored import (
     stored_settings,
 )
 from msrl.agent.runs.stored_environment import environment_record, stored_spaces, with_stored_eval_env
+from msrl.agent.runs.trackers import Tracking
 from msrl.agent.runs.warm_start import warm_start
 from msrl.agent.trained_policy import PathLike, TrainedPolicy
 from msrl.algorithms.registry import recipe_file
 from msrl.blocks import cluster
-from msrl.blocks.migrations import building_for
+from msrl.blocks.migrations import StoredRun, building_for, stored_run
 from msrl.blocks.state import borrow
 from msrl.blocks.storage.network_file import LoadReport, load_model
 from msrl.blocks.storage.run_folder import RunFolder
@@ -61,8 +65,9 @@ class TrainResult:
     eval_return: float | None  # of the last evaluation
     best_return: float | None
     engine: str | None  # "native", "graph" or "eager"; None if nothing has run
-    stop_reason: str  # "steps", "target_return", or what a callback gave
+    stop_reason: str  # "steps", "target_return", "patience", or what a callback gave
     eval_steps: int | None = None  # where the last evaluation was
+    held_out_loss: float | None = None  # the last, where a dataset has held-out episodes
 
 
 class Agent(TrainedPolicy):
@@ -103,8 +108,13 @@ class Agent(TrainedPolicy):
             raise UsageError("Agent is the base class. Use an algorithm's own, such as msrl.DQNAgent.")
         if resume and overwrite:
             raise UsageError("Choose between resuming a run and overwriting it.")
-        environment, seed = Environment.of(env_id, env), whole_number("seed", seed)
-        path = None if exp_name is None else as_path(exp_name, "exp_name")
+        seed, path = whole_number("seed", seed), None if exp_name is None else as_path(exp_name, "exp_name")
+        environment, stand_in = None, env_id is None and not self._trainer_class().phases
+        if stand_in and env is None and eval_env is not None:  # offline, an environment only evaluates
+            env, eval_env = eval_env, None
+        if stand_in:
+            environment = no_simulator.stand_in(env, self._dataset_in(cfg, dataset), path if resume else None)
+        environment = environment or Environment.of(env_id, env)
         if path is None and resume:
             path = default_folder(self.algorithm, environment.title, seed, resume=True).absolute()
         identity: dict[str, Any] = {
@@ -155,6 +165,14 @@ class Agent(TrainedPolicy):
         return cls.trainer_class or algorithms.trainer_class(cls.algorithm)
 
     @classmethod
+    def _dataset_in(cls, cfg: Any, dataset: Any) -> str | None:
+        layers = [
+            *(cfg if isinstance(cfg, list) else [cfg]),
+            None if dataset is None else {"dataset": dataset},
+        ]
+        return cls._trainer_class().Settings.resolve(*layers).dataset
+
+    @classmethod
     def _build(
         cls,
         environment: Environment,
@@ -180,6 +198,8 @@ class Agent(TrainedPolicy):
             environment.source, settings, seed=seed, model=cells, engine=engine, **more
         )
         borrow(trainer, given_model=models.Given(cells, models.model_name(model)))
+        roles, built_for = trainer.given_model.record()["models"], stored_run.get() or StoredRun(None, False)
+        borrow(trainer, lineage=Lineage(cls.algorithm, roles, built_for))
         return trainer
 
     def _attach(
@@ -191,7 +211,7 @@ class Agent(TrainedPolicy):
         self.envs, self.eval_envs = envs.training, envs.evaluation
         self._manager = manager_class()(path, trainer, envs, identity, save_buffer)
         self._best: TrainedPolicy | None = None
-        self._warned: set[str] = set()
+        self._warned: builtins.set[str] = set()
         self._closed = False
 
     def _own_folder(self) -> Path:
@@ -202,6 +222,20 @@ class Agent(TrainedPolicy):
     def steps(self) -> int:
         """Environment steps so far."""
         return int(self.trainer.steps)
+
+    @property
+    def settings(self) -> Any:
+        """The run's table of settings, with what `set` has changed."""
+        return self.trainer.settings
+
+    def set(self, **settings: Any) -> None:
+        """Change rates, coefficients and discounts, between calls of `train` or from a callback.
+
+        Each takes a number or a schedule, which replaces any that it had. Nothing compiles, and the change
+        lasts through a resume. For other settings, `fork`.
+        """
+        if checked := self.trainer.steering.checked(settings):
+            self._manager.change_settings(checked)
 
     @property
     def env_backend(self) -> str:
@@ -216,18 +250,22 @@ class Agent(TrainedPolicy):
         eval_every: int | None = None,
         *,
         save_every: int | None = None,
+        patience: int | None = None,
         progress: bool = True,
     ) -> TrainResult:
         """Train until `step` environment steps in all, by default the setting `total_steps`.
 
         `step` only says where to stop: schedules follow `total_steps`, so stopping and going on changes
-        nothing. It stops sooner at an evaluation of `target_return` or more. `eval_every` (0: never) and
-        `save_every` count steps, and change nothing that is learnt.
+        nothing. It stops sooner at an evaluation of `target_return` or more, or after `patience` evaluations
+        in a row with no gain. `eval_every` (0: never) and `save_every` count steps, and change nothing that
+        is learnt.
         """
         listed, total = CallbackManager(callbacks).callbacks, self.settings.total_steps
-        check_plan(step, target_return, eval_every, save_every, own_evaluation=bool(listed))
+        check_plan(step, target_return, eval_every, save_every, patience, own_evaluation=bool(listed))
         step = int(total if step is None else step)
+        is_asked = any(each is not None for each in (eval_every, target_return, patience))
         every = max(total // _EVALUATIONS, 1) if eval_every is None else int(eval_every)
+        every *= is_asked or self.trainer.msrl.eval_env.can_play
         if self._closed:
             raise UsageError(
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
@@ -240,9 +278,7 @@ class Agent(TrainedPolicy):
             if cluster.rank():
                 return TrainResult(self.path, **self._manager.follow(listed))
             # Episodes in a host environment can cost as much as training does.
-            skip_if_costly = (
-                eval_every is None and target_return is None and not self.trainer.msrl.eval_env.compiled
-            )
+            skip_if_costly = not is_asked and not self.trainer.msrl.eval_env.compiled
             with self._manager.training() as record:
                 title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
                 goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
@@ -251,7 +287,9 @@ class Agent(TrainedPolicy):
                     evaluation = [Evaluation(record, every, total, skip_if_costly)] if every else []
                     metrics = Metrics(record, resolve_engine(self.trainer.engine) == "eager")
                     saving = [metrics, SaveCallback(record, every_steps=save_every)]
-                    self._manager.train([*evaluation, *listed, goal, *saving, shown])
+                    stops = [goal] if patience is None else [goal, Patience(record, int(patience))]
+                    tracking = [Tracking(record, self.settings.tracker)] if self.settings.tracker else []
+                    self._manager.train([*tracking, *evaluation, *listed, *stops, *saving, shown])
                 elif progress:
                     print(
                         f"Nothing to train: the run in {self.path} is at step {record.steps:,}. "
@@ -269,6 +307,7 @@ class Agent(TrainedPolicy):
             self.trainer.engine_used,
             goal.reason or "callback",
             record.extras.get("evaluation", {}).get("steps"),
+            record.extras.get("held_out_loss"),
         )
         self._manager.announce({key: value for key, value in vars(result).items() if key != "path"})
         return result

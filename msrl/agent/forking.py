@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
+from msrl.agent.runs.changes import changed_settings
 from msrl.agent.runs.naming import Environment, default_folder
 from msrl.agent.runs.origin import Origin
 from msrl.agent.runs.stored import as_path, same_source, stored_settings
@@ -45,7 +46,8 @@ def start(
     seed = origin.run.info["seed"] if changes.seed is None else whole_number("seed", changes.seed)
     environment, same_env = _environment(old, changes)
     trainer_class = agent_class._trainer_class()
-    before = trainer_class.Settings.resolve(stored_settings(origin.run, trainer_class)).model_dump()
+    stored = stored_settings(origin.run, trainer_class), changed_settings(origin.run, origin.steps)
+    before = trainer_class.Settings.resolve(*stored).model_dump()
     layers = zoo.read_layers(changes.cfg, trainer_class.Settings, environment)
     section = zoo.section_in(layers)
     # Arguments for one environment would mean nothing to another.

@@ -1,13 +1,16 @@
-"""A policy in use: being scored, filmed, recorded and exported."""
+"""A policy in use: being scored, filmed, recorded, saved and exported."""
 
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msrl.agent import policy_file
 from msrl.agent.acting.episodes import score, seeded_globals
 from msrl.agent.acting.evaluator import EvalResult, Evaluator
 from msrl.agent.acting.predictor import Predictor
+from msrl.agent.runs.naming import Environment
+from msrl.agent.runs.stored import as_path
 from msrl.errors import UsageError, flag, whole_number
 
 PathLike = str | os.PathLike[str]
@@ -21,6 +24,12 @@ class TrainedPolicy(Predictor):
     """
 
     _release: Callable[[], Any] | None = None
+
+    def __init__(
+        self, trainer: Any, policy: Any, environment: Environment, path: Path, steps: int = 0
+    ) -> None:
+        super().__init__(trainer, policy, environment, path, steps)
+        self._lineage: policy_file.Lineage = trainer.lineage
 
     def close(self) -> None:
         """Release the environment that a policy with `exclusive` holds. It is made again if it is needed."""
@@ -89,6 +98,10 @@ class TrainedPolicy(Predictor):
         return collect(
             self, n_sample, n_episode, save_data_path, dataset_id, seed, flag("deterministic", deterministic)
         )
+
+    def save(self, path: PathLike) -> Path:
+        """Write the policy as one `.zip` file, which `msrl.load_policy` opens anywhere. Returns the path."""
+        return policy_file.save(self, self._lineage, as_path(path, "A policy's file"))
 
     def export(self, path: PathLike | None = None, group: str | None = None) -> Any:
         """Write the policy as `.onnx` or `.mindir`, by default to the run's `policy.onnx`. Returns the path.

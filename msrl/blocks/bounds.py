@@ -20,14 +20,24 @@ def clip(x: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
 
 
 def is_wide(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Which entries have bounds that take in 0 and reach far from it. The useful range may be far smaller."""
+    """Which entries reach far from 0, and to both sides. The useful range may be far smaller.
+
+    One that begins at 0, as for a power or an order, is taken to be real.
+    """
+    return _reach_far(low, high) & (low < 0) & (high > 0)
+
+
+def _reach_far(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return has_bounds(low, high) & (low <= 0) & (high >= 0) & (np.maximum(-low, high) > _WIDE)
+
+
+def _is_open(actions: ActionSpec, action_limit: object) -> bool:
+    return bool(actions.dtype == np.float32 and action_limit == "auto")
 
 
 def may_be_nominal(actions: ActionSpec, action_limit: object) -> bool:
     """Whether some bounds are wide, and the setting has not said what they mean."""
-    is_open = actions.dtype == np.float32 and action_limit == "auto"
-    return is_open and bool(is_wide(actions.low, actions.high).any())
+    return _is_open(actions, action_limit) and bool(is_wide(actions.low, actions.high).any())
 
 
 class Stretch(nn.Cell):
@@ -45,6 +55,12 @@ class Stretch(nn.Cell):
         """`linear` is the action for the other entries."""
         output = clip(output, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
         return self.chosen * 0.5 * (ops.exp(output) - ops.exp(-output)) + (1.0 - self.chosen) * linear
+
+
+def stretch(actions: ActionSpec, action_limit: object) -> Stretch | None:
+    """Also for a range that begins at 0, since a stored policy may have chosen that entry."""
+    is_needed = _is_open(actions, action_limit) and _reach_far(actions.low, actions.high).any()
+    return Stretch(actions.low, actions.high) if is_needed else None
 
 
 class Unscaled(nn.Cell):

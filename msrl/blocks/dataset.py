@@ -1,6 +1,8 @@
 """Reading a Minari dataset as the steps that an environment would have given. It imports no MindSpore."""
 
 import contextlib
+import copy
+import itertools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,8 +16,10 @@ from msrl.blocks import extras
 from msrl.blocks.dataset_files import DatasetFiles
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.space_record import difference, in_order_of
+from msrl.blocks.envs.spaces.leaves import leaf_size
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import NO_BOUND, ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces_only import SpacesOnly
 from msrl.errors import MsrlError, UsageError, first_line
 
 #: obs, next_obs, action, reward, terminated and first, with a row for each step.
@@ -69,6 +73,39 @@ def _require_rows(batch: Any, count: int, what: str) -> None:
         raise EnvError(f"It has {len(batch)} {what} for {count - 1} steps, and needs {count}.")
 
 
+@contextlib.contextmanager
+def _reading(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except EnvError as error:
+        raise UsageError(f"The dataset {name}, in {what}: {error}") from None
+    except MsrlError:
+        raise
+    except Exception as error:  # of Minari, h5py or pyarrow
+        raise UsageError(f"The dataset {name} cannot be read, in {what}. {first_line(error)}") from error
+
+
+def _other_sizes(own: Any, found: Any) -> str | None:
+    """A table fixes only how many numbers there are. Their bounds and kinds are the environment's."""
+    for role, space, columns in zip(("observation", "action"), own, found, strict=True):
+        if isinstance(space, Dict | Tuple) or leaf_size(space) != leaf_size(columns):
+            return f"the {role} must be one array, with an entry for each of the table's columns"
+    return None
+
+
+def spaces_of(name: str, env: Any = None) -> SpacesOnly:
+    """Those of `env` if there is one, or else the dataset's own. Its first episode shows any masks."""
+    extras.require("minari", "data", "A dataset")
+    given: Any = tuple(getattr(env, key, None) for key in ("observation_space", "action_space"))
+    with _reading(name, "its description"):
+        files = DatasetFiles(name, given)
+        first = next(files.episodes([0])) if files.episode_lengths() else {}
+    seen, actions = (_narrowed(files.observation_space), files.action_space) if env is None else given
+    is_seen = isinstance(seen, Dict) and MASK_KEY in seen.spaces
+    masks = "observation" if is_seen else "info" * (MASK_KEY in (first.get("infos") or ()))
+    return SpacesOnly(seen, actions, masks, are_inferred=files.are_inferred and env is None)
+
+
 class _Clipping:
     """Counts, for each entry of the action, the steps that clipping would change."""
 
@@ -114,12 +151,14 @@ class Dataset:
         self.name, self.observations, self.actions = name, observations, actions
         self._action_limit = settings.action_limit
         own = observations.space, actions.space
-        with self._reading("its description"):
+        with _reading(name, "its description"):
             self.files = DatasetFiles(name, own)
-        self.steps = self.files.steps
+        self.steps, self._spans = self.files.steps, list[tuple[int, int]]()
         found = self.files.observation_space, self.files.action_space
         faults = [
-            difference(own, (seen, in_order_of(found[1], own[1])), settings)
+            _other_sizes(own, found)
+            if self.files.are_inferred
+            else difference(own, (seen, in_order_of(found[1], own[1])), settings)
             for seen in (found[0], _narrowed(found[0]))
         ]
         if all(faults):
@@ -130,18 +169,27 @@ class Dataset:
         if not self.steps:
             raise UsageError(f"The dataset {name} has no steps.")
 
-    @contextlib.contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except EnvError as error:
-            raise UsageError(f"The dataset {self.name}, in {what}: {error}") from None
-        except MsrlError:
-            raise
-        except Exception as error:  # of Minari, h5py or pyarrow
-            raise UsageError(
-                f"The dataset {self.name} cannot be read, in {what}. {first_line(error)}"
-            ) from error
+    def _starts(self) -> np.ndarray:
+        """Where each episode begins among all steps, and where the last ends."""
+        with _reading(self.name, "its list of episodes"):
+            return np.cumsum([0, *self.files.episode_lengths()])
+
+    def split(self, share: float) -> tuple["Dataset", "Dataset | None"]:
+        """What is learnt from, and `share` of the episodes from all over. Of too few, the last steps."""
+        if not share or self.steps < 2:
+            return self, None
+        starts = self._starts().clip(max=self.steps).tolist()
+        spans = [span for span in itertools.pairwise(starts) if span[0] < span[1]]
+        count = round(share * len(spans))
+        held = {int((k + 0.5) * len(spans) / count) for k in range(count)}
+        if not 0 < count < len(spans):
+            cut = starts[-1] - max(int(share * starts[-1]), 1)
+            spans, held = [(0, cut), (cut, starts[-1])], {1}
+        parts = copy.copy(self), copy.copy(self)
+        for is_held, part in enumerate(parts):
+            part._spans = [span for k, span in enumerate(spans) if (k in held) == is_held]
+            part.steps = sum(stop - start for start, stop in part._spans)
+        return parts
 
     def _refuse(self, fault: str) -> None:
         text = f"The dataset {self.name} would be learnt wrongly. {fault}"
@@ -151,15 +199,15 @@ class Dataset:
 
     def streams(self, count: int) -> list[Iterator[Steps]]:
         """The steps, cut into `count` equal lengths, each an episode at a time. A remainder is left out."""
-        with self._reading("its list of episodes"):
-            starts = np.cumsum([0, *self.files.episode_lengths()])
-        if starts[-1] > self.steps:
-            self._refuse(f"It has {starts[-1]:,} steps: correct total_steps={self.steps} in metadata.json.")
+        starts, declared = self._starts(), self.files.steps
+        if starts[-1] > declared:
+            self._refuse(f"It has {starts[-1]:,} steps: correct total_steps={declared} in metadata.json.")
         length = min(self.steps, int(starts[-1])) // count
         clipping = _Clipping(self.actions, self._action_limit)
 
         def stream(start: int) -> Iterator[Steps]:
-            for steps in self._between(starts, start, start + length):
+            spans = self._spans or [(start, start + length)]  # a part of a split has one stream
+            for steps in (steps for span in spans for steps in self._between(starts, *span)):
                 steps["action"] = clipping.clipped(steps["action"])
                 if clipping.steps == count * length and (fault := clipping.fault()):
                     self._refuse(fault)
@@ -173,7 +221,7 @@ class Dataset:
         ).tolist()
         episodes = self.files.episodes(numbers)
         for number in numbers:
-            with self._reading(f"episode {number}"):
+            with _reading(self.name, f"episode {number}"):
                 steps = self._steps(next(episodes), int(starts[number + 1] - starts[number]))
             kept = slice(max(start - starts[number], 0), stop - starts[number])
             steps = {key: values[kept] for key, values in steps.items()}
@@ -205,6 +253,7 @@ class Dataset:
     def _observations(self, episode: dict[str, Any], count: int) -> np.ndarray:
         spec, given = self.observations, episode["observations"]
         _require_rows(given, count, "observations")
+        given = np.reshape(given, (count, *(spec.space.shape or ()))) if self.files.are_inferred else given
         if (encoded := spec.encode_array(given)) is not None:
             return encoded
         rows = [_row(given, t) for t in range(count)]

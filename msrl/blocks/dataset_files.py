@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict, Space, Tuple
+from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.space_record import Spaces
 from msrl.errors import UsageError
 
 _FORMATS = ("hdf5", "arrow", "parquet")
+INFERRED = "spaces_are_inferred"  # in metadata.json, for a dataset that was made from a table
 _SAFE_PYARROW = "14.0.1"  # earlier releases unpickle a file's extension types
 
 
@@ -44,7 +45,7 @@ def _folder(name: str) -> Path:
 class DatasetFiles:
     """Making one reads only metadata.json. A space that is missing there is taken from `expected`."""
 
-    def __init__(self, name: str, expected: Spaces) -> None:
+    def __init__(self, name: str, expected: Spaces | tuple[None, None]) -> None:
         from minari.dataset._storages import get_minari_storage
         from minari.serialization import deserialize_space
 
@@ -55,11 +56,15 @@ class DatasetFiles:
             deserialize_space(metadata[key]) if key in metadata else space
             for key, space in zip(("observation_space", "action_space"), expected, strict=True)
         )
+        self.are_inferred = bool(metadata.get(INFERRED))
+        self._has_files = metadata.get("jpeg_encoding")  # None before Minari 0.6
         self._format = metadata["data_format"]
         if self._format not in _FORMATS:
             raise EnvError(f"Its data_format is {self._format!r:.80}, and not one of {', '.join(_FORMATS)}.")
-        spaces = map(_with_images_undecoded, (self.observation_space, self.action_space))
-        self._storage = get_minari_storage(self._format)(self.folder, *spaces)
+        if self.observation_space is None or self.action_space is None:
+            raise EnvError("It does not declare its spaces. Give an environment that has them.")
+        self._stored_spaces = list(map(self._as_stored, (self.observation_space, self.action_space)))
+        self._storage = get_minari_storage(self._format)(self.folder, *self._stored_spaces)
 
     def episode_lengths(self) -> list[int]:
         """Call it before `episodes`: it also refuses files that are more than data."""
@@ -75,11 +80,58 @@ class DatasetFiles:
         ]
 
     def episodes(self, numbers: list[int]) -> Iterator[dict[str, Any]]:
-        for episode in self._storage.get_episodes(numbers):
+        is_hdf5 = self._format == "hdf5"
+        for episode in self._storage.get_episodes(numbers) if is_hdf5 else map(self._arrow_episode, numbers):
             yield episode | {
-                "observations": _with_images_decoded(episode["observations"], self.observation_space),
-                "actions": _with_images_decoded(episode["actions"], self.action_space),
+                "observations": self._decoded(episode["observations"], self.observation_space),
+                "actions": self._decoded(episode["actions"], self.action_space),
             }
+
+    def _arrow_episode(self, number: int) -> dict[str, Any]:
+        """Minari 0.5 would take each batch of a long episode's file for an episode."""
+        import pyarrow.dataset
+        from minari.dataset._storages.arrow_storage import _decode_info, _decode_space
+
+        ignored = ["_", ".", "metadata.json"]
+        files = pyarrow.dataset.dataset(
+            self.folder / str(number), format=self._format, ignore_prefixes=ignored
+        )
+        (rows,) = files.to_table(use_threads=False).combine_chunks().to_batches()
+        return {key: np.asarray(rows[key])[:-1] for key in ("rewards", "terminations", "truncations")} | {
+            "observations": _decode_space(self._stored_spaces[0], rows["observations"]),
+            "actions": _decode_space(self._stored_spaces[1], rows["actions"][:-1]),
+            "infos": _decode_info(rows["infos"]) if "infos" in rows.column_names else {},
+        }
+
+    def _is_file(self, space: Any) -> bool:
+        """Whether each member of this space is stored as an image file, and not as an array."""
+        from minari.dataset.minari_storage import is_image_space
+
+        fits_jpeg = is_image_space(space) and space.shape[2:] in ((), (3,))
+        return bool(is_image_space(space) if self._has_files is None else self._has_files and fits_jpeg)
+
+    def _as_stored(self, space: Any) -> Space:
+        """One that Minari takes for no image. For a bare Space, it returns what is stored."""
+        from minari.dataset.minari_storage import is_image_space
+
+        if isinstance(space, Dict):
+            return Dict([(key, self._as_stored(child)) for key, child in space.items()])
+        if isinstance(space, Tuple):
+            return Tuple(map(self._as_stored, space))
+        if self._is_file(space):
+            return Space()
+        return Box(0, 255, space.shape, np.int16) if is_image_space(space) else space
+
+    def _decoded(self, stored: Any, space: Space) -> Any:
+        from PIL import Image
+
+        if isinstance(space, Dict):
+            return {key: self._decoded(part, space[key]) for key, part in stored.items()}
+        if isinstance(space, Tuple):
+            return tuple(map(self._decoded, stored, space))
+        if not self._is_file(space):
+            return stored
+        return np.array([Image.open(io.BytesIO(file), formats=("JPEG", "PNG")) for file in stored], np.uint8)
 
 
 def _refuse_other_files(group: Any) -> None:
@@ -104,27 +156,3 @@ def _refuse_old_pyarrow() -> None:
 
     if Version(pyarrow.__version__) < Version(_SAFE_PYARROW):
         raise EnvError(f"This pyarrow may run code from a file. Install {_SAFE_PYARROW} or a later one.")
-
-
-def _with_images_undecoded(space: Space) -> Space:
-    """For a space that it does not know, Minari returns what is stored."""
-    from minari.dataset.minari_storage import is_image_space
-
-    if isinstance(space, Dict):
-        return Dict([(key, _with_images_undecoded(child)) for key, child in space.items()])
-    if isinstance(space, Tuple):
-        return Tuple(map(_with_images_undecoded, space))
-    return Space() if is_image_space(space) else space
-
-
-def _with_images_decoded(stored: Any, space: Space) -> Any:
-    from minari.dataset.minari_storage import is_image_space
-    from PIL import Image
-
-    if isinstance(space, Dict):
-        return {key: _with_images_decoded(part, space[key]) for key, part in stored.items()}
-    if isinstance(space, Tuple):
-        return tuple(map(_with_images_decoded, stored, space))
-    if not is_image_space(space):
-        return stored
-    return np.array([Image.open(io.BytesIO(file), formats=("JPEG", "PNG")) for file in stored], np.uint8)

@@ -9,13 +9,15 @@ _PACKAGES = {
     "agents": "pettingzoo mpe2 lbforaging",
     "atari": "ale-py opencv-python-headless",
     "box2d": "box2d pygame-ce",
-    "data": '"minari[hdf5]"',
-    "gym": "shimmy",
+    "data": '"minari[hdf5]" pyarrow',
+    "minigrid": "minigrid",
+    "mlflow": "mlflow",
     "mujoco": "mujoco imageio",
     "onnx": "onnx onnxruntime",
     "plot": "matplotlib",
     "sweep": "ray matplotlib",
     "video": "pygame-ce imageio imageio-ffmpeg",
+    "wandb": "wandb",
 }
 
 

@@ -79,6 +79,8 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "bonus_coef": 0.5,
     "bonus_gamma": 0.99,
     "normalize_advantage": False,  # IQL's; the others always had it
+    "tracker": None,
+    "held_out": 0.0,
 }
 # Of those, the ones that a user's algorithm may well have had already.
 _ADDED_TO_ALL = ("adam_beta1", "adam_beta2", "weight_decay", "layer_norm", "dropout_rate")

@@ -1,5 +1,7 @@
 """Running statistics that scale observations and rewards. They change in `add` and nowhere else."""
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
@@ -8,7 +10,7 @@ from msrl.blocks.bounds import clip
 from msrl.blocks.cluster import Average
 from msrl.blocks.distributions import best
 from msrl.blocks.envs.spaces.specs import ObservationSpec
-from msrl.blocks.state import set_hyperparameters, variable, write, zeros
+from msrl.blocks.state import borrow, set_hyperparameters, variable, write, zeros
 from msrl.blocks.sums import accumulate
 
 _CLIP = 10.0
@@ -16,6 +18,8 @@ _SMALLEST = 1e-37  # that a float32 can be divided by
 _LARGEST_ROOT = 1e19  # whose square is a float32
 _ROUNDING = 2.0**-24  # of a float32, as a share of its value
 _OLD_EPSILON = 1e-8
+_LEAST_SPREAD = 1e-5  # as a share of the mean reward. Below that, it may be rounding.
+_LONGEST_HORIZON = 1000.0
 
 
 class RunningMoments(nn.Cell):
@@ -109,17 +113,22 @@ class _ReturnMoments(RunningMoments):
 
 
 class ObservationNormalizer(nn.Cell):
-    """Standardises a flat observation, apart from its images and its action mask."""
+    """Standardises a flat observation, apart from its images and its action mask.
 
-    def __init__(self, spec: ObservationSpec) -> None:
+    One that `is_optional` is there by default. It steps aside for weights that were trained without it.
+    """
+
+    def __init__(self, spec: ObservationSpec, is_optional: bool = False) -> None:
         super().__init__()
+        self.is_optional, self.is_bypassed = is_optional, variable(0.0)
+        self.is_bypassed.zero_if_absent = True
         # Only a mask from `info` has statistics, unused. So no other mask changes what a file holds.
         self.unseen = 0 if spec.mask_source == "info" else spec.mask_size
         self.width = spec.shape[0] - self.unseen
         self.moments = RunningMoments((self.width,))
         position = np.arange(self.width)
         chosen = (position >= spec.image_size) & (position < spec.shape[0] - spec.mask_size)
-        self.chosen = None if chosen.all() else Tensor(chosen, ms.float32)
+        self.chosen = Tensor(chosen, ms.float32)
 
     def add(self, obs: Tensor, counted: Tensor | None = None) -> None:
         self.moments.add(obs[:, : self.width] if self.unseen else obs, counted)
@@ -127,8 +136,8 @@ class ObservationNormalizer(nn.Cell):
     def construct(self, obs: Tensor) -> Tensor:
         seen = obs[:, : self.width] if self.unseen else obs
         standard = self.moments.scale(seen - self.moments.mean)
-        if self.chosen is not None:
-            standard = self.chosen * standard + (1.0 - self.chosen) * seen
+        chosen = self.chosen * (1.0 - self.is_bypassed)
+        standard = chosen * standard + (1.0 - chosen) * seen
         return ops.concat((standard, obs[:, self.width :]), 1) if self.unseen else standard
 
 
@@ -168,9 +177,66 @@ class Rewards(nn.Cell):
         ops.assign(self.discounted, returns)
         return returns
 
-    def learn_scale(self, returns: Tensor) -> None:
+    def learn_scale(self, returns: Tensor, terminated: Tensor | None = None) -> None:
         if self.moments is not None:
             self.moments.add(returns if returns.ndim == 1 else returns.reshape(-1))
 
-    def scaled(self, clipped: Tensor) -> Tensor:
+    def scaled(self, clipped: Tensor, discount: Tensor | None = None) -> Tensor:
+        """`discount` is that of what follows each reward: 0 after a termination."""
         return clipped if self.moments is None else self.moments.scale(clipped)
+
+    def add_logged(self, step: dict[str, Tensor]) -> None:
+        """Sees each step of a dataset."""
+
+
+class CenteredRewards(Rewards):
+    """Learns values about their mean and in their spread, whatever the rewards' unit and offset are.
+
+    Taking `zero` from every value takes (1 - discount) * zero from a reward. That leaves the best policy as
+    it is, also where episodes terminate. `zero` is chosen so that the rewards then have the mean 0, and
+    `unit` so that their discounted sums have a spread of about `value_spread`. Nothing is clipped.
+
+    `policy` keeps those two, so that its file alone gives values `in_reward_units`.
+    """
+
+    def __init__(
+        self, n_envs: int, gamma: float, policy: nn.Cell, value_spread: float, *, clip: bool = False
+    ) -> None:
+        super().__init__(n_envs, gamma, clip=clip)
+        self.value_spread = value_spread
+        self.steps = RunningMoments((2,))  # of the reward, and of 1 - discount
+        self.centered = RunningMoments(())
+        zero, unit = variable(0.0), variable(0.0)
+        zero.zero_if_absent = unit.zero_if_absent = True
+        policy.value_zero, policy.value_unit = zero, unit
+        borrow(self, zero=zero, unit=unit)
+
+    def track(self, reward: Tensor, first: Tensor) -> Tensor:
+        return self.clipped(reward)
+
+    def learn_scale(self, returns: Tensor, terminated: Any = None) -> None:
+        fading = 1.0 - self.gamma * (1.0 - terminated.astype(ms.float32))
+        self.steps.add(ops.stack((returns, fading), 1))
+        mean_reward, mean_fading = self.steps.mean[0], self.steps.mean[1]
+        zero = ops.where(mean_fading > 0.0, mean_reward / ops.maximum(mean_fading, _ROUNDING), 0.0)
+        self.centered.add(returns - fading * zero)
+        spread = ops.maximum(self.centered.std, _LEAST_SPREAD * ops.abs(mean_reward))
+        ops.assign(self.zero, zero)
+        horizon = 1.0 / ops.maximum(mean_fading, 1.0 / _LONGEST_HORIZON)
+        ops.assign(self.unit, spread * ops.sqrt(horizon) / self.value_spread)
+
+    def scaled(self, clipped: Tensor, discount: Any = None) -> Tensor:
+        return (clipped - (1.0 - discount) * self.zero) / _or_one(self.unit)
+
+    def add_logged(self, step: dict[str, Tensor]) -> None:
+        self.learn_scale(self.clipped(step["reward"]), step["terminated"])
+
+
+def _or_one(unit: Tensor) -> Tensor:
+    """There is no unit until there has been a reward."""
+    return unit + (unit < _SMALLEST).astype(ms.float32)
+
+
+def in_reward_units(policy: nn.Cell, value: Tensor) -> Tensor:
+    """A value that `policy` gave, with what CenteredRewards took out of it put back."""
+    return policy.value_zero + _or_one(policy.value_unit) * value if hasattr(policy, "value_unit") else value

@@ -1,48 +1,21 @@
 """Typed, flat tables of hyperparameters, the same from YAML, a dict and the command line."""
 
 import contextlib
-import math
-import numbers
 import os
 import re
 import reprlib
+import types
 from collections.abc import Iterable, Mapping
-from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import pydantic
 
+from msrl.blocks.numbers import count, real
+from msrl.blocks.schedules import SettingSchedule
 from msrl.config.yaml_file import read_yaml, to_yaml
 from msrl.errors import UsageError, suggestion
 
 _S = TypeVar("_S", bound="Settings")
-
-
-def _number(value: Any) -> Decimal:
-    """Exactly the number that was written: `float` would round a large count."""
-    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
-        raise ValueError("should be a number")
-    try:
-        number = Decimal(int(value) if isinstance(value, numbers.Integral) else str(value))
-    except InvalidOperation:
-        hint = ", with a point for decimals and no commas" if "," in str(value) else ""
-        raise ValueError(f"should be a number{hint}") from None
-    if not number.is_finite() or not math.isfinite(number):
-        raise ValueError("should be a finite number")
-    return number
-
-
-def _count(value: Any) -> int:
-    number = _number(value)
-    if number.copy_abs() >= 2**63:
-        raise ValueError("is too large")
-    if number != number.to_integral_value():
-        raise ValueError("should be a whole number")
-    return int(number)
-
-
-def _real(value: Any) -> float:
-    return float(_number(value))
 
 
 def _widths(value: Any) -> tuple[int, ...]:
@@ -54,7 +27,7 @@ def _widths(value: Any) -> tuple[int, ...]:
     elif isinstance(value, (Mapping, set, bytes)) or not isinstance(value, Iterable):
         value = [value]
     try:
-        widths = tuple(_count(item) for item in value)
+        widths = tuple(count(item) for item in value)
     except ValueError:
         raise problem from None
     if any(width < 1 for width in widths):
@@ -70,16 +43,36 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(value))
 
 
-Count = Annotated[int, pydantic.BeforeValidator(_count)]
-Real = Annotated[float, pydantic.BeforeValidator(_real)]
+Count = Annotated[int, pydantic.BeforeValidator(count)]
+Real = Annotated[float, pydantic.BeforeValidator(real)]
 Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_names)]
 Widths = Annotated[tuple[int, ...], pydantic.BeforeValidator(_widths)]
 
 
 class Settings(pydantic.BaseModel):
-    """Base of an algorithm's settings: `batch_size: Count = Field(64, ge=1, description=...)`."""
+    """Base of an algorithm's settings: `batch_size: Count = Field(64, ge=1, description=...)`.
+
+    A real number may be given as a schedule. Its attribute is then the first value, and `scheduled` has all.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", validate_default=True, defer_build=True)
+    _scheduled: dict[str, SettingSchedule] = pydantic.PrivateAttr(default_factory=dict)
+
+    @property
+    def scheduled(self) -> dict[str, SettingSchedule]:
+        return self._scheduled
+
+    @classmethod
+    def is_real(cls, name: str) -> bool:
+        return name in cls.model_fields and _takes_floats(cls.model_fields[name].annotation)
+
+    def model_post_init(self, context: Any) -> None:
+        """Each number becomes an object of its own, by which `set_hyperparameters` knows its setting."""
+        vars(self).update({key: float(repr(x)) for key, x in vars(self).items() if type(x) is float})
+
+    def model_dump(self, **how: Any) -> dict[str, Any]:
+        values = super().model_dump(**how)
+        return values | {key: each.written() for key, each in self.scheduled.items() if key in values}
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -109,18 +102,44 @@ class Settings(pydantic.BaseModel):
             for key, value in {**cls._ends_passed(values, table), **cls._implied(table), **table}.items():
                 places[key] = f"{origins[key]}: " if key in origins else ""
                 if key in cls.model_fields:
-                    values[key] = _overlay(values.get(key), value)
+                    values[key] = value if cls.is_real(key) else _overlay(values.get(key), value)
                 else:
                     hint = cls._advice(str(key)[:100])
                     problems.append(f"{places[key]}unknown setting {reprlib.repr(key)}. {hint}")
+        scheduled = cls._take_schedules(values, places, problems)
+        extremes = ({key: pick(each.values) for key, each in scheduled.items()} for pick in (min, max))
         try:
-            settings = cls.model_validate(values)
+            for tried in (values | each for each in (*filter(None, extremes), {})):
+                settings = cls.model_validate(tried)
         except pydantic.ValidationError as error:
-            problems += _explain(error, values, places)
+            problems += _explain(error, tried, places)
         if problems:
             more = f" And {len(problems) - 5} more." if len(problems) > 5 else ""
             raise UsageError(" ".join(problems[:5]) + more)
+        settings._scheduled = scheduled
         return settings
+
+    @classmethod
+    def _take_schedules(
+        cls, values: dict[str, Any], places: dict[str, str], problems: list[str]
+    ) -> dict[str, SettingSchedule]:
+        """Each is replaced in `values` by its first value."""
+        scheduled = {}
+        for key in [key for key in values if cls._is_schedule(key, values[key])]:
+            written = values.pop(key)
+            try:
+                scheduled[key] = SettingSchedule.read(written)
+            except ValueError as error:
+                problems.append(f"{places[key]}{key} {error}, but it is {reprlib.repr(written)}.")
+                continue
+            values[key] = scheduled[key].values[0]
+            if values.get(f"{key}_final") is not None:
+                problems.append(f"{places[key]}{key} has a schedule, so leave {key}_final out.")
+        return scheduled
+
+    @classmethod
+    def _is_schedule(cls, key: str, value: Any) -> bool:
+        return isinstance(value, Mapping | list | tuple) and cls.is_real(key)
 
     @classmethod
     def _implied(cls, layer: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,14 +148,16 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def _ends_passed(cls, below: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, None]:
-        """None for the `_final` value of each falling schedule that `layer` would turn into a rising one."""
+        """None for each `_final` value that `layer` replaces with a schedule, or would make a rising one."""
         ends: dict[str, None] = {}
         for key, start in layer.items():
             final = cls.model_fields.get(f"{key}_final")
             if key in cls.model_fields and final and final.default is None:
                 end = below.get(f"{key}_final")
+                if cls._is_schedule(key, start):
+                    ends[f"{key}_final"] = None
                 with contextlib.suppress(ValueError):  # validation reports what is no number
-                    if _real(start) < _real(end) < _real(below.get(key, cls.model_fields[key].default)):
+                    if real(start) < real(end) < real(below.get(key, cls.model_fields[key].default)):
                         ends[f"{key}_final"] = None
         return ends
 
@@ -154,6 +175,16 @@ def _choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
         return [each for each in get_args(annotation) if isinstance(each, str)]
     return [word for member in get_args(annotation) for word in _choices(member)]
+
+
+def _takes_floats(annotation: Any) -> bool:
+    """Whether a setting of this type is one real number, perhaps among other choices, and never a list."""
+    if get_origin(annotation) is Annotated:
+        return _takes_floats(get_args(annotation)[0])
+    if get_origin(annotation) not in (Union, types.UnionType):
+        return annotation is float
+    members = [each for each in get_args(annotation) if each is not type(None) and not _choices(each)]
+    return bool(members) and all(map(_takes_floats, members))
 
 
 def _as_mapping(layer: Any) -> Mapping[str, Any]:

@@ -1,8 +1,8 @@
 """State as Parameters: making it, naming it, and reading and writing it from Python."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -46,16 +46,39 @@ def borrow(cell: nn.Cell, **members: Any) -> None:
         object.__setattr__(cell, name, member)
 
 
-def set_hyperparameters(cell: nn.Cell, **numbers: ArrayLike | None) -> None:
+class Derived(NamedTuple):
+    """A hyperparameter that is `function(source)`. Where `source` may be None, `setting` must name it."""
+
+    function: Callable[[Any], ArrayLike]
+    source: Any
+    setting: str | None = None
+
+
+def follow(parameter: Parameter, rule: Derived) -> None:
+    """If `rule.source` is a setting, have `parameter` change with that: see `Steering`."""
+    parameter.follows = rule
+
+
+def set_hyperparameters(cell: nn.Cell, **numbers: ArrayLike | Derived | None) -> None:
     """Give `cell` attributes that a graph reads when it runs, so that other values need no other code.
 
     They come from the settings, so they are not stored, and a copy of the Cell shares them. None stays None.
+    One that is a setting itself, such as `s.gamma`, or is Derived from one, follows that setting's changes.
     """
     for name, number in numbers.items():
-        parameter = None if number is None else unstored(number)
+        rule = number if isinstance(number, Derived) else Derived(np.asarray, number)
+        parameter = None if number is None else unstored(rule.function(rule.source))
         if parameter is not None:
             parameter.__deepcopy__ = lambda memo, itself=parameter: itself
+            follow(parameter, rule)
         borrow(cell, **{name: parameter})
+
+
+def hyperparameters(cell: nn.Cell) -> Iterator[Parameter]:
+    """The Parameters under `cell` that `follow` something."""
+    for _, each in cell.cells_and_names():
+        members = (*vars(each).values(), *each.get_parameters(expand=False))
+        yield from (x for x in members if isinstance(x, Parameter) and hasattr(x, "follows"))
 
 
 def freeze_hyperparameters(cell: nn.Cell) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import msrl
-from msrl.cli import catalogue, doctor, evaluate, export, plot, sweep, train
+from msrl.cli import catalogue, dataset, doctor, evaluate, export, plot, sweep, train
 from msrl.errors import MsrlError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("eval")(evaluate.command)
 app.command("list")(catalogue.command)
 app.command("plot")(plot.command)
 app.command("export")(export.command)
+app.command("dataset")(dataset.command)
 app.command("sweep")(sweep.command)
 app.command("doctor")(doctor.command)
 

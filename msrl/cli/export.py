@@ -10,16 +10,18 @@ from msrl.cli.output import only_json, print_json
 from msrl.config.names import shell_path
 from msrl.errors import UsageError, suggestion
 
-_FORMATS = ("onnx", "mindir")
+_FORMATS = ("onnx", "mindir", "zip")
 
 
 def command(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, RUN/best, or one checkpoint.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Ends in .onnx or .mindir. [default: RUN/policy.onnx]")
+        Path | None,
+        typer.Option(metavar="FILE", help="Ends in .onnx, .mindir or .zip. [default: RUN/policy.onnx]"),
     ] = None,
     file_format: Annotated[
-        str | None, typer.Option("--format", metavar="NAME", help="onnx or mindir. [default: as --out ends]")
+        str | None,
+        typer.Option("--format", metavar="NAME", help="onnx, mindir or zip. [default: as --out ends]"),
     ] = None,
     group: Annotated[
         str | None, typer.Option(metavar="NAME", help="One group of agents. [default: a file for each]")
@@ -30,7 +32,7 @@ def command(
     model: options.Model = None,
     trust: options.Trust = False,
 ) -> None:
-    """Write a run's policy as ONNX or MindIR.
+    """Write a run's policy as ONNX, as MindIR, or as a .zip for msrl.load_policy.
 
     Normalisation and action scaling are inside: observations go in, and greedy actions come out.
     """
@@ -52,7 +54,12 @@ def command(
 
     with only_json(json):
         trained = load_policy(checkpoint.path, env, model, trust=trust)
-        written = export_all(trained, out.expanduser(), group)
+        if out.suffix.lower() == ".zip" and group is not None:
+            raise UsageError("A .zip holds the policies of all groups. Leave --group out.")
+        if out.suffix.lower() == ".zip":
+            written: Any = {"": (trained, trained.save(out))}
+        else:
+            written = export_all(trained, out.expanduser(), group)
     reports = {
         name: {"path": file, "steps": trained.steps, **_ports(part)} for name, (part, file) in written.items()
     }

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from msrl.algorithms import OFFLINE
 from msrl.cli import options
 from msrl.cli.options import count
 from msrl.cli.output import only_json, print_json
@@ -22,7 +23,7 @@ def command(
         str | None, typer.Argument(metavar="ALGO", help="A name from `msrl list`, or file.py:Class.")
     ] = None,
     env: Annotated[
-        str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class.")
+        str | None, typer.Argument(metavar="ENV", help="A Gymnasium id, or file.py:Class. Optional offline.")
     ] = None,
     steps: Annotated[
         int | None, count(help="Stop at this many environment steps in all. [default: total_steps]")
@@ -44,6 +45,7 @@ def command(
     target_return: Annotated[
         float | None, typer.Option(metavar="X", help="Stop at an evaluation with this mean return.")
     ] = None,
+    patience: Annotated[int | None, count(help="Stop after this many evaluations with no gain.")] = None,
     eval_every: Annotated[
         int | None, count(help="Steps between evaluations; 0 for none. [default: total_steps/20]")
     ] = None,
@@ -97,7 +99,7 @@ def command(
     from msrl.config.yaml_file import parse_assignments, read_yaml
 
     # What can be refused without MindSpore is refused at once.
-    if source is None and (algo is None or env is None):
+    if source is None and (algo is None or (env is None and not _is_offline(algo))):
         raise typer.BadParameter(
             f"Missing argument {'ENV' if algo else 'ALGO'}: msrl train ALGO ENV, or --from RUN."
         )
@@ -111,7 +113,7 @@ def command(
     layers += [] if dataset is None else [{"dataset": dataset}]
     if source is not None:
         _check_fork(source, algo, out, resume, overwrite)
-    plan = Plan(steps, target_return, eval_every, save_every)
+    plan = Plan(steps, target_return, eval_every, save_every, patience)
     job = Job(
         *(algo, env, seed, out, layers, plan, (engine, device, device_id)),
         recipe=recipe,
@@ -150,7 +152,12 @@ def command(
     if json:
         print_json(job.report(agent, result))
     else:
-        _summarize(result)
+        _summarize(result, agent.trainer.msrl.eval_env.can_play)
+
+
+def _is_offline(algo: str) -> bool:
+    """Whether it may be, for an algorithm of the user's."""
+    return ":" in algo or algo.upper() in OFFLINE
 
 
 def _check_fork(source: Path, algo: str | None, out: str | None, resume: bool, overwrite: bool) -> None:
@@ -166,11 +173,14 @@ def _check_fork(source: Path, algo: str | None, out: str | None, resume: bool, o
         raise UsageError("With --from, --resume needs --out, and goes without --overwrite.")
 
 
-def _summarize(result: "TrainResult") -> None:
-    line = "Reached the target return" if result.stop_reason == "target_return" else "Done"
+def _summarize(result: "TrainResult", can_play: bool) -> None:
+    reasons = {"target_return": "Reached the target return", "patience": "Stopped for lack of gain"}
+    line = reasons.get(result.stop_reason, "Done")
     line += f": {result.steps:,} steps in {result.seconds:,.1f} s."
     if result.eval_return is not None and result.best_return is not None:
         earlier = "" if result.eval_steps == result.steps else f" (at step {result.eval_steps:,})"
         line += f" Last evaluation {result.eval_return:,.2f}{earlier}, best {result.best_return:,.2f}."
+    if result.held_out_loss is not None:
+        line += f" Loss on the held-out episodes {result.held_out_loss:,.4g}."
     print(line)
-    print(f"Evaluate it with: msrl eval {shell_path(result.path)}")
+    print(f"Evaluate it with: msrl eval {shell_path(result.path)}" + " --env ENV" * (not can_play))

@@ -18,7 +18,7 @@ _SWITCHES = {
 
 def settings_warnings(settings: Any, step: int) -> dict[str, str]:
     """Warnings about training to `step`, by the setting that each is about."""
-    values, total, found = settings.model_dump(), settings.total_steps, {}
+    values, total, found = dict(settings), settings.total_steps, {}
     for name in _SCHEDULED:
         start, end = values.get(name), values.get(f"{name}_final")
         if start is not None and end is not None and end > start:

@@ -27,6 +27,10 @@ _PATTERNS = {
     "merge": r"<<",
 }
 _MAX_NUMBER_LENGTH = 100
+# The Zoo saves its config.yml with `yaml.dump`, as an OrderedDict. Its tags are read as data, and never run.
+_ORDERED_DICT, _NAME = _TAG + "python/object/apply:collections.OrderedDict", _TAG + "python/name:"
+_PLAIN_TAGS = re.compile(rf"{_TAG}(?:str|int|float)")
+_DUMPED_TAGS = re.compile(rf"{_PLAIN_TAGS.pattern}|{_TAG}python/tuple|{_ORDERED_DICT}|{_NAME}[\w.]+")
 
 
 class Layer(dict[str, Any]):
@@ -67,6 +71,10 @@ def _plain_tag(kind: Any, value: Any, implicit: Any) -> str | None:
     return None
 
 
+def _is_list(node: yaml.Node, length: int | None = None) -> bool:
+    return isinstance(node, yaml.SequenceNode) and length in (None, len(node.value))
+
+
 class _Document:
     """Turns one YAML text into plain values, within the limits."""
 
@@ -83,14 +91,16 @@ class _Document:
 
     def compose(self, text: str | bytes) -> yaml.Node | None:
         try:
-            depth = 0
+            depth, known = 0, _PLAIN_TAGS
             for event in yaml.parse(text, _Loader):  # composing recurses, so the depth is checked first
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 self.check_depth(event.start_mark, depth)
                 tag = getattr(event, "tag", None)
-                if tag not in (None, _TAG + "str", _TAG + "int", _TAG + "float"):
-                    raise self.refusal(event.start_mark, f"the tag {tag} is not read. Remove it.")
+                known = _DUMPED_TAGS if tag == _ORDERED_DICT and depth == 1 else known
+                if tag and not known.fullmatch(tag):
+                    advice = "Remove it, and write what it stands for as plain values."
+                    raise self.refusal(event.start_mark, f"the tag {tag} is not read. {advice}")
             return yaml.compose(text, _Loader)
         except yaml.MarkedYAMLError as error:
             if "'\\t'" in str(error.problem):
@@ -120,12 +130,23 @@ class _Document:
         if isinstance(node, yaml.ScalarNode):
             return self.scalar(node)
         self.check_depth(node.start_mark, depth)
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node := self.unordered(node), yaml.SequenceNode):
             return [self.value(item, depth + 1) for item in node.value]
         return dict(self.mapping(node, depth))
 
+    def unordered(self, node: yaml.Node) -> yaml.Node:
+        """An OrderedDict, which is a list that holds a list of pairs, as a mapping. Another node as it is."""
+        if node.tag != _ORDERED_DICT:
+            return node
+        pairs = node.value[0].value if _is_list(node, 1) and _is_list(node.value[0]) else None
+        if pairs is None or not all(_is_list(pair, 2) for pair in pairs):
+            raise self.refusal(node.start_mark, "an OrderedDict should hold one list of [key, value] pairs.")
+        return yaml.MappingNode(_TAG + "map", [tuple(pair.value) for pair in pairs], node.start_mark)
+
     def scalar(self, node: yaml.ScalarNode) -> Any:
         kind, text = node.tag.removeprefix(_TAG), node.value
+        if node.tag.startswith(_NAME):
+            return node.tag.removeprefix(_NAME)
         if kind == "null":
             return None
         if kind == "bool":
@@ -172,7 +193,7 @@ def read_yaml(path: str | os.PathLike[str]) -> Layer:
     root = document.compose(data)
     if root is None or root.tag == _TAG + "null":
         return Layer()
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root := document.unordered(root), yaml.MappingNode):
         raise document.refusal(root.start_mark, "expected `key: value` lines, with a space after the colon.")
     return document.mapping(root, 1)
 

@@ -21,7 +21,7 @@ import numpy as np
 from filelock import FileLock
 
 from msrl.engine import private, verify
-from msrl.engine.c.build import cache_folder, unusable_cache, write_atomically
+from msrl.engine.cache_folder import cache_folder, note_use, trim, unusable_cache, write_atomically
 from msrl.engine.errors import NativeUnavailable
 from msrl.engine.recording.source import Source
 from msrl.errors import UsageError, suggestion
@@ -55,12 +55,14 @@ def _read(file: Path) -> bytes | None:
         content = file.read_bytes()
     except OSError:
         return None
+    note_use(file)
     return content[32:] if hashlib.sha256(content[32:]).digest() == content[:32] else None
 
 
 def _write(file: Path, content: bytes) -> None:
     file.parent.mkdir(exist_ok=True)
     write_atomically(file, hashlib.sha256(content).digest() + content)
+    trim()
 
 
 def kept_code(make: Callable[[], CodeType | None], *key: Any) -> CodeType | None:

@@ -60,7 +60,7 @@ def compile_source(source: Source, name: str, bfloat16: bool = False) -> "Execut
     threads = thread_count()
     backend = Backend(("C", threads, bfloat16), Layout(bfloat16), partial(optimize, threads=threads), render)
     with ThreadPoolExecutor(1) as background:
-        runtime = background.submit(build, runtime_source())
+        runtime = background.submit(lambda: _load(build(runtime_source())))
         return Executable(plan_for(source, name, backend), source.parameters, runtime.result())
 
 
@@ -74,12 +74,12 @@ def _load(library: Path) -> ctypes.CDLL:
 class Executable:
     """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
 
-    def __init__(self, plan: Plan, parameters: Sequence[Parameter], runtime: Path) -> None:
+    def __init__(self, plan: Plan, parameters: Sequence[Parameter], runtime: ctypes.CDLL) -> None:
         rendered = plan.rendered
         library = build(rendered.source)
         self.source_path = library.with_suffix(".c")
         self._main = ctypes.cast(_load(library).msrl_run, ctypes.c_void_p)
-        table = ctypes.c_void_p.in_dll(_load(runtime), "msrl_runtime")
+        table = ctypes.c_void_p.in_dll(runtime, "msrl_runtime")
         self._enter = _ENTER(table.value or 0)
         self._checks = rendered.checks
         self._arena = np.zeros(rendered.arena_bytes + ALIGNMENT, np.uint8)

@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     target_return: float | None
     eval_every: int | None
     save_every: int | None
+    patience: int | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Job:
             return f"Starting from {shell_path(self.source)}, at step {agent.steps:,}."
         if not agent.steps and any(map(zoo.is_zoo, self.layers)):
             return "Starting from the Zoo's settings, with Stable-Baselines3's defaults and no recipe."
-        if agent.steps or not self.recipe:
+        if agent.steps or not self.recipe or self.env is None:
             return None
         algo, env = str(self.algo), str(self.env)
         if catalogue.is_supported(env, algo):
@@ -115,13 +116,14 @@ class Job:
     def train(self, agent: "Agent", callbacks: Sequence[Any] = (), progress: bool = True) -> "TrainResult":
         from msrl.doctor.first_update import FirstUpdateCheck
 
-        steps, target_return, eval_every, save_every = self.plan
+        steps, target_return, eval_every, save_every, patience = self.plan
         return agent.train(
             steps,
             [FirstUpdateCheck(agent.trainer), *callbacks] if self.check else callbacks,
             target_return=target_return,
             eval_every=eval_every,
             save_every=save_every,
+            patience=patience,
             progress=progress,
         )
 

@@ -20,7 +20,7 @@ def assemble(algorithm: Any, env: Any, s: Any, seed: int, model: Any, eval_env: 
     """The handler for `algorithm`, a subclass of Algorithm. After an error, no environment stays open."""
     cluster.join()
     with contextlib.ExitStack() as on_error:
-        train_env, eval_env, s = open_environments(algorithm, env, eval_env, s, seed, on_error)
+        train_env, eval_env, s = open_environments(algorithm, env, eval_env, s, seed, model, on_error)
         setup = algorithm.setup_class(s, train_env, seed, model, algorithm.orthogonal_weights)
         setup.actions = usable_actions(setup.actions, s)
         setup.schema = Schema(train_env, algorithm.step_fields(setup))

@@ -33,12 +33,19 @@ def normalizers_in(msrl: MSRL) -> tuple[ObservationNormalizer, ...]:
     return tuple(cell for cell in cells if isinstance(cell, ObservationNormalizer) and id(cell) not in copies)
 
 
-def fill_buffer(trainer: Any, dataset: Dataset) -> int:
-    """Normalisers that have seen nothing begin with the dataset's statistics. Returns its checksum."""
+def fill_rows(trainer: Any, dataset: Dataset, buffer: Any) -> Any:
+    """Returns the Prefill."""
     from msrl.blocks.buffers.prefill import Prefill  # SciPy takes a while to import
 
-    prefill, msrl, rewards = Prefill(dataset, trainer.settings), trainer.msrl, trainer.learning_rewards
-    prefill.into(msrl.buffer, trainer.policy, rewards, trainer.engine)
+    prefill = Prefill(dataset, trainer.settings)
+    prefill.into(buffer, trainer.policy, trainer.learning_rewards, trainer.engine)
+    return prefill
+
+
+def fill_buffer(trainer: Any, dataset: Dataset) -> int:
+    """Normalisers that have seen nothing begin with the dataset's statistics. Returns its checksum."""
+    msrl, rewards = trainer.msrl, trainer.learning_rewards
+    prefill = fill_rows(trainer, dataset, msrl.buffer)
     begun = [each.moments.begin_with(*prefill.observations.result()) for each in normalizers_in(msrl)]
     if any(begun):
         trainer.networks_loaded()

@@ -26,7 +26,7 @@ BOUNDS_ADVICE = "Set action_limit to the size of the largest useful action, or t
 
 
 def open_environments(
-    algorithm: Any, env: Any, eval_env: Any, s: Any, seed: int, release: contextlib.ExitStack
+    algorithm: Any, env: Any, eval_env: Any, s: Any, seed: int, model: Any, release: contextlib.ExitStack
 ) -> tuple[EnvBatch, EnvBatch, Any]:
     """The batches for training and for evaluation, and the settings with what follows from those.
 
@@ -40,8 +40,8 @@ def open_environments(
     )
     release.callback(train.close)
     check_agents(algorithm, train.agents, s)
-    if implied := _implied_settings(train, s):
-        s = s.resolve(s, implied)
+    if implied := _implied_settings(train, s, model):
+        s = s.resolve(s.model_dump(exclude_unset=True), implied)
     spaces, masked = train.policy_spaces(), train.observation_spec.mask_size > 0
     if run and run.spaces:
         require_same(run.spaces, train.given_spaces(), s, masked)
@@ -82,11 +82,15 @@ def open_environments(
     return train, evaluation, s
 
 
-def _implied_settings(train: EnvBatch, s: Any) -> dict[str, Any]:
-    implied = {"n_envs": train.n_envs} if train.n_envs != s.n_envs else {}  # a vector's own number
+def _implied_settings(train: EnvBatch, s: Any, model: Any) -> dict[str, Any]:
+    implied: dict[str, Any] = (
+        {"n_envs": train.n_envs} if train.n_envs != s.n_envs else {}
+    )  # a vector's own number
     if train.is_game and "eval_episodes" not in s.model_fields_set:
         implied["eval_episodes"] = _GAMES
-    return implied
+    return implied | {
+        key: x for key, x in s.defaults_for(train, model).items() if key not in s.model_fields_set
+    }
 
 
 def check_agents(algorithm: Any, agents: Agents | None, s: Any) -> None:

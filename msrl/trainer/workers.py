@@ -33,7 +33,7 @@ def check_alike(trainer: Any) -> None:
     """Workers that differ in any of these would come to wait for each other in different places."""
     facts = {
         "algorithm": type(trainer).__name__,
-        "settings": trainer.settings.model_dump_json(exclude={"env_workers", "env_kwargs"}),
+        "settings": trainer.steering.first.model_dump(exclude={"env_workers", "env_kwargs"}),
         "networks": [parameter.shape for parameter in shared_state(trainer)],
         "number of stored steps": int(trainer.msrl.buffer.size.asnumpy()),
     }

@@ -6,3 +6,5 @@ n_step: 3
 target_update_interval: 250
 exploration_fraction: 0.12
 double_q: true
+normalize_observations: false
+normalize_rewards: false

@@ -6,3 +6,7 @@ double_q: true
 dueling: true
 exploration_final_eps: 0.15
 gamma: 0.997
+batch_size: 64
+target_update_interval: 500
+normalize_observations: false
+normalize_rewards: false

@@ -10,3 +10,5 @@ dueling: true
 exploration_fraction: 0.15
 double_q: true
 exploration_final_eps: 0.1
+normalize_observations: false
+normalize_rewards: false

@@ -10,3 +10,6 @@ scale_observations: true
 exploration_final_eps: 0.01
 exploration_fraction: 0.02
 net_arch: [128, 128]
+double_q: false
+normalize_observations: false
+normalize_rewards: false

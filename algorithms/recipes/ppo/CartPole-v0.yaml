@@ -6,3 +6,5 @@ gamma: 0.98
 gae_lambda: 0.8
 learning_rate: 1e-3
 learning_rate_final: 1e-5
+normalize_observations: false
+normalize_rewards: false

@@ -8,3 +8,5 @@ learning_rate_final: 0
 ent_coef: 0.05
 net_arch: [256, 256]
 activation: relu
+normalize_observations: false
+normalize_rewards: false

@@ -8,3 +8,5 @@ learning_rate_final: 0
 ent_coef: 0.1  # a policy that grew sure of itself would never meet a weak opponent's positions
 net_arch: [128, 128]
 activation: relu
+normalize_observations: false
+normalize_rewards: false

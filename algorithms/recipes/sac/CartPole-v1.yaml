@@ -8,3 +8,6 @@ learning_rate_final: 1e-5
 gamma: 0.997
 target_entropy: 0.4
 layer_norm: true
+ent_coef_init: 1.0
+normalize_observations: false
+normalize_rewards: false

@@ -5,3 +5,6 @@ gamma: 0.98
 learning_starts: 10_000
 learning_rate_final: 2e-4
 tau: 0.01
+ent_coef_init: 1.0
+normalize_observations: false
+normalize_rewards: false

@@ -7,3 +7,6 @@ learning_starts: 5_000
 learning_rate_final: 5e-5
 tau: 0.02
 gamma: 0.998
+ent_coef_init: 1.0
+normalize_observations: false
+normalize_rewards: false

@@ -13,3 +13,5 @@ use_sde: true
 use_sde_at_warmup: true
 sde_sample_freq: 64
 log_std_init: 0.5
+normalize_observations: false
+normalize_rewards: false

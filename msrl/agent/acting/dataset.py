@@ -9,11 +9,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from msrl.agent.acting.dataset_file import DatasetWriter
 from msrl.agent.acting.episodes import play, seeded_globals
 from msrl.agent.acting.predictor import Predictor
 from msrl.agent.runs.stored import as_path
 from msrl.blocks import extras
+from msrl.blocks.dataset_writer import DatasetWriter
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.random import seed_sequence
 from msrl.blocks.storage.disk import partial_path, writing

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from msrl.agent.acting.function_policy import FunctionPolicy
 from msrl.agent.acting.predictor import Predictor
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.host import protocol
@@ -43,9 +44,10 @@ class _Runner:
     """One environment and the episodes that it has yet to play. `episode` is None once they are done.
 
     `observations` and `state` have a row for the episode, and then one for each other slot of a vector.
+    `seen` is the episode's last observation and info, as the environment gave them.
     """
 
-    def __init__(self, predictor: Predictor, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
+    def __init__(self, predictor: Any, env: gymnasium.Env, episodes: list[Episode], limit: int | None):
         self.predictor, self.env, self.waiting, self.limit = predictor, env, iter(episodes), limit
         self.slots = slots_of(env)
         self.encoder = Encoder(protocol.name_of(env), predictor.observation_spec, predictor.action_spec)
@@ -64,7 +66,8 @@ class _Runner:
             self.rng = np.random.default_rng(seed_sequence(episode.seed, "sampled actions"))
             with self.generators:
                 seed_globals(episode.seed)
-                self._see(self.encoder.first(*protocol.reset(self.env, seed=episode.seed)))
+                self.seen = protocol.reset(self.env, seed=episode.seed)
+            self._see(self.encoder.first(*self.seen))
 
     def _see(self, observation: np.ndarray) -> None:
         self.observations = observation[None]
@@ -74,8 +77,7 @@ class _Runner:
             if self.is_recurrent:
                 self.state[1:][first] = 0.0
 
-    def step(self, episode: Episode, actions: np.ndarray) -> None:
-        action, *others = map(self.predictor.action_spec.decode, actions)
+    def step(self, episode: Episode, action: Any, *others: Any) -> None:
         self.slots.give_companions(others)
         try:
             with self.generators:
@@ -93,6 +95,7 @@ class _Runner:
         if terminated or truncated or episode.was_cut:
             self._begin()
         else:
+            self.seen = observation, info
             self._see(self.encoder.following(observation, info, ended=False))
 
 
@@ -102,8 +105,38 @@ def _outputs(predictor: Predictor, runners: list[_Runner], **more: Any) -> dict[
     return predictor.outputs_for(np.concatenate([runner.observations for runner in runners]), **more)
 
 
+def _play_side_by_side(predictor: Predictor, runners: list[_Runner], deterministic: bool) -> None:
+    while any(runner.episode for runner in runners):
+        if deterministic:  # a runner that is done keeps its row, since another size would compile again
+            results = _outputs(predictor, runners)
+        for place, runner in enumerate(runners):
+            if episode := runner.episode:
+                if not deterministic:  # alone, so that its draws follow from the episode's seed
+                    results, place = _outputs(predictor, [runner], rng=runner.rng), 0
+                width = len(runner.observations)
+                rows = slice(place * width, (place + 1) * width)
+                if runner.is_recurrent:
+                    runner.state = results["next_state"][rows].copy()
+                for name, values in episode.outputs.items():
+                    value = results[name][rows.start]
+                    values.append(predictor.action_spec.decode(value) if name == "action" else value)
+                runner.step(episode, *map(predictor.action_spec.decode, results["action"][rows]))
+
+
+def _play_in_turn(policy: FunctionPolicy, runners: list[_Runner]) -> None:
+    """An episode at a time, since a function may remember what it has seen."""
+    for runner in runners:
+        while episode := runner.episode:
+            if not episode.length:
+                policy.begin(episode.seed)
+            action = policy.act(*runner.seen)
+            for values in episode.outputs.values():
+                values.append(action)
+            runner.step(episode, *[action] * len(runner.observations))
+
+
 def play(
-    predictor: Predictor,
+    predictor: Predictor | FunctionPolicy,
     envs: Sequence[gymnasium.Env],
     seeds: Sequence[int],
     outputs: Sequence[str] = (),
@@ -122,26 +155,15 @@ def play(
     ]
     with GlobalGenerators():
         runners = [_Runner(predictor, env, episodes[i :: len(envs)], limit) for i, env in enumerate(envs)]
-        while any(runner.episode for runner in runners):
-            if deterministic:  # a runner that is done keeps its row, since another size would compile again
-                results = _outputs(predictor, runners)
-            for place, runner in enumerate(runners):
-                if episode := runner.episode:
-                    if not deterministic:  # alone, so that its draws follow from the episode's seed
-                        results, place = _outputs(predictor, [runner], rng=runner.rng), 0
-                    width = len(runner.observations)
-                    rows = slice(place * width, (place + 1) * width)
-                    if runner.is_recurrent:
-                        runner.state = results["next_state"][rows].copy()
-                    for name, values in episode.outputs.items():
-                        value = results[name][rows.start]
-                        values.append(predictor.action_spec.decode(value) if name == "action" else value)
-                    runner.step(episode, results["action"][rows])
+        if isinstance(predictor, FunctionPolicy):
+            _play_in_turn(predictor, runners)
+        else:
+            _play_side_by_side(predictor, runners, deterministic)
     return episodes
 
 
 def score(
-    predictor: Predictor, envs: Sequence[gymnasium.Env], seeds: Sequence[int], **how: Any
+    predictor: Predictor | FunctionPolicy, envs: Sequence[gymnasium.Env], seeds: Sequence[int], **how: Any
 ) -> list[Episode]:
     """`play`, for returns that will be reported."""
     if predictor.settings.raw_returns and (advice := hidden_returns(envs[0])):

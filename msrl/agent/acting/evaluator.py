@@ -1,6 +1,6 @@
 """Scoring policies on episodes of their own, apart from training."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from msrl.agent.acting.episodes import Episode, score, seeded_globals
+from msrl.agent.acting.function_policy import FunctionPolicy, plain_env
 from msrl.agent.acting.opponents import match_in, opponent_for
 from msrl.agent.acting.predictor import Predictor
-from msrl.agent.acting.statistics import STATISTICS, game_statistics
+from msrl.agent.acting.statistics import STATISTICS, game_statistics, interval
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.host.layers import Slots, innermost, layers
 from msrl.blocks.envs.sources import another
@@ -33,6 +34,30 @@ class EvalResult:
     seeds: list[int] = field(repr=False)  # what `reset` was given
     outputs: list[dict[str, np.ndarray]] = field(repr=False)
     videos: list[Path] = field(default_factory=list)
+
+    def __sub__(self, baseline: "EvalResult") -> "Comparison":
+        """The paired difference, for two results of one evaluator."""
+        if self.seeds != baseline.seeds:
+            raise UsageError("These results are of other episodes. Score both with one Evaluator.")
+        differences = np.subtract(self.returns, baseline.returns)
+        return Comparison(float(differences.mean()), interval(differences), self, baseline)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """By how much a policy's return exceeds a baseline's, episode by episode. It prints as one line."""
+
+    difference: float  # the mean
+    ci95: list[float] | None  # Student's interval for it; None for a single episode
+    result: EvalResult = field(repr=False)
+    baseline: EvalResult = field(repr=False)
+
+    def __str__(self) -> str:
+        within = f" (95%: {self.ci95[0]:+.4g} to {self.ci95[1]:+.4g})" if self.ci95 else ""
+        return (
+            f"{self.result.eval_value:.4g} against {self.baseline.eval_value:.4g} "
+            f"over {len(self.result.seeds)} episodes: {self.difference:+.4g}{within}"
+        )
 
 
 def _names(given: str | Iterable[str] | None) -> list[str]:
@@ -82,32 +107,62 @@ class Evaluator:
             )
         self._statistics = [STATISTICS[each]() for each in dict.fromkeys(chosen)]
 
-    def run(self, predictor: Predictor) -> EvalResult:
-        """Score an agent, its `best`, or what `load_policy` gave. It changes nothing in the agent."""
-        if not hasattr(predictor, "outputs_for"):
-            raise UsageError(f"An evaluator runs an agent or a loaded policy, not {predictor!r:.60}.")
+    def run(self, policy: Predictor | Callable[..., Any], env: Any = None) -> EvalResult:
+        """Score an agent, its `best`, what `load_policy` gave, or a function from observation to action.
+
+        `env` replaces the evaluator's. A function needs one of the two. Nothing changes in an agent.
+        """
+        return self._run(policy, self.env if env is None else env, policy)
+
+    def compare(self, policy: Any, baseline: Any, env: Any = None) -> "Comparison":
+        """Score both on the same episodes. A function plays where the other does, and sees what that sees."""
+        host = policy if _is_trained(policy) else baseline
+        env = self.env if env is None else env
+        return self._run(policy, env, host) - self._run(
+            baseline, env, baseline if _is_trained(baseline) else host
+        )
+
+    def _run(self, policy: Any, env: Any, host: Any) -> EvalResult:
+        """The environment is made as `host` has it, if that is a trained policy."""
+        if not (_is_trained(policy) or callable(policy)):
+            raise UsageError(
+                f"An evaluator runs an agent, a loaded policy or a function, not {policy!r:.60}."
+            )
+        seeds = episode_seeds(self.seed, self.name, self.episodes)
+        with ExitStack() as stack:
+            with seeded_globals(seeds[0]):
+                envs = self._open(env, host, stack)
+            predictor = policy if _is_trained(policy) else FunctionPolicy(policy, envs[0], host)
+            return self._score(predictor, envs, seeds)
+
+    def _open(self, given: Any, host: Any, stack: ExitStack) -> list[Any]:
+        n_envs = self.n_envs
+        if given is not None:
+            make = partial(host._policy_envs.named, given, None) if _is_trained(host) else plain_env(given)
+        elif _is_trained(host):
+            make = partial(host._policy_envs.for_scoring, None)
+            # A test set may move on at each reset, and several would all begin with its first episode.
+            n_envs = 1 if host._environment.for_evaluation else n_envs
+        else:
+            raise UsageError("A function has no environment of its own. Give one: run(function, env=...).")
+        envs = [stack.enter_context(make())]
+        while len(envs) < n_envs and _may_have_company(envs[0]):
+            env = stack.enter_context(another(make))
+            if innermost(env) is innermost(envs[0]):  # there is only that one
+                break
+            envs.append(env)
+        return envs
+
+    def _score(self, predictor: Any, envs: list[Any], seeds: list[int]) -> EvalResult:
         for unknown in (name for name in self.outputs if name not in predictor.output_names):
             raise UsageError(
                 f"This policy has no output {unknown!r}. {suggestion(unknown, predictor.output_names)}"
             )
-        seeds = episode_seeds(self.seed, self.name, self.episodes)
-        own = predictor._policy_envs
-        make = partial(own.for_scoring, None) if self.env is None else partial(own.named, self.env, None)
-        # A test set may move on at each reset, and several would all begin with its first episode.
-        n_envs = 1 if self.env is None and predictor._environment.for_evaluation else self.n_envs
-        with ExitStack() as stack:
-            with seeded_globals(seeds[0]):
-                envs = [stack.enter_context(make())]
-                while len(envs) < n_envs and _may_have_company(envs[0]):
-                    env = stack.enter_context(another(make))
-                    if innermost(env) is innermost(envs[0]):  # there is only that one
-                        break
-                    envs.append(env)
-            if self.opponent is not None:
-                self._seat_opponent(predictor, envs[0])
-            result = self.summarize(
-                score(predictor, envs, seeds, outputs=self.outputs, deterministic=self.deterministic)
-            )
+        if self.opponent is not None:
+            self._seat_opponent(predictor, envs[0])
+        result = self.summarize(
+            score(predictor, envs, seeds, outputs=self.outputs, deterministic=self.deterministic)
+        )
         if predictor.agents and self._statistics:
             is_game = predictor.agents.takes_turns
             result.stats.update(
@@ -130,6 +185,10 @@ class Evaluator:
         mean, spread = float(np.mean(returns)), float(np.std(returns))
         seeds = [each.seed for each in episodes]
         return EvalResult(self.name, mean, spread, stats, returns, lengths, seeds, outputs, list(videos))
+
+
+def _is_trained(policy: Any) -> bool:
+    return hasattr(policy, "outputs_for")
 
 
 def _may_have_company(env: Any) -> bool:

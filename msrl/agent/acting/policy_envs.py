@@ -19,6 +19,7 @@ from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.make import lend, make_gymnasium
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.space_record import require_same
+from msrl.blocks.envs.spaces_only import SpacesOnly
 from msrl.errors import UsageError
 
 
@@ -35,11 +36,21 @@ class PolicyEnvs:
         self._opponent: Opponent | None = None
         if self._train.is_game:
             self.choose_opponent(self.settings.eval_opponent)
+        if self._train.is_game and self._train.can_play:
             self._evaluation.runner.slots.opponent = self._opponent
 
     def choose_opponent(self, given: Any, deterministic: bool = True) -> None:
         """For the games that are made from now on."""
         self._opponent = opponent_for(given, self._train.policy_spaces(), deterministic)
+
+    def spaces(self) -> SpacesOnly:
+        """All that a policy must know of them."""
+        if not self._train.can_play:
+            return self._train.spaces
+        spec = self._train.observation_spec
+        return SpacesOnly(
+            *self._train.policy_spaces(), spec.mask_source * bool(spec.mask_size), spec.frame_stack
+        )
 
     def named(self, env: Any, render_mode: str | None) -> gymnasium.Env:
         """The run's own for None."""
@@ -105,6 +116,8 @@ class PolicyEnvs:
 
     def _checked(self, env: gymnasium.Env) -> gymnasium.Env:
         found, masked = (env.observation_space, env.action_space), self._train.observation_spec.mask_size > 0
+        if self.spaces().acts_within(env.action_space):
+            found = env.observation_space, self._train.action_spec.space
         try:
             require_same(self._train.policy_spaces(), found, self.settings, masked)
         except BaseException:

@@ -15,12 +15,15 @@ from msrl.blocks.envs.agents.layout import Agents
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
+from msrl.blocks.normalizers import in_reward_units
 from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.state import borrow
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.interrupts import Interrupts
 from msrl.engine.jit import compiled_methods, jit
 from msrl.errors import UsageError, flag
+
+_VALUES = ("value", "q_values")
 
 
 class _Outputs(nn.Cell):
@@ -35,7 +38,9 @@ class _Outputs(nn.Cell):
 
     @jit
     def run(self, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        return self.policy.outputs(obs, *state)
+        names = (*self.policy.output_names, "next_state")
+        outputs = zip(names, self.policy.outputs(obs, *state), strict=False)
+        return tuple(in_reward_units(self.policy, x) if name in _VALUES else x for name, x in outputs)
 
     @jit
     def sample(self, key: Tensor, steps: Tensor, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
@@ -43,7 +48,7 @@ class _Outputs(nn.Cell):
         self.random.restart(key)
         scheduled = self.commander.at(steps, self.commander.updates)
         action = self.policy.to_env(self.policy.explore(obs, self.random, scheduled, *state)["action"])
-        outputs = self.policy.outputs(obs, *state)
+        outputs = self.run(obs, *state)
         return outputs[: self.action_place] + (action,) + outputs[self.action_place + 1 :]
 
 
@@ -56,7 +61,7 @@ class Predictor:
     def __init__(
         self, trainer: Any, policy: Any, environment: Environment, path: Path, steps: int = 0
     ) -> None:
-        self.path, self.settings, self._steps = path, trainer.settings, steps
+        self.path, self._settings, self._steps = path, trainer.settings, steps
         self._environment, self._policy_envs = environment, PolicyEnvs(trainer, environment)
         self._engine, self._commander = trainer.engine, trainer.msrl.actor.commander
         self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
@@ -71,12 +76,19 @@ class Predictor:
         self._outputs, self._native = _Outputs(policy, self._engine, self._commander), set[bool]()
 
     @property
+    def settings(self) -> Any:
+        """The run's table of settings."""
+        return self._settings
+
+    @property
     def steps(self) -> int:
         """The environment steps that the policy was trained for."""
         return self._steps
 
     def _own_folder(self) -> Path:
         """The run's, to write to. Another run may have taken its name since."""
+        if self.path.is_file():
+            return self.path.parent
         return open_run(self.path, self._run_id).path if RunFolder.is_at(self.path) else self.path
 
     def __repr__(self) -> str:

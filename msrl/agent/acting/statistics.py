@@ -16,6 +16,14 @@ def half_width(values: Any) -> Any:
     return stdtrit(count - 1, 0.975) * np.std(values, axis=0, ddof=1) / np.sqrt(count)
 
 
+def interval(values: Any) -> list[float] | None:
+    """The two ends of that interval, or None for a single value."""
+    if len(values) < 2:
+        return None
+    mean, half = float(np.mean(values)), float(half_width(values))
+    return [mean - half, mean + half]
+
+
 def interquartile_mean(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean of the middle half over the first axis, and the two ends of its 95% bootstrap interval.
 
@@ -34,12 +42,10 @@ def interquartile_mean(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 class _Rewards:
     def __call__(self, returns: Sequence[float], lengths: Sequence[int]) -> dict[str, Any]:
-        mean = float(np.mean(returns))
-        half = float(half_width(returns)) if len(returns) > 1 else None
         return {
-            "mean_return": mean,
+            "mean_return": float(np.mean(returns)),
             "std_return": float(np.std(returns)),
-            "ci95": None if half is None else [mean - half, mean + half],
+            "ci95": interval(returns),
             "min_return": min(returns),
             "max_return": max(returns),
             "mean_length": float(np.mean(lengths)),

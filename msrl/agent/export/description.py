@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Text
 
 import msrl
 from msrl.agent.acting.predictor import Predictor
@@ -17,7 +17,9 @@ README = """A greedy policy, trained with msrl. The metadata "observation" and "
 Input: a batch of rows of that `shape` and `dtype`. A row is its `parts`, each flattened, one after the other.
 A part is what `keys` lead to in the environment's observation, unscaled: any scaling is inside the model.
 With `transpose`, its axes are first put in that order. With `one_hot`, each element becomes `choices`
-flags, of which number (value - `first`) is 1. A `mask` comes last: 1 for an allowed choice, 0 for the others.
+flags, of which number (value - `first`) is 1. With `text`, each lower-case word, and each pair of
+neighbours joined by a space, adds 1 at (its CRC-32 modulo `size`).
+A `mask` comes last: 1 for an allowed choice, 0 for the others.
 With `frames` above 1, the first axis of each part holds that many observations, oldest first; an episode's
 first observation stands in for those before it.
 
@@ -53,6 +55,8 @@ def _observation(spec: ObservationSpec, actions: ActionSpec, settings: Any) -> d
             entry["transpose"] = part.axes
         if part.one_hot:
             entry["one_hot"] = [{"first": each.start, "choices": len(each)} for each in part.one_hot]
+        if isinstance(part.leaf, Text):
+            entry["text"] = True
         parts.append(entry)
         start += part.size
     mask = {"start": start, "size": spec.mask_size, "choices": actions.choices, "source": spec.mask_source}

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from msrl.agent.runs.changes import changed_settings, logged_changes
 from msrl.agent.runs.origin import Origin
 from msrl.agent.runs.run_envs import ENV_CHANGES, RunEnvs, env_changes
 from msrl.agent.runs.stored import find_checkpoint, open_run
 from msrl.agent.runs.stored_environment import require_same_task
+from msrl.blocks import cluster
 from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.disk import CheckpointError
@@ -33,6 +35,8 @@ class Metrics(MetricsCallback):
 
     def _results(self, params: CallbackParam) -> Row:
         ended, length, updates = params.others
+        if (loss := params.metrics.get("held_out_loss")) is not None:
+            self.record.extras["held_out_loss"] = loss
         # Uncompiled, a learner names its values only at its first update.
         self.record.metrics.awaits_columns = self._is_eager and not updates
         total, length = (params.total_rewards, length) if length else (None, None)
@@ -54,10 +58,11 @@ class RunManager:
         self._left: Any = None  # the folder as the record left it
         self._held: int | None = 0  # the episode of the trainer's checkpoint; None after an error
         self._warm_starts: list[dict[str, Any]] = []  # since the last training
+        self._changes: list[dict[str, Any]] = []  # by callbacks, since the last checkpoint
 
     def _create(self, **how: Any) -> RunFolder:
         """`may_change` has settings that change neither what is learnt, nor the state's layout."""
-        may_change = ["env_workers", *self.trainer.may_change]
+        may_change = ["env_workers", "tracker", *self.trainer.may_change]
         if self.trainer.msrl.eval_env.max_episode_steps or not RunFolder(self.run.path).best.names():
             may_change.append("eval_max_steps")  # otherwise it is part of the yardstick for `best`
         return RunFolder.create(self.run.path, **self._identity, may_change=may_change, **how)
@@ -75,6 +80,37 @@ class RunManager:
             self.envs.restore(env_changes(newest))
             load_state(self.trainer, newest, buffer=False)
             self._held = newest.episode
+        self.trainer.steering.adopt(changed_settings(self.run, self.trainer.steps))
+
+    def change_settings(self, values: dict[str, Any]) -> None:
+        """Between two trainings, the folder gets the change at once, for the step that the next begins at."""
+        steering = self.trainer.steering
+        if self.run.locked or cluster.rank():
+            self._changes.append({"steps": self.trainer.steps, "set": values})
+            steering.adopt(steering.changes | values)
+            return
+        with self.opened() as run:
+            run.lock()
+            newest = run.checkpoints.newest(skip_parts=["buffer"])
+            steps = newest.extras["steps"] if newest else self.trainer.steps
+            run.note(changes=[*logged_changes(run, steps), {"steps": steps, "set": values}])
+        self.run.info = run.info
+        steering.adopt(changed_settings(run, steps))
+
+    def _note_changes(self) -> None:
+        if self._changes and self.run.locked:
+            self.run.note(changes=[*self.run.info["extras"].get("changes", ()), *self._changes])
+        self._changes = []
+
+    def _before_saving(self) -> dict[str, Any]:
+        self._note_changes()
+        return {ENV_CHANGES: self.envs.record()}
+
+    def _go_back_to_changes_at(self, steps: int) -> None:
+        if (kept := logged_changes(self.run, steps)) != self.run.info["extras"].get("changes", []):
+            self.run.note(changes=kept)
+        self._changes = []
+        self.trainer.steering.adopt(changed_settings(self.run, steps))
 
     def opened(self) -> RunFolder:
         """The folder as it is now, which must still hold this run."""
@@ -82,6 +118,7 @@ class RunManager:
 
     def origin(self, buffer_was_freed: bool) -> Origin:
         """Where a fork would begin: where training would go on."""
+        self._note_changes()
         run = self.opened()
         if self._held is None and not self.run.locked:  # an error left the trainer in the middle of a call
             return Origin.of_checkpoint(*find_checkpoint(run.path))
@@ -180,7 +217,8 @@ class RunManager:
         steps, source = self.trainer.steps, self.run.info["extras"].get("forked_from")
         weights = [(p, p.asnumpy().copy()) for p in named_state(self.trainer.policy).values()]
         record = self.record_class(self.run, self.trainer, columns=_COLUMNS, save_buffer=self.save_buffer)
-        record.gather = lambda: {ENV_CHANGES: self.envs.record()}
+        record.gather = self._before_saving
+        self._go_back_to_changes_at(self.trainer.steps)
         if record.restored is None:
             # A first checkpoint gives an error something to go back to, and keeps a warm start's weights.
             record.steps, record.seconds = steps, source["seconds"] if source else record.seconds

@@ -32,7 +32,10 @@ class Environment:
         """With both, `env` is the environment and `env_id` only picks the recipe."""
         source = env_id if env is None else env
         if source is None:
-            raise UsageError('An agent needs an environment: env_id="CartPole-v1", or env= one of your own.')
+            raise UsageError(
+                'An agent needs an environment: env_id="CartPole-v1", or env= one of your own. '
+                "BC, IQL and CQL need only a dataset."
+            )
         if isinstance(source, str):
             source = canonical_id(source)
         name = source if isinstance(source, str) else _import_name(source)

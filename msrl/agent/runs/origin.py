@@ -46,6 +46,8 @@ _OPTIONAL = (
     "msrl.learner.actor_age",
     "msrl.learner.dropout_masks.",
     "msrl.learner.rnd.",
+    "msrl.actor.policy.value_zero",
+    "msrl.actor.policy.value_unit",
 )
 _ROWS = (f"{BUFFER_PREFIX}table.", f"{BUFFER_PREFIX}frames.")
 

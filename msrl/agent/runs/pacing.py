@@ -15,24 +15,25 @@ _ROWS_FOR_A_STEP = 10  # in an update, cost about as much as one step of an envi
 
 
 def check_plan(
-    step: Any, target: Any, eval_every: Any, save_every: Any, own_evaluation: bool = False
+    step: Any, target: Any, eval_every: Any, save_every: Any, patience: Any, own_evaluation: bool = False
 ) -> None:
     """Refuse what `Agent.train` cannot do. With `own_evaluation`, a user's callback may evaluate."""
     for name, value, least in [
         ("step", step, 0),
         ("eval_every", eval_every, 0),
         ("save_every", save_every, 1),
+        ("patience", patience, 1),
     ]:
         if value is not None:
             whole_number(name, value, least)
     if step is not None and step > MAX_STEPS:
         raise UsageError(f"A run can take at most {MAX_STEPS:,} steps, not {int(step):,}.")
-    if target is None:
-        return
-    if isinstance(target, bool) or not isinstance(target, numbers.Real) or math.isnan(target):
+    is_number = isinstance(target, numbers.Real) and not isinstance(target, bool) and not math.isnan(target)
+    if target is not None and not is_number:
         raise UsageError(f"target_return must be a number, not {target!r}.")
-    if eval_every == 0 and not own_evaluation:
-        raise UsageError("target_return needs evaluations, and eval_every=0 turns them off.")
+    for name, value in (("target_return", target), ("patience", patience)):
+        if value is not None and eval_every == 0 and not own_evaluation:
+            raise UsageError(f"{name} needs evaluations, and eval_every=0 turns them off.")
 
 
 class Evaluation(Callback):
@@ -102,3 +103,23 @@ class Goal(Callback):
 
     def end(self, params: CallbackParam) -> None:
         self.reason = params.stop_reason or "callback"
+
+
+class Patience(Callback):
+    """Stops after `limit` evaluations in a row that have not beaten the run's best.
+
+    The count lasts through a resume, and begins anew once it has stopped the run.
+    """
+
+    def __init__(self, record: RunRecord, limit: int) -> None:
+        self.record, self.limit = record, limit
+
+    def episode_end(self, params: CallbackParam) -> None:
+        if params.eval_result is None or not Counts(*params.others).updates:
+            return
+        best, extras = self.record.best_score, self.record.extras  # the record gets this evaluation later
+        has_gained = best is None or params.eval_result > best
+        count = 0 if has_gained else extras.get("evaluations_without_gain", 0) + 1
+        extras["evaluations_without_gain"] = count if count < self.limit else 0
+        if count >= self.limit:
+            params.request_stop("patience")

@@ -109,6 +109,8 @@ class Progress(Callback):
             parts.append(f"return {_score(total / episodes)}")
         if last := self.record.extras.get("evaluation"):
             parts.append(f"eval {_score(last['return'])}")
+        if (loss := self.record.extras.get("held_out_loss")) is not None:
+            parts.append(f"held-out loss {loss:.4g}")
         if speed := self.steps_per_second:
             left = timedelta(seconds=round(max(self.goal - steps, 0) / speed))
             parts += [f"{speed:,.0f} steps/s", f"{left} left"]

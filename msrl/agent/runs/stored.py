@@ -68,7 +68,7 @@ def refuse_newer_settings(run: RunFolder, trainer_class: Any, layers: list[Any])
     """A run's folder compares only the settings that it has, and these too would make it another run."""
     given, stored = trainer_class.Settings.resolve(*layers), trainer_class.Settings.resolve(layers[0])
     for key, value in predated_settings(run, trainer_class).items():
-        if key != "exclusive" and getattr(given, key) != getattr(stored, key):
+        if key not in ("exclusive", "tracker") and getattr(given, key) != getattr(stored, key):
             raise UsageError(
                 f"{run.path} holds another run: {key} is {value!r} there and {getattr(given, key)!r} here. "
                 "Use its values, or choose another folder."

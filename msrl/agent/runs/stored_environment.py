@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
+from msrl.agent.runs import no_simulator
 from msrl.agent.runs.naming import Environment
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.space_record import from_json, to_json
@@ -19,6 +20,8 @@ def environment_record(trainer: Any, environment: Environment) -> dict[str, Any]
     observations, actions = map(to_json, trainer.msrl.env.policy_spaces())
     record: dict[str, Any] = {"environment_title": environment.title, "task": _task(trainer.msrl.env)}
     record["spaces"] = {"observation": observations, "action": actions}
+    if not trainer.msrl.env.can_play:
+        record[no_simulator.KEY] = trainer.msrl.env.spaces.record()
     if given := environment.for_evaluation:
         record |= {"eval_env": given.name, "eval_env_title": given.title}
         record |= {} if given.source is None else {"eval_task": _task(trainer.msrl.eval_env)}
@@ -28,6 +31,8 @@ def environment_record(trainer: Any, environment: Environment) -> dict[str, Any]
 def _task(batch: EnvBatch) -> dict[str, Any]:
     """What tells an environment from others with its spaces, as far as that can be seen from here."""
     task: dict[str, Any] = {"max_episode_steps": batch.max_episode_steps and int(batch.max_episode_steps)}
+    if not batch.can_play:
+        return task
     if batch.compiled:
         return task | {"name": batch.rules.env_name}
     task |= {"name": batch.runner.name} if hasattr(batch.runner, "name") else {}

@@ -99,6 +99,8 @@ def _tables(runs: list[RunFolder]) -> Iterator[dict[str, Any]]:
     for run in runs:
         extras = run.info["extras"]
         table = dict(run.settings()) | _history(extras.get("forked_from"))
+        for change in extras.get("changes", ()):
+            table |= {f"{key}_from_{change['steps']}": value for key, value in change["set"].items()}
         for source in extras.get("warm_starts", ()):
             table |= _history(source, "warm_start_")
         if title := extras.get("eval_env_title"):

@@ -40,13 +40,23 @@ def require_for_run(run: RunFolder, trust: bool, **given: Any) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # whoever takes the settings warns of them
         names += names_in(run.settings())
+    _require(
+        run.path, names, trust, "the run would import and call it, with the env_kwargs of its config.yaml"
+    )
+
+
+def require_for_file(file: Path, algorithm: str, settings: Any, trust: bool) -> None:
+    """Likewise for a saved policy, which names code only if its algorithm is a user's."""
+    _require(file, [algorithm, *names_in(settings)], trust, "the file would import and call it")
+
+
+def _require(path: Path, names: list[Any], trust: bool, consequence: str) -> None:
     if flag("trust", trust):
         remember(names)
     elif unknown := untrusted(names):
         raise UntrustedError(
-            f"{run.path} names code that you have not given on this machine: "
-            f"{', '.join(map(repr, unknown))}. Opening the run would import and call it, with the env_kwargs "
-            "of its config.yaml. If you trust those, open it once with trust=True, or --trust."
+            f"{path} names code that you have not given on this machine: {', '.join(map(repr, unknown))}. "
+            f"Opening {consequence}. If you trust those, open it once with trust=True, or --trust."
         )
 
 

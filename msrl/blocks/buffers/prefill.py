@@ -34,6 +34,7 @@ class _Writer(nn.Cell):
             step |= {"action": self.policy.from_env(step["action"])}
             step |= {name: step[name] > 0.0 for name in _FLAGS}
             self.buffer.add(self.rewards.for_replay(step))
+            self.rewards.add_logged(step)
             time = time + 1
         return time
 

@@ -15,7 +15,7 @@ from msrl.blocks.memory import require_memory
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.schema import StepField, as_fields, check_fields
-from msrl.blocks.state import free, set_hyperparameters, variable, write
+from msrl.blocks.state import Derived, free, set_hyperparameters, variable, write
 from msrl.errors import UsageError
 
 _LEAST_ERROR = 1e-6
@@ -81,7 +81,7 @@ class ReplayBuffer(nn.Cell):
         self.envs = Tensor(np.arange(n_envs), ms.int32)
         self.ahead = Tensor(np.arange(n_step)[None], ms.int32)
         self.rows_ahead = Tensor(np.arange(n_step)[None] * n_envs % self.rows, ms.int32)
-        discounts = float(gamma) ** np.arange(n_step + 1)
+        discounts = Derived(lambda gamma: float(gamma) ** np.arange(n_step + 1), gamma)
         set_hyperparameters(self, gamma=gamma, discounts=discounts, priority_exponent=priority_exponent)
 
     def add(self, transition: Fields) -> None:

@@ -47,6 +47,7 @@ class EnvBatch(nn.Cell):
 
     compiled: bool  # whether the environments are a part of the graph
     has_info = True
+    can_play = True  # and is no mere stand-in with the spaces
     resets_late = False  # whether it is a vector that spends a step on each reset
     single: Any = None  # a SingleEnv, where others must borrow this batch's environment in place of a copy
 

@@ -3,12 +3,13 @@
 import importlib
 import importlib.util
 import re
+import sys
 from pathlib import Path
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from msrl.blocks.extras import install_hint
+from msrl.blocks.extras import install_hint, require
 from msrl.errors import UsageError, suggestion
 
 
@@ -33,6 +34,8 @@ def _versions(text: str) -> list[str]:
 
 def registered_id(text: str) -> str:
     """The id in Gymnasium's registry that `text` means. Without a version, that is the newest."""
+    if re.match("minigrid-|babyai-", text.lower()) and not _versions(text):
+        require("minigrid", "minigrid", text)  # Importing it registers its tasks.
     has_atari = importlib.util.find_spec("ale_py") is not None
     if has_atari and not _versions(text):
         importlib.import_module("ale_py")  # Importing it registers its games.
@@ -48,6 +51,11 @@ def registered_id(text: str) -> str:
         raise UsageError(f"Gymnasium {gymnasium.__version__} has no {text}. Use {versions[-1]}.")
     if not has_atari and re.match(r"ale/|.*noframeskip", text.lower()):
         raise UsageError(f"{text} is an Atari game, which needs {install_hint('atari')}.")
+    if "gym" in sys.modules and text in sys.modules["gym"].envs.registry:
+        raise UsageError(
+            f"{text} is in the registry of the old gym package, and an id names one in Gymnasium's. "
+            f"Pass its class, or env=lambda: gym.make({text!r})."
+        )
     nearest = suggestion(text, _current_ids())
     raise UsageError(
         f"There is no environment {text!r}. {nearest + ' ' if nearest.startswith('Did') else ''}"

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from msrl.blocks.envs import sources
+from msrl.blocks.envs.absent_batch import AbsentBatch
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.agents.compiled import as_joint
 from msrl.blocks.envs.batch import EnvBatch
@@ -28,6 +29,7 @@ from msrl.blocks.envs.host.slots import as_one
 from msrl.blocks.envs.host.workers.pool import WorkerPool
 from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.options import PLAIN, EnvOptions
+from msrl.blocks.envs.spaces_only import SpacesOnly, refuse_to_play
 from msrl.blocks.envs.tasks import classic_control
 from msrl.blocks.migrations import predates_record, stored_run
 from msrl.errors import UsageError, suggestion
@@ -92,6 +94,10 @@ def make_envs(
     and is left open; every other one is a copy. A vector environment brings its own number.
     """
     _check_counts(n_envs=(n_envs, 1), seed=(seed, 0), env_workers=(workers, 0), frame_stack=(frame_stack, 1))
+    if isinstance(env, SpacesOnly):
+        if stored_run.get() is None and (env_kwargs or frame_stack > 1):
+            raise UsageError("env_kwargs and frame_stack are for an environment, and this run has none.")
+        return AbsentBatch(env, options)
     plan = _Plan.of(env, backend, workers, frame_stack, env_kwargs, options.exclusive)
     source, seeds = plan.source, env_seeds(seed, f"making {purpose}", n_envs)
     if workers and (options.exclusive or isinstance(source, VectorEnv)):
@@ -236,7 +242,8 @@ def make_gymnasium(
     An instance is copied, unless it is wanted for `training`. Of a vector, it is the first environment.
     """
     _check_counts(frame_stack=(frame_stack, 1))
-    source = sources.resolve(env)
+    if isinstance(source := sources.resolve(env), SpacesOnly):
+        refuse_to_play()
     frames = atari.frames_to_stack(source, frame_stack, env_kwargs)
     if isinstance(source, VectorEnv) and vector.copyable_part(source) is None:
         return lend(SingleEnv(None, source), frames, render_mode, options)

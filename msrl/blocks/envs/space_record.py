@@ -1,9 +1,11 @@
 """A run's spaces as JSON, and whether other spaces mean the same. MindSpore is not imported here."""
 
+import string
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Text, Tuple
 
 from msrl.blocks.envs.agents.layout import Agents
 from msrl.blocks.envs.spaces.leaves import dict_in_order
@@ -19,11 +21,13 @@ def _bounds_to_json(bounds: np.ndarray) -> Any:
     return [value if np.isfinite(value) else str(value) for value in values.tolist()]
 
 
-def to_json(space: Space) -> dict[str, Any]:
+def to_json(space: Space, key_as: Callable[[Any], Any] = str) -> dict[str, Any]:
     if isinstance(space, Dict):
-        return {"Dict": [[str(key), to_json(child)] for key, child in space.spaces.items()]}
+        return {"Dict": [[key_as(key), to_json(child, key_as)] for key, child in space.spaces.items()]}
     if isinstance(space, Tuple):
-        return {"Tuple": [to_json(child) for child in space.spaces]}
+        return {"Tuple": [to_json(child, key_as) for child in space.spaces]}
+    if isinstance(space, Text):
+        return {"Text": {}}  # neither its length nor its letters change how it is read
     if isinstance(space, Box):
         low, high = _bounds_to_json(space.low), _bounds_to_json(space.high)
         return {"Box": {"shape": list(space.shape), "dtype": space.dtype.name, "low": low, "high": high}}
@@ -44,6 +48,8 @@ def from_json(record: dict[str, Any]) -> Space:
         shape, dtype = tuple(content["shape"]), np.dtype(content["dtype"])
         low, high = (np.resize(np.array(content[key], dtype), shape) for key in ("low", "high"))
         return Box(low, high, shape, dtype.type)
+    if kind == "Text":
+        return Text(256, min_length=0, charset=string.printable)
     if kind == "MultiBinary":
         return MultiBinary(content[0] if len(content) == 1 else content)
     return {"Discrete": Discrete, "MultiDiscrete": MultiDiscrete}[kind](**content)

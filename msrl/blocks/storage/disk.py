@@ -137,15 +137,15 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f".partial-{path.name}")
 
 
-def write_synced(path: Path, text: str) -> None:
-    path.unlink(missing_ok=True)  # a link there would lead the text into another file
-    path.write_text(text, encoding="utf-8")
+def write_synced(path: Path, content: str | bytes) -> None:
+    path.unlink(missing_ok=True)  # a link there would lead the content into another file
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
     sync(path)
 
 
-def replace_text(path: Path, text: str) -> None:
-    """After a crash `path` holds the old text or the new one."""
+def replace_content(path: Path, content: str | bytes) -> None:
+    """After a crash `path` holds the old content or the new one."""
     with writing(path):
-        write_synced(partial_path(path), text)
+        write_synced(partial_path(path), content)
         partial_path(path).replace(path)
         sync(path.parent)

@@ -13,7 +13,7 @@ import shutil
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,7 @@ class MetricsLog:
             self._events = _Events(folder, run_id, position["events"] if position else {})
         self._event_rows: list[Row] = []  # those since the last event
         self._next_event = 0.0
+        self.listener: Callable[[int, dict[str, float]], None] | None = None  # gets each point too
 
     @property
     def _path(self) -> Path:
@@ -135,6 +136,8 @@ class MetricsLog:
             if values and name != "steps":
                 means[name] = sum(values) / len(values)
         self._events.add(steps, means)
+        if self.listener:
+            self.listener(steps, means)
         self._event_rows, self._next_event = [], steps * (1 + _EVENT_GROWTH)
 
 

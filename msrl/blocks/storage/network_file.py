@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor
 
-from msrl.blocks.state import numpy_dtype, write
+from msrl.blocks.normalizers import ObservationNormalizer
+from msrl.blocks.state import named_state, numpy_dtype, write
 from msrl.blocks.storage.checkpoints import MANIFEST
 from msrl.blocks.storage.ckpt_note import read_note
 from msrl.blocks.storage.disk import CheckpointError, DamagedError
@@ -66,9 +67,22 @@ def _stored_meaning(path: Path) -> Meaning | None:
     return Meaning.of(run.info.get("settings") or run.settings(), run.info["extras"].get("spaces"))
 
 
-def _require_same_meaning(network: Network, path: Path, keys: Iterable[str]) -> None:
+def _bypassed_normalizers(network: Network, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The state in which each optional normaliser that the file lacks leaves observations as they are."""
+    cells = [] if isinstance(network, Parameter) else [cell for _, cell in network.cells_and_names()]
+    keys, state = {id(parameter): key for key, parameter in parameters_of(network).items()}, {}
+    for cell in (each for each in cells if isinstance(each, ObservationNormalizer) and each.is_optional):
+        own = {keys[id(parameter)]: parameter.asnumpy() for parameter in named_state(cell).values()}
+        if values.keys().isdisjoint(own):
+            state |= own | {keys[id(cell.is_bypassed)]: np.ones((), np.float32)}
+    return state
+
+
+def _require_same_meaning(network: Network, path: Path, keys: Iterable[str], is_bypassed: bool) -> None:
     here = meaning_of(network)
     there = here and _stored_meaning(path)
+    if here and is_bypassed:
+        here = replace(here, settings=here.settings | {"normalize_observations": False})
     if here and there and (fault := there.difference(here, layers_among(network, set(keys)))):
         raise CheckpointError(
             f"The weights of {path} would be another policy here: {fault}. Nothing was loaded. Use the "
@@ -174,6 +188,9 @@ def prepare_load(
             problems.append(f"replace_prefix sends two keys to {target}")
         else:
             values[target] = stored[key]
+    bypassed = _bypassed_normalizers(network, values) if values else {}
+    bypassed = {key: value for key, value in bypassed.items() if not omitted(key)}
+    values |= bypassed
     for key, parameter in parameters.items():
         if values and key not in values and getattr(parameter, "zero_if_absent", False) and not omitted(key):
             values[key] = np.zeros(parameter.shape, numpy_dtype(parameter))
@@ -193,7 +210,7 @@ def prepare_load(
         )
     if parameters and not values:
         raise CheckpointError(f"omit_keys leaves nothing to load from {path}.")
-    _require_same_meaning(network, path, values)
+    _require_same_meaning(network, path, values, bool(bypassed))
     kept = tuple(key for key in parameters if key not in values)
     report = LoadReport(path, tuple(values), kept, tuple(unused))
     return PendingLoad(report, [(parameters[key], value) for key, value in values.items()])

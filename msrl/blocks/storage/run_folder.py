@@ -21,7 +21,7 @@ from msrl.blocks.storage.disk import (
     partial_path,
     read_versioned,
     remove_if_empty,
-    replace_text,
+    replace_content,
     sync,
     warn,
     write_synced,
@@ -149,8 +149,8 @@ class RunFolder(Folder):
             if run._check_same(identity, stored, given, may_change) or was_cut or was_edited:
                 if "settings" in run.info:
                     run.info["settings"] = given
-                    replace_text(run.anchor / _INFO, _json(run.info))
-                replace_text(run.anchor / _CONFIG, config)
+                    replace_content(run.anchor / _INFO, _json(run.info))
+                replace_content(run.anchor / _CONFIG, config)
         except BaseException:
             run.close()
             raise
@@ -188,7 +188,7 @@ class RunFolder(Folder):
     def note(self, **extras: Any) -> None:
         """Add to run.json's `extras`. It needs the lock."""
         self.info["extras"].update(extras)
-        replace_text(self.anchor / _INFO, _json(self.info))
+        replace_content(self.anchor / _INFO, _json(self.info))
 
     def _claim_links(self) -> None:
         """A copy of the run has its id and its links, and would prune the checkpoints that they lead to."""

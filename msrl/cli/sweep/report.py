@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from msrl.agent.acting.statistics import half_width
-from msrl.blocks.storage.disk import replace_text
+from msrl.blocks.storage.disk import replace_content
 from msrl.cli.output import print_table
 from msrl.config.names import shell_path, title_of
 from msrl.config.yaml_file import to_yaml
@@ -79,8 +79,8 @@ def write(folder: SweepFolder) -> dict[str, Any]:
         "not_told_from_best": _rivals(rows),
         "configurations": rows,
     }
-    replace_text(folder.anchor / "results.csv", _csv(rows, plan.seeds))
-    replace_text(folder.anchor / "best.yaml", _recipe(halving, rows[0]))
+    replace_content(folder.anchor / "results.csv", _csv(rows, plan.seeds))
+    replace_content(folder.anchor / "best.yaml", _recipe(halving, rows[0]))
     labels = [label(row["id"], row["settings"]) for row in rows]
     draw(halving, standings, labels, folder.anchor / "sweep.png")
     return summary

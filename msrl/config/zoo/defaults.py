@@ -9,6 +9,7 @@ _COMMON = {
     "n_envs": 1,
     "gamma": 0.99,
     "learning_rate_final": None,
+    "normalize_observations": False,
     "normalize_rewards": False,
     "clip_reward": False,
     "adam_beta1": 0.9,
@@ -45,11 +46,14 @@ _DDPG = _CRITICS | {
 _SOFT_ACTOR = {
     "net_arch": [256, 256],
     "ent_coef": "auto",
+    "ent_coef_init": 1.0,
     "target_entropy": None,
     "sde_sample_freq": -1,
     "use_sde_at_warmup": False,
 }
 _SAC = _CRITICS | _SOFT_ACTOR | {"learning_rate": 3e-4, "tau": 0.005, "policy_delay": 1}
+#: Where it differs from PPO.
+RECURRENT_PPO = {"n_steps": 128, "batch_size": 128, "lstm_hidden_size": 256}
 
 #: By our class of settings. None is for one that the Zoo lacks, although it has its base class.
 DEFAULTS: dict[str, dict[str, Any] | None] = {

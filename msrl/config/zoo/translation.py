@@ -1,12 +1,13 @@
 """From the keys of one section to our settings."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from msrl.config.zoo.defaults import DEFAULTS
+from msrl.config.zoo.defaults import DEFAULTS, RECURRENT_PPO
 from msrl.config.zoo.expressions import last_name, parsed
 from msrl.config.zoo.section import Section
 from msrl.errors import UsageError
@@ -34,6 +35,7 @@ _IDLE_IN_POLICY = {
     "clip_mean": 2.0,
     "batch_norm_eps": 0.001,
 }
+_IDLE_IN_LSTM = {"enable_critic_lstm": True, "shared_lstm": False, "n_lstm_layers": 1, "lstm_kwargs": None}
 _IDLE_IN_HER = {
     "goal_selection_strategy": "future",
     "copy_info_dict": False,
@@ -122,6 +124,8 @@ class Translation:
         for place, wrapper in enumerate(wrappers):
             has_arguments = isinstance(wrapper, Mapping) and len(wrapper) == 1
             name, given = next(iter(wrapper.items())) if has_arguments else (wrapper, {})
+            if name == "minigrid.wrappers.FlatObsWrapper" and len(wrappers) == 1:
+                continue  # msrl makes one vector of MiniGrid's observation by itself
             if place or last_name(name) != "AtariWrapper" or not isinstance(given, Mapping):
                 advice = (
                     "Wrap the environment in a function, name that as the environment, and remove the key."
@@ -171,10 +175,12 @@ class Translation:
             self.put("env_kwargs", given)
 
     def policy(self) -> None:
-        policy = self.out.policy = self.left.pop("policy", "MlpPolicy")
+        written, given = self.left.pop("policy", "MlpPolicy"), self.arguments("policy_kwargs")
+        policy = self.out.policy = str(written).replace("Lstm", "") if self.kind == "PPO" else written
         if policy not in ("MlpPolicy", "CnnPolicy", "MultiInputPolicy"):
-            raise self.lacking("policy", policy, "Use MlpPolicy, CnnPolicy or MultiInputPolicy.")
-        given = self.arguments("policy_kwargs")
+            raise self.lacking("policy", written, "Use MlpPolicy, CnnPolicy or MultiInputPolicy.")
+        if policy != written:
+            self.memory(given)
         if self.on_policy:
             self.out.defaults["share_features_extractor"] = policy != "MlpPolicy"
         self.layers(policy, given)
@@ -184,6 +190,18 @@ class Translation:
         critics = 1 if self.kind == "DDPG" else 2
         idle = _IDLE_IN_POLICY | {"n_critics": critics, "batch_norm": self.kind == "CrossQ"}
         self.require_idle("policy_kwargs'", given, idle)
+
+    def memory(self, given: dict[str, Any]) -> None:
+        """RecurrentPPO. Its minibatch is consecutive steps, and the gradient goes back through them all."""
+        self.put("recurrent", "lstm")
+        self.out.defaults |= RECURRENT_PPO
+        if "lstm_hidden_size" in given:
+            self.put("lstm_hidden_size", given.pop("lstm_hidden_size"))
+        own = {key: given.pop(key) for key in given.keys() & _IDLE_IN_LSTM.keys()}
+        self.require_idle("policy_kwargs'", own, _IDLE_IN_LSTM)
+        steps, rows = (self.left.get(key, RECURRENT_PPO[key]) for key in ("n_steps", "batch_size"))
+        if type(steps) is type(rows) is int and min(steps, rows) > 0:
+            self.out.defaults["sequence_length"] = math.gcd(steps, rows)
 
     def layers(self, policy: str, given: dict[str, Any]) -> None:
         """There, each CNN ends in a ReLU layer of its own, whatever `activation_fn` is."""
@@ -200,7 +218,8 @@ class Translation:
             raise self.lacking("policy_kwargs' features_extractor_kwargs", options)
         features, first = options.get(key, usual), []
         is_relu = (defaults | self.out | self.left)["activation"] == "relu"
-        if policy == "CnnPolicy" and is_relu and not has_q_critics:  # the network of our Atari recipes
+        if policy == "CnnPolicy" and is_relu and not has_q_critics and "recurrent" not in self.out:
+            # The network of our Atari recipes.
             defaults["net_arch"] = first = [features]
         else:
             defaults["features_dim"] = features

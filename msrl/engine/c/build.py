@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
+from msrl.engine.cache_folder import cache_folder, note_use, trim, unusable_cache
 from msrl.engine.errors import NativeUnavailable
 
 # No flag here lets the compiler reorder sums or assume that NaN does not occur.
@@ -48,25 +48,6 @@ def _cpu() -> str:
     return "\n".join([platform.system(), platform.machine(), *platform.libc_ver(), *telling])
 
 
-def cache_folder() -> Path:
-    """`$MSRL_CACHE_DIR`, or the user's cache. We run code from it, so nobody else may write there."""
-    folder = (
-        Path(os.environ.get("MSRL_CACHE_DIR") or platformdirs.user_cache_dir("msrl")).expanduser().absolute()
-    )
-    folder /= "native"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise NativeUnavailable(
-            f"others can write to the build cache {folder}: set MSRL_CACHE_DIR to your own"
-        )
-    return folder
-
-
-def unusable_cache(error: OSError) -> NativeUnavailable:
-    return NativeUnavailable(f"the build cache cannot be used ({error}): set MSRL_CACHE_DIR")
-
-
 def build(source: str) -> Path:
     """The library for `source`. The C lies beside it, under the same name with `.c`."""
     command = compiler()
@@ -83,6 +64,8 @@ def build(source: str) -> Path:
                     held.enter_context(FileLock(library.with_suffix(".lock"), fallback_to_soft=False))
                 if not _is_whole(library):
                     _compile(command, source, library)
+                    trim()
+        note_use(library)
     except OSError as error:
         raise unusable_cache(error) from error
     return library
@@ -112,9 +95,3 @@ def _compile(command: list[str], source: str, library: Path) -> None:
             raise NativeUnavailable(f"{command[0]} failed on {library.with_suffix('.c')}: {reason}")
         library.with_suffix(".sha256").write_bytes(_digest(output))
         output.replace(library)
-
-
-def write_atomically(file: Path, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        Path(scratch, "new").write_bytes(content)
-        Path(scratch, "new").replace(file)

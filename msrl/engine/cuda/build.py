@@ -4,7 +4,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-from msrl.engine.c.build import cache_folder, unusable_cache, write_atomically
+from msrl.engine.cache_folder import cache_folder, note_use, trim, unusable_cache, write_atomically
 from msrl.engine.cuda import emulation, nvrtc
 from msrl.engine.cuda.driver import Card
 
@@ -39,6 +39,8 @@ def build(card: Card, source: str) -> tuple[bytes, Path]:
                 emulation.compile_source(source) if emulated else nvrtc.compile_for(card.capability, source)
             )
             write_atomically(file, hashlib.sha256(image).digest() + image)
+            trim()
+        note_use(file)
     except OSError as error:
         raise unusable_cache(error) from error
     return image, file.with_suffix(".cu")

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import linecache
 import os
 import re
 import sys
@@ -40,7 +41,8 @@ from msrl.errors import UsageError
 address_of, strides_of, from_numpy = TensorPy._data_ptr, TensorPy.stride, TensorPy.from_numpy
 
 _OWN_SUMS = _parse.get_ast_augassign_namespace_symbol
-_numbers = itertools.count()
+_numbers, _freezes = itertools.count(), itertools.count(1)
+_FREEZES_FOR_A_COLLECTION = 6
 _turn = threading.RLock()
 
 
@@ -59,6 +61,9 @@ def without_garbage_collection(is_frozen: bool = True) -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     if is_frozen:
+        # What was frozen counts as old, and Python may never look at it again: closed agents would pile up.
+        if next(_freezes) % _FREEZES_FOR_A_COLLECTION == 0:
+            gc.collect()
         gc.freeze()  # the front end asks for one itself
     try:
         yield
@@ -102,6 +107,7 @@ def _loaded(source: Any, with_data: bool = True) -> Iterator[tuple[nn.Cell, list
             raise place.refusal(f"MindSpore cannot compile this: {brief(error)}") from None
         finally:
             del sys.modules[module.__name__]
+            linecache.cache.pop(file.name, None)
             for parameter, name in zip(parameters, names, strict=True):
                 parameter.name = name
 

@@ -182,4 +182,4 @@ class Branch:
             recorder.write(a, select(new, a))
             recorder.write(b, select(b, new))
 
-        slot.derive, slot.store = lambda: select(a, b), store
+        recorder.follow(slot, lambda: select(a, b), store)

@@ -295,8 +295,14 @@ class Recorder:
             return tuple(self.stand_in(self.read(each), roots) for each in result)
         slot = self.slot(view := self.stand_in(self.read(result), roots))
         if store is not None:
-            slot.derive, slot.store, slot.is_compact = make, store, is_compact
+            self.follow(slot, make, store)
+            slot.is_compact = is_compact
         return view
+
+    def follow(self, slot: Slot, derive: Callable[[], Tensor], store: Callable[[Tensor], None]) -> None:
+        """Make `slot` a view, which `derive` reads anew and `store` writes through."""
+        slot.derive, slot.store = derive, store
+        self._forget_at_the_end(slot, derive=None, store=None)
 
     # Writes.
 
@@ -344,7 +350,12 @@ class Recorder:
                 "recursion that only a tensor ends never does. Use `while`."
             )
         self.regions.append(Region(what, self.place(), dict(self.watcher.changed), frame))
+        self._forget_at_the_end(self.regions[-1], frame=None, changes={})
         return self.regions[-1]
+
+    def _forget_at_the_end(self, holder: Slot | Region, **emptied: Any) -> None:
+        """Python's collector cannot see a tensor's tag, so nothing that a Slot leads to may hold a tensor."""
+        self.cleanup.callback(vars(holder).update, emptied)
 
     def close(self, region: Region) -> dict[Slot, State]:
         """Puts the Slots that it has written back. Returns the states that it left them in."""

@@ -10,7 +10,7 @@ from typing import Any
 import msrl
 from msrl.agent.runs import trust
 from msrl.blocks.migrations import renamed
-from msrl.blocks.storage.disk import DamagedError, read_versioned, remove_if_empty, replace_text, writing
+from msrl.blocks.storage.disk import DamagedError, read_versioned, remove_if_empty, replace_content, writing
 from msrl.blocks.storage.folder import Folder
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.errors import UsageError
@@ -66,7 +66,7 @@ class SweepFolder(Folder):
             "request": request,
             "plan": dataclasses.asdict(plan),
         }
-        replace_text(self.anchor / _PLAN, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+        replace_content(self.anchor / _PLAN, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
         self.halving = SuccessiveHalving(plan)
 
     def _delete(self, plan: dict[str, Any]) -> None:
@@ -130,7 +130,7 @@ class SweepFolder(Folder):
             ],
             "failures": [{"configuration": c, "error": text} for c, text in sorted(halving.failures.items())],
         }
-        replace_text(self.anchor / _SCORES, json.dumps(content) + "\n")
+        replace_content(self.anchor / _SCORES, json.dumps(content) + "\n")
 
     def _take(self) -> None:
         with writing(self.path):

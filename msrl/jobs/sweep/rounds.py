@@ -7,7 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from msrl.blocks.storage.disk import replace_text, writing
+from msrl.blocks.storage.disk import replace_content, writing
 from msrl.errors import UsageError
 from msrl.jobs.pool import Pool
 from msrl.jobs.ray_pool import RayPool
@@ -99,7 +99,7 @@ class Rounds:
             file = self.folder.run_path(job.configuration) / f"seed-{job.seed}-error.txt"
             with writing(file):
                 file.parent.mkdir(parents=True, exist_ok=True)
-            replace_text(file, outcome["traceback"])
+            replace_content(file, outcome["traceback"])
             why += f" (see {file})"
         self.halving.failures.setdefault(job.configuration, f"Seed {job.seed}: {why}")
         for other in [other for other in self.pool.waiting if other.configuration == job.configuration]:

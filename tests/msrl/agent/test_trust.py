@@ -106,7 +106,7 @@ def test_an_id_that_looks_like_a_file_still_names_a_module():
 def test_built_in_names_and_registered_ids_need_none():
     free = ["SAC", "Taxi-v4", "gymnasium:Taxi-v4", "gymnasium.envs.toy_text.taxi:TaxiEnv"]
     free += ["msrl.algorithms.sac:SACTrainer", "msrl.blocks.envs.tasks.classic_control:Pendulum"]
-    others = ["gymnasium:make", "msrl.blocks.storage.disk:replace_text", "gift:Taxi-v4"]
+    others = ["gymnasium:make", "msrl.blocks.storage.disk:replace_content", "gift:Taxi-v4"]
     assert trust.untrusted(free + others) == others
     assert list(trust.names_in({"host": "localhost:80", "at": "12:30", "path": "C:/data"})) == []
 

@@ -12,3 +12,5 @@ clip_reward: true
 terminal_on_life_loss: true
 fire_on_reset: true
 eval_episodes: 5
+normalize_observations: false
+normalize_rewards: false

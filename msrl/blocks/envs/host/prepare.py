@@ -2,23 +2,22 @@
 
 import contextlib
 import copy
-import inspect
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
 
-from msrl.blocks import extras
 from msrl.blocks.envs import sources
 from msrl.blocks.envs.agents.views import joint_view
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host import protocol
 from msrl.blocks.envs.host.layers import Converter, innermost
+from msrl.blocks.envs.host.old_gym import FromOldGym, is_old_gym
 from msrl.blocks.envs.host.runner import Runner
 from msrl.blocks.envs.host.sharing import Use, unshared, using
 from msrl.blocks.envs.host.wrappers import atari
 from msrl.blocks.envs.host.wrappers.masks import with_masks
+from msrl.blocks.envs.host.wrappers.minigrid import with_mission_as_text
 from msrl.blocks.envs.host.wrappers.returns import with_raw_rewards
 from msrl.blocks.envs.options import PLAIN, EnvOptions
 from msrl.blocks.envs.spaces.specs import ObservationSpec
@@ -74,20 +73,6 @@ class _FreshObservations(gymnasium.Wrapper):
         return self._fresh(observation), reward, terminated, truncated, info
 
 
-def _from_old_gym(env: Any, render_mode: str | None) -> gymnasium.Env:
-    try:
-        from shimmy.openai_gym_compatibility import GymV21CompatibilityV0, GymV26CompatibilityV0
-    except ImportError as error:
-        raise extras.missing("gym", "An environment of the old gym package") from error
-    release = tuple(int(part) for part in sys.modules["gym"].__version__.split(".")[:2])
-    takes = inspect.signature(env.unwrapped.reset).parameters.values()
-    if release >= (0, 26) and any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in takes):
-        return GymV26CompatibilityV0(env=env)
-    if not hasattr(env, "seed"):
-        env.seed = lambda seed: None  # shimmy calls it, and gym 0.26 no longer has a default.
-    return GymV21CompatibilityV0(env=env, render_mode=render_mode)
-
-
 def prepare(
     env: Any,
     frame_stack: int,
@@ -121,8 +106,8 @@ def prepare(
         if getattr(env, key, None) is None:
             raise UsageError(f"The environment {name} has no {key}. Set it in __init__.")
     if not isinstance(env, gymnasium.Env):
-        old = "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env)
-        env = _from_old_gym(env, render_mode) if old else _Lookalike(env)
+        env = FromOldGym(env, render_mode) if is_old_gym(env) else _Lookalike(env)
+    env = with_mission_as_text(env)
     if not isinstance(innermost(env), gymnasium.vector.VectorEnv):  # a slot of it gives both already
         env = with_raw_rewards(env) if options.raw_returns else env
         env = with_masks(env, options.predates_checks) if options.action_masks == "auto" else env

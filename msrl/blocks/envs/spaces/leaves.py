@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Text, Tuple
 
 from msrl.errors import UsageError
 
 Keys = tuple[Any, ...]
-Leaf = Box | Discrete | MultiDiscrete | MultiBinary
+Leaf = Box | Discrete | MultiDiscrete | MultiBinary | Text
 
 
 def leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Leaf]]:
@@ -18,12 +18,13 @@ def leaves(space: Space, role: str, keys: Keys = ()) -> Iterator[tuple[Keys, Lea
         children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         for key, child in children:
             yield from leaves(child, role, (*keys, key))
-    elif isinstance(space, Leaf):
+    elif isinstance(space, Leaf) and (not isinstance(space, Text) or (role == "observation" and keys)):
         yield keys, space
     else:
         raise UsageError(
             f"The space of {leaf_name(role, keys)} is {space!r}, which is not supported. "
             "Use gymnasium.spaces' Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them."
+            + " Text may be a part of an observation." * isinstance(space, Text)
             + " gymnasium.wrappers.FilterObservation leaves a part out."
             * (role == "observation" and bool(keys))
         )

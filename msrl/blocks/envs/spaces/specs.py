@@ -1,14 +1,17 @@
 """Gymnasium's spaces as the plain arrays that networks and buffers work on."""
 
 import functools
+import itertools
 import math
 import operator
+import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Text, Tuple
 
 from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.spaces.leaves import Keys, Leaf, leaf_choices, leaf_name, leaf_size, leaves
@@ -18,6 +21,7 @@ from msrl.errors import UsageError
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_BOUND = 1e30  # environments write the largest float for infinity
 _LEAST_SIDE = 8  # of an image that is not uint8; anything narrower is a table
+_TEXT_PLACES = 256
 
 
 def _bounds(leaf: Leaf) -> np.ndarray:
@@ -77,12 +81,16 @@ class _Part:
         largest = float(np.abs(np.array([self.leaf.low, self.leaf.high], float)).max())
         return 1 / largest if 0 < largest < NO_BOUND else 1.0
 
-    def read(self, observation: Any) -> np.ndarray:
+    def find(self, observation: Any) -> Any:
         try:
             for key in self.keys:
                 observation = observation[key]
         except (LookupError, TypeError):
             raise EnvError(f"The observation space promises {self.name}, which is missing.") from None
+        return observation
+
+    def read(self, observation: Any) -> np.ndarray:
+        observation = self.find(observation)
         try:
             value = np.asarray(observation)
         except ValueError:
@@ -121,6 +129,28 @@ class _Part:
         if self.axes:
             rows = rows.reshape(-1, *np.take(self.shape, self.axes)).transpose(0, *np.argsort(self.axes) + 1)
         return rows.reshape(-1, *self.shape).astype(self.leaf.dtype)
+
+
+class _TextPart(_Part):
+    """Counts of its words and of its pairs of neighbouring words, each at a place that its CRC-32 gives."""
+
+    def __init__(self, keys: Keys, leaf: Leaf) -> None:
+        super().__init__(keys, leaf, False, False)
+        self.size = _TEXT_PLACES
+
+    def write(self, observation: Any, out: np.ndarray) -> None:
+        text = self.find(observation)
+        text = text.decode() if isinstance(text, bytes) else text
+        if not isinstance(text, str):
+            raise EnvError(f"Expected text as {self.name}, got {text!r:.80}.")
+        out[:] = _word_counts(text)
+
+
+@functools.lru_cache(1024)
+def _word_counts(text: str) -> np.ndarray:
+    words = re.findall(r"\w+", text.lower())
+    terms = [*words, *map(" ".join, itertools.pairwise(words))]
+    return np.bincount([zlib.crc32(each.encode()) % _TEXT_PLACES for each in terms], minlength=_TEXT_PLACES)
 
 
 def _last_frame(stack: Any, space: Space) -> Any:
@@ -167,7 +197,10 @@ class ObservationSpec:
         With `float_images`, a Box of any dtype and bounds is an image if it has the shape of one.
         """
         stacked = frame_stack > 1 and isinstance(space, Box) and space.shape[:1] == (frame_stack,)
-        parts = [_Part(keys, leaf, stacked, float_images) for keys, leaf in leaves(space, "observation")]
+        parts = [
+            _TextPart(keys, leaf) if isinstance(leaf, Text) else _Part(keys, leaf, stacked, float_images)
+            for keys, leaf in leaves(space, "observation")
+        ]
         parts.sort(key=lambda part: (not part.bytes, part.axes is None))
         images = tuple(part.image_shape() for part in parts if part.axes)
         if isinstance(space, Box) and parts[0].bytes and not mask_size:
@@ -183,6 +216,11 @@ class ObservationSpec:
     def pixels(self) -> int:
         """How many elements, from the first on, are whole numbers from 0 to 255."""
         return sum(part.size for part in self.parts if part.bytes)
+
+    @property
+    def has_units(self) -> bool:
+        """Whether any part is a measurement, and neither an image nor a category."""
+        return any(isinstance(part.leaf, Box) and part.axes is None for part in self.parts)
 
     @property
     def image_size(self) -> int:

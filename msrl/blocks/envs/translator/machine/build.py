@@ -19,7 +19,7 @@ from llvmlite import binding
 from msrl.blocks.envs.translator.code import Source
 from msrl.blocks.envs.translator.errors import Place, Refusal
 from msrl.blocks.envs.translator.machine import arrays, batch, layout, memory
-from msrl.engine.c.build import cache_folder, write_atomically
+from msrl.engine.cache_folder import cache_folder, note_use, trim, write_atomically
 
 _PREAMBLE = f"""\
 import numba
@@ -61,6 +61,8 @@ def _compiled(definitions: str, name: str, count: int) -> Any:
     if not file.exists():  # Numba's cache goes by a file's time, so it is written once
         file.parent.mkdir(exist_ok=True)
         write_atomically(file, (head + definitions).encode())
+        trim()
+    note_use(file.with_suffix(".used"))
     module = sys.modules[file.stem] = types.ModuleType(file.stem)
     exec(compile(head, file, "exec"), vars(module))
     build = numba.cfunc(numba.int64(*[numba.int64] * count), cache=True)

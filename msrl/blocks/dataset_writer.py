@@ -9,19 +9,19 @@ import io
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Space, Tuple
+from gymnasium.spaces import Box, Dict, Space, Text, Tuple
 
 from msrl.blocks.storage.disk import writing
 
 
 class DatasetWriter:
-    def __init__(self, folder: Path, env: gymnasium.Env) -> None:
+    def __init__(self, folder: Path, env: Any) -> None:
+        """`env` has the spaces, and perhaps a spec."""
         from minari.dataset.minari_storage import MinariStorage
 
         self.spaces = {"observations": env.observation_space, "actions": env.action_space}
-        spec = env.spec
+        spec = getattr(env, "spec", None)
         if spec and any(wrapper.kwargs is None for wrapper in spec.additional_wrappers):
             spec = None  # it would not make this environment again
         try:
@@ -76,6 +76,9 @@ def _write(group: Any, name: str, space: Any, values: list[Any]) -> None:
         for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
             label = str(key) if isinstance(space, Dict) else f"_index_{key}"
             _write(inner, label, child, [value[key] for value in values])
+        return
+    if isinstance(space, Text):
+        group.create_dataset(name, data=values, dtype=h5py.string_dtype())
         return
     array = np.array(values, space.dtype).reshape((len(values), *(space.shape or ())))
     if not _is_decoded(_declared(space)):

@@ -1,0 +1,1 @@
+"""How well the defaults do on tasks in natural units, beside a hand-written rule."""
