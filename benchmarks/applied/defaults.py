@@ -1,4 +1,4 @@
-"""Train PPO, SAC and DQN with their defaults on the applied tasks, and update the results page."""
+"""Train PPO, SAC and DQN with their defaults on the held-out tasks, and update the results page."""
 
 import argparse
 import csv
@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 KINDS = [("PPO", "continuous"), ("PPO", "discrete"), ("SAC", "continuous"), ("DQN", "discrete")]
-ROWS = [Row(task.__name__, *kind) for task in tasks.HELD_OUT + tasks.TUNED_ON for kind in KINDS]
+ROWS = [Row(task.__name__, *kind) for task in tasks.HELD_OUT for kind in KINDS]
 ROWS += [Row("Heating", *kind, units) for kind in KINDS if kind != KINDS[1] for units in list(UNITS)[1:]]
 
 
@@ -74,8 +74,7 @@ def table(results: dict[Row, list[float]]) -> str:
     for task, units in dict.fromkeys((row.task, row.units) for row in ROWS):
         gains = [results.get(Row(task, *kind, units)) for kind in KINDS]
         cells = [f"{statistics.median(each):.0%} ({min(each):.0%})" if each else "" for each in gains]
-        title = task + " (tuned on)" * (getattr(tasks, task) in tasks.TUNED_ON)
-        lines += [f"| {title} | {units} | {' | '.join(cells)} |"] * any(cells)
+        lines += [f"| {task} | {units} | {' | '.join(cells)} |"] * any(cells)
     return "\n".join(lines)
 
 

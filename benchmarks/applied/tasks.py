@@ -1,4 +1,4 @@
-"""Six applied tasks in plain Gymnasium. Each has natural units, and the rule that an engineer might write."""
+"""Eight applied tasks in plain Gymnasium. Each has natural units, and a rule that an engineer might write."""
 
 import math
 from typing import Any
@@ -46,7 +46,7 @@ class Task(gym.Env[np.ndarray, Any]):
         """Returns the reward."""
         raise NotImplementedError
 
-    def has_failed(self) -> bool:
+    def has_ended(self) -> bool:
         return False
 
     def rule(self, *readings: float) -> float:
@@ -77,7 +77,7 @@ class Task(gym.Env[np.ndarray, Any]):
             control = min(max(float(action[0]), self.low), self.high)
         reward = self.advance(control) * self.reward_unit + self.reward_offset
         self.t += 1
-        return self.observe(), reward, self.has_failed(), self.t >= self.horizon, {}
+        return self.observe(), reward, self.has_ended(), self.t >= self.horizon, {}
 
 
 class Battery(Task):
@@ -151,7 +151,7 @@ class LaneKeeping(Task):
         self.curvature = 0.98 * self.curvature + self.np_random.normal(0.0, 0.001)
         return metres * (1.0 - min(abs(self.offset), 1.8) / 1.8)
 
-    def has_failed(self) -> bool:
+    def has_ended(self) -> bool:
         return abs(self.offset) > 1.8
 
     def rule(self, *readings: float) -> float:
@@ -238,5 +238,55 @@ class Trading(Task):
         return 500.0 if price < fair - 0.5 else -500.0 if price > fair + 0.5 else held
 
 
-TUNED_ON = (Battery, Warehouse, LaneKeeping)
-HELD_OUT = (Heating, CallCentre, Trading)
+class WaterTower(Task):
+    """A town's supply, for three days of hours. The control is m³/h pumped; power and shortage cost EUR."""
+
+    low, high, levels, horizon, sensors = 0.0, 600.0, 5, 72, 3
+
+    def begin(self) -> None:
+        self.water = self.np_random.uniform(500.0, 2500.0)
+
+    def tariff(self) -> float:
+        return 0.28 if 7 <= self.t % 24 < 22 else 0.12  # EUR/kWh
+
+    def readings(self) -> list[float]:
+        return [self.water, float(self.t % 24), self.tariff()]
+
+    def advance(self, control: float) -> float:
+        usual = 220.0 - 130.0 * math.cos(2 * math.pi * (self.t - 3) / 24)
+        self.water += control - usual * self.np_random.uniform(0.7, 1.3)
+        short = max(-self.water, 0.0)
+        self.water = min(max(self.water, 0.0), 3000.0)  # the rest spills
+        return -0.5 * control * self.tariff() - 2.0 * short
+
+    def rule(self, *readings: float) -> float:
+        water, _, tariff = readings
+        return 3000.0 - water if tariff < 0.2 else 700.0 - water  # fill it at night, and keep a reserve
+
+
+class Tickets(Task):
+    """Selling 200 seats in 30 days. The control is the price in EUR; it ends when the last is sold."""
+
+    low, high, levels, horizon, sensors = 40.0, 400.0, 10, 30, 3
+
+    def begin(self) -> None:
+        self.seats, self.interest = 200.0, self.np_random.uniform(20.0, 60.0)
+
+    def readings(self) -> list[float]:
+        return [self.seats, float(self.horizon - self.t), self.interest]
+
+    def advance(self, control: float) -> float:
+        sold = min(float(self.np_random.poisson(self.interest * math.exp(-control / 80))), self.seats)
+        self.seats -= sold
+        return control * sold
+
+    def has_ended(self) -> bool:
+        return self.seats == 0 or self.t >= self.horizon
+
+    def rule(self, *readings: float) -> float:
+        seats, days, interest = readings
+        return max(80.0 * math.log(interest * days / max(seats, 1.0)), 80.0)  # to sell out on the last day
+
+
+TUNED_ON = (Battery, Warehouse, LaneKeeping, CallCentre)
+HELD_OUT = (Heating, Trading, WaterTower, Tickets)

@@ -134,7 +134,7 @@ def _of_csv(path: Path, content: bytes, names: Sequence[str]) -> Table:
         pa.BufferReader(body.encode() or b"\n"),
         pa.csv.ReadOptions(use_threads=False, column_names=keys),
         pa.csv.ParseOptions(
-            delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
         ),
         pa.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
     )

@@ -29,6 +29,7 @@ from mindspore.graph.api import (
     ms_compile_cache,
 )
 from mindspore.graph.jit_context import jit_context
+from mindspore.ops._utils import arg_dtype_cast
 from mindspore.ops.operations._pyfunc_registry import get_pyfunc
 from mindspore.train.mind_ir_pb2 import ModelProto
 
@@ -43,6 +44,7 @@ address_of, strides_of, from_numpy = TensorPy._data_ptr, TensorPy.stride, Tensor
 _OWN_SUMS = _parse.get_ast_augassign_namespace_symbol
 _numbers, _freezes = itertools.count(), itertools.count(1)
 _FREEZES_FOR_A_COLLECTION = 6
+_OF_LISTS = ("AddN", "Concat", "Stack")  # the operators that take a list of tensors
 _turn = threading.RLock()
 
 
@@ -73,6 +75,28 @@ def without_garbage_collection(is_frozen: bool = True) -> Iterator[None]:
             gc.enable()
 
 
+def _as_given(op_name: str, arg_name: str, data: Any, to_tuple: bool) -> Any:
+    return data
+
+
+@contextlib.contextmanager
+def _without_checks_of_sizes(source: Any) -> Iterator[None]:
+    """MindSpore compiles a loop over each shape and list of axes, to turn any tensor in it into a number.
+
+    It never frees those loops, which take 1 to 3 MiB of each program and a quarter of the time to compile it.
+    """
+    own = arg_dtype_cast.normalize_int_sequence
+    lists = (
+        x for op in source.ops if op.operator.name not in _OF_LISTS for x in op.inputs if isinstance(x, tuple)
+    )
+    if not any(isinstance(item, Value) for each in lists for item in each):
+        arg_dtype_cast.normalize_int_sequence = _as_given
+    try:
+        yield
+    finally:
+        arg_dtype_cast.normalize_int_sequence = own
+
+
 def _without_data(parameter: Parameter) -> Parameter:
     like = Tensor(shape=parameter.shape, dtype=parameter.dtype, init=Zero())
     return Parameter(like, requires_grad=parameter.requires_grad)
@@ -85,7 +109,12 @@ def _loaded(source: Any, with_data: bool = True) -> Iterator[tuple[nn.Cell, list
     parameters = source.parameters if with_data else list(map(_without_data, source.parameters))
     names = [parameter.name for parameter in parameters]
     standing_for = dict(zip(map(id, source.parameters), parameters, strict=True))
-    with taking_turns(), without_merged_reads(), tempfile.NamedTemporaryFile("w", suffix=".py") as file:
+    with (
+        taking_turns(),
+        without_merged_reads(),
+        _without_checks_of_sizes(source),
+        tempfile.NamedTemporaryFile("w", suffix=".py") as file,
+    ):
         print(source.text, file=file, flush=True)  # the parser reads a file
         known = {
             key: Tensor(x.data, x.dtype) if isinstance(x, Value) else standing_for.get(id(x), x)
@@ -118,7 +147,7 @@ def export(source: Any) -> Any:
     `mindspore.export` would copy every Parameter into the model, however large.
     """
     config, executor = JitConfig(jit_syntax_level="STRICT").jit_config_dict, _cell_graph_executor
-    # MindSpore never frees a graph whose gradient has `has_aux`, nor the Parameters that it has read.
+    # Stand-ins, since MindSpore may keep a graph, and the Parameters that it has read.
     with _loaded(source, with_data=False) as (cell, arguments):
         graph_id, _ = executor.compile(
             cell, *arguments, phase="export.mindir", do_convert=False, jit_config_dict=config

@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import h5py
@@ -11,11 +12,13 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from PIL import EpsImagePlugin, Image
 
+from msrl.algorithms.bc import BCSettings
 from msrl.blocks.dataset import Dataset
 from msrl.blocks.envs.errors import EnvWarning
 from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.errors import UsageError
 from tests.datasets import random_dataset, store
+from tests.fixtures import write_minari_0_6 as minari_0_6
 
 ROOMS, LEVERS, SCREEN = Discrete(4), Box(-1, 1, (3,)), Box(0, 255, (32, 32), np.uint8)
 
@@ -164,3 +167,13 @@ def test_of_stacked_masks_the_newest_counts(tmp_path):
     folder = store(tmp_path, space, Discrete(2), [({"action_mask": stacks}, np.ones(1, int), [0.0], False)])
     steps = read(folder, space, Discrete(2), mask_size=2, mask_source="observation")
     assert [steps[key][0, -2:].tolist() for key in ("obs", "next_obs")] == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("kind", minari_0_6.KINDS)
+def test_what_minari_0_6_wrote(kind):
+    folder = Path(minari_0_6.__file__).with_name("minari-0.6") / f"{kind}-v0"
+    spec, actions = ObservationSpec.of(minari_0_6.SPACE), ActionSpec.of(Discrete(2))
+    (stream,) = Dataset(str(folder), spec, actions, BCSettings()).streams(1)
+    (steps,) = stream
+    assert np.array_equal(steps["next_obs"], [spec.encode(each) for each in minari_0_6.SEEN[1:]])
+    assert steps["action"].tolist() == [1, 0] and steps["terminated"].tolist() == [False, True]

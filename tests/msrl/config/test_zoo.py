@@ -1,9 +1,11 @@
 """Settings in the format of RL Baselines3 Zoo."""
 
+import collections
 import textwrap
 
 import numpy as np
 import pytest
+import yaml
 from gymnasium.spaces import Box, Dict, Discrete
 from mindspore import Tensor, nn
 
@@ -51,7 +53,7 @@ def test_a_file_gives_its_section_over_the_defaults_of_stable_baselines3(tmp_pat
     expected = {"total_steps": 20_000, "n_envs": 2, "n_steps": 8, "net_arch": [16], "activation": "relu"}
     expected |= {"learning_rate": 5e-4, "learning_rate_final": 0, "clip_range": 0.3, "clip_range_final": 0}
     expected |= {"normalize_rewards": True, "ortho_init": False, "gamma": 0.5}
-    expected |= {"scale_actions": False, "partial_minibatch": True}
+    expected |= {"scale_actions": False, "partial_minibatch": True, "normalize_observations": False}
     assert found == type(found).resolve(expected)  # and so nothing of our recipe
     with pytest.warns(UserWarning, match="no section for MountainCar-v0"):
         found = msrl.PPOAgent("MountainCar-v0", cfg="ppo.yml").settings
@@ -308,3 +310,26 @@ def test_a_critic_takes_the_action_after_that_layer():
     with agent_for("SAC", SCREEN, Box(-1, 1, (2,)), policy="CnnPolicy", policy_kwargs=narrow) as agent:
         critic = agent.trainer.msrl.learner.critics.nets[0]
         assert layers_of(critic) == [(64, 20), "ReLU", (22, 7), "ReLU", (7, 1)]
+
+
+def test_the_config_that_the_zoo_saves(tmp_path):
+    values = {"n_timesteps": 3e3, "policy": "MlpPolicy", "train_freq": (8, "step"), "gamma": 0.9}
+    values["policy_kwargs"] = {
+        "net_arch": [24],
+        "activation_fn": type("Tanh", (), {"__module__": "no_such.nn"}),
+    }
+    (file := tmp_path / "config.yml").write_text(yaml.dump(collections.OrderedDict(sorted(values.items()))))
+    s = msrl.DQNAgent("CartPole-v1", cfg=file, exp_name=tmp_path / "run").settings
+    assert (s.total_steps, s.train_freq, s.net_arch, s.activation, s.gamma) == (3000, 8, (24,), "tanh", 0.9)
+    assert (s.n_step, s.double_q, s.normalize_observations, s.normalize_rewards) == (1, False, False, False)
+    file.write_text(file.read_text().replace("0.9", "!!python/object/apply:os.getpid []"))
+    with pytest.raises(UsageError, match=r"os\.getpid is not read"):
+        msrl.DQNAgent("CartPole-v1", cfg=file)
+
+
+def test_recurrent_ppo(tmp_path):
+    section = {"n_timesteps": 9, "policy": "MlpLstmPolicy", "n_steps": 32}
+    s = msrl.PPOAgent("CartPole-v1", cfg=section, exp_name=tmp_path).settings
+    assert (s.recurrent, s.lstm_hidden_size, s.batch_size, s.sequence_length) == ("lstm", 256, 128, 32)
+    with pytest.raises(UsageError, match="lacks policy_kwargs' n_lstm_layers: 2"):
+        msrl.PPOAgent("CartPole-v1", cfg=section | {"policy_kwargs": "dict(n_lstm_layers=2)"})

@@ -187,7 +187,6 @@ for name in ("LunarLander-v3", "Hopper-v5", "ALE/Pong-v5"):
 
 def test_old_gym_environments():
     gym = pytest.importorskip("gym")
-    pytest.importorskip("shimmy")
 
     class FourValues(gym.Env):
         observation_space = gym.spaces.Box(0, 9, (1,))
