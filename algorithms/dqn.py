@@ -43,6 +43,7 @@ class DoubleQSettings(QSettings):
 
 
 class DQNSettings(UnitFreeSettings, QMemorySettings, DoubleQSettings):
+    gamma: Real = Field(0.98, ge=0, le=1, description="Discount")
     learning_rate: Real = Field(3e-4, ge=0, description="Adam's step size")
     batch_size: Count = Field(128, ge=1, le=1 << 20, description="Transitions in an update")
     n_step: Count = Field(3, ge=1, le=1024, description="Rewards summed before bootstrapping")

@@ -64,6 +64,7 @@ class SoftTargetSettings(SoftActorSettings, CriticSettings):
 
 
 class SACSettings(UnitFreeSettings, SoftTargetSettings):
+    gamma: Real = Field(0.98, ge=0, le=1, description="Discount")
     ent_coef_init: Real = Field(0.1, gt=0, description="Where a learned temperature starts")
 
 

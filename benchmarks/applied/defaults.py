@@ -20,12 +20,8 @@ ROOT = Path(__file__).parents[2]
 RESULTS = Path(__file__).with_name("results.csv")
 SEEDS, EPISODES = range(5), 100
 STEPS = {"PPO": 200_000, "SAC": 100_000, "DQN": 100_000}
-UNITS: dict[str, dict[str, float]] = {
-    "as they are": {},
-    "observations x1000, +1000": {"observation_unit": 1000.0, "observation_offset": 1000.0},
-    "rewards x1000": {"reward_unit": 1000.0},
-    "rewards +1000": {"reward_offset": 1000.0},
-}
+# Of observations and rewards alike: the factor, and then the offset.
+UNITS = {"as they are": (1.0, 0.0), "x1000 + 1000": (1000.0, 1000.0), "x0.001 + 1": (0.001, 1.0)}
 
 
 class Row(NamedTuple):
@@ -42,7 +38,7 @@ ROWS += [Row("Heating", *kind, units) for kind in KINDS if kind != KINDS[1] for 
 
 def measure(row: Row, seed: int) -> float:
     """The final policy's gain over random play, as a share of the rule's."""
-    make = functools.partial(getattr(tasks, row.task), row.actions == "discrete", **UNITS[row.units])
+    make = functools.partial(getattr(tasks, row.task), row.actions == "discrete", *UNITS[row.units])
     evaluator, task = msrl.Evaluator("applied", make, episodes=EPISODES, seed=seed), make()
     task.action_space.seed(seed)
     agent_class, cfg = msrl.supported_algo[row.algorithm], {"total_steps": STEPS[row.algorithm]}

@@ -13,7 +13,7 @@ Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 class Task(gym.Env[np.ndarray, Any]):
     """One control between `low` and `high`. With `discrete`, it is one of `levels` evenly spaced values.
 
-    The other arguments change the units: observations and rewards are multiplied, and then shifted.
+    Observations and rewards are multiplied by `unit`, and then get `shift` added.
     """
 
     low: float
@@ -22,17 +22,8 @@ class Task(gym.Env[np.ndarray, Any]):
     horizon: int
     sensors: int
 
-    def __init__(
-        self,
-        discrete: bool = False,
-        observation_unit: float = 1.0,
-        observation_offset: float = 0.0,
-        reward_unit: float = 1.0,
-        reward_offset: float = 0.0,
-    ) -> None:
-        self.discrete, self.t = discrete, 0
-        self.observation_unit, self.observation_offset = observation_unit, observation_offset
-        self.reward_unit, self.reward_offset = reward_unit, reward_offset
+    def __init__(self, discrete: bool = False, unit: float = 1.0, shift: float = 0.0) -> None:
+        self.discrete, self.unit, self.shift, self.t = discrete, unit, shift, 0
         self.observation_space = Box(-np.inf, np.inf, (self.sensors,))
         self.action_space = Discrete(self.levels) if discrete else Box(self.low, self.high, (1,))
 
@@ -55,13 +46,13 @@ class Task(gym.Env[np.ndarray, Any]):
 
     def follow_rule(self, observation: np.ndarray) -> Any:
         """The rule's action."""
-        control = self.rule(*(observation - self.observation_offset) / self.observation_unit)
+        control = self.rule(*(observation - self.shift) / self.unit)
         control = min(max(control, self.low), self.high)
         level = round((control - self.low) / (self.high - self.low) * (self.levels - 1))
         return level if self.discrete else np.array([control], np.float32)
 
     def observe(self) -> np.ndarray:
-        values = np.array(self.readings()) * self.observation_unit + self.observation_offset
+        values = np.array(self.readings()) * self.unit + self.shift
         return values.astype(np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -75,7 +66,7 @@ class Task(gym.Env[np.ndarray, Any]):
             control = self.low + int(action) * (self.high - self.low) / (self.levels - 1)
         else:
             control = min(max(float(action[0]), self.low), self.high)
-        reward = self.advance(control) * self.reward_unit + self.reward_offset
+        reward = self.advance(control) * self.unit + self.shift
         self.t += 1
         return self.observe(), reward, self.has_ended(), self.t >= self.horizon, {}
 

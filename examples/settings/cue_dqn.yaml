@@ -7,5 +7,6 @@ learning_rate: 1e-3
 n_step: 1
 double_q: false
 target_update_interval: 500
+gamma: 0.99
 normalize_observations: false
 normalize_rewards: false

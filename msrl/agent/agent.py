@@ -205,8 +205,8 @@ class Agent(TrainedPolicy):
     def _attach(
         self, trainer: Any, environment: Environment, path: Path, identity: dict[str, Any], save_buffer: bool
     ) -> None:
-        super().__init__(trainer, trainer.policy, environment, path)
         self.trainer, self.seed = trainer, trainer.seed
+        super().__init__(trainer, trainer.policy, environment, path)
         envs = self._policy_envs.envs
         self.envs, self.eval_envs = envs.training, envs.evaluation
         self._manager = manager_class()(path, trainer, envs, identity, save_buffer)
@@ -227,6 +227,10 @@ class Agent(TrainedPolicy):
     def settings(self) -> Any:
         """The run's table of settings, with what `set` has changed."""
         return self.trainer.settings
+
+    @settings.setter
+    def settings(self, settings: Any) -> None:
+        self.trainer.settings = settings
 
     def set(self, **settings: Any) -> None:
         """Change rates, coefficients and discounts, between calls of `train` or from a callback.

@@ -140,7 +140,7 @@ def load_policy(
             trained._release = weakref.finalize(trained, release.pop_all().close)
     if report.kept or report.unused:
         warnings.warn(str(report), stacklevel=2)
-    trained._settings = type(trainer.settings).resolve(stored, cfg)
+    trained.settings = type(trainer.settings).resolve(stored, cfg)
     return trained
 
 
@@ -171,7 +171,7 @@ def _from_file(file: Path, env: Any, model: Any, cfg: Any, placement: Any, trust
         load_model(trainer.policy, weights)
     environment = stand_in if env is None else Environment.of(env, None)
     trained = TrainedPolicy(trainer, trainer.policy, environment, file, saved.steps)
-    trained._settings = type(trainer.settings).resolve(stored, cfg)
+    trained.settings = type(trainer.settings).resolve(stored, cfg)
     return trained
 
 
@@ -224,5 +224,6 @@ def _agent_class(path: Path, algorithm: str) -> type[Agent]:
 def _needs_model(path: Path, roles: list[str]) -> UsageError:
     return UsageError(
         f"{path} was trained with your own model ({', '.join(roles)}). "
-        "Give a new one of the same shape, as model=... or --model file.py:factory."
+        "Give a new one of the same shape: msrl.load(path, model=...), the same in load_policy, "
+        "or --model file.py:factory."
     )

@@ -15,7 +15,6 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Space, Tuple
 
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.space_record import Spaces
 from msrl.errors import UsageError
 
 _FORMATS = ("hdf5", "arrow", "parquet")
@@ -45,7 +44,7 @@ def _folder(name: str) -> Path:
 class DatasetFiles:
     """Making one reads only metadata.json. A space that is missing there is taken from `expected`."""
 
-    def __init__(self, name: str, expected: Spaces | tuple[None, None]) -> None:
+    def __init__(self, name: str, expected: tuple[Any, Any]) -> None:
         from minari.dataset._storages import get_minari_storage
         from minari.serialization import deserialize_space
 

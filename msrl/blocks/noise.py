@@ -27,7 +27,7 @@ class AddNoise(nn.Cell):
     def __init__(self, actions: ActionSpec, *, floor: bool) -> None:
         super().__init__()
         ends = [leaf for _, leaf in leaves(actions.space, "action")]
-        is_rounded = np.repeat([leaf.dtype.kind != "f" for leaf in ends], [leaf_size(leaf) for leaf in ends])
+        is_rounded = np.repeat([np.dtype(x.dtype).kind != "f" for x in ends], [leaf_size(x) for x in ends])
         radius = np.clip(actions.high / 2 - actions.low / 2, 0.5, _LEAST_RADIUS)
         gain = np.where(is_rounded, _LEAST_RADIUS / radius, 1.0)
         self.gain = Tensor(gain, ms.float32) if floor and (gain > 1).any() else None

@@ -50,7 +50,7 @@ class SettingSchedule:
     @classmethod
     def _of_shape(cls, written: dict[str, Any]) -> "SettingSchedule":
         duration = written.pop("steps", None)
-        shape, ends = next(iter(written.items()), ("", None))
+        shape, ends = next(iter(written.items()), ("", ()))
         if len(written) != 1 or shape not in _SHAPES or not _is_pair(ends):
             raise ValueError(f"{_FORMS} (the shapes are {', '.join(_SHAPES)})")
         start, end = map(real, ends)

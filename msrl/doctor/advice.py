@@ -19,7 +19,7 @@ ADVICE = (
     Advice("PPO", 1e-5),
     Advice("TD7", 0.1),
     Advice("PPO", 1e-3),
-    Advice("DQN", math.inf, "n_step=3 double_q=true dueling=true"),
+    Advice("DQN", math.inf, "dueling=true"),
     Advice(
         "SAC",
         math.inf,

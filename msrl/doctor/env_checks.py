@@ -40,6 +40,7 @@ from msrl.engine.shortcut import Shortcut
 from msrl.errors import MsrlError, first_line
 from msrl.trainer import environments
 
+_SCALING = "By default PPO, SAC and DQN scale them. Other algorithms need "
 _LARGE = 50.0  # an input or a reward beyond this slows learning
 _DIM = 16  # an image whose brightest pixel is below this holds codes, or next to nothing
 _MASKS = {
@@ -264,9 +265,9 @@ class _Examination:
                 f"None ended in {found.steps:,} random steps. No return is reported until one does. Return "
                 "truncated=True at some point, or wrap it in gymnasium.wrappers.TimeLimit.",
             )
-        if found.largest_observation > _LARGE and not (s.normalize_observations or s.scale_observations):
-            text = f"Observations reach {found.largest_observation:,.4g}. Set normalize_observations: true."
-            yield Finding("scale", "warning", text)
+        if found.largest_observation > _LARGE and not s.scale_observations:
+            text = f"Observations reach {found.largest_observation:,.4g}. {_SCALING}normalize_observations: true."
+            yield Finding("scale", "ok" if s.normalize_observations else "warning", text)
         if 0 < (pixel := found.brightest_pixel) < _DIM:
             text = f"Pixels reach only {pixel:g}, and the CNN divides them by 255. If they are codes, "
             yield Finding(
@@ -278,11 +279,9 @@ class _Examination:
         if low == high:
             yield Finding("rewards", "ok", f"always {low:g} in {found.steps:,} random steps")
         else:
-            advice = " Scale them to about 1, or with PG, A2C and PPO set normalize_rewards: true."
-            large = max(-low, high) > 4 * _LARGE and not (s.normalize_rewards or s.clip_reward)
-            yield Finding(
-                "rewards", "warning" if large else "ok", f"from {low:.4g} to {high:.4g}." + advice * large
-            )
+            large = max(-low, high) > 4 * _LARGE and not s.clip_reward
+            text = f"from {low:.4g} to {high:.4g}." + f" {_SCALING}normalize_rewards: true." * large
+            yield Finding("rewards", "warning" if large and not s.normalize_rewards else "ok", text)
 
     def _checker(self, runner: Runner) -> Iterator[Finding]:
         env = self.made if isinstance(self.made, gymnasium.Env) else prepare(self.made, 1)

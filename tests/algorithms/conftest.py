@@ -5,6 +5,7 @@ import pytest
 
 from msrl import algorithms
 from msrl.blocks.state import named_state, write
+from tests.former_defaults import as_before
 
 
 class Rig:
@@ -12,7 +13,7 @@ class Rig:
 
     def __init__(self, name, env, settings, *, seed=0, model=lambda seed: None, engine="native"):
         kind = algorithms.trainer_class(name) if isinstance(name, str) else name
-        self.name = name
+        self.name, settings = name, as_before(name, settings)
         self._build = lambda seed: kind.build(env, settings, seed=seed, model=model(seed), engine=engine)
         self.trainer = self._build(seed)
         self._starts = {seed: self.state()}

@@ -12,6 +12,7 @@ import msrl
 from msrl import algorithms
 from msrl.blocks.state import named_state, write
 from msrl.callbacks.loss import DivergedError
+from tests.former_defaults import as_before
 
 FROZEN = {"learning_rate": 0, "net_arch": [], "n_envs": 1}
 REPLAY = FROZEN | {"learning_starts": 4, "batch_size": 1, "buffer_size": 100}
@@ -37,7 +38,7 @@ class Coin(gymnasium.Env):
 
 def trainer_of(name, env, settings, **last):
     """Its weights are 0, but for those whose key ends as given."""
-    trainer = algorithms.trainer_class(name).build(env, settings)
+    trainer = algorithms.trainer_class(name).build(env, as_before(name, settings))
     for key, parameter in named_state(trainer).items():
         if key.endswith(("weight", "bias")):
             value = next((v for end, v in last.items() if key.replace(".", "_").endswith(end)), 0.0)

@@ -17,6 +17,7 @@ from msrl.algorithms.c51 import project
 from msrl.algorithms.soft_policies import squash
 from msrl.algorithms.sql import soft_value
 from msrl.blocks.state import write
+from tests.former_defaults import as_before
 
 B, ROWS = 6, np.arange(6)
 MASKS = np.float32([[1, 1, 1], [1, 0, 0], [0, 1, 1], [0, 0, 1], [1, 1, 0], [0, 1, 0]])
@@ -36,7 +37,7 @@ class Spaces(gymnasium.Env):
 
 def build(name, actions, masked=False, **settings):
     """A trainer in which every network, targets too, has large weights of its own."""
-    settings = {"net_arch": [8], "activation": "tanh", "n_envs": 1} | settings
+    settings = as_before(name, {"net_arch": [8], "activation": "tanh", "n_envs": 1} | settings)
     trainer = algorithms.trainer_class(name).build(lambda: Spaces(actions, masked), settings)
     rng = np.random.default_rng(0)
     for key, parameter in trainer.parameters_and_names():

@@ -16,6 +16,7 @@ import msrl
 from msrl import algorithms
 from msrl.blocks.state import named_state
 from tests.datasets import random_dataset
+from tests.former_defaults import as_before
 from tests.teams import Nim, Shifts
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -52,6 +53,7 @@ LAYOUTS = {
     "DQN with a memory": ("CartPole-v1", {"recurrent": "gru", "lstm_hidden_size": 3, "sequence_length": 2}),
     "PPO in a game": (Nim, {"opponent_pool": 2}),
     **{name: (Shifts, NORMALIZED) for name in algorithms.MULTI_AGENT},
+    "DQN with centered rewards": ("CartPole-v1", {"normalize_rewards": "centered"}),
     "PPO with a Dict": (lambda: Shows(Dict({"screen": SCREEN, "sign": Discrete(2)})), {}),
 }
 
@@ -65,7 +67,7 @@ def build(case):
             settings = settings | {
                 "dataset": random_dataset(Path(folder), made.observation_space, made.action_space)
             }
-        trainer = kind.build(env, sizes | settings)
+        trainer = kind.build(env, as_before(case.split()[0], sizes | settings))
     trainer.close()
     return trainer
 

@@ -57,7 +57,14 @@ def test_the_same_is_learnt_in_other_units(kind):
         trainer = kind.build(functools.partial(Gauge, unit, offset), cfg, seed=seed)
         while trainer.steps < 4000:
             trainer.train_one_episode()
-        assert trainer.policy(Tensor(np.float32(readings * unit + offset))).asnumpy().tolist() == [0, 0, 0, 1, 1, 1]
+        assert trainer.policy(Tensor(np.float32(readings * unit + offset))).asnumpy().tolist() == [
+            0,
+            0,
+            0,
+            1,
+            1,
+            1,
+        ]
 
 
 def test_centring_shifts_every_value_alike_also_where_episodes_terminate():

@@ -25,7 +25,7 @@ from tests.devices.cases import CASES, settings_of
 from tests.devices.operator_count import STRUCTURE
 
 PAGE = Path(__file__).parents[2] / "docs" / "devices.md"
-OUTSIDE_THE_GRAPH = ["env_backend", "terminal_on_life_loss", "fire_on_reset", "precision"]
+OUTSIDE_THE_GRAPH = ["env_backend", "terminal_on_life_loss", "fire_on_reset", "tracker", "precision"]
 
 
 def nodes_of(cell, *arguments):

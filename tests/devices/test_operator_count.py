@@ -5,6 +5,7 @@ import pytest
 from benchmarks.speed.workloads import WORKLOADS
 from msrl import algorithms
 from tests.devices.operator_count import counting
+from tests.former_defaults import as_before
 
 # Off-policy, a step has one update. On-policy, it is a step of all the environments.
 MOST = {"DQN": 200, "C51": 250, "SQL": 230, "DDPG": 445, "TD3": 445, "SAC": 660}
@@ -25,7 +26,9 @@ def test_a_step_stays_lean(name):
     env = "Pendulum-v1" if name in ("DDPG", "TD3", "SAC", "TQC", "CrossQ", "TD7") else "CartPole-v1"
     settings |= {"net_arch": [16, 16], "embedding_dim": 16} if name == "TD7" else {}
     with counting() as runs:
-        trainer = kind.build(env, WORKLOADS["A"].settings if name == "DQN" else settings, engine="native")
+        trainer = kind.build(
+            env, as_before(name, WORKLOADS["A"].settings if name == "DQN" else settings), engine="native"
+        )
         # The first round is a warm-up. An episode's end costs about 60 operators, and the lengths of the
         # first episodes vary with a machine's rounding. So DQN, whose bound is tight, is followed for longer.
         for steps in (512, 8192) if name == "DQN" else (256, 400):

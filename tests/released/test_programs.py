@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.former_defaults import PLAIN
 from tests.released.cases import FIXTURES
 from tests.released.store import programs
 from tests.released.test_runs import python
@@ -19,6 +20,9 @@ def is_run_elsewhere(name):
     return any(other.startswith(RELEASED[name]) for other in others)
 
 
+# That page asserts that PPO's defaults fail on large rewards. It gets the changelog's step to the former ones.
+WALKTHROUGH = "format-1-075a0fc/walkthrough"
+RELEASED[WALKTHROUGH] = RELEASED[WALKTHROUGH].replace('"info_keys"', f'**{PLAIN}, "info_keys"')
 CHANGED = [name for name in RELEASED if not is_run_elsewhere(name)]
 
 

@@ -1,5 +1,6 @@
 """Runs that a release stored open, act as they did, and train on to the weights that they reached there."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -61,7 +62,8 @@ def test_a_run_acts_as_it_did_and_trains_on(release, name, tmp_path, monkeypatch
         assert read_metrics(folder / "metrics.csv")["steps"][-1] == case.later
         # The same from the start, on the graph that is compiled by now.
         if name in cases.FIRST and isinstance(case.env, str):
-            with case.new(tmp_path / "new") as new:
+            settings = as_before(case.algorithm.replace("Counting", "DQN"), case.settings)
+            with dataclasses.replace(case, settings=settings).new(tmp_path / "new") as new:
                 for key, parameter in named_state(new.trainer).items():
                     write(named_state(agent.trainer)[key], parameter.asnumpy())
             agent.trainer.stop_at(case.later)

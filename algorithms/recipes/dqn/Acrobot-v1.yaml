@@ -6,5 +6,6 @@ n_step: 3
 target_update_interval: 250
 exploration_fraction: 0.12
 double_q: true
+gamma: 0.99
 normalize_observations: false
 normalize_rewards: false

@@ -10,5 +10,6 @@ dueling: true
 exploration_fraction: 0.15
 double_q: true
 exploration_final_eps: 0.1
+gamma: 0.99
 normalize_observations: false
 normalize_rewards: false

@@ -11,5 +11,6 @@ exploration_final_eps: 0.01
 exploration_fraction: 0.02
 net_arch: [128, 128]
 double_q: false
+gamma: 0.99
 normalize_observations: false
 normalize_rewards: false

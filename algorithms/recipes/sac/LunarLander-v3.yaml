@@ -8,5 +8,6 @@ learning_rate_final: 5e-5
 tau: 0.01
 target_entropy: 0.8
 ent_coef_init: 1.0
+gamma: 0.99
 normalize_observations: false
 normalize_rewards: false

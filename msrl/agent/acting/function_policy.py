@@ -22,7 +22,7 @@ from msrl.errors import UsageError
 
 def plain_env(env: Any) -> Callable[[], gymnasium.Env]:
     """Makes `env` as an agent with the default settings would."""
-    return partial(make_gymnasium, env, options=EnvOptions.of(AlgorithmSettings()))
+    return partial(make_gymnasium, env, options=EnvOptions.of(AlgorithmSettings.resolve()))
 
 
 class FunctionPolicy:
@@ -39,7 +39,7 @@ class FunctionPolicy:
         if hasattr(host, "observation_spec"):
             self.settings, specs = host.settings, (host.observation_spec, host.action_spec)
         else:
-            self.settings, specs = AlgorithmSettings(), protocol.describe(env)
+            self.settings, specs = AlgorithmSettings.resolve(), protocol.describe(env)
         self.observation_spec, self.action_spec = specs
         if Agents.of(*specs):
             raise UsageError("A function plays for a single agent. In a game, give it as the opponent.")

@@ -48,9 +48,8 @@ class PolicyEnvs:
         if not self._train.can_play:
             return self._train.spaces
         spec = self._train.observation_spec
-        return SpacesOnly(
-            *self._train.policy_spaces(), spec.mask_source * bool(spec.mask_size), spec.frame_stack
-        )
+        masks = spec.mask_source if spec.mask_size else ""
+        return SpacesOnly(spec.space, self._train.action_spec.space, masks, spec.frame_stack)
 
     def named(self, env: Any, render_mode: str | None) -> gymnasium.Env:
         """The run's own for None."""

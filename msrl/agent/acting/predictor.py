@@ -61,7 +61,7 @@ class Predictor:
     def __init__(
         self, trainer: Any, policy: Any, environment: Environment, path: Path, steps: int = 0
     ) -> None:
-        self.path, self._settings, self._steps = path, trainer.settings, steps
+        self.path, self.settings, self._steps = path, trainer.settings, steps
         self._environment, self._policy_envs = environment, PolicyEnvs(trainer, environment)
         self._engine, self._commander = trainer.engine, trainer.msrl.actor.commander
         self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
@@ -74,11 +74,6 @@ class Predictor:
         self.agents = Agents.of(observations, actions)  # None for a single agent
         self._reader = self.agents and AgentReader(self.agents, actions, policy)
         self._outputs, self._native = _Outputs(policy, self._engine, self._commander), set[bool]()
-
-    @property
-    def settings(self) -> Any:
-        """The run's table of settings."""
-        return self._settings
 
     @property
     def steps(self) -> int:

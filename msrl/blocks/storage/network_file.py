@@ -70,7 +70,8 @@ def _stored_meaning(path: Path) -> Meaning | None:
 def _bypassed_normalizers(network: Network, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The state in which each optional normaliser that the file lacks leaves observations as they are."""
     cells = [] if isinstance(network, Parameter) else [cell for _, cell in network.cells_and_names()]
-    keys, state = {id(parameter): key for key, parameter in parameters_of(network).items()}, {}
+    keys = {id(parameter): key for key, parameter in parameters_of(network).items()}
+    state: dict[str, np.ndarray] = {}
     for cell in (each for each in cells if isinstance(each, ObservationNormalizer) and each.is_optional):
         own = {keys[id(parameter)]: parameter.asnumpy() for parameter in named_state(cell).values()}
         if values.keys().isdisjoint(own):

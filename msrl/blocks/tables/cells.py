@@ -134,7 +134,10 @@ def _of_csv(path: Path, content: bytes, names: Sequence[str]) -> Table:
         pa.BufferReader(body.encode() or b"\n"),
         pa.csv.ReadOptions(use_threads=False, column_names=keys),
         pa.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
         ),
         pa.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
     )
@@ -144,4 +147,5 @@ def _of_csv(path: Path, content: bytes, names: Sequence[str]) -> Table:
             f"{len(header)}. It reads {row.text!r:.80}."
         )
     rows = np.delete(np.arange(1, whole.num_rows + len(odd_rows) + 1), [x.number - 1 for x in odd_rows])
-    return Table(path, *_without_empty_rows(path, whole, header, names, number + rows), delimiter)
+    columns, rows = _without_empty_rows(path, whole, header, names, number + rows)
+    return Table(path, columns, rows, delimiter)

@@ -324,7 +324,7 @@ def test_without_a_name_each_agent_gets_its_own_folder():
 
 def test_a_recipe_follows_the_id_also_of_an_instance():
     recipe = msrl.DQNAgent("CartPole-v1").settings
-    assert recipe != type(recipe)() == msrl.DQNAgent("Blackjack-v1").settings
+    assert recipe != type(recipe)(normalize_observations=False) == msrl.DQNAgent("Blackjack-v1").settings
     assert msrl.DQNAgent(env=gymnasium.make("CartPole-v1")).settings == recipe
     assert msrl.DQNAgent("CartPole-v1", recipe=False).settings == type(recipe)()
 

@@ -107,7 +107,7 @@ def test_mistakes_name_their_cause(unbroken):
         (lambda: msrl.Evaluator(episodes=0), "number of episodes"),
         (lambda: msrl.Evaluator(outputs="q_value").run(unbroken), "Did you mean q_values"),
         (lambda: msrl.Evaluator(env="Acrobot-v1").run(unbroken), "this environment has"),
-        (lambda: msrl.Evaluator().run("runs/dqn"), "an agent or a loaded policy"),
+        (lambda: msrl.Evaluator().run("runs/dqn"), "an agent, a loaded policy or a function"),
         (lambda: unbroken.predict([0, 0, 0, 0], action_mask=[1, 0]), "takes no action_mask"),
     ]:
         with pytest.raises(ValueError, match=cause):

@@ -13,6 +13,7 @@ from msrl.algorithms import DQNTrainer
 from msrl.blocks.state import named_state
 from msrl.blocks.storage.network_folder import NetworkFolder
 from msrl.errors import UsageError
+from tests.former_defaults import as_before
 from tests.msrl.blocks.envs.host.kit import with_spaces
 from tests.released.cases import FIXTURES
 
@@ -22,7 +23,7 @@ LAST = ["net.layers.2"]
 
 def policy(algorithm, seen=SEEN, move=None, model=None, **settings):
     move = move or (Discrete(2) if algorithm in ("DQN", "C51", "SQL") else MOVE)
-    settings = {"net_arch": [4], "buffer_size": 100, "action_limit": None} | settings
+    settings = as_before(algorithm, {"net_arch": [4], "buffer_size": 100, "action_limit": None} | settings)
     return (
         msrl.algorithms.trainer_class(algorithm).build(with_spaces(seen, move), settings, model=model).policy
     )

@@ -78,7 +78,7 @@ ONE = kit.Steps()
             "normalize_obs",
         ),
         (kit.with_spaces(Box(0, 1, (32, 32)), Box(-1, 1)), "observations", "warning", "float_images: true"),
-        (kit.with_spaces(Box(0, 1e4), Box(-1, 1)), "scale", "warning", "normalize_observations: true"),
+        (kit.with_spaces(Box(0, 1e4), Box(-1, 1)), "scale", "ok", "normalize_observations: true"),
         (kit.with_spaces(Box(0, 1), Box(-99, 99)), "actions", "warning", "action_limit"),
         (gymnasium.make_vec("CartPole-v1", 2), "kind", "ok", "a vector of 2"),
     ],

@@ -11,5 +11,6 @@ target_update_interval: 4000
 exploration_final_eps: 0.01
 clip_reward: true
 eval_episodes: 5
+gamma: 0.99
 normalize_observations: false
 normalize_rewards: false

@@ -35,9 +35,7 @@ def _converted(space: Any) -> gymnasium.Space:
         return spaces.Dict({key: _converted(child) for key, child in space.spaces.items()})
     if isinstance(space, old.Tuple):
         return spaces.Tuple(map(_converted, space.spaces))
-    return (
-        spaces.Text(space.max_length, min_length=0) if isinstance(space, getattr(old, "Text", ())) else space
-    )
+    return spaces.Text(space.max_length, min_length=0) if type(space).__name__ == "Text" else space
 
 
 def _takes(method: Any, name: str) -> bool:

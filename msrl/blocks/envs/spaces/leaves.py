@@ -40,7 +40,7 @@ def leaf_choices(leaf: Leaf) -> list[int]:
         return [int(leaf.n)]
     if isinstance(leaf, MultiDiscrete):
         return leaf.nvec.ravel().tolist()
-    return [2] * math.prod(leaf.shape)
+    return [2] * leaf_size(leaf)
 
 
 def leaf_size(leaf: Leaf) -> int:

@@ -74,7 +74,7 @@ def shaped():
 def test_returns_are_reported_before_reward_wrappers(loop, monkeypatch):
     monkeypatch.setenv("MSRL_HOST_LOOP", loop)
     env = wrappers.TransformReward(kit.Steps(), lambda reward: 10 * reward)
-    with msrl.DQNAgent(env=env, cfg=kit.DQN | {"total_steps": 50, "n_envs": 2}) as agent:
+    with msrl.DQNAgent(env=env, cfg=kit.DQN | {"total_steps": 50, "n_envs": 2, "n_step": 1}) as agent:
         assert agent.train(progress=False).eval_return == 5
         assert set(agent.trainer.msrl.buffer.sample()["reward"].asnumpy()) == {10}
     assert {value for value in read_metrics(agent.path / "metrics.csv")["return"]} == {5}

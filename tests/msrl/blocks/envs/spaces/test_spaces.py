@@ -127,8 +127,10 @@ def test_bounds_are_flat():
 
 
 def test_unserved_spaces():
-    with pytest.raises(UsageError, match=r"observation\['mission'\] is Text"):
-        ObservationSpec.of(Dict(mission=Text(5)))
+    with pytest.raises(UsageError, match=r"action\['reply'\] is Text"):
+        ActionSpec.of(Dict(reply=Text(5)))
+    with pytest.raises(UsageError, match="Text may be a part of an observation"):
+        ObservationSpec.of(Text(5))
     for spec in (ActionSpec, ObservationSpec):
         with pytest.raises(UsageError, match="is empty"):
             spec.of(Dict())
