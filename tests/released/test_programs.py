@@ -20,7 +20,7 @@ def is_run_elsewhere(name):
     return any(other.startswith(RELEASED[name]) for other in others)
 
 
-# That page asserts that PPO's defaults fail on large rewards. It gets the changelog's step to the former ones.
+# That page asserts that PPO's defaults fail on large rewards, so it gets the changelog's upgrade step.
 WALKTHROUGH = "format-1-075a0fc/walkthrough"
 RELEASED[WALKTHROUGH] = RELEASED[WALKTHROUGH].replace('"info_keys"', f'**{PLAIN}, "info_keys"')
 CHANGED = [name for name in RELEASED if not is_run_elsewhere(name)]

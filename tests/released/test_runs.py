@@ -13,6 +13,7 @@ import pytest
 import msrl
 from msrl.blocks.state import named_state, write
 from msrl.blocks.storage.metrics import read_metrics
+from tests.former_defaults import as_before
 from tests.released import cases
 from tests.released.store import ROOT
 
