@@ -20,7 +20,7 @@ from msrl.agent.runs import trust as consent
 from msrl.agent.runs.distributed import manager_class
 from msrl.agent.runs.manager import Metrics
 from msrl.agent.runs.naming import Environment, default_folder
-from msrl.agent.runs.pacing import Evaluation, Goal, Patience, check_plan
+from msrl.agent.runs.pacing import Evaluation, Goal, check_plan
 from msrl.agent.runs.progress import Progress
 from msrl.agent.runs.stored import (
     as_path,
@@ -285,19 +285,21 @@ class Agent(TrainedPolicy):
             skip_if_costly = not is_asked and not self.trainer.msrl.eval_env.compiled
             with self._manager.training() as record:
                 title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
-                goal, shown = Goal(record, step, target_return), Progress(record, step, title, progress)
+                goal, shown = (
+                    Goal(record, step, target_return, patience),
+                    Progress(record, step, title, progress),
+                )
                 if goal.reason is None:
                     self._warn(settings_warnings(self.settings, step))
                     evaluation = [Evaluation(record, every, total, skip_if_costly)] if every else []
                     metrics = Metrics(record, resolve_engine(self.trainer.engine) == "eager")
                     saving = [metrics, SaveCallback(record, every_steps=save_every)]
-                    stops = [goal] if patience is None else [goal, Patience(record, int(patience))]
                     tracking = [Tracking(record, self.settings.tracker)] if self.settings.tracker else []
-                    self._manager.train([*tracking, *evaluation, *listed, *stops, *saving, shown])
+                    self._manager.train([*tracking, *evaluation, *listed, goal, *saving, shown])
                 elif progress:
                     print(
                         f"Nothing to train: the run in {self.path} is at step {record.steps:,}. "
-                        "To go on, ask for more steps.",
+                        f"To go on, ask for more {'patience' if goal.reason == 'patience' else 'steps'}.",
                         flush=True,
                     )
         result = TrainResult(

@@ -16,7 +16,7 @@ from msrl.blocks import extras
 from msrl.blocks.dataset_files import DatasetFiles
 from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.space_record import difference, in_order_of
-from msrl.blocks.envs.spaces.leaves import leaf_size
+from msrl.blocks.envs.spaces.leaves import leaf_size, leaves
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
 from msrl.blocks.envs.spaces.specs import NO_BOUND, ActionSpec, ObservationSpec
 from msrl.blocks.envs.spaces_only import SpacesOnly
@@ -88,8 +88,11 @@ def _reading(name: str, what: str) -> Iterator[None]:
 def _other_sizes(own: Any, found: Any) -> str | None:
     """A table fixes only how many numbers there are. Their bounds and kinds are the environment's."""
     for role, space, columns in zip(("observation", "action"), own, found, strict=True):
-        if isinstance(space, Dict | Tuple) or leaf_size(space) != leaf_size(columns):
-            return f"the {role} must be one array, with an entry for each of the table's columns"
+        sizes = [{keys: leaf_size(leaf) for keys, leaf in leaves(each, role)} for each in (space, columns)]
+        if sizes[0] != sizes[1]:
+            return (
+                f"the {role} must have an entry for each of the table's columns, under the same keys if any"
+            )
     return None
 
 
@@ -103,7 +106,8 @@ def spaces_of(name: str, env: Any = None) -> SpacesOnly:
     seen, actions = (_narrowed(files.observation_space), files.action_space) if env is None else given
     is_seen = isinstance(seen, Dict) and MASK_KEY in seen.spaces
     masks = "observation" if is_seen else "info" * (MASK_KEY in (first.get("infos") or ()))
-    return SpacesOnly(seen, actions, masks, are_inferred=files.are_inferred and env is None)
+    columns = tuple(files.columns.get("observation", ())) if isinstance(seen, Box) else ()
+    return SpacesOnly(seen, actions, masks, are_inferred=files.are_inferred and env is None, columns=columns)
 
 
 class _Clipping:
@@ -165,6 +169,10 @@ class Dataset:
             raise UsageError(
                 f"The dataset {name} has {found[0]!r:.300} and {found[1]!r:.300}, but the environment has "
                 f"{own[0]!r:.300} and {own[1]!r:.300}: {faults[0]}."
+            )
+        if self.files.columns.get("reward") == [] and "n_step" in type(settings).model_fields:
+            raise UsageError(
+                f"The dataset {name} was made without a column of rewards, so only BC can use it."
             )
         if not self.steps:
             raise UsageError(f"The dataset {name} has no steps.")
@@ -253,7 +261,8 @@ class Dataset:
     def _observations(self, episode: dict[str, Any], count: int) -> np.ndarray:
         spec, given = self.observations, episode["observations"]
         _require_rows(given, count, "observations")
-        given = np.reshape(given, (count, *(spec.space.shape or ()))) if self.files.are_inferred else given
+        if self.files.are_inferred and spec.space.shape is not None:
+            given = np.reshape(given, (count, *spec.space.shape))
         if (encoded := spec.encode_array(given)) is not None:
             return encoded
         rows = [_row(given, t) for t in range(count)]

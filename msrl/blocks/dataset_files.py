@@ -18,7 +18,8 @@ from msrl.blocks.envs.errors import EnvError
 from msrl.errors import UsageError
 
 _FORMATS = ("hdf5", "arrow", "parquet")
-INFERRED = "spaces_are_inferred"  # in metadata.json, for a dataset that was made from a table
+# In the metadata.json of a dataset from a table. The second has the columns' names by their role.
+INFERRED, COLUMNS = "spaces_are_inferred", "table_columns"
 _SAFE_PYARROW = "14.0.1"  # earlier releases unpickle a file's extension types
 
 
@@ -33,6 +34,10 @@ def _folder(name: str) -> Path:
     for folder in (place / "data", place):
         if os.path.isfile(folder / "metadata.json"):
             return folder.absolute()
+    if given.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        raise UsageError(
+            f"{name} is a table. Make a dataset of it first, with msrl.read_table or `msrl dataset`."
+        )
     if is_path:
         raise UsageError(f"There is no Minari dataset in {name}: it has no data/metadata.json.")
     raise UsageError(
@@ -55,7 +60,7 @@ class DatasetFiles:
             deserialize_space(metadata[key]) if key in metadata else space
             for key, space in zip(("observation_space", "action_space"), expected, strict=True)
         )
-        self.are_inferred = bool(metadata.get(INFERRED))
+        self.are_inferred, self.columns = bool(metadata.get(INFERRED)), metadata.get(COLUMNS, {})
         self._has_files = metadata.get("jpeg_encoding")  # None before Minari 0.6
         self._format = metadata["data_format"]
         if self._format not in _FORMATS:

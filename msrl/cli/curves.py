@@ -105,7 +105,7 @@ def curves_of(
         where = f"{runs[0].metrics_path} has no" if len(runs) == 1 else "None of these runs has a"
         raise UsageError(f"{where} column {unknown!r}. {suggestion(unknown, columns)}")
     if metrics == ["return"] and _are_offline(runs):  # they have no episodes in training
-        metrics = ["eval_return"]
+        metrics = ["held_out_loss" if all("spaces_only" in x.info["extras"] for x in runs) else "eval_return"]
     names = metrics or [name for name in columns if name not in _COUNTERS]
     series = {run: {name: s for name in names if (s := _series(run.table, name, x))} for run in read}
     for name in metrics or [""]:

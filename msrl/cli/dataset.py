@@ -1,5 +1,6 @@
 """`msrl dataset`."""
 
+import csv
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from msrl.config.names import shell_path
 
 
 def _columns(text: str) -> Any:
-    return typer.Option(metavar="COLUMNS", help=f"{text} Several go between commas.")
+    return typer.Option(metavar="COLUMNS", help=f"{text} Several go between commas, as in a CSV row.")
 
 
 def _column(text: str) -> Any:
@@ -19,7 +20,7 @@ def _column(text: str) -> Any:
 
 
 def _names(given: list[str] | None) -> list[str]:
-    return [name.strip() for text in given or () for name in text.split(",")]
+    return [name.strip() for row in csv.reader(given or (), skipinitialspace=True) for name in row]
 
 
 def command(
@@ -28,7 +29,9 @@ def command(
     observation: Annotated[list[str], _columns("What was seen.")],
     action: Annotated[list[str], _columns("What was done then.")],
     reward: Annotated[str, _column("The reward for that; or none.")],
-    terminated: Annotated[str | None, _column("True where nothing at all follows a step.")] = None,
+    terminated: Annotated[
+        str | None, _column("True where nothing follows a step; or always, or never.")
+    ] = None,
     next_observation: Annotated[list[str] | None, _columns("What was seen after the step.")] = None,
     action_kind: Annotated[str, typer.Option(metavar="KIND", help="discrete, continuous or auto.")] = "auto",
     decimal: Annotated[
@@ -48,7 +51,7 @@ def command(
         observation=_names(observation),
         action=_names(action),
         reward=None if reward == "none" else reward,
-        terminated=terminated,
+        terminated={"always": True, "never": False}.get(terminated or "", terminated),
         next_observation=_names(next_observation),
         action_kind=action_kind,
         decimal=decimal,

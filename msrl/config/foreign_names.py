@@ -23,6 +23,7 @@ _COUNTERPARTS = {
 _ELSEWHERE = {
     "device": "Give it as --device, or device=.",
     "env_wrapper": "Wrap the environment in a function, and name that as the environment.",
+    "patience": "Give it as --patience, or to train as patience=.",
     "policy": "Remove it: the network follows from the observation space.",
     "seed": "Give it as --seed, or seed=.",
 }

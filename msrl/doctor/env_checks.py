@@ -267,7 +267,7 @@ class _Examination:
             )
         if found.largest_observation > _LARGE and not s.scale_observations:
             text = f"Observations reach {found.largest_observation:,.4g}. "
-                f"{_SCALING}normalize_observations: true."
+            text += f"{_SCALING}normalize_observations: true."
             yield Finding("scale", "ok" if s.normalize_observations else "warning", text)
         if 0 < (pixel := found.brightest_pixel) < _DIM:
             text = f"Pixels reach only {pixel:g}, and the CNN divides them by 255. If they are codes, "

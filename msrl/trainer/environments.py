@@ -170,10 +170,11 @@ def check_actions(algorithm: Any, given: ActionSpec, s: Any, agents: Agents | No
         if algorithm.serves(actions):
             continue
         unbounded = actions.kind in algorithm.action_kinds
+        others = algorithm.alternatives(actions, not algorithm.phases, s.several_agents)
         raise UsageError(
             f"{algorithm.__name__.removesuffix('Trainer')} cannot serve {owner} "
             f"{'unbounded' if unbounded else actions.kind} actions. "
-            f"These can: {', '.join(algorithm.alternatives(actions, several_agents=s.several_agents))}."
+            f"These can: {', '.join(others)}."
             + " Or set action_limit to the size of the largest useful action."
             * unbounded
         )

@@ -50,7 +50,7 @@ class Steering:
             raise UsageError(f"{name} takes no schedule in this run. These do: {', '.join(self.inputs)}.")
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """`values` in the form that `adopt` takes. A new value ends any schedule that its setting had."""
+        """`values` in the form that `adopt` takes. An old schedule ends, and a new one begins now."""
         present = self._trainer.settings
         known = type(present).model_fields
         for name in (name for name in values if name in known and name not in self.inputs):
@@ -60,7 +60,16 @@ class Steering:
         ends = {
             f"{name}_final": None for name in values if getattr(present, f"{name}_final", None) is not None
         }
+        now = self._trainer.steps
+        values = {name: {"start": now, **x} if isinstance(x, Mapping) else x for name, x in values.items()}
         new = present.resolve(present, ends, values)
+        for name in (
+            name for name in values if name in new.scheduled and new.scheduled[name].steps[-1] is None
+        ):
+            if now >= present.total_steps:
+                raise UsageError(
+                    f"The run has reached total_steps, so give the schedule of {name} its steps."
+                )
         for name in (name for name in values if name in self._followers):
             value, may_be_none = getattr(new, name), all(x.follows.setting for x in self._followers[name])
             if not (isinstance(value, float) or (value is None and may_be_none)):

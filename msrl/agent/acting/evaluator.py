@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from msrl.agent.acting.predictor import Predictor
 from msrl.agent.acting.statistics import STATISTICS, game_statistics, interval
 from msrl.blocks.envs.adapter import GymnasiumAdapter
 from msrl.blocks.envs.host.layers import Slots, innermost, layers
+from msrl.blocks.envs.host.protocol import name_of
 from msrl.blocks.envs.sources import another
 from msrl.blocks.random import seed_sequence
 from msrl.errors import UsageError, flag, suggestion, whole_number
@@ -34,11 +35,17 @@ class EvalResult:
     seeds: list[int] = field(repr=False)  # what `reset` was given
     outputs: list[dict[str, np.ndarray]] = field(repr=False)
     videos: list[Path] = field(default_factory=list)
+    env: str = ""  # its name, with any env_kwargs
 
     def __sub__(self, baseline: "EvalResult") -> "Comparison":
         """The paired difference, for two results of one evaluator."""
         if self.seeds != baseline.seeds:
             raise UsageError("These results are of other episodes. Score both with one Evaluator.")
+        if self.env != baseline.env:
+            raise UsageError(
+                f"These results are from {self.env} and from {baseline.env}. To play both in one, "
+                "call evaluator.compare(agent, baseline)."
+            )
         differences = np.subtract(self.returns, baseline.returns)
         return Comparison(float(differences.mean()), interval(differences), self, baseline)
 
@@ -133,7 +140,8 @@ class Evaluator:
             with seeded_globals(seeds[0]):
                 envs = self._open(env, host, stack)
             predictor = policy if _is_trained(policy) else FunctionPolicy(policy, envs[0], host)
-            return self._score(predictor, envs, seeds)
+            arguments = host._policy_envs.arguments_in(env) if _is_trained(host) else None
+            return replace(self._score(predictor, envs, seeds), env=f"{name_of(envs[0])}{arguments or ''}")
 
     def _open(self, given: Any, host: Any, stack: ExitStack) -> list[Any]:
         n_envs = self.n_envs

@@ -104,6 +104,12 @@ class PolicyEnvs:
         own = self.environment
         return env is own.source or (isinstance(env, str) and Environment.of(env, None).name == own.name)
 
+    def arguments_in(self, env: Any) -> dict[str, Any] | None:
+        """The env_kwargs that `env` gets, or for None the environment that the policy is scored in."""
+        return self._kwargs_for(
+            (self.environment.for_evaluation or self.environment).source if env is None else env
+        )
+
     def _kwargs_for(self, env: Any) -> dict[str, Any] | None:
         return self.settings.env_kwargs if self.is_own(env) else None
 

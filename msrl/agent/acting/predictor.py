@@ -63,6 +63,8 @@ class Predictor:
     ) -> None:
         self.path, self.settings, self._steps = path, trainer.settings, steps
         self._environment, self._policy_envs = environment, PolicyEnvs(trainer, environment)
+        #: For a policy that was learnt from a table alone, the names of the observation's entries.
+        self.columns = self._policy_envs.spaces().columns
         self._engine, self._commander = trainer.engine, trainer.msrl.actor.commander
         self._rng = np.random.default_rng(seed_sequence(trainer.seed, "predict"))
         self.use(policy, trainer.msrl.env.observation_spec, trainer.msrl.env.action_spec)
@@ -129,7 +131,7 @@ class Predictor:
         """
         self._refuse_if_recurrent()
         rng = self._draws(deterministic)
-        encoded, spec = batches.encode(self, observations, action_masks), self.action_spec
+        encoded, spec = batches.encode(self, self._by_name(observations), action_masks), self.action_spec
         actions = [self.outputs_for(piece, rng)["action"] for piece in batches.padded_pieces(encoded)]
         joined = np.concatenate([np.empty((0, *spec.shape), spec.dtype), *actions])
         if self._reader:
@@ -144,11 +146,19 @@ class Predictor:
         encoded = self.whole_row(observation, action_mask)
         return self._reader.own_rows(encoded) if self._reader else encoded
 
+    def _by_name(self, given: Any) -> Any:
+        """A dict, or a row or a frame of pandas, in the order of `columns`."""
+        if not (self.columns and hasattr(given, "keys")):
+            return given
+        for name in (name for name in self.columns if name not in given):
+            raise UsageError(f"The observation lacks {name!r}. The policy takes {', '.join(self.columns)}.")
+        return np.stack([np.asarray(given[name]) for name in self.columns], -1)
+
     def whole_row(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """What `outputs_for` takes a batch of. Unlike `encode`, it has all agents in one array."""
         if self._reader:
             return self._reader.encode(observation, action_mask)
-        spec = self.observation_spec
+        spec, observation = self.observation_spec, self._by_name(observation)
         if action_mask is not None and not spec.mask_size:
             raise UsageError("This policy takes no action_mask: its environment gave none in training.")
         action_mask = spec.mask_in(observation) if action_mask is None else action_mask

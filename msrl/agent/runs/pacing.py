@@ -80,46 +80,44 @@ class Evaluation(Callback):
 
 
 class Goal(Callback):
-    """Stops at `steps`, or at an evaluation of `target` or more. The record keeps the last evaluation."""
+    """Stops at `steps`, at an evaluation of `target` or more, or after `patience` in a row with no gain.
 
-    def __init__(self, record: RunRecord, steps: int, target: float | None) -> None:
-        self.record, self.steps, self.target = record, steps, target
+    The record keeps the last evaluation, and the count of those. A change of settings takes that back to 0.
+    """
+
+    def __init__(self, record: RunRecord, steps: int, target: float | None, patience: int | None) -> None:
+        self.record, self.steps, self.target, self.patience = record, steps, target, patience
         self.reason = self._reached(record.steps)
+
+    def _without_gain(self) -> int:
+        kept = self.record.extras.get("without_gain", {})
+        return int(kept["evaluations"]) if kept.get("changes") == self.record.trainer.steering.changes else 0
 
     def _reached(self, steps: int) -> str | None:
         last: Any = self.record.extras.get("evaluation")
         if self.target is not None and last and last["steps"] == steps and last["return"] >= self.target:
             return "target_return"
-        return "steps" if steps >= self.steps else None
+        if steps >= self.steps:
+            return "steps"
+        return "patience" if self.patience and self._without_gain() >= self.patience else None
 
     def episode_end(self, params: CallbackParam) -> None:
         steps = self.record.steps + params.steps
         if params.eval_result is not None:
             self.record.extras["evaluation"] = {"steps": steps, "return": float(params.eval_result)}
+            self._count(params.eval_result, has_learnt=bool(Counts(*params.others).updates))
         elif steps < self.steps:
             return
         if reason := self._reached(steps):
             params.request_stop(reason)
 
+    def _count(self, score: float, has_learnt: bool) -> None:
+        best = self.record.best_score  # the record gets this evaluation later
+        count = 0 if best is None or score > best or not has_learnt else self._without_gain() + 1
+        self.record.extras["without_gain"] = {
+            "evaluations": count,
+            "changes": self.record.trainer.steering.changes,
+        }
+
     def end(self, params: CallbackParam) -> None:
         self.reason = params.stop_reason or "callback"
-
-
-class Patience(Callback):
-    """Stops after `limit` evaluations in a row that have not beaten the run's best.
-
-    The count lasts through a resume, and begins anew once it has stopped the run.
-    """
-
-    def __init__(self, record: RunRecord, limit: int) -> None:
-        self.record, self.limit = record, limit
-
-    def episode_end(self, params: CallbackParam) -> None:
-        if params.eval_result is None or not Counts(*params.others).updates:
-            return
-        best, extras = self.record.best_score, self.record.extras  # the record gets this evaluation later
-        has_gained = best is None or params.eval_result > best
-        count = 0 if has_gained else extras.get("evaluations_without_gain", 0) + 1
-        extras["evaluations_without_gain"] = count if count < self.limit else 0
-        if count >= self.limit:
-            params.request_stop("patience")

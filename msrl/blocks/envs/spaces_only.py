@@ -23,6 +23,7 @@ class SpacesOnly:
     masks: str = ""
     frames: int = 1
     are_inferred: bool = False
+    columns: tuple[str, ...] = ()  # the table's, for each entry of the observation
 
     def record(self) -> dict[str, Any]:
         """As JSON."""
@@ -34,7 +35,8 @@ class SpacesOnly:
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "SpacesOnly":
         observations, actions = from_json(record["observation_space"]), from_json(record["action_space"])
-        return cls(observations, actions, str(record["masks"]), int(record["frames"]), record["are_inferred"])
+        masks, frames, columns = str(record["masks"]), int(record["frames"]), map(str, record["columns"])
+        return cls(observations, actions, masks, frames, bool(record["are_inferred"]), tuple(columns))
 
     def acts_within(self, space: Space) -> bool:
         """Whether its actions are inferred, and an environment with this action space can take them all."""
@@ -61,6 +63,6 @@ def _plain_key(key: Any) -> str | int:
 
 def refuse_to_play() -> NoReturn:
     raise UsageError(
-        "There is no environment to play in. Give one as env=, to the agent, to load_policy or to an "
-        "Evaluator; on the command line, as ENV or --env."
+        "There is no environment to play in, which scores, target_return and patience need. Give one as "
+        "env=, to the agent, to load_policy or to an Evaluator; on the command line, as ENV or --env."
     )

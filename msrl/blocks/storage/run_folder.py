@@ -258,7 +258,8 @@ class RunFolder(Folder):
         file = self.path / _INFO
         if not os.path.isdir(self.path) or (os.access(self.path, os.X_OK) and not file.exists()):
             cause = "is not a run's folder: it has no run.json" if self.path.exists() else "does not exist"
-            raise CheckpointError(f"{self.path} {cause}.")
+            advice = " A policy's file opens with msrl.load_policy." * (self.path.suffix == ".zip")
+            raise CheckpointError(f"{self.path} {cause}.{advice}")
         info = read_versioned(file)
         if missing := [key for key in (*_IDENTITY, "extras") if key not in info]:
             raise DamagedError(f"{file} is damaged: it lacks {', '.join(missing)}.")

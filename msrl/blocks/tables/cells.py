@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,11 +40,19 @@ class Table:
             raise self.fault(name, index, f"{self.columns[name][int(index)].as_py()!r:.60} {problem}")
 
 
-def read_columns(path: Path, names: Sequence[str]) -> Table:
-    """No cell of these columns is empty, and text has no spaces around it."""
+def read_columns(source: Any, names: Sequence[str]) -> Table:
+    """Of a file or a DataFrame. No cell of these columns is empty, and text has no spaces around it."""
+    is_file = isinstance(source, str | os.PathLike)
+    if not (is_file or hasattr(source, "__arrow_c_stream__")):
+        raise UsageError(f"A table is one file's path or a DataFrame, and not {source!r:.60}.")
+    path = Path(source if is_file else "table").expanduser()
     try:
-        content = path.read_bytes()
-        table = _of_parquet(path, content, names) if content[:4] == b"PAR1" else _of_csv(path, content, names)
+        if not is_file:
+            table = _of_columns(path, pa.table(source), names)
+        elif (content := path.read_bytes())[:4] == b"PAR1":
+            table = _of_columns(path, pa.parquet.read_table(pa.BufferReader(content)), names)
+        else:
+            table = _of_csv(path, content, names)
     except OSError as error:
         raise UsageError(f"{path} cannot be read ({error.strerror or first_line(error)}).") from None
     except UnicodeDecodeError:
@@ -98,8 +107,7 @@ def _without_empty_rows(
     return {name: columns[i].filter(is_kept) for name, i in zip(names, places, strict=True)}, rows[is_kept]
 
 
-def _of_parquet(path: Path, content: bytes, names: Sequence[str]) -> Table:
-    whole = pa.parquet.read_table(pa.BufferReader(content))
+def _of_columns(path: Path, whole: Any, names: Sequence[str]) -> Table:
     rows = np.arange(1, whole.num_rows + 1)
     return Table(path, *_without_empty_rows(path, whole, whole.column_names, names, rows))
 

@@ -5,42 +5,45 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 
 from msrl.blocks import extras
-from msrl.blocks.dataset_files import INFERRED
+from msrl.blocks.dataset_files import COLUMNS, INFERRED
 from msrl.blocks.dataset_writer import DatasetWriter
+from msrl.blocks.envs.spaces.leaves import dict_in_order
 from msrl.blocks.envs.spaces_only import SpacesOnly
 from msrl.blocks.storage.disk import partial_path, writing
 from msrl.errors import UsageError
 
 Names = str | Sequence[str]
-_MOST_CHOICES = 20
+_MOST_CHOICES, _ENOUGH_TO_TELL = 20, 10
 _KINDS = ("auto", "discrete", "continuous")
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    path: Any,
     *,
     episode: str | None,
-    observation: Names,
+    observation: Names | Mapping[str, Names],
     action: Names,
     reward: str | None,
-    terminated: str | None = None,
+    terminated: str | bool | None = None,
     next_observation: Names = (),
     action_kind: str = "auto",
     decimal: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """Make a MinariDataset from a CSV or Parquet file that has a row for each step, in the order of time.
+    """Make a MinariDataset from a CSV or Parquet file, or a DataFrame, with a row for each step in turn.
 
     The other arguments name columns. A row has what was seen, what was done then, and the reward for that.
     `episode` tells episodes apart; with None, only `terminated` ends one. With no `reward`, all are 0.
+    `terminated` may also be True or False, for the last row of every episode. A dict as `observation` gives
+    each key of a Dict space its columns.
     Actions are discrete if they are whole numbers without gaps, up to 20 of them, unless `action_kind` says
     "discrete" or "continuous". `decimal` is "." or ",", for a file that leaves it open. The dataset goes to
     the folder `out`, or into ./datasets.
@@ -56,16 +59,21 @@ def read_table(
         )
     if action_kind not in _KINDS or decimal not in (None, ".", ","):
         raise UsageError(f'action_kind is one of {", ".join(_KINDS)}, and decimal is "." or ",".')
-    numeric = list(dict.fromkeys([*seen, *done, *following, *_listed(reward), *_listed(terminated)]))
-    table = cells.read_columns(Path(path).expanduser(), list(dict.fromkeys([*_listed(episode), *numeric])))
+    ending = terminated if isinstance(terminated, str) else None
+    numeric = list(dict.fromkeys([*seen, *done, *following, *_listed(reward), *_listed(ending)]))
+    table = cells.read_columns(path, list(dict.fromkeys([*_listed(episode), *numeric])))
     columns, none = values.numbers(table, numeric, decimal), np.zeros(len(table.rows))
 
     def side_by_side(names: list[str]) -> np.ndarray:
         return np.stack([columns[name] for name in names], 1)
 
-    ends = columns.get(terminated or "", none)
-    table.refuse(terminated or "", ~np.isin(ends, (0, 1)), "is neither 0 nor 1, true nor false.")
+    ends = columns.get(ending or "", none).copy()
+    table.refuse(ending or "", ~np.isin(ends, (0, 1)), "is neither 0 nor 1, true nor false.")
     starts = _starts(table, episode, values.labels(table, episode) if episode else none, ends > 0)
+    lasts = np.array([*starts[1:], len(none)]) - 1
+    ends[lasts] += terminated is True
+    if terminated is None and reward and not following:
+        _refuse_final_rewards(table, reward, columns[reward], lasts)
     rows = {
         "observations": side_by_side(seen).astype(np.float32),
         "following": side_by_side(following).astype(np.float32) if following else None,
@@ -82,11 +90,32 @@ def read_table(
     for name in done * (action_kind == "discrete"):
         table.refuse(name, columns[name] % 1 != 0, "is no whole number, as a discrete action must be.")
     actions = _action_space(np.concatenate([each["actions"] for each in episodes]), action_kind)
-    spaces = SpacesOnly(Box(-np.inf, np.inf, (len(seen),)), actions)
-    return _stored(episodes, spaces, {"observation": seen, "action": done}, table.path, out)
+    names = {"observation": seen, "action": done, "reward": _listed(reward)}
+    return _stored(episodes, SpacesOnly(_observation_space(observation), actions), names, table.path, out)
 
 
-def _listed(names: Names | None) -> list[str]:
+def _observation_space(names: Any) -> Space:
+    if isinstance(names, Mapping):
+        return dict_in_order([(key, _observation_space(_listed(each))) for key, each in names.items()])
+    return Box(-np.inf, np.inf, (len(_listed(names)),))
+
+
+def _refuse_final_rewards(table: Any, name: str, rewards: np.ndarray, lasts: np.ndarray) -> None:
+    """A last row is no step. That must not lose rewards which are unlike all others, such as a yield."""
+    others = np.delete(rewards, lasts)
+    if (
+        len(others) >= _ENOUGH_TO_TELL
+        and np.abs(rewards[lasts] - others.mean()).mean() > 4 * others.std() + 1e-9
+    ):
+        raise UsageError(
+            f"In {table.path}, {name} stands out on the episodes' last rows, which would be left out. "
+            "If nothing follows those, give terminated=True (--terminated always), or else False (never)."
+        )
+
+
+def _listed(names: Any) -> list[str]:
+    if isinstance(names, Mapping):
+        return [name for each in names.values() for name in _listed(each)]
     return [names] if isinstance(names, str) else list(map(str, () if names is None else names))
 
 
@@ -129,6 +158,15 @@ def _action_space(actions: np.ndarray, kind: str) -> Space:
     return Discrete(int(counts[0]), start=int(low[0])) if len(low) == 1 else MultiDiscrete(counts, start=low)
 
 
+def _nested(episode: dict[str, Any], space: Any) -> dict[str, Any]:
+    """With its observations as members of `space`."""
+    if not isinstance(space, Dict):
+        return episode
+    cuts = np.cumsum([part.shape for part in space.values()])[:-1]
+    rows = [dict(zip(space, np.split(row, cuts), strict=True)) for row in episode["observations"]]
+    return episode | {"observations": rows}
+
+
 def _stored(episodes: list[Any], spaces: SpacesOnly, columns: Any, source: Path, out: Any) -> Any:
     """The same steps get the same folder, so a program that reads its table at each start can resume."""
     import minari
@@ -148,8 +186,8 @@ def _stored(episodes: list[Any], spaces: SpacesOnly, columns: Any, source: Path,
     try:
         with writing(folder):
             writer = DatasetWriter(draft, spaces)
-            writer.add([EpisodeBuffer(**each) for each in episodes])
-            about = {"dataset_id": f"{name}-v0", "minari_version": minari.__version__, "columns": columns}
+            writer.add([EpisodeBuffer(**_nested(each, spaces.observation_space)) for each in episodes])
+            about = {"dataset_id": f"{name}-v0", "minari_version": minari.__version__, COLUMNS: columns}
             writer.describe(about | {"digest": digest.hexdigest(), INFERRED: True})
             if not described.is_file():  # another process may have made it meanwhile
                 draft.replace(folder)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from msrl.blocks.tables.cells import Table
 
-_FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_FLAGS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACERS = " '\u00a0\u202f\u2019"  # which, like the other mark, may set thousands apart
 _LARGEST = float(np.finfo(np.float32).max)

@@ -58,3 +58,15 @@ def test_what_is_no_action_is_refused(action):
 def test_a_function_needs_an_environment():
     with pytest.raises(UsageError, match=r"run\(function, env=...\)"):
         msrl.Evaluator().run(lambda _: 0)
+
+
+def test_results_from_two_environments_are_not_subtracted():
+    agent = msrl.PPOAgent("Pendulum-v1", cfg={"env_kwargs": {"g": 2.0}})
+    evaluator = msrl.Evaluator(env="Pendulum-v1", episodes=2)
+    alone, beside = evaluator.run(lambda _: 0), evaluator.compare(agent, lambda _: 0)
+    assert (
+        beside.baseline.returns
+        == evaluator.run(lambda _: 0, lambda: gymnasium.make("Pendulum-v1", g=2)).returns
+    )
+    with pytest.raises(UsageError, match=r"from Pendulum-v1\{'g': 2.0\} and from Pendulum-v1\."):
+        beside.result - alone

@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import msrl
 from msrl.blocks.storage.metrics import read_metrics
@@ -42,6 +42,7 @@ def test_cloning_needs_only_the_dataset_and_its_policy_not_even_that():
     shutil.rmtree("datasets")
     for policy in (msrl.load("run"), msrl.load_policy("run"), msrl.load_policy("policy.zip")):
         assert policy.predict_batch([[20], [180]]).tolist() == [4, 5]
+        assert policy.columns == ("price",) and policy.predict({"hour": 3, "price": 180}) == 5
     wider, other = (kit.with_spaces(Box(0, 200, (1,)), Discrete(n)) for n in (9, 5))
     assert msrl.load_policy("run", env=wider).batch_evaluate().lengths == [1] * 10
     with pytest.raises(UsageError, match="the action has other values"):
@@ -92,5 +93,19 @@ def test_the_command_line_goes_from_a_table_to_one_file(capsys):
     settings = [f"--set={key}={value}" for key, value in CFG.items()]
     assert main(["train", "BC", "--dataset=data", "--out=run", *settings]) == 0
     assert "Loss on the held-out episodes" in capsys.readouterr().out
+    assert main(["plot", "run"]) == 0
     assert main(["export", "run", "--out=policy.zip"]) == 0
     assert msrl.load_policy("policy.zip").predict([180]) == 5
+
+
+def test_columns_fill_the_keys_of_a_dict():
+    logs(lambda price: int(price > 100))
+    columns = {"episode": "day", "observation": {"z": "price", "a": ["day", "day"]}, "action": "u"}
+    data = msrl.read_table("logs.csv", **columns, reward=None)
+    env = kit.with_spaces(Dict(a=Box(0, 20, (2,)), z=Box(0, 200, (1,))), Discrete(2))
+    for agent in (msrl.BCAgent(env=env, dataset=data, cfg=CFG), msrl.BCAgent(dataset=data, cfg=CFG)):
+        agent.train(**kit.QUIET)
+        assert [agent.predict({"a": [3, 3], "z": [price]}) for price in (20, 180)] == [0, 1]
+        assert msrl.Evaluator(env=env).run(agent).lengths == [1] * 10
+    with pytest.raises(UsageError, match="without a column of rewards"):
+        msrl.CQLAgent(dataset=data)

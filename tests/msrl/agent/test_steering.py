@@ -164,5 +164,10 @@ def test_patience_counts_evaluations_without_gain_once_learning_has_begun():
     assert agent.train(80, rise, eval_every=10, patience=3, progress=False).stop_reason == "steps"
     result = msrl.load("run", env=kit.Steps).train(eval_every=10, patience=3, progress=False)
     assert (result.stop_reason, result.steps, result.best_return) == ("patience", 90, 10)
+    agent = msrl.load("run", env=kit.Steps)
+    assert agent.train(eval_every=10, patience=3, progress=False).steps == 90
+    agent.set(learning_rate={"linear": [1e-3, 0], "steps": 100})  # from now on
+    assert agent.train(eval_every=10, patience=3, progress=False).steps == 120
+    assert rates(agent)[1][-1] == pytest.approx(7e-4, abs=2e-5)
     with pytest.raises(UsageError, match="patience needs evaluations"):
         agent.train(patience=3, eval_every=0)

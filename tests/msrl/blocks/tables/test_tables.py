@@ -130,3 +130,19 @@ def test_a_dataset_is_used_again_and_never_replaced():
     read(CLEAN, out="mine")
     with pytest.raises(UsageError, match="a dataset replaces nothing"):
         read(CLEAN.replace("80", "81"), out="mine")
+
+
+def test_rewards_that_only_last_rows_have_are_not_dropped():
+    text = "day,price,level,u,r\n" + "".join(
+        f"{k // 4},{k},1,{k % 2},{9 * (k % 4 == 3)}\n" for k in range(20)
+    )
+    with pytest.raises(UsageError, match="r stands out on the episodes' last rows"):
+        read(text)
+    assert [each[2] for each in content(read(text, terminated=True))] == [[0, 0, 0, 9]] * 5
+    assert read(text, terminated=False).total_steps == 15
+
+
+def test_a_data_frame():
+    pandas = pytest.importorskip("pandas")
+    Path("logs.csv").write_text(CLEAN)
+    assert content(msrl.read_table(pandas.read_csv("logs.csv"), **COLUMNS)) == EXPECTED
