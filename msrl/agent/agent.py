@@ -109,12 +109,11 @@ class Agent(TrainedPolicy):
         if resume and overwrite:
             raise UsageError("Choose between resuming a run and overwriting it.")
         seed, path = whole_number("seed", seed), None if exp_name is None else as_path(exp_name, "exp_name")
-        environment, stand_in = None, env_id is None and not self._trainer_class().phases
-        if stand_in and env is None and eval_env is not None:  # offline, an environment only evaluates
-            env, eval_env = eval_env, None
-        if stand_in:
-            environment = no_simulator.stand_in(env, self._dataset_in(cfg, dataset), path if resume else None)
-        environment = environment or Environment.of(env_id, env)
+        stand_in = None
+        if env_id is None and not self._trainer_class().phases:  # offline, an environment only evaluates
+            env, eval_env = (eval_env, None) if env is None else (env, eval_env)
+            stand_in = no_simulator.stand_in(env, self._dataset_in(cfg, dataset), path if resume else None)
+        environment = stand_in or Environment.of(env_id, env)
         if path is None and resume:
             path = default_folder(self.algorithm, environment.title, seed, resume=True).absolute()
         identity: dict[str, Any] = {
@@ -166,11 +165,11 @@ class Agent(TrainedPolicy):
 
     @classmethod
     def _dataset_in(cls, cfg: Any, dataset: Any) -> str | None:
-        layers = [
-            *(cfg if isinstance(cfg, list) else [cfg]),
-            None if dataset is None else {"dataset": dataset},
-        ]
-        return cls._trainer_class().Settings.resolve(*layers).dataset
+        layers, given = (
+            cfg if isinstance(cfg, list) else [cfg],
+            {} if dataset is None else {"dataset": dataset},
+        )
+        return cls._trainer_class().Settings.resolve(*layers, given).dataset
 
     @classmethod
     def _build(
@@ -268,8 +267,8 @@ class Agent(TrainedPolicy):
         check_plan(step, target_return, eval_every, save_every, patience, own_evaluation=bool(listed))
         step = int(total if step is None else step)
         is_asked = any(each is not None for each in (eval_every, target_return, patience))
-        every = max(total // _EVALUATIONS, 1) if eval_every is None else int(eval_every)
-        every *= is_asked or self.trainer.msrl.eval_env.can_play
+        usual = max(total // _EVALUATIONS, 1) if is_asked or self.trainer.msrl.eval_env.can_play else 0
+        every = usual if eval_every is None else int(eval_every)
         if self._closed:
             raise UsageError(
                 f"This agent was closed. To train on, open it again: msrl.load({str(self.path)!r})."
@@ -285,10 +284,8 @@ class Agent(TrainedPolicy):
             skip_if_costly = not is_asked and not self.trainer.msrl.eval_env.compiled
             with self._manager.training() as record:
                 title = f"{title_of(self.algorithm)} on {self._environment.title}, seed {self.seed},"
-                goal, shown = (
-                    Goal(record, step, target_return, patience),
-                    Progress(record, step, title, progress),
-                )
+                goal = Goal(record, step, target_return, patience)
+                shown = Progress(record, step, title, progress)
                 if goal.reason is None:
                     self._warn(settings_warnings(self.settings, step))
                     evaluation = [Evaluation(record, every, total, skip_if_costly)] if every else []

@@ -8,6 +8,7 @@ from msrl.blocks.envs.spaces.specs import NO_BOUND, ActionSpec
 from msrl.blocks.state import variable
 
 _WIDE = 5.0  # a bound beyond this may be nominal
+_KNEE, _RAMP = 1.5, 1.5  # in a new policy's standard deviations: to the knee, and from there to the bound
 _LARGEST_EXPONENT = 80.0  # whose power is still a float32
 
 
@@ -43,18 +44,23 @@ def may_be_nominal(actions: ActionSpec, action_limit: object) -> bool:
 class Stretch(nn.Cell):
     """Takes a policy's output u to the action sinh(u), for the entries whose bounds are wide.
 
-    Near 0 that is u itself, which suits nominal bounds. Further out it grows fast enough to reach real ones.
+    Near 0 that is u itself, which suits nominal bounds. Beyond a knee a parabola is added that soon reaches
+    the bounds, whatever their unit. So a new policy tries real ones too.
     """
 
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         super().__init__()
         self.chosen = variable(is_wide(low, high))
         self.chosen.zero_if_absent = True  # a file without it was trained with linear actions
+        self.reach = variable(np.maximum(-low, high).clip(0, NO_BOUND) / _RAMP**2)
+        self.reach.zero_if_absent = True
 
     def construct(self, output: Tensor, linear: Tensor) -> Tensor:
         """`linear` is the action for the other entries."""
         output = clip(output, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
-        return self.chosen * 0.5 * (ops.exp(output) - ops.exp(-output)) + (1.0 - self.chosen) * linear
+        above, below = ops.relu(output - _KNEE), ops.relu(-output - _KNEE)
+        stretched = 0.5 * (ops.exp(output) - ops.exp(-output)) + self.reach * (above * above - below * below)
+        return self.chosen * stretched + (1.0 - self.chosen) * linear
 
 
 def stretch(actions: ActionSpec, action_limit: object) -> Stretch | None:

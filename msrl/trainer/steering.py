@@ -57,19 +57,9 @@ class Steering:
             raise UsageError(
                 f"{name} is fixed when a run is built. {_FORK} These can be set: {', '.join(self.inputs)}."
             )
-        ends = {
-            f"{name}_final": None for name in values if getattr(present, f"{name}_final", None) is not None
-        }
-        now = self._trainer.steps
-        values = {name: {"start": now, **x} if isinstance(x, Mapping) else x for name, x in values.items()}
-        new = present.resolve(present, ends, values)
-        for name in (
-            name for name in values if name in new.scheduled and new.scheduled[name].steps[-1] is None
-        ):
-            if now >= present.total_steps:
-                raise UsageError(
-                    f"The run has reached total_steps, so give the schedule of {name} its steps."
-                )
+        finals = (f"{name}_final" for name in values)
+        ends = {final: None for final in finals if getattr(present, final, None) is not None}
+        new = present.resolve(present, ends, {name: self._from_now(name, x) for name, x in values.items()})
         for name in (name for name in values if name in self._followers):
             value, may_be_none = getattr(new, name), all(x.follows.setting for x in self._followers[name])
             if not (isinstance(value, float) or (value is None and may_be_none)):
@@ -77,6 +67,13 @@ class Steering:
             for parameter in self._followers[name]:
                 parameter.follows.function(value)  # it may refuse the value
         return {name: value for name, value in new.model_dump().items() if name in ends or name in values}
+
+    def _from_now(self, name: str, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        if "steps" not in value and self._trainer.steps >= self.first.total_steps:
+            raise UsageError(f"The run has reached total_steps, so give the schedule of {name} its steps.")
+        return {"start": self._trainer.steps, **value}
 
     def adopt(self, changes: Mapping[str, Any]) -> None:
         """Make these all the changes since the run began."""
@@ -94,9 +91,8 @@ class Steering:
         """The values, and the step until which they all hold."""
         s = self._trainer.settings
         found = {name: schedule.at(step, s.total_steps) for name, schedule in s.scheduled.items()}
-        return {name: x for name, (x, _) in found.items()}, min(
-            (x for _, x in found.values()), default=math.inf
-        )
+        until = min((end for _, end in found.values()), default=math.inf)
+        return {name: value for name, (value, _) in found.items()}, until
 
     def write_inputs(self, step: int) -> None:
         self._written, _ = self._scheduled_at(step)

@@ -112,7 +112,7 @@ def test_target_kl_ends_a_rollouts_updates():
     }
     updates = []
     for target_kl in (1e-6, 0.01, 1e3):
-        trainer = algorithms.trainer_class("PPO").build("CartPole-v1", cfg | {"target_kl": target_kl})
+        trainer = algorithms.PPOTrainer.build("CartPole-v1", as_before("PPO", cfg | {"target_kl": target_kl}))
         updates.append(int(trainer.train_one_episode()[3][2]))
         assert trainer.logged_values()["approx_kl"] <= 1.5 * target_kl
         stopping = trainer.logged_values()["stopping_kl"]

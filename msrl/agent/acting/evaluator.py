@@ -82,8 +82,9 @@ class Evaluator:
     """Plays the same `episodes` with each policy that it is given. They follow from `name` and `seed`.
 
     `env` replaces the policy's evaluation environment. `stats` is "rewards", "winrate", a list of them or
-    None. `outputs` names what to keep of each step, out of the policy's `output_names`. Unless
-    `deterministic`, actions are sampled, with draws that follow from the episode's seed.
+    None. `outputs` names what to keep of each step, out of the policy's `output_names`; a function
+    has only "action". Unless `deterministic`, actions are sampled, with draws that follow from the
+    episode's seed.
 
     In a game, the policy moves first in every other episode, and a return is 1, 0 or -1 for a win, a draw or
     a loss. `opponent` replaces the run's `eval_opponent`; it may also be a function or a policy.
@@ -125,9 +126,8 @@ class Evaluator:
         """Score both on the same episodes. A function plays where the other does, and sees what that sees."""
         host = policy if _is_trained(policy) else baseline
         env = self.env if env is None else env
-        return self._run(policy, env, host) - self._run(
-            baseline, env, baseline if _is_trained(baseline) else host
-        )
+        result = self._run(policy, env, host)
+        return result - self._run(baseline, env, baseline if _is_trained(baseline) else host)
 
     def _run(self, policy: Any, env: Any, host: Any) -> EvalResult:
         """The environment is made as `host` has it, if that is a trained policy."""
@@ -162,14 +162,15 @@ class Evaluator:
         return envs
 
     def _score(self, predictor: Any, envs: list[Any], seeds: list[int]) -> EvalResult:
-        for unknown in (name for name in self.outputs if name not in predictor.output_names):
+        outputs = [name for name in self.outputs if name == "action" or _is_trained(predictor)]
+        for unknown in (name for name in outputs if name not in predictor.output_names):
             raise UsageError(
                 f"This policy has no output {unknown!r}. {suggestion(unknown, predictor.output_names)}"
             )
         if self.opponent is not None:
             self._seat_opponent(predictor, envs[0])
         result = self.summarize(
-            score(predictor, envs, seeds, outputs=self.outputs, deterministic=self.deterministic)
+            score(predictor, envs, seeds, outputs=outputs, deterministic=self.deterministic)
         )
         if predictor.agents and self._statistics:
             is_game = predictor.agents.takes_turns

@@ -114,3 +114,13 @@ def test_images_of_each_kind_reach_their_cnn_whole_and_scaled():
     np.testing.assert_allclose(inputs, np.concatenate([part.ravel() for part in parts]), rtol=1e-6)
     session = onnxruntime.InferenceSession(agent.export())
     assert session.run(None, {"observation": agent.encode(seen)[None]})[0][0] == agent.predict(seen)
+
+
+@pytest.mark.parametrize("bound", [50, 5000])
+def test_a_new_policy_can_reach_wide_bounds_in_any_unit(bound):
+    both_ways, from_zero = (
+        PPOTrainer.build(kit.with_spaces(Box(0, 1), Box(low, bound)), kit.PPO).policy for low in (-bound, 0)
+    )
+    outputs = Tensor(np.float32([[-3], [0], [1], [3]]))
+    assert both_ways.to_env(outputs).asnumpy().ravel() == pytest.approx([-bound, 0, np.sinh(1), bound])
+    assert from_zero.to_env(outputs).asnumpy().ravel() == pytest.approx([0, bound / 2, bound, bound])
