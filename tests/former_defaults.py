@@ -14,4 +14,4 @@ FORMER = {
 
 
 def as_before(algorithm, settings):
-    return FORMER.get(algorithm, {}) | settings
+    return FORMER[algorithm] | settings if algorithm in FORMER else settings

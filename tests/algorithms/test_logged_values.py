@@ -13,6 +13,7 @@ from msrl.blocks.state import variable
 from msrl.callbacks import Callback
 from msrl.errors import UsageError
 from msrl.trainer.update_log import UpdateLog
+from tests.former_defaults import as_before
 
 SMALL = {"net_arch": [8], "learning_starts": 300, "batch_size": 4, "n_envs": 2}
 
@@ -63,7 +64,7 @@ def tags_of(folder):
 def test_the_means_of_each_call_reach_every_reader(host_loop, tmp_path, own_catalogue, monkeypatch):
     monkeypatch.setenv("MSRL_HOST_LOOP", str(int(host_loop)))
     kind, listener = msrl.register_algorithm("Counting", CountingTrainer), Listener()
-    cfg = SMALL | {"env_backend": "gymnasium" if host_loop else "compiled"}
+    cfg = as_before("DQN", SMALL | {"env_backend": "gymnasium" if host_loop else "compiled"})
     with kind("CartPole-v1", exp_name=tmp_path, cfg=cfg) as agent:
         agent.train(512, listener, eval_every=0, progress=False)
         agent.train(768, listener, eval_every=0, progress=False)
