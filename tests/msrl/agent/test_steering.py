@@ -85,7 +85,7 @@ def test_a_change_by_a_callback_goes_back_with_the_checkpoint():
         ({"max_grad_norm": None}, "max_grad_norm=None would change.*fork"),
         ({"learning_rte": 0.1}, "Did you mean learning_rate"),
         ({"gamma": 2}, "gamma should be less than or equal to 1"),
-        ({"gamma": {"linear": [0.9, 2]}}, "gamma should be less than or equal to 1"),
+        ({"gamma": {"linear": [0.9, 2], "steps": 9}}, "gamma should be less than or equal to 1"),
     ],
 )
 def test_a_refused_change_changes_nothing(unbroken, values, message):

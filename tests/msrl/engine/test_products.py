@@ -120,7 +120,7 @@ def test_bfloat16_rounds_the_sides_and_keeps_the_sums(m, k, n, bfloat16):
 
 
 def test_an_agent_takes_bfloat16_for_its_large_products_alone(bfloat16, tmp_path):
-    cfg = {"precision": "bfloat16", "learning_starts": 64}
+    cfg = {"precision": "bfloat16", "learning_starts": 64, "double_q": False}
     agent = msrl.DQNAgent("CartPole-v1", exp_name=tmp_path, cfg=cfg, recipe=False)
     agent.train(100, progress=False, eval_every=0)
     assert source_of(agent.trainer).count("->matmul_bfloat16(") == 4  # the middle layer's, in an update
