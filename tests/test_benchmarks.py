@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.applied import defaults
 from benchmarks.learning import agents, record
 from benchmarks.learning.measure import Outcome, curve
 from benchmarks.learning.tasks import TASKS, Task
@@ -64,3 +65,9 @@ def test_the_published_results_are_whole_and_of_the_present_recipes(tmp_path):
         shutil.copy(ROOT / file, tmp_path / file)
     record.write_table(tmp_path)
     assert (tmp_path / record.PAGE).read_text() == (ROOT / record.PAGE).read_text()
+
+
+def test_the_table_of_applied_tasks_is_current():
+    results = defaults.stored()
+    assert list(results) == defaults.ROWS
+    assert defaults.table(results) in (defaults.ROOT / defaults.PAGE).read_text(encoding="utf-8")
