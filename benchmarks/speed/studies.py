@@ -13,7 +13,7 @@ from benchmarks.speed.libraries import LIBRARIES, BenchmarkError
 from benchmarks.speed.measure import Plan, runners, take_turns
 from benchmarks.speed.process import ROOT, Side
 from benchmarks.speed.results import cpu_facts
-from benchmarks.speed.workloads import WORKLOADS, Workload
+from benchmarks.speed.workloads import WORKLOADS, Workload, as_the_peers
 
 Rows = dict[str, dict[str, float]]
 A = WORKLOADS["A"]
@@ -139,7 +139,8 @@ def many_seeds(plan: Plan) -> Rows:
 
 def _train_seeds(steps: int) -> None:
     with tempfile.TemporaryDirectory(prefix="msrl-speed-") as folder:
-        settings = [f"--set={key}={value}" for key, value in (A.settings | {"total_steps": steps}).items()]
+        cfg = as_the_peers(A.algorithm) | A.settings | {"total_steps": steps}
+        settings = [f"--set={key}={value}" for key, value in cfg.items()]
         command = [sys.executable, "-m", "msrl", "train", A.algorithm, A.env, "--no-recipe", *settings]
         command += [f"--seeds=0-{SEEDS - 1}", "--eval-every=0", "--out", f"{folder}/runs"]
         variables = os.environ | {"MSRL_CACHE_DIR": f"{folder}/cache", "PYTHONDONTWRITEBYTECODE": ""}

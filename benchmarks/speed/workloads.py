@@ -17,6 +17,15 @@ class Workload:
         return replace(self, settings={**self.settings, **settings})
 
 
+def as_the_peers(algorithm: str) -> dict[str, Any]:
+    """msrl's settings for where its defaults would do other work than the peers do."""
+    from msrl.algorithms import trainer_class
+
+    plain = {"normalize_observations": False, "normalize_rewards": False, "ent_coef_init": 1.0, "n_step": 1}
+    known = trainer_class(algorithm).Settings.model_fields
+    return {name: value for name, value in plain.items() if name in known}
+
+
 OFF_POLICY = {"gamma": 0.99, "n_envs": 1, "buffer_size": 100_000, "train_freq": 1, "gradient_steps": 1}
 DQN = {
     **OFF_POLICY,

@@ -9,13 +9,10 @@ from mindspore import Parameter, Tensor, nn, ops  # before the clock starts, as 
 
 import msrl
 from benchmarks.speed.protocol import Job, serve
-from benchmarks.speed.workloads import RANDOM_STEPS
+from benchmarks.speed.workloads import RANDOM_STEPS, as_the_peers
 from msrl.algorithms import trainer_class
 
 LONGER_THAN_ANY_RUN = 10**8
-# Where our defaults would do other work than the peers do.
-AS_THE_PEERS = {"normalize_observations": False, "normalize_rewards": False, "ent_coef_init": 1.0}
-AS_THE_PEERS |= {"n_step": 1}
 
 
 class Products(nn.Cell):
@@ -61,8 +58,12 @@ class Learner:
         else:
             # Every setting is given, so that the environment's recipe cannot change the work.
             defaults = trainer_class(job.algorithm).Settings().model_dump()
-            defaults |= {name: value for name, value in AS_THE_PEERS.items() if name in defaults}
-            cfg = {**defaults, "total_steps": LONGER_THAN_ANY_RUN, **job.settings}
+            cfg = {
+                **defaults,
+                **as_the_peers(job.algorithm),
+                "total_steps": LONGER_THAN_ANY_RUN,
+                **job.settings,
+            }
             cfg["env_workers"] = job.options.get("env_workers", 0)
         if job.algorithm == "IQL":
             cfg["dataset"] = random_dataset(Path(job.folder, "dataset"), job.env)
