@@ -123,9 +123,8 @@ class AlgorithmSettings(Settings):
         if not isinstance(values, Mapping):
             return values
         switches = [each for switch, each in _GIVING_WAY.items() if values.get(switch) in (True, "true")]
-        return {key: x for each in switches for key, x in each.items() if key in cls.model_fields} | {
-            **values
-        }
+        defaults = {key: x for each in switches for key, x in each.items() if key in cls.model_fields}
+        return {**defaults, **values}
 
     @field_validator("net_arch", "critic_net_arch", check_fields=False)
     @classmethod

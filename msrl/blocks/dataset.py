@@ -287,11 +287,10 @@ class Dataset:
         action = spec.encode(given, len(obs))
         if not np.isfinite(action).all():
             raise EnvError("An action is NaN or infinite.")
-        chosen = action[:, spec.is_choice]
-        if ((chosen != np.rint(chosen)) | (chosen < 0) | (chosen >= spec.choices)).any():
+        if not spec.are_choices(action):
             raise EnvError(f"An action lies outside {spec.space}.")
         if size := self.observations.mask_size:
-            flags = chosen.astype(int) + np.cumsum((0, *spec.choices[:-1]))
+            flags = action[:, spec.is_choice].astype(int) + np.cumsum((0, *spec.choices[:-1]))
             if not np.take_along_axis(obs[:, -size:], flags, 1).all():
                 raise EnvError("An action is one that its mask forbids.")
         return action

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from msrl.agent.acting.statistics import STATISTICS
+import numpy as np
+
+from msrl.agent.acting.statistics import interval
 from msrl.agent.runs.studies import groups_of
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.cli.output import print_table
@@ -32,14 +34,13 @@ _COLUMNS = {
 
 
 def mean_and_interval(values: list[float]) -> tuple[float, list[float] | None]:
-    stats = STATISTICS["rewards"]()(values, [0])
-    return stats["mean_return"], stats["ci95"]
+    return float(np.mean(values)), interval(values)
 
 
 def difference(returns: list[float], first: list[float]) -> Report:
     """From the first run, episode by episode: pairs give a narrower interval than two means do."""
-    mean, interval = mean_and_interval([a - b for a, b in zip(returns, first, strict=True)])
-    return {"mean": mean, "ci95": interval}
+    mean, ci95 = mean_and_interval([a - b for a, b in zip(returns, first, strict=True)])
+    return {"mean": mean, "ci95": ci95}
 
 
 def over_seeds(runs: Sequence[RunFolder], reports: Sequence[Report]) -> list[Report]:
@@ -49,7 +50,7 @@ def over_seeds(runs: Sequence[RunFolder], reports: Sequence[Report]) -> list[Rep
         by_seed = {runs[place].info["seed"]: reports[place] for place in reversed(group.members)}
         seeds = sorted(by_seed)
         scores = [by_seed[seed]["mean_return"] for seed in seeds]
-        mean, interval = mean_and_interval(scores)
+        mean, ci95 = mean_and_interval(scores)
         summaries.append(
             {
                 "label": group.label,
@@ -57,7 +58,7 @@ def over_seeds(runs: Sequence[RunFolder], reports: Sequence[Report]) -> list[Rep
                 "runs": [by_seed[seed]["run"] for seed in seeds],
                 "median_return": median(scores),
                 "mean_return": mean,
-                "ci95": interval,
+                "ci95": ci95,
             }
         )
     return summaries
@@ -86,8 +87,8 @@ def show(reports: Sequence[Report], groups: Sequence[Report]) -> None:
         _print_rows("over seeds", names, groups)
     else:
         for report in (report for report in reports if "difference" in report):
-            mean, interval = report["difference"]["mean"], report["difference"]["ci95"]
-            spread = f" (95% interval {interval[0]:+,.2f} to {interval[1]:+,.2f})" if interval else ""
+            mean, ci95 = report["difference"]["mean"], report["difference"]["ci95"]
+            spread = f" (95% interval {ci95[0]:+,.2f} to {ci95[1]:+,.2f})" if ci95 else ""
             print(f"{report['run']} against {reports[0]['run']}, on the same episodes: {mean:+,.2f}{spread}")
     for file in (file for report in reports for file in report["videos"]):
         print(f"Video: {shell_path(file)}")

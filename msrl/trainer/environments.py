@@ -83,14 +83,11 @@ def open_environments(
 
 
 def _implied_settings(train: EnvBatch, s: Any, model: Any) -> dict[str, Any]:
-    implied: dict[str, Any] = (
-        {"n_envs": train.n_envs} if train.n_envs != s.n_envs else {}
-    )  # a vector's own number
-    if train.is_game and "eval_episodes" not in s.model_fields_set:
-        implied["eval_episodes"] = _GAMES
-    return implied | {
-        key: x for key, x in s.defaults_for(train, model).items() if key not in s.model_fields_set
-    }
+    defaults = s.defaults_for(train, model) | ({"eval_episodes": _GAMES} if train.is_game else {})
+    implied = {key: value for key, value in defaults.items() if key not in s.model_fields_set}
+    if train.n_envs != s.n_envs:  # a vector's own number
+        implied["n_envs"] = train.n_envs
+    return implied
 
 
 def check_agents(algorithm: Any, agents: Agents | None, s: Any) -> None:

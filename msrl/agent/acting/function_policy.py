@@ -1,5 +1,6 @@
 """A function of the observation, such as a hand-written rule, in the place of a trained policy."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Mapping
@@ -58,15 +59,8 @@ class FunctionPolicy:
     def _allowed(self, action: Any) -> Any:
         """As an agent's would be: of the space's shape and dtype, and clipped to its bounds."""
         spec = self.action_spec
-        fault = UsageError(f"The function returned {action!r:.80}, which is no action of {spec.space}.")
-        try:
+        with contextlib.suppress(TypeError, ValueError, LookupError):
             (entries,) = spec.encode(action, 1)
-        except (TypeError, ValueError, LookupError):
-            raise fault from None
-        chosen = entries[spec.is_choice]
-        if (
-            not np.isfinite(entries).all()
-            or ((chosen % 1 != 0) | (chosen < 0) | (chosen >= spec.choices)).any()
-        ):
-            raise fault
-        return spec.decode(entries.clip(spec.low, spec.high))
+            if np.isfinite(entries).all() and spec.are_choices(entries):
+                return spec.decode(entries.clip(spec.low, spec.high))
+        raise UsageError(f"The function returned {action!r:.80}, which is no action of {spec.space}.")

@@ -16,13 +16,10 @@ KEY = "spaces_only"  # in run.json's `extras`
 
 def stored_stand_in(run: RunFolder) -> Environment | None:
     """None for a run that has an environment."""
-    extras = run.info["extras"]
+    if KEY not in (extras := run.info["extras"]):
+        return None
     try:
-        return (
-            Environment(SpacesOnly.of_record(extras[KEY]), None, extras["environment_title"])
-            if KEY in extras
-            else None
-        )
+        return Environment(SpacesOnly.of_record(extras[KEY]), None, extras["environment_title"])
     except (KeyError, TypeError, ValueError, AssertionError) as error:
         raise DamagedError(f"{run.path / 'run.json'} is damaged: its spaces cannot be read.") from error
 

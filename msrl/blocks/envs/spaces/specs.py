@@ -338,6 +338,11 @@ class ActionSpec:
             parts.append(part.astype(np.float64) - np.ravel(getattr(leaf, "start", 0)))
         return np.concatenate(parts, 1)
 
+    def are_choices(self, entries: np.ndarray) -> bool:
+        """Whether each discrete one of `entries` [..., entries], as `encode` gives them, is in its range."""
+        chosen = entries[..., self.is_choice]
+        return bool(((chosen == np.rint(chosen)) & (chosen >= 0) & (chosen < self.choices)).all())
+
     def best(self, scores: np.ndarray) -> np.ndarray:
         """From scores [..., sum(choices)], the highest choice [..., len(choices)] of each element."""
         parts = np.split(scores, np.cumsum(self.choices[:-1], dtype=int), -1)
