@@ -1,6 +1,7 @@
 """The host environment that a trainer evaluates in."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class EvaluationRunner(Runner):
         self.name, self.max_episode_steps = "evaluation", train.max_episode_steps
         self.spaces = train.given_spaces()
         self.failure: UsageError | None = None
-        self.running_statistics, self.steps = None, 0
+        self.running_statistics, self.steps, self.has_played = None, 0, False
         self._episode = self._steps_left = 0  # the number of the one under way, and its steps until the limit
         self.release.callback(single.close)
         try:
@@ -78,6 +79,7 @@ class EvaluationRunner(Runner):
     def restart(self, seeds: Sequence[int]) -> np.ndarray:
         self._check_open()
         self._deal(0)
+        self.has_played = True
         first_obs = super().restart(seeds[:1])
         return np.concatenate([first_obs, self.slots.companion_observations(self.observation_spec)[0]])
 
@@ -131,6 +133,8 @@ class EvaluationBatch(HostBatch):
     ) -> None:
         super().__init__(runner, 1 + runner.slots.companions, seed, "eval", generators)
         self.single, self._training = runner.single, getattr(train, "runner", runner)
+        if isinstance(train, HostBatch) and not self.takes_turns_with(train):
+            train.steps.evaluation = weakref.proxy(self)
 
     @contextlib.contextmanager
     def playing(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from msrl.blocks.envs.host.copying.contents import memory_owner
-from msrl.blocks.envs.host.layers import Tap
+from msrl.blocks.envs.host.layers import Tap, Transparent
 from msrl.blocks.envs.host.translated.play import tapped, taps_of
 from msrl.blocks.envs.translator import objects
 from msrl.blocks.envs.translator.errors import Refusal
@@ -63,6 +63,8 @@ class State:
 
     def _walk(self, value: Any, held: Type, path: str) -> None:
         atom = None if value is MISSING or id(value) in self._paths else atom_of(held, value)
+        if atom is None and isinstance(value, Transparent):  # a layer that only evaluation has
+            self._walk(value.env, held, path)
         if isinstance(atom, Bundle):
             for k, pair in enumerate(zip(objects.parts_of(value), atom.items, strict=True)):
                 self._walk(*pair, f"{path}[{k}]")

@@ -30,6 +30,7 @@ class Steps(WithShortcut):
         self._is_open = False  # whether `auto` may yet compile
         self._depth, self._lock = 0, threading.RLock()
         self._restored: bytes | None = None  # the saved state that the environments are still in
+        self.evaluation: Any = None  # the batch's EvaluationBatch, as a weak proxy
 
     @property
     def is_compiled(self) -> bool:
@@ -122,12 +123,12 @@ class Steps(WithShortcut):
 
     # Checkpoints.
 
-    def _states(self) -> list[Any]:
+    def _states(self, envs: list[Any]) -> list[Any]:
         from msrl.blocks.envs.host.translated.saved_state import State
 
         self._catch_up()
         self._machine.read()  # Python may have changed what the program must hold for
-        return [State(env, self._machine.program, self._machine.layouts) for env in self._runner.envs]
+        return [State(env, self._machine.program, self._machine.layouts) for env in envs]
 
     def saved(self) -> bytes | None:
         """The state of compiled environments, or why it cannot be saved. None for those in Python."""
@@ -135,9 +136,12 @@ class Steps(WithShortcut):
             return None
         content: dict[str, Any] = {"format": _FORMAT}
         try:
-            content["states"] = [each.saved() for each in self._states()]
+            content["states"] = [each.saved() for each in self._states(self._runner.envs)]
         except Exception as error:  # the rest of the checkpoint must not be lost
             content["unsaved"] = as_refusal(error).reason
+        with contextlib.suppress(Exception):  # it may be of a class that the program does not know
+            if self.evaluation is not None and self.evaluation.runner.has_played:
+                content["evaluation"] = self._states(self.evaluation.runner.envs)[0].saved()
         return json.dumps(content).encode()
 
     def restore(self, saved: bytes | None, has_trained: bool) -> None:
@@ -155,12 +159,21 @@ class Steps(WithShortcut):
                 raise Refusal("a later msrl has saved their state")
             if self._machine is None or "states" not in content:
                 raise Refusal(content.get("unsaved", "they are no longer compiled"))
-            pairs = zip(self._states(), content["states"], strict=True)
+            pairs = zip(self._states(self._runner.envs), content["states"], strict=True)
             for action in [action for state, each in pairs for action in state.restoring(each)]:
                 action()
             self._restored = saved
+            if "evaluation" in content and self.evaluation is not None:
+                self._restore_evaluation(content["evaluation"])
         except Refusal as reason:
             warnings.warn(f"The environments begin new episodes: {reason.reason}.", EnvWarning, stacklevel=1)
+
+    def _restore_evaluation(self, saved: dict[str, Any]) -> None:
+        """What `reset` does not clear goes from one evaluation into the next, so it is state too."""
+        with contextlib.suppress(Refusal, UsageError):  # a run may go on with another environment for them
+            self.evaluation.restart_from_python()
+            for action in self._states(self.evaluation.runner.envs)[0].restoring(saved):
+                action()
 
     @property
     def is_restored(self) -> bool:

@@ -147,6 +147,21 @@ def test_a_resume_and_a_fork_are_exact(in_python, tmp_path):
         assert_same(agent, in_python)
 
 
+@pytest.mark.parametrize("more", [{}, {"eval_env": Shop}])
+def test_what_reset_does_not_clear_reaches_the_evaluations_of_a_resumed_run(tmp_path, more):
+    def evaluated_in(agent, step):
+        agent.train(step, eval_every=128)
+        (env,) = agent.trainer.msrl.eval_env.runner.envs
+        return env.unwrapped.lifetime, list(env.unwrapped.sales)
+
+    unbroken = msrl.PPOAgent(env=Shop, cfg=COMPILED, exp_name=tmp_path / "run", **more)
+    evaluated_in(unbroken, 256)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    resumed = msrl.PPOAgent(env=Shop, cfg=COMPILED, exp_name=tmp_path / "copy", resume=True, **more)
+    expected = evaluated_in(unbroken, 384)
+    assert evaluated_in(resumed, 384) == expected and expected[0] >= 3 * 2 * 50
+
+
 def test_what_was_set_on_a_loaded_run_holds(tmp_path):
     first = trained(tmp_path / "run", COMPILED, step=128)
     first.envs.set_attr("fee", 0.5)
