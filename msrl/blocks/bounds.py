@@ -4,7 +4,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from msrl.blocks.envs.spaces.specs import NO_BOUND, ActionSpec
+from msrl.blocks.envs.spaces.parts import NO_BOUND
+from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.state import variable
 
 _WIDE = 5.0  # a bound beyond this may be nominal

@@ -18,7 +18,8 @@ from msrl.blocks.envs.errors import EnvError, EnvWarning
 from msrl.blocks.envs.space_record import difference, in_order_of
 from msrl.blocks.envs.spaces.leaves import leaf_size, leaves
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
-from msrl.blocks.envs.spaces.specs import NO_BOUND, ActionSpec, ObservationSpec
+from msrl.blocks.envs.spaces.parts import NO_BOUND
+from msrl.blocks.envs.spaces.specs import ActionSpec, ObservationSpec
 from msrl.blocks.envs.spaces_only import SpacesOnly
 from msrl.errors import MsrlError, UsageError, first_line
 

@@ -1,9 +1,11 @@
 """`@jit`: records a function or a Cell's method, and compiles that for one of the engines."""
 
 import functools
+import operator
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -25,6 +27,7 @@ from msrl.engine.recording.structures import mapped
 
 _MOST_VARIANTS = 8  # of one method for one kind of arguments, such as its training and evaluation modes
 _MANY_RECORDINGS = 10  # in as many calls; then a warning says why
+_FORM = operator.attrgetter("shape", "dtype")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # For `check`: who is told before a compiled method runs.
@@ -197,6 +200,10 @@ def _uncompiled(function: Callable[..., Any], *given: Any) -> Any:
     return function(*arguments, **keywords)
 
 
+def _key(function: Any, choice: str, own: dict[str, Any], given: Arguments) -> tuple[Any, ...]:
+    return function, choice, own.get("matmul_precision", "float32"), given.key
+
+
 def jit(function: _F) -> _F:
     """Compile `function`, or a method of a Cell, when it is first called.
 
@@ -222,7 +229,7 @@ def jit(function: _F) -> _F:
         if cache is None:
             cache = own.setdefault("_msrl_compiled", _Cache())
         given = Arguments(arguments[owner is not None :], keywords)
-        key = function, choice, own.get("matmul_precision", "float32"), given.key
+        key = _key(function, choice, own, given)
         if (variant := cache.find(key)) is None:
             with private.taking_turns():  # another thread may just have compiled it
                 variant = cache.find(key) or cache.add(key, owner, given)
@@ -236,3 +243,24 @@ def jit(function: _F) -> _F:
         return variant.recording.finish(outputs, given)
 
     return cast(_F, call)
+
+
+def on_arrays(
+    method: Any, owner: nn.Cell, arrays: list[np.ndarray], around: Callable[[], AbstractContextManager[Any]]
+) -> Sequence[np.ndarray]:
+    """Calls a compiled `method` that takes tensors and gives a tuple of them, with arrays for both.
+
+    Making a Tensor takes longer than a small network does, so none is made once the method is native.
+    Until then, and on the other engines, the call is made within `around()`.
+    """
+    own, key = vars(owner), (method, *map(_FORM, arrays))
+    if (cache := own.get("_msrl_compiled")) and (variant := cache.find(key)):
+        return variant.recording.finish(variant.compiled.run.on_arrays(arrays), None)  # type: ignore[no-any-return]
+    tensors = tuple(Tensor(np.ascontiguousarray(each).reshape(each.shape)) for each in arrays)
+    with around():
+        results = [each.asnumpy() for each in method(owner, *tensors)]
+    if cache := own.get("_msrl_compiled"):
+        choice = resolve_engine(getattr(owner, "engine", None))
+        found = cache.get(_key(method.__wrapped__, choice, own, Arguments(tensors, {})), ())
+        cache[key] = tuple(x for x in found if x.compiled.engine == "native" and x.recording.is_pure)
+    return results

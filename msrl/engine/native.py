@@ -1,7 +1,6 @@
 """The native engine on a CPU: a recording in, a function on the Parameters' own memory out."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mindspore import Parameter, Tensor
+from mindspore import Parameter
 
 from msrl.engine import ports
 from msrl.engine.c.build import build
@@ -71,9 +70,7 @@ def _load(library: Path) -> ctypes.CDLL:
         raise NativeUnavailable(f"its library does not load: {error}") from error
 
 
-class Executable:
-    """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
-
+class Executable(ports.Runnable):
     def __init__(self, plan: Plan, parameters: Sequence[Parameter], runtime: ctypes.CDLL) -> None:
         rendered = plan.rendered
         library = build(rendered.source)
@@ -95,8 +92,7 @@ class Executable:
             if buffer.role is not Role.STATE:
                 data = np.zeros(buffer.size, buffer.dtype) if buffer.source is None else buffer.source.copy()
                 self._memory[buffer], self._pointers[k] = data, data.ctypes.data
-        self._arguments = [ports.array(port, self._memory) for port in plan.arguments]
-        self._result = ports.reader(plan.result, self._memory)
+        super().__init__(plan.arguments, plan.result, self._memory)
         self._failures: list[BaseException] = []
         self._host_calls = [_host_call(call, self._memory) for call in rendered.host_calls]
         self._host_table = np.array(
@@ -109,20 +105,16 @@ class Executable:
             _host_dispatcher([ports.caller(x, self._memory) for x in rendered.host_calls], self._failures),
             host_calls=self._host_table.ctypes.data,
         )
-        self._lock = threading.Lock()
+        self._context_address = ctypes.c_void_p(ctypes.addressof(self._context))
 
-    def __call__(self, *arguments: Tensor) -> Any:
-        with self._lock:
-            for memory, argument in zip(self._arguments, arguments, strict=True):
-                memory[...] = argument.asnumpy()
-            status = self._enter(self._main, ctypes.addressof(self._context))
-            if status == HOST_FAILED:
-                # Without a recorded failure, Ctrl-C arrived just as Python was entered.
-                raise self._failures.pop() if self._failures else KeyboardInterrupt()
-            if status:
-                check = self._checks[status - 1]
-                raise IndexOutOfRange.of(check.operator, self._context.bad_index, check.bound)
-            return self._result()
+    def _run(self) -> None:
+        status = self._enter(self._main, self._context_address)
+        if status == HOST_FAILED:
+            # Without a recorded failure, Ctrl-C arrived just as Python was entered.
+            raise self._failures.pop() if self._failures else KeyboardInterrupt()
+        if status:
+            check = self._checks[status - 1]
+            raise IndexOutOfRange.of(check.operator, self._context.bad_index, check.bound)
 
 
 def _host_call(call: HostCall, memory: ports.Memory) -> tuple[int, np.ndarray]:

@@ -1,9 +1,10 @@
 """Python's side of a program's Ports: its arguments, its result and its calls into Python."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
+from mindspore import Tensor
 
 from msrl.engine import private
 from msrl.engine.ir import Buffer, HostCall, Port
@@ -16,10 +17,26 @@ def array(port: Port, memory: Memory) -> np.ndarray:
     return memory[port.buffer].reshape(port.shape)
 
 
-def reader(result: Sequence[Port], memory: Memory) -> Callable[[], Any]:
-    """A function that gives the present values of a program's outputs."""
-    places = [array(port, memory) for port in result]
-    return lambda: [private.from_numpy(place.copy()) for place in places]
+class Runnable:
+    """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
+
+    def __init__(self, arguments: Sequence[Port], result: Sequence[Port], memory: Memory) -> None:
+        self._arguments = [array(port, memory) for port in arguments]
+        self._results = [array(port, memory) for port in result]
+        self._lock = threading.Lock()
+
+    def _run(self) -> None:
+        raise NotImplementedError
+
+    def on_arrays(self, arguments: Iterable[np.ndarray]) -> list[np.ndarray]:
+        with self._lock:
+            for memory, argument in zip(self._arguments, arguments, strict=True):
+                memory[...] = argument
+            self._run()
+            return list(map(np.ndarray.copy, self._results))
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        return list(map(private.from_numpy, self.on_arrays([each.asnumpy() for each in arguments])))
 
 
 def caller(call: HostCall, memory: Memory) -> Callable[[], None]:

@@ -20,7 +20,7 @@ from msrl.blocks.random import RandomStream, seed_sequence
 from msrl.blocks.state import borrow
 from msrl.blocks.storage.run_folder import RunFolder
 from msrl.callbacks.interrupts import Interrupts
-from msrl.engine.jit import compiled_methods, jit
+from msrl.engine.jit import jit, on_arrays
 from msrl.errors import UsageError, flag
 
 _VALUES = ("value", "q_values")
@@ -75,7 +75,7 @@ class Predictor:
         self.state_size: int = getattr(policy, "recurrent_state_size", 0)
         self.agents = Agents.of(observations, actions)  # None for a single agent
         self._reader = self.agents and AgentReader(self.agents, actions, policy)
-        self._outputs, self._native = _Outputs(policy, self._engine, self._commander), set[bool]()
+        self._outputs = _Outputs(policy, self._engine, self._commander)
 
     @property
     def steps(self) -> int:
@@ -183,23 +183,17 @@ class Predictor:
 
         With `rng`, the action is sampled. A recurrent policy takes its `state`, and adds "next_state".
         """
-        run: Any = self._outputs.run
-        arrays, names = [np.ascontiguousarray(batch)], self.output_names
+        method: Any = _Outputs.run
+        arrays, names = [batch], self.output_names
         if state is None:
             self._refuse_if_recurrent()
         else:
-            arrays, names = [*arrays, np.ascontiguousarray(state)], (*names, "next_state")
-        if samples := rng is not None:
+            arrays, names = [batch, state], (*names, "next_state")
+        if rng is not None:
             key = rng.integers(2**31, size=2, dtype=np.int32)
-            run, arrays = self._outputs.sample, [key, np.array(self.steps, np.int32), *arrays]
-        if samples in self._native:
-            results = run(*map(Tensor.from_numpy, arrays))
-        else:
-            with Interrupts():  # a call on the graph engine takes Ctrl-C away
-                results = run(*map(Tensor, arrays))
-            if all(each.engine == "native" for each in compiled_methods(self._outputs)):
-                self._native.add(samples)
-        return {name: result.asnumpy() for name, result in zip(names, results, strict=True)}
+            method, arrays = _Outputs.sample, [key, np.array(self.steps, np.int32), *arrays]
+        # A call on the graph engine takes Ctrl-C away, and Interrupts gives it back.
+        return dict(zip(names, on_arrays(method, self._outputs, arrays, Interrupts), strict=True))
 
     def make_env(self, env: Any = None, *, render_mode: str | None = None) -> Any:
         """A new Gymnasium environment, preprocessed as in training: the policy's own, or else `env`.

@@ -1,11 +1,9 @@
 """The native engine on a card: a recording in, a function on its Parameters out."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from mindspore import Parameter, Tensor
+from mindspore import Parameter
 
 from msrl.engine import ports
 from msrl.engine.cuda.build import build, open_card
@@ -24,9 +22,7 @@ def compile_source(source: Source, name: str, bfloat16: bool, index: int) -> "Ex
     return Executable(open_card(index), plan_for(source, name, backend(bfloat16)), source.parameters)
 
 
-class Executable:
-    """A built Program with its memory. Refresh its `binding`, and call it with its arguments as Tensors."""
-
+class Executable(ports.Runnable):
     def __init__(self, card: Card, plan: Plan, parameters: Sequence[Parameter]) -> None:
         rendered = plan.rendered
         assert isinstance(rendered, ForCard)
@@ -45,10 +41,8 @@ class Executable:
                 self._written += [place] if id(buffer.source) in written else []
         # The program needs no address of the host's, but Parameters that share one are refused all the same.
         self.binding = NativeBinding(parameters, {}, slots, written)
-        self._arguments = [ports.array(port, memory) for port in plan.arguments]
-        self._result = ports.reader(plan.result, memory)
+        super().__init__(plan.arguments, plan.result, memory)
         self._calls = [ports.caller(call, memory) for call in rendered.host_calls]
-        self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def _parameters_on_card(self) -> Iterator[None]:
@@ -68,12 +62,8 @@ class Executable:
                 if each.is_small:
                     each.copy_back()
 
-    def __call__(self, *arguments: Tensor) -> Any:
-        with self._lock:
-            for memory, argument in zip(self._arguments, arguments, strict=True):
-                memory[...] = argument.asnumpy()
-            try:
-                self._launcher.run(lambda number: self._calls[number](), self._parameters_on_card)
-            finally:
-                self._copy_back_small()
-            return self._result()
+    def _run(self) -> None:
+        try:
+            self._launcher.run(lambda number: self._calls[number](), self._parameters_on_card)
+        finally:
+            self._copy_back_small()

@@ -3,8 +3,9 @@
 import functools
 import operator
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from mindspore import Tensor
@@ -13,10 +14,10 @@ from msrl.engine import private
 from msrl.engine.private.dispatch import data_of
 from msrl.engine.recording import structures
 from msrl.engine.recording.places import Place
+from msrl.engine.recording.stamps import Stamps
 from msrl.engine.recording.structures import ABSENT, Parts, parts, same_parts
 
 _BOOKKEEPING = ("__", "amp_strategy", "_func_graph_flags", "_msrl_")
-_DEFINITION = operator.attrgetter("__code__"), operator.attrgetter("__defaults__")
 
 
 @dataclass(eq=False)
@@ -95,43 +96,57 @@ def contents(tensor: Tensor) -> Watched:
     return Watched("a Tensor", tensor, read, None)
 
 
+def _definition(function: types.FunctionType, code: types.CodeType) -> Watched:
+    """Reloading a module in a notebook replaces the code of its functions."""
+    watched = Watched("a function", function, lambda: {0: function.__code__, 1: function.__defaults__}, None)
+    watched.first = watched.first | {0: code}  # for now it has the rewritten code
+    return watched
+
+
+def _changed_among(watched: Iterable[Watched]) -> str | None:
+    for each in watched:
+        if not same_parts(each.read(), each.first):
+            return each.name
+    return None
+
+
 class Guards:
-    """Whether all that a recording has read is still the same."""
+    """Whether all that a recording has read is still the same.
+
+    Every call passes through `changed`, so it looks into a dict or a function only if its stamp is new, and
+    compares lists and tensors all at once.
+    """
 
     def __init__(self, watched: Collection[Watched], functions: dict[types.FunctionType, Any]) -> None:
-        """`functions` has the code of each, which reloading a module in a notebook replaces."""
-        self._all, self._functions = list(watched), list(functions)
-        self._definitions = [*functions.values(), *map(_DEFINITION[1], functions)]
-        self._prepare()
-
-    def _prepare(self) -> None:
-        """Every call passes through `changed`, so all that is in a dict is checked by loops that run in C."""
-        tables = [each for each in self._all if isinstance(each.holder, dict)]
-        self._others = [each for each in self._all if not isinstance(each.holder, dict | Tensor)]
-        tensors = [each for each in self._all if isinstance(each.holder, Tensor)]
-        self._reads, self._states = [each.read for each in tensors], [each.first for each in tensors]
-        self._tables = [each.holder for each in tables for _ in each.first]
-        self._keys = [key for each in tables for key in each.first]
-        self._absent = [ABSENT] * len(self._keys)
-        self._values = list(map(dict.get, self._tables, self._keys, self._absent))
-        self._sized = [each.holder for each in tables if each.name == "attributes"]
-        self._ordered = [each.holder for each in tables if each.name == "dict"]
-        self._outline = self._present_outline()
-
-    def _present_outline(self) -> list[Any]:
-        return [*map(len, self._sized), *map(list, self._ordered)]
+        """`functions` has the code of each."""
+        self._by_holder: dict[int, list[Watched]] = {}
+        self._tensors: list[Watched] = []
+        self._others: list[Watched] = []
+        for each in (*watched, *map(_definition, functions, functions.values())):
+            if _has_stamp(each):
+                self._by_holder.setdefault(id(each.holder), []).append(each)
+            else:
+                (self._tensors if each.name == "a Tensor" else self._others).append(each)
+        holders = [group[0].holder for group in self._by_holder.values()]
+        self._stamps, self._lists = Stamps(holders), [each for each in holders if type(each) is list]
+        self._items: list[Any] = []  # of all the lists, whose stamps have only their lengths
+        self._reads = [each.read for each in self._tensors]
+        self._contents = [each.first for each in self._tensors]
 
     def changed(self) -> str | None:
         """The name of something that has changed."""
-        definitions = [*map(_DEFINITION[0], self._functions), *map(_DEFINITION[1], self._functions)]
-        if not all(map(operator.is_, definitions, self._definitions)):
-            return "a function"
-        present = map(dict.get, self._tables, self._keys, self._absent)
-        is_same = all(map(operator.is_, present, self._values)) and self._present_outline() == self._outline
-        is_same = is_same and [read() for read in self._reads] == self._states
-        for each in self._others if is_same else self._all:
-            if not same_parts(each.read(), each.first):
-                return each.name
-        if not is_same:  # equal numbers have taken the place of others
-            self._prepare()
-        return None
+        stamps = self._stamps.read()
+        if stamps is not None or not all(map(operator.is_, chain.from_iterable(self._lists), self._items)):
+            touched = self._lists + ([] if stamps is None else self._stamps.touched(stamps))
+            if name := _changed_among(each for holder in touched for each in self._by_holder[id(holder)]):
+                return name
+            self._items = list(chain.from_iterable(self._lists))  # equal numbers may have replaced others
+            if stamps is not None:
+                self._stamps.accept(stamps)
+        if self._reads and [read() for read in self._reads] != self._contents:
+            return "a Tensor"
+        return _changed_among(self._others) if self._others else None
+
+
+def _has_stamp(watched: Watched) -> bool:
+    return isinstance(watched.holder, dict) or type(watched.holder) is list or watched.name == "a function"

@@ -92,6 +92,7 @@ class Recording:
     changes: str | None  # names what the call changes in Python, if anything. It is then good for one call.
     finish: Callable[[Sequence[Tensor], Arguments], Any]  # from the program's outputs to the call's result
     undo: Callable[[], None]  # for a call that does not come to its end
+    is_pure: bool  # whether it gives new tensors alone, and writes to no argument
 
 
 class _Outputs:
@@ -247,6 +248,9 @@ def _record(recorder: Recorder, function: Any, owner: tuple[Any, ...], arguments
         raise refusal
     outputs = outputs or [recorder.read(np.zeros((), np.float32))]  # a graph must return something
     changes = next((each.name for each in watcher.changed), None)
+    is_pure = not any(recorder.slot(x).state.version for x in stand_ins) and not any(
+        recorder.slot(x).is_constant for x in structures.leaves(result, Tensor)
+    )
     with recorder.unrecorded():
         return Recording(
             Source(pruned(Function(inputs, recorder.regions[0].steps, outputs))),
@@ -254,4 +258,5 @@ def _record(recorder: Recorder, function: Any, owner: tuple[Any, ...], arguments
             changes or (None if recorder.is_repeatable and watcher.is_complete else "something"),
             finish,
             watcher.undo,
+            is_pure,
         )

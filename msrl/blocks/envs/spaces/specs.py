@@ -1,11 +1,8 @@
 """Gymnasium's spaces as the plain arrays that networks and buffers work on."""
 
 import functools
-import itertools
 import math
 import operator
-import re
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,15 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Text, Tuple
 
-from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.spaces.leaves import Keys, Leaf, leaf_choices, leaf_name, leaf_size, leaves
+from msrl.blocks.envs.spaces.leaves import Leaf, leaf_choices, leaf_size, leaves
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY, flat_mask
+from msrl.blocks.envs.spaces.parts import LEAST_SIDE, Part, TextPart
 from msrl.errors import UsageError
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-NO_BOUND = 1e30  # environments write the largest float for infinity
-_LEAST_SIDE = 8  # of an image that is not uint8; anything narrower is a table
-_TEXT_PLACES = 256
 
 
 def _bounds(leaf: Leaf) -> np.ndarray:
@@ -29,128 +21,6 @@ def _bounds(leaf: Leaf) -> np.ndarray:
     if isinstance(leaf, Box):
         return np.array([leaf.low.ravel(), leaf.high.ravel()], np.float64)
     return np.tile([[-np.inf], [np.inf]], leaf_size(leaf))
-
-
-def _holds_bytes(leaf: Leaf) -> bool:
-    if not (isinstance(leaf, Box) and leaf.dtype == np.uint8):
-        return False
-    return bool((leaf.low == 0).all() and (leaf.high == 255).all())
-
-
-def _image_axes(leaf: Leaf, stacked: bool) -> tuple[int, ...] | None:
-    """The transposition that puts an image's height and width last, or None for a shape that no image has."""
-    if not isinstance(leaf, Box):
-        return None
-    stacked = stacked or len(leaf.shape) == 4
-    frame = leaf.shape[stacked:]
-    if len(frame) not in (2, 3):
-        return None
-    if len(frame) == 3 and frame[2] <= frame[0]:  # The channels are at the shorter end.
-        return (0, 3, 1, 2) if stacked else (2, 0, 1)
-    return tuple(range(len(leaf.shape)))
-
-
-class _Part:
-    """One leaf of an observation, and how it is written into the encoded array."""
-
-    def __init__(self, keys: Keys, leaf: Leaf, stacked: bool, float_images: bool) -> None:
-        self.keys = keys
-        self.name = leaf_name("observation", keys)
-        self.leaf = leaf
-        self.shape: tuple[int, ...] = leaf.shape or ()
-        self.size = math.prod(self.shape)
-        axes = _image_axes(leaf, stacked)
-        self.side = min(self.shape[axis] for axis in axes[-2:]) if axes else 0  # the shorter one
-        self.bytes = axes is not None and _holds_bytes(leaf)
-        self.axes = axes if self.bytes or (float_images and self.side >= _LEAST_SIDE) else None
-        self.one_hot: list[range] = []
-        if isinstance(leaf, Discrete | MultiDiscrete):
-            starts = np.ravel(leaf.start).tolist()
-            self.one_hot = [
-                range(start, start + n) for start, n in zip(starts, leaf_choices(leaf), strict=True)
-            ]
-            self.size = sum(leaf_choices(leaf))
-
-    def image_shape(self) -> tuple[int, int, int]:
-        *channels, height, width = (self.shape[axis] for axis in self.axes or ())
-        return math.prod(channels), height, width
-
-    def image_scale(self) -> float:
-        """What takes an image's values to at most 1, if they have bounds."""
-        assert isinstance(self.leaf, Box)
-        largest = float(np.abs(np.array([self.leaf.low, self.leaf.high], float)).max())
-        return 1 / largest if 0 < largest < NO_BOUND else 1.0
-
-    def find(self, observation: Any) -> Any:
-        try:
-            for key in self.keys:
-                observation = observation[key]
-        except (LookupError, TypeError):
-            raise EnvError(f"The observation space promises {self.name}, which is missing.") from None
-        return observation
-
-    def read(self, observation: Any) -> np.ndarray:
-        observation = self.find(observation)
-        try:
-            value = np.asarray(observation)
-        except ValueError:
-            value = np.array(None)
-        if value.dtype.kind not in "biuf":
-            raise EnvError(f"Expected numbers of shape {self.shape} as {self.name}, got {observation!r:.80}.")
-        if value.shape != self.shape and not (value.size == 1 == math.prod(self.shape)):
-            raise EnvError(f"The shape of {self.name} is {value.shape}, but its space says {self.shape}.")
-        if value.dtype.kind == "f" and not float(np.abs(value).max(initial=0)) <= _FLOAT32_MAX:
-            fault = "NaN" if np.isnan(value).any() else "infinity (as float32)"
-            raise EnvError(f"There is {fault} in {self.name}: {np.array2string(value, threshold=20)}.")
-        if self.bytes and value.dtype != np.uint8 and (value != value.astype(np.uint8)).any():
-            raise EnvError(
-                f"The pixels of {self.name} must be whole numbers from 0 to 255, as its space says."
-            )
-        return value.reshape(self.shape)
-
-    def write(self, observation: Any, out: np.ndarray) -> None:
-        value = self.read(observation)
-        if self.one_hot:
-            out.fill(0)
-            offset = 0
-            for number, allowed in zip(value.ravel().tolist(), self.one_hot, strict=True):
-                if number not in allowed:
-                    raise EnvError(f"The value of {self.name} is {value}, outside its space {self.leaf}.")
-                out[offset + int(number) - allowed.start] = 1
-                offset += len(allowed)
-        else:
-            out[:] = (value.transpose(self.axes) if self.axes else value).ravel()
-
-    def decode(self, rows: np.ndarray) -> np.ndarray:
-        """A batch of this leaf's members, from what `write` made of each."""
-        if self.one_hot:
-            flags = np.split(rows, np.cumsum([len(each) for each in self.one_hot[:-1]], dtype=int), 1)
-            rows = np.stack([each.argmax(1) for each in flags], 1) + [each.start for each in self.one_hot]
-        if self.axes:
-            rows = rows.reshape(-1, *np.take(self.shape, self.axes)).transpose(0, *np.argsort(self.axes) + 1)
-        return rows.reshape(-1, *self.shape).astype(self.leaf.dtype)
-
-
-class _TextPart(_Part):
-    """Counts of its words and of its pairs of neighbouring words, each at a place that its CRC-32 gives."""
-
-    def __init__(self, keys: Keys, leaf: Leaf) -> None:
-        super().__init__(keys, leaf, False, False)
-        self.size = _TEXT_PLACES
-
-    def write(self, observation: Any, out: np.ndarray) -> None:
-        text = self.find(observation)
-        text = text.decode() if isinstance(text, bytes) else text
-        if not isinstance(text, str):
-            raise EnvError(f"Expected text as {self.name}, got {text!r:.80}.")
-        out[:] = _word_counts(text)
-
-
-@functools.lru_cache(1024)
-def _word_counts(text: str) -> np.ndarray:
-    words = re.findall(r"\w+", text.lower())
-    terms = [*words, *map(" ".join, itertools.pairwise(words))]
-    return np.bincount([zlib.crc32(each.encode()) % _TEXT_PLACES for each in terms], minlength=_TEXT_PLACES)
 
 
 def _last_frame(stack: Any, space: Space) -> Any:
@@ -174,7 +44,7 @@ class ObservationSpec:
     images: tuple[tuple[int, int, int], ...]
     mask_size: int
     frame_stack: int
-    parts: tuple[_Part, ...] = field(repr=False, compare=False)
+    parts: tuple[Part, ...] = field(repr=False, compare=False)
     #: Or "method", or "observation", or "wrapper" for one of those two beneath an action wrapper.
     mask_source: str = "info"
     masked_actions: Space | None = field(default=None, repr=False, compare=False)  # to read a nested mask by
@@ -198,7 +68,7 @@ class ObservationSpec:
         """
         stacked = frame_stack > 1 and isinstance(space, Box) and space.shape[:1] == (frame_stack,)
         parts = [
-            _TextPart(keys, leaf) if isinstance(leaf, Text) else _Part(keys, leaf, stacked, float_images)
+            TextPart(keys, leaf) if isinstance(leaf, Text) else Part(keys, leaf, stacked, float_images)
             for keys, leaf in leaves(space, "observation")
         ]
         parts.sort(key=lambda part: (not part.bytes, part.axes is None))
@@ -247,7 +117,7 @@ class ObservationSpec:
         """The parts that are read as vectors, though they look like images. Two short axes may be a table."""
         flat = [part for part in self.parts if part.axes is None]
         return [
-            f"{p.name}, {p.leaf}," for p in flat if p.side >= _LEAST_SIDE * (2 if len(p.shape) == 2 else 1)
+            f"{p.name}, {p.leaf}," for p in flat if p.side >= LEAST_SIDE * (2 if len(p.shape) == 2 else 1)
         ]
 
     @property
@@ -350,7 +220,7 @@ class ActionSpec:
 
     def decode(self, array: Any) -> Any:
         """The action as the environment takes it. It shares no memory with `array`."""
-        return _assemble(self.space, np.ravel(array))[0]
+        return _assemble(self.space, np.asarray(array).ravel())[0]
 
 
 def _assemble(space: Any, values: np.ndarray) -> tuple[Any, np.ndarray]:
