@@ -104,7 +104,8 @@ class Compiled:
             bfloat16 = self._wants_bfloat16 and native.has_bfloat16()
             if self._wants_bfloat16 and not bfloat16:
                 warnings.warn(
-                    "bfloat16 needs a CPU with AVX-512 BF16, and gcc 10 or clang 9. Products are in float32.",
+                    "bfloat16 needs an AMD CPU with AVX-512 BF16 or an Intel one with AMX, and gcc 11 or "
+                    "clang 12. Products are in float32.",
                     stacklevel=1,
                 )
             return native.compile_source(self.source, self.name, bfloat16)

@@ -45,14 +45,25 @@ class _Context(ctypes.Structure):
     )
 
 
+def _joined(*names: str) -> str:
+    return "\n".join(header(f"{name}.h") for name in ("interface", "vectors", *names))
+
+
 def runtime_source() -> str:
-    names = ("interface", "matrices", "windows", "bfloat16", "threads", "pacing", "runtime")
-    return "\n".join(header(f"{name}.h") for name in names)
+    return _joined("matrices", "windows", "threads", "pacing", "runtime")
+
+
+def bfloat16_source() -> str:
+    return _joined("bfloat16", "pair_tiles", "matrix_unit", "bfloat16_product")
 
 
 def has_bfloat16() -> bool:
-    """Whether this CPU multiplies bfloat16, and the C compiler knows how."""
-    return bool(ctypes.c_int.in_dll(_load(build(runtime_source())), "msrl_has_bfloat16").value)
+    """Whether this CPU multiplies bfloat16 faster than float32, and the C compiler knows how.
+
+    If so, the runtime has the routine from then on.
+    """
+    table = ctypes.c_void_p.in_dll(_load(build(runtime_source())), "msrl_runtime")
+    return bool(_load(build(bfloat16_source())).msrl_add_bfloat16(ctypes.byref(table)))
 
 
 def compile_source(source: Source, name: str, bfloat16: bool = False) -> "Executable":

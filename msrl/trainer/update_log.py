@@ -77,7 +77,7 @@ class UpdateLog(nn.Cell):
 
     def totals(self, updates: Tensor) -> Totals:
         """From Python, after a call: the values beside the loss. `updates` counts those of the whole run."""
-        sums, totals = self.sums.asnumpy()[: len(self._cell_of)].tolist(), {}
+        sums, totals = self.sums.tolist()[: len(self._cell_of)], {}
         if math.isfinite(sum(sums)) == bool(self.first_non_finite):
             self.first_non_finite = self._blame(sums, int(updates.asnumpy()))
         for name, pairs in (self._of_updates | self._of_calls | self._of_updates).items():

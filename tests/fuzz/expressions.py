@@ -171,7 +171,9 @@ def _product(g, x, shape):
             return f"{x} @ {g.shaped(shape)}.swapaxes(-1, -2) / {scale}", (*outer, outer[-1])
         case 3:
             return f"{x}.swapaxes(-1, -2) @ {g.shaped((*outer, n))} / {outer[-1]}", (*outer[:-1], k, n)
-    return f"{g.layer(f'nn.Dense({k}, {n})')}({x})", (*outer, n)
+    hidden = (16, 48, 64, 112)[k % 4]  # whole vectors, so that a product can apply the bias and the ReLU
+    two = f"nn.SequentialCell(nn.Dense({k}, {hidden}), nn.ReLU(), nn.Dense({hidden}, {n}))"
+    return f"{g.layer(two if n % 3 else f'nn.Dense({k}, {n})')}({x})", (*outer, n)
 
 
 def _convolution(g, shape, size, padding):

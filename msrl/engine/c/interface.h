@@ -19,8 +19,15 @@ typedef struct {
   long extent[MOST_AXES], a[MOST_AXES], out[MOST_AXES];
 } Axes;
 
+/* What is done to a product's sums before they are stored, in this order. See finishes.py. */
+typedef struct {
+  const float *bias; /* for each column, to add */
+  int rectifies;     /* whether a negative sum becomes 0 */
+  const float *gate; /* lies as the result does; where it is not positive, a sum becomes 0 */
+} Finish;
+
 typedef void Matmul(long m, long n, long k, const float *a, long a_row, long a_step, const float *b, long b_step,
-                    float *out, long out_row);
+                    float *out, long out_row, const Finish *finish);
 
 /* Strides count floats. */
 typedef struct {
@@ -30,7 +37,7 @@ typedef struct {
   void (*parallel)(void (*band)(Context *, long), Context *c, long parts, int alone);
   Matmul *matmul, *matmul_bfloat16;
   void (*windows)(const Axes *rows, const Axes *steps, long n, const float *a, const float *b, long b_step,
-                  float *out, int add);
+                  float *out, int add, const Finish *finish);
   void (*dots)(long m, long n, long k, const float *a, long a_row, const float *b, long b_column, float *out,
                long out_row, long out_column);
   void (*transpose)(long rows, long columns, const float *in, long in_row, float *out, long out_row);

@@ -1,122 +1,97 @@
-/* Matrix products and transposition, on the vector types of gcc and clang. */
-#include <string.h>
+/* Matrix products in float32. It follows vectors.h. */
 
-#if defined(__AVX512F__)
-#define WIDTH 16
-#define TILE_VECTORS 4 /* a tile is 6 rows of this many vectors, and fills the registers */
-#elif defined(__AVX__)
-#define WIDTH 8
-#define TILE_VECTORS 2
-#elif defined(__aarch64__)
-#define WIDTH 4
-#define TILE_VECTORS 4
-#else
-#define WIDTH 4
-#define TILE_VECTORS 2
-#endif
-#define DEPTH 256 /* of the slab of b that one pass keeps in cache */
-
-#define VECTOR(count) __attribute__((vector_size(4 * count), aligned(4), may_alias))
-typedef float vector VECTOR(WIDTH);
-typedef float eight VECTOR(8);
-#define UNROLLED _Pragma("GCC unroll 16")
-
-#if defined(__clang__)
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-typedef int32_t eight_indices __attribute__((vector_size(32)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (eight_indices){__VA_ARGS__})
-#endif
-
+/* A part of a product: `k` steps of its sum. `finish` is given with the last of them. */
 typedef struct {
   long k, a_row, a_step, b_step, out_row;
   int add;
+  const Finish *finish;
+  float *out;
 } Slab;
 
-INLINE void tile(const int rows, const int vectors, const Slab *s, const float *a, const float *b, float *out) {
-  const long a_row = s->a_row, a_step = s->a_step, b_step = s->b_step, out_row = s->out_row;
-  vector sums[8][4];
-  UNROLLED for (int i = 0; i < rows; i++)
-    UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = (vector){0};
-  for (long left = s->k; left > 0; left--, a += a_step, b += b_step) {
-    vector row[4];
-    UNROLLED for (int j = 0; j < vectors; j++) row[j] = ((const vector *)b)[j];
-    UNROLLED for (int i = 0; i < rows; i++)
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += a[i * a_row] * row[j];
+/* `count` tiles, one below the other, from `row` and `column` of the result. */
+INLINE void tiles(const int rows, const int vectors, long count, const Slab *s, const float *a_corner,
+                  const float *b_panel, long row, long column) {
+  const long a_row = s->a_row, a_step = s->a_step, b_step = s->b_step;
+  for (; count > 0; count--, row += rows) {
+    vector sums[TALLEST][4];
+    EACH_SUM sums[i][j] = (vector){0};
+    const float *a = a_corner + row * a_row, *b = b_panel;
+    long left = s->k;
+    do {
+      vector of_b[4];
+      UNROLLED for (int j = 0; j < vectors; j++) of_b[j] = in_register(((const vector *)b)[j]);
+      EACH_SUM sums[i][j] += a[i * a_row] * of_b[j];
+      a += a_step, b += b_step;
+    } while (--left);
+    float *out[TALLEST];
+    UNROLLED for (int i = 0; i < rows; i++) out[i] = s->out + (row + i) * s->out_row;
+    store_tile(rows, vectors, sums, s->add, s->finish, s->out, out, column);
   }
-  if (s->add)
-    UNROLLED for (int i = 0; i < rows; i++)
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += ((vector *)(out + i * out_row))[j];
-  UNROLLED for (int i = 0; i < rows; i++)
-    UNROLLED for (int j = 0; j < vectors; j++) ((vector *)(out + i * out_row))[j] = sums[i][j];
 }
 
-/* All m rows of one panel of columns. 8 rows go as 4 + 4, since a tile of 2 waits on its own sums. */
-INLINE void panel(const int tall, const int vectors, long m, const Slab *s, const float *a, const float *b, float *out) {
-  long i = 0;
-  for (; m - i >= tall && m - i != tall + 2; i += tall) tile(tall, vectors, s, a + i * s->a_row, b, out + i * s->out_row);
-  for (; m - i >= 4; i += 4) tile(4, vectors, s, a + i * s->a_row, b, out + i * s->out_row);
-  for (; m - i >= 2; i += 2) tile(2, vectors, s, a + i * s->a_row, b, out + i * s->out_row);
-  if (i < m) tile(1, vectors, s, a + i * s->a_row, b, out + i * s->out_row);
+/* Each shape is a function of its own. Inlined into one, they make gcc spill sums from their registers. */
+typedef void Tiles(long count, const Slab *s, const float *a, const float *b, long row, long column);
+#define TILES(rows, vectors)                                                                                          \
+  KERNEL void tiles_##rows##x##vectors(long count, const Slab *s, const float *a, const float *b, long row, long column) { \
+    tiles(rows, vectors, count, s, a, b, row, column);                                                                \
+  }
+#define ALL_TILES(SHAPE) SHAPE(6, 4) SHAPE(4, 4) SHAPE(2, 4) SHAPE(1, 4) SHAPE(8, 2) SHAPE(6, 2) SHAPE(4, 2) SHAPE(1, 2) \
+  SHAPE(8, 1) SHAPE(4, 1) SHAPE(1, 1)
+ALL_TILES(TILES)
+
+/* For a panel of 1, 2 or 4 vectors, the tiles that fill the registers, and then those for what is left. */
+typedef struct { long rows; void *function; } Shape;
+#if TILE_VECTORS == 4
+#define SHAPES(kind) {[1] = {{8, kind##_8x1}, {4, kind##_4x1}, {1, kind##_1x1}}, \
+                      [2] = {{8, kind##_8x2}, {4, kind##_4x2}, {1, kind##_1x2}}, \
+                      [4] = {{6, kind##_6x4}, {4, kind##_4x4}, {2, kind##_2x4}, {1, kind##_1x4}}}
+#else
+#define SHAPES(kind) {[1] = {{8, kind##_8x1}, {4, kind##_4x1}, {1, kind##_1x1}}, \
+                      [2] = {{6, kind##_6x2}, {4, kind##_4x2}, {1, kind##_1x2}}, \
+                      [4] = {{2, kind##_2x4}, {1, kind##_1x4}}}
+#endif
+
+/* How many tiles of a shape to take from `left` rows. 8 go as 4 + 4, since a tile of 2 waits on its own sums. */
+INLINE long tile_count(const Shape *shape, long left) {
+  if (shape->rows == 6) return left / 6 - (left > 6 && left % 6 == 2);
+  return left >> __builtin_ctzl(shape->rows);
+}
+
+/* The vectors of the next panel, with `left` columns to go. One or two rows need wide tiles to keep busy. */
+INLINE int panel_vectors(long m, long left) {
+  return left >= 4 * WIDTH && (TILE_VECTORS == 4 || m <= 2) ? 4 : left >= 2 * WIDTH ? 2 : 1;
+}
+
+static void panel(int vectors, long m, const Slab *s, const float *a, const float *b, long column) {
+  static const Shape shapes[5][4] = SHAPES(tiles);
+  long row = 0;
+  for (const Shape *shape = shapes[vectors]; row < m; shape++) {
+    const long count = tile_count(shape, m - row);
+    if (count) ((Tiles *)shape->function)(count, s, a, b, row, column);
+    row += count * shape->rows;
+  }
 }
 
 /* A panel of a wide b, with its rows far apart, would fall into a few sets of the cache. So it is copied first. */
-static __attribute__((noinline)) void copied_panel(long m, Slab s, const float *a, const float *b, float *out) {
+KERNEL void copied_panel(long m, Slab s, const float *a, const float *b, long column) {
   _Alignas(64) float copy[DEPTH][TILE_VECTORS * WIDTH];
-  for (long p = 0; p < s.k; p++) memcpy(copy[p], b + p * s.b_step, sizeof copy[p]);
+  for (long p = 0; p < s.k; p++)
+    UNROLLED for (int j = 0; j < TILE_VECTORS; j++) ((vector *)copy[p])[j] = ((const vector *)(b + p * s.b_step))[j];
   s.b_step = TILE_VECTORS * WIDTH;
-  panel(6, TILE_VECTORS, m, &s, a, copy[0], out);
+  panel(TILE_VECTORS, m, &s, a, copy[0], column);
 }
 
 static void matmul(long m, long n, long k, const float *a, long a_row, long a_step, const float *b, long b_step,
-                   float *out, long out_row) {
+                   float *out, long out_row, const Finish *finish) {
   for (long done = 0; done < k; done += DEPTH, a += DEPTH * a_step, b += DEPTH * b_step) {
-    const Slab s = {k - done < DEPTH ? k - done : DEPTH, a_row, a_step, b_step, out_row, done > 0};
-    long j = 0;
-    /* One or two rows need wider tiles, or each sum would wait for its last addition. */
-    for (; m <= 2 && n - j >= 4 * WIDTH; j += 4 * WIDTH)
-      if (m == 2) tile(2, 4, &s, a, b + j, out + j);
-      else tile(1, 4, &s, a, b + j, out + j);
-    for (; n - j >= TILE_VECTORS * WIDTH; j += TILE_VECTORS * WIDTH)
-      if (m >= 96 && b_step >= 256) copied_panel(m, s, a, b + j, out + j);
-      else panel(6, TILE_VECTORS, m, &s, a, b + j, out + j);
-#if TILE_VECTORS > 2
-    for (; n - j >= 2 * WIDTH; j += 2 * WIDTH) panel(8, 2, m, &s, a, b + j, out + j);
-#endif
-    if (j < n) panel(8, 1, m, &s, a, b + j, out + j);
-  }
-}
-
-INLINE void transpose_eight(eight r[8]) {
-  eight t[8];
-  UNROLLED for (int i = 0; i < 8; i += 2) {
-    t[i] = SHUFFLE(r[i], r[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-    t[i + 1] = SHUFFLE(r[i], r[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
-  }
-  eight u[8];
-  UNROLLED for (int i = 0; i < 4; i++) {
-    const int from = i / 2 * 4 + i % 2;
-    u[2 * i] = SHUFFLE(t[from], t[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-    u[2 * i + 1] = SHUFFLE(t[from], t[from + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-  }
-  UNROLLED for (int i = 0; i < 4; i++) {
-    r[i] = SHUFFLE(u[i], u[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-    r[i + 4] = SHUFFLE(u[i], u[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-  }
-}
-
-/* Where the block after the one at i begins. The last one overlaps that before it, to end at `size`. */
-INLINE long next_block(long i, long size) { return i + 8 < size && i + 16 > size ? size - 8 : i + 8; }
-
-/* rows and columns are at least 8. */
-static void transpose(long rows, long columns, const float *in, long in_row, float *out, long out_row) {
-  for (long j = 0; j < columns; j = next_block(j, columns))
-    for (long i = 0; i < rows; i = next_block(i, rows)) {
-      eight block[8];
-      UNROLLED for (int r = 0; r < 8; r++) block[r] = *(const eight *)(in + (i + r) * in_row + j);
-      transpose_eight(block);
-      UNROLLED for (int r = 0; r < 8; r++) *(eight *)(out + (j + r) * out_row + i) = block[r];
+    const int is_last = k - done <= DEPTH;
+    const Slab s = {is_last ? k - done : DEPTH, a_row, a_step, b_step, out_row, done > 0, is_last ? finish : 0, out};
+    for (long j = 0, vectors; j < n; j += vectors * WIDTH) {
+      vectors = panel_vectors(m, n - j);
+      if (vectors == TILE_VECTORS && m >= 96 && b_step >= 256) copied_panel(m, s, a, b + j, j);
+      else panel(vectors, m, &s, a, b + j, j);
     }
+  }
 }
 
 /* The dot products of x with up to eight rows of y at once, so that one transposition sums all their lanes. */

@@ -11,10 +11,11 @@ import numpy as np
 
 from msrl.engine import ir
 from msrl.engine.array import FLOAT32, Array
-from msrl.engine.forms import product_as_sum, product_into, transposed
+from msrl.engine.forms import product_as_sum, product_into, reduce, transposed
 
 LANES = 16  # floats in the widest vector that we plan for
-_BEYOND_CACHE, _FEW_ROWS = 1 << 18, 64
+_BEYOND_CACHE, _FEW_ROWS, _LONG_SUM = 1 << 18, 64, 64
+_NARROW = 4  # the gradient of so few outputs lies by columns, and its transpose therefore by rows
 LEAST_FOR_BFLOAT16 = 32  # along each axis; below it, rounding and packing would cost more than they save
 
 
@@ -56,8 +57,25 @@ def in_whole_vectors(b: Array) -> Array:
     return b if width == b.shape[-1] and _dense_rows(b) else b.builder.once(_padded, b, width)
 
 
+def _sums_over_batch(a: Array, b: Array) -> bool:
+    """Whether it is like the gradient of a small weight: a long sum, over rows that threads have made.
+
+    It is then cut into pieces of those rows, so that each thread reads its own.
+    """
+    (m, k), n, pieces = a.shape[-2:], b.shape[-1], a.builder.target.pieces_of_sums
+    is_long = k % pieces == 0 and k >= _LONG_SUM and pieces * m * n <= k * (m + n)
+    return a.ndim == b.ndim == 2 and is_long and (m <= _NARROW or not _dense_rows(a))
+
+
 def _by_tiles(a: Array, b: Array, routine: str) -> Array:
     """Vectors run along the rows of b."""
+    if _sums_over_batch(a, b):
+        (m, k), pieces = a.shape, a.builder.target.pieces_of_sums
+        sides = (
+            a.reshape((m, pieces, k // pieces)).move_axis(1, 0),
+            b.reshape((pieces, k // pieces, b.shape[1])),
+        )
+        return reduce("add", _by_tiles(*sides, routine), [0]).evaluated().reshape((m, b.shape[1]))
     n, b = b.shape[-1], in_whole_vectors(b)
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     return product_into(routine, a.builder.empty(shape, FLOAT32, range(len(shape))), a, b).slice(-1, 0, n)

@@ -4,19 +4,22 @@ No name or text of the user's reaches the C, and no data does: a buffer is a pla
 in a table of pointers. Runs that differ only in seed or weights therefore share one build.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
 from importlib import resources
+from typing import TypeVar
 
 from msrl.engine import ir
 from msrl.engine.c import scalars
+from msrl.engine.c.finishes import Finish, finishes_in
 from msrl.engine.c.loops import render_loops
 from msrl.engine.c.points import function, indented, linear
-from msrl.engine.c.routines import Routine, routine_for
+from msrl.engine.c.routines import Argument, Routine, Struct, routine_for
 from msrl.engine.ir import Band, Buffer, Check, HostCall, If, Kernel, Loop, Program, Repeat, Statement, View
 from msrl.engine.passes.arena import buffers_of, plan_arena
 from msrl.engine.target import Rendered
 
 HOST_FAILED = -1  # what `msrl_run` returns, beside 0 for success and n for the failure of the n-th Check
+_S = TypeVar("_S", bound=Statement)
 
 
 def header(name: str) -> str:
@@ -43,6 +46,7 @@ class _Renderer:
         self.bands: list[str] = []
         self.checks: list[Check] = []
         self.host_calls: list[HostCall] = []
+        self.finishes: dict[Statement, Finish] = {}
         self.labels: dict[Loop, str] = {}
 
     def pointer(self, buffer: Buffer | None, offset: int | str = 0) -> str:
@@ -54,8 +58,14 @@ class _Renderer:
             base = f"OUTSIDE({c_type}, {self.external[buffer]})"
         return base if str(offset) == "0" else f"{base} + {offset}"
 
+    def unfinished(self, statements: Sequence[_S]) -> list[_S]:
+        """Without the maps that products do on their way."""
+        self.finishes |= (found := finishes_in(statements))
+        done = {finish.instead_of for finish in found.values()}
+        return [statement for statement in statements if statement not in done]
+
     def block(self, statements: list[Statement]) -> list[str]:
-        lines = [line for statement in statements for line in self.statement(statement)]
+        lines = [line for statement in self.unfinished(statements) for line in self.statement(statement)]
         if any(isinstance(statement, Band) for statement in statements):
             return ["static Pace pace;", "c->runtime->pace(&pace);", *lines]
         return lines
@@ -68,10 +78,8 @@ class _Renderer:
             case Kernel():
                 return self.kernel(s, parts=1)
             case Band():
-                name, calls = (
-                    f"band{len(self.bands)}",
-                    [x for k in s.kernels for x in self.kernel(k, s.parts)],
-                )
+                name = f"band{len(self.bands)}"
+                calls = [x for k in self.unfinished(s.kernels) for x in self.kernel(k, s.parts)]
                 self.bands.append(function(f"static void {name}(Context *c, long part)", calls))
                 return [f"c->runtime->parallel({name}, c, {s.parts}, pace.alone);"]
             case Check():
@@ -91,14 +99,11 @@ class _Renderer:
 
     def kernel(self, kernel: Kernel, parts: int) -> list[str]:
         """The call that runs a kernel, or in a band, this thread's `part` of it."""
+        finish = self.finishes.get(kernel)
         if parts > 1:  # the part is one more axis, in front, and its loop is the band itself
-            rows = kernel.shape[0] // parts
-            stores = ir.rewrite_stores(
-                kernel.stores, lambda v: replace(v, strides=(v.strides[0] * rows, *v.strides))
-            )
-            kernel = Kernel((parts, rows, *kernel.shape[1:]), stores, kernel.routine)
+            kernel = ir.cut(kernel, [0], (parts,))
         given = ["part"] * (parts > 1)
-        if routine := routine_for(kernel, len(given)):
+        if routine := routine_for(kernel, len(given), finish):
             return [self.routine(routine, given)]
         names: dict[Buffer, str] = {}
         body = render_loops(kernel, given, lambda buffer: names.setdefault(buffer, f"p{len(names)}"))
@@ -111,10 +116,14 @@ class _Renderer:
 
     def routine(self, routine: Routine, given: list[str]) -> str:
         names = given + [f"i{k}" for k in range(len(given), len(routine.outer))]
-        arguments = [
-            self.pointer(x.buffer, linear(names, x.strides, x.offset)) if isinstance(x, View) else str(x)
-            for x in routine.arguments
-        ]
+
+        def text(x: Argument) -> str:
+            if isinstance(x, Struct):
+                return f"&(const {x.name}){{{', '.join(map(text, x.fields))}}}"
+            return (
+                self.pointer(x.buffer, linear(names, x.strides, x.offset)) if isinstance(x, View) else str(x)
+            )
+
         loops = list(zip(names, routine.outer, strict=True))[len(given) :]
         heads = "".join(f"for (long {name} = 0; {name} < {extent}; {name}++) " for name, extent in loops)
-        return f"{heads}c->runtime->{routine.name}({', '.join(arguments)});"
+        return f"{heads}c->runtime->{routine.name}({', '.join(map(text, routine.arguments))});"

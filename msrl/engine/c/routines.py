@@ -1,12 +1,24 @@
 """Matches kernels to the hand-tuned routines of the runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msrl.engine import ir
+from msrl.engine.c.finishes import Finish
 from msrl.engine.c.points import coalesced
 from msrl.engine.ir import Kernel, Shape, View
 
 _TRANSPOSE_BLOCK = 8
+
+
+@dataclass
+class Struct:
+    """It stands for its address."""
+
+    name: str
+    fields: list["Argument"]
+
+
+Argument = View | Struct | int | str
 
 
 @dataclass
@@ -15,24 +27,32 @@ class Routine:
 
     name: str
     outer: Shape
-    arguments: list[View | int | str]
+    arguments: list[Argument]
 
 
-def routine_for(kernel: Kernel, fixed: int) -> Routine | None:
+def _described(finish: Finish | None, out: View) -> Argument:
+    if finish is None:
+        return 0
+    bias = finish.bias and replace(finish.bias, strides=(0,) * len(out.strides))
+    gate = finish.gate and replace(finish.gate, strides=out.strides, offset=finish.gate.offset + out.offset)
+    return Struct("Finish", [bias or 0, int(finish.rectifies), gate or 0])
+
+
+def routine_for(kernel: Kernel, fixed: int, finish: Finish | None) -> Routine | None:
     """The routine that computes `kernel`, if any. The first `fixed` axes stay outside it."""
     store = kernel.stores[0]
     out = store.target
-    arguments: list[View | int | str]
+    arguments: list[Argument]
     if kernel.routine in ("matmul", "matmul_bfloat16", "dots"):
         a, b = ir.views(store.value)
         sizes, (row, column) = list(kernel.shape[-3:]), out.strides[-3:-1]
         if kernel.routine != "dots":
-            arguments = [a, a.strides[-3], a.strides[-1], b, b.strides[-1], out, row]
+            arguments = [a, a.strides[-3], a.strides[-1], b, b.strides[-1], out, row, _described(finish, out)]
         else:
             arguments = [a, a.strides[-3], b, b.strides[-2], out, row, column]
         return Routine(kernel.routine, kernel.shape[:-3], [*sizes, *arguments])
     if kernel.routine == "windows":
-        return _windows(kernel, fixed)
+        return _windows(kernel, fixed, finish)
     if kernel.routine == "sort":
         (keys,) = ir.views(store.value)
         return Routine("sort", kernel.shape[:-1], [kernel.shape[-1], keys, out, kernel.stores[1].target])
@@ -40,7 +60,7 @@ def routine_for(kernel: Kernel, fixed: int) -> Routine | None:
     return _transposition(coalesced(kernel, fixed), fixed) if is_copy and not kernel.routine else None
 
 
-def _windows(kernel: Kernel, fixed: int) -> Routine:
+def _windows(kernel: Kernel, fixed: int, finish: Finish | None) -> Routine:
     """An axis that the result lacks is summed over. One that b lacks counts rows, and any other is a loop."""
     store = kernel.stores[0]
     out, (a, b), last = store.target, ir.views(store.value), len(kernel.shape) - 1
@@ -48,14 +68,14 @@ def _windows(kernel: Kernel, fixed: int) -> Routine:
     rows = [axis for axis in range(outer, last) if out.strides[axis]]
     steps = [axis for axis in range(outer, last) if not out.strides[axis]]
 
-    def described(axes: list[int]) -> str:
+    def described(axes: list[int]) -> Struct:
         lists = (
             ", ".join(str(x[axis]) for axis in axes) or "0" for x in (kernel.shape, a.strides, out.strides)
         )
-        return f"&(const Axes){{{len(axes)}, {', '.join('{' + each + '}' for each in lists)}}}"
+        return Struct("Axes", [len(axes), *("{" + each + "}" for each in lists)])
 
     b_step = b.strides[steps[-1]] if steps else 0
-    arguments: list[View | int | str] = [
+    arguments: list[Argument] = [
         described(rows),
         described(steps),
         kernel.shape[-1],
@@ -64,7 +84,9 @@ def _windows(kernel: Kernel, fixed: int) -> Routine:
         b_step,
         out,
     ]
-    return Routine("windows", kernel.shape[:outer], [*arguments, int(store.initial is None)])
+    return Routine(
+        "windows", kernel.shape[:outer], [*arguments, int(store.initial is None), _described(finish, out)]
+    )
 
 
 def _transposition(kernel: Kernel, fixed: int) -> Routine | None:
@@ -76,7 +98,7 @@ def _transposition(kernel: Kernel, fixed: int) -> Routine | None:
     for rows, columns in ((-2, -1), (-1, -2)):
         if source.strides[columns] == target.strides[rows] == 1:
             sizes = [kernel.shape[rows], kernel.shape[columns]]
-            arguments: list[View | int | str] = [
+            arguments: list[Argument] = [
                 source,
                 source.strides[rows],
                 target,

@@ -46,4 +46,5 @@ static void sort(long n, const int32_t *keys, int32_t *order, int32_t *scratch) 
   }
 }
 
-const Runtime msrl_runtime = {enter, call_host, pace, parallel, matmul, matmul_bfloat16, windows, dots, transpose, sort};
+/* bfloat16.h, a library of its own, fills in its routine. */
+Runtime msrl_runtime = {enter, call_host, pace, parallel, matmul, 0, windows, dots, transpose, sort};

@@ -122,7 +122,7 @@ def _rename(timeline: Timeline, new_names: dict[Buffer, Buffer]) -> None:
 
 
 def overwrite_dead_inputs(program: Program) -> None:
-    """Let a map write over an input that dies in it.
+    """Let a map write over the newest input that dies in it.
 
     A bias and an activation then run in the cache lines that the matrix product has just filled.
     """
@@ -136,7 +136,8 @@ def overwrite_dead_inputs(program: Program) -> None:
         assert target is not None
         if not timeline.is_made_at(target, time):
             continue
-        for source in (view.buffer for view in ir.loads(last) if view.buffer):
+        sources = [view.buffer for view in ir.loads(last) if view.buffer]
+        for source in sorted(sources, key=lambda buffer: -max(timeline.writes[buffer], default=0)):
             alike = (source.dtype, source.size) == (target.dtype, target.size)
             if alike and timeline.dies_at(source, time) and can_share(kernel, source, target):
                 reused[target] = reused.get(source, source)

@@ -1,27 +1,47 @@
-"""Moves a copy out of a loop that does not change its source, such as a weight's transpose in a rollout."""
+"""Moves a copy of a Parameter, such as a weight's transpose, out of a loop that seldom changes the Parameter.
+
+A rollout never changes it. A target network is changed in a branch, and the copy is then made again there.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msrl.engine import ir
 from msrl.engine.analysis import Timeline
-from msrl.engine.ir import If, Kernel, Loop, Program, Repeat, Role, Statement, View
+from msrl.engine.ir import Buffer, If, Kernel, Loop, Program, Repeat, Role, Statement, View
 
 _WORTH_MOVING = 256  # elements
 
 
-def _repeats(statement: Statement, loop: Loop) -> bool:
-    return any(isinstance(each, Repeat) and each.loop is loop for each in ir.walk([statement]))
+class _Place(NamedTuple):
+    statement: Statement
+    block: list[Statement]
+    branches: tuple[int, ...]  # the ids of the blocks around it that some rounds of the loop skip
 
 
-def _round(block: list[Statement], loop: Loop) -> Iterator[tuple[list[Statement], Statement]]:
-    """The statements that may run between two rounds, with their blocks. The way out of the loop is not."""
+def _repeats(block: list[Statement], loop: Loop) -> bool:
+    return any(isinstance(each, Repeat) and each.loop is loop for each in ir.walk(block))
+
+
+def _round(block: list[Statement], loop: Loop, branches: tuple[int, ...] = ()) -> Iterator[_Place]:
+    """The statements that may run between two rounds. The way out of the loop is not. An inner loop is one."""
     for statement in block:
-        if isinstance(statement, If) and _repeats(statement, loop):
-            for branch in ir.blocks(statement):
-                if any(_repeats(each, loop) for each in branch):
-                    yield from _round(branch, loop)
-        else:
-            yield block, statement
+        if not isinstance(statement, If):
+            yield _Place(statement, block, branches)
+            continue
+        going_on = [branch for branch in ir.blocks(statement) if _repeats(branch, loop)]
+        for branch in going_on or ir.blocks(statement):
+            yield from _round(branch, loop, branches if len(going_on) == 1 else (*branches, id(branch)))
+
+
+def _copied_parameter(kernel: Statement) -> Buffer | None:
+    if not isinstance(kernel, Kernel) or kernel.routine or kernel.size < _WORTH_MOVING:
+        return None
+    (store,) = kernel.stores
+    source = store.value
+    if not isinstance(source, View) or source.indices or store.target.indices or store.combine:
+        return None
+    return source.buffer if source.buffer and source.buffer.role is Role.STATE else None
 
 
 def hoist_copies(program: Program) -> None:
@@ -29,18 +49,30 @@ def hoist_copies(program: Program) -> None:
     times = {statement: time for time, statement in enumerate(timeline.statements)}
     for outer in ir.all_blocks(program.body):
         for loop in [statement for statement in outer if isinstance(statement, Loop)]:
-            inside = list(_round(loop.body, loop))
-            written = {b for each in ir.walk([s for _, s in inside]) for b in ir.effects(each).written}
-            for block, kernel in inside:
-                if not isinstance(kernel, Kernel) or kernel.routine or kernel.size < _WORTH_MOVING:
+            places = list(_round(loop.body, loop))
+            writers: dict[Buffer, list[_Place]] = {}
+            for place in places:
+                for buffer in {b for each in ir.walk([place.statement]) for b in ir.effects(each).written}:
+                    writers.setdefault(buffer, []).append(place)
+            for copy in places:
+                if (source := _copied_parameter(kernel := copy.statement)) is None or kernel not in times:
                     continue
-                (store,) = kernel.stores
-                source, target = store.value, store.target
-                if not isinstance(source, View) or source.indices or target.indices or store.combine:
+                (target,), changes = ir.effects(kernel).written, writers.get(source, [])
+                if not timeline.is_made_at(target, times[kernel]) or not all(
+                    _is_rarer(x, copy) for x in changes
+                ):
                     continue
-                is_steady = (
-                    source.buffer and source.buffer.role is Role.STATE and source.buffer not in written
-                )
-                if is_steady and target.buffer and timeline.is_made_at(target.buffer, times[kernel]):
-                    block.remove(kernel)
-                    outer.insert(outer.index(loop), kernel)
+                if changes and timeline.writes_during(source, target):
+                    continue
+                assert isinstance(kernel, Kernel)
+                copy.block.remove(kernel)
+                outer.insert(outer.index(loop), kernel)
+                for writer, block, _ in changes:
+                    block.insert(block.index(writer) + 1, Kernel(kernel.shape, list(kernel.stores)))
+                if changes:
+                    del times[kernel]  # its target has several writers now, so it moves no further
+
+
+def _is_rarer(change: _Place, copy: _Place) -> bool:
+    """Whether it is in a branch that the copy is not in. An inner loop may run any number of times."""
+    return isinstance(change.statement, Kernel) and not set(change.branches) <= set(copy.branches)

@@ -61,7 +61,7 @@ def gradient(
         [weights] if isinstance(weights, Parameter) else list(weights or ()) if how.get_by_list else []
     )
     for parameter in parameters:
-        recorder.watcher.watch_attribute(parameter, "requires_grad")
+        recorder.watcher.watch_flag(parameter, "requires_grad")
     learned = list({id(x): x for x in parameters if x.requires_grad}.values())
 
     recorded, region = Function([], [], []), recorder.regions[-1]

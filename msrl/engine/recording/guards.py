@@ -4,7 +4,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -30,6 +30,7 @@ class Watched:
     write: Callable[[Parts], None] | None
     is_lasting: bool = False  # whether it outlives the call
     place: Place | None = None  # of its latest change
+    probes: tuple[Callable[[], int | bytes], ...] = ()  # if its state is plain data, they give that faster
 
     def __post_init__(self) -> None:
         self.first = self.latest = self.read()
@@ -50,6 +51,11 @@ def attribute(thing: Any, name: str) -> Watched:
         delattr(thing, name) if state[name] is ABSENT else setattr(thing, name, state[name])
 
     return Watched(name, thing, lambda: {name: getattr(thing, name, ABSENT)}, write)
+
+
+def flag(thing: Any, name: str) -> Watched:
+    """An attribute that is True or False."""
+    return replace(attribute(thing, name), probes=(functools.partial(getattr, thing, name),))
 
 
 def names_in(table: dict[str, Any], classes: list[type]) -> Watched:
@@ -88,12 +94,9 @@ def settings_of(thing: Any) -> Watched:
 def contents(tensor: Tensor) -> Watched:
     """For a Tensor that outlives the call."""
     array = data_of(tensor)  # its own memory, unless it is a view; so that address is not used again
-    is_own = array.ctypes.data == private.address_of(tensor)
-
-    def read() -> Parts:
-        return {0: private.address_of(tensor), 1: (array if is_own else data_of(tensor)).tobytes()}
-
-    return Watched("a Tensor", tensor, read, None)
+    address = functools.partial(private.address_of, tensor)
+    probes = address, array.tobytes if array.ctypes.data == address() else lambda: data_of(tensor).tobytes()
+    return Watched("a Tensor", tensor, lambda: {0: probes[0](), 1: probes[1]()}, None, probes=probes)
 
 
 def _definition(function: types.FunctionType, code: types.CodeType) -> Watched:
@@ -120,18 +123,18 @@ class Guards:
     def __init__(self, watched: Collection[Watched], functions: dict[types.FunctionType, Any]) -> None:
         """`functions` has the code of each."""
         self._by_holder: dict[int, list[Watched]] = {}
-        self._tensors: list[Watched] = []
+        self._probed: list[Watched] = []
         self._others: list[Watched] = []
         for each in (*watched, *map(_definition, functions, functions.values())):
             if _has_stamp(each):
                 self._by_holder.setdefault(id(each.holder), []).append(each)
             else:
-                (self._tensors if each.name == "a Tensor" else self._others).append(each)
+                (self._probed if each.probes else self._others).append(each)
         holders = [group[0].holder for group in self._by_holder.values()]
         self._stamps, self._lists = Stamps(holders), [each for each in holders if type(each) is list]
         self._items: list[Any] = []  # of all the lists, whose stamps have only their lengths
-        self._reads = [each.read for each in self._tensors]
-        self._contents = [each.first for each in self._tensors]
+        self._probes = [probe for each in self._probed for probe in each.probes]
+        self._data = [value for each in self._probed for value in each.first.values()]
 
     def changed(self) -> str | None:
         """The name of something that has changed."""
@@ -143,8 +146,8 @@ class Guards:
             self._items = list(chain.from_iterable(self._lists))  # equal numbers may have replaced others
             if stamps is not None:
                 self._stamps.accept(stamps)
-        if self._reads and [read() for read in self._reads] != self._contents:
-            return "a Tensor"
+        if self._probes and [probe() for probe in self._probes] != self._data:
+            return _changed_among(self._probed)
         return _changed_among(self._others) if self._others else None
 
 

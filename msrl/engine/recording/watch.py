@@ -177,7 +177,7 @@ class Watcher:
         kind = type(thing)
         if isinstance(thing, Tensor):
             if isinstance(thing, Parameter) and "requires_grad" in names:
-                self.watch_attribute(thing, "requires_grad")
+                self.watch_flag(thing, "requires_grad")
             elif is_lasting and not isinstance(thing, Parameter) and not thing.is_meta:
                 self.watch(id(thing), functools.partial(guards.contents, thing), False)
             return
@@ -248,9 +248,9 @@ class Watcher:
                     yield getattr(thing, name, None)
                 yield self._part(name, member)
 
-    def watch_attribute(self, thing: Any, name: str) -> None:
-        """For one that is in no dict."""
-        self.watch((id(thing), name), functools.partial(guards.attribute, thing, name), True)
+    def watch_flag(self, thing: Any, name: str) -> None:
+        """For an attribute that is True or False, and in no dict."""
+        self.watch((id(thing), name), functools.partial(guards.flag, thing, name), True)
 
     def undo(self) -> None:
         for each in self.changed:

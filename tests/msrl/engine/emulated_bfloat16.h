@@ -7,5 +7,7 @@
     both.half[h] = __builtin_convertvector((sides[h] + 0x7FFF + (sides[h] >> 16 & 1)) >> 16, sixteen); \
   both.whole;                                                                        \
 })
+#undef __AMX_BF16__
+#undef __AMXBF16__
 #define ADD_PAIRS(sums, x, y) \
   ((sums) + (floats)((x) & 0xFFFF0000) * (floats)((y) & 0xFFFF0000) + (floats)((x) << 16) * (floats)((y) << 16))

@@ -1,7 +1,9 @@
 """Convolutions without patches, products that change sides, and bfloat16, against NumPy at real sizes."""
 
 import os
+import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,7 +17,21 @@ from msrl.engine import native
 from msrl.engine.c.build import FLAGS
 from msrl.engine.jit import compiled_methods
 
-EMULATION = Path(__file__).with_name("emulated_bfloat16.h")
+ON_X86 = os.uname().machine == "x86_64"
+
+
+def compile_with(monkeypatch, *flags):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} {shlex.join(map(str, flags))}")
+
+
+@pytest.fixture(params=["AVX-512", "AVX2"])
+def tiles(request, monkeypatch):
+    """Those of each CPU, whichever this one is."""
+    if request.param == "AVX2" and not ON_X86:
+        pytest.skip("it needs x86-64")
+    has_avx512 = "avx512f" in Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else False
+    if has_avx512 != (request.param == "AVX-512"):
+        compile_with(monkeypatch, "-mno-avx512f" if has_avx512 else "-DAS_AVX512")
 
 
 def noise(*shape):
@@ -58,6 +74,7 @@ class Convolution(nn.Cell):
         ((1, 1, 1, 1), 16, (1, 1), (1, 1), (1, 1), 0, 2),
     ],
 )
+@pytest.mark.usefixtures("tiles")
 def test_a_convolution_and_its_gradients(images, filters, size, stride, dilation, pad, threads, monkeypatch):
     monkeypatch.setenv("MSRL_THREADS", str(threads))
     x, weight = noise(*images), noise(filters, images[1], *size)
@@ -93,7 +110,7 @@ class Products(nn.Cell):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 8, 32, 37, 202])
-def test_some_rows_times_a_large_matrix(rows):
+def test_some_rows_times_a_large_matrix(rows, tiles):
     a, b = noise(rows, 530), noise(530, 500)
     for found in Products().of(a, b):
         assert_close(found, a.astype(float) @ b)
@@ -103,10 +120,10 @@ def rounded(x):
     return Tensor(x).astype(ms.bfloat16).astype(ms.float32).asnumpy().astype(float)
 
 
-@pytest.fixture(params=["emulated", "this CPU's"])
+@pytest.fixture(params=["emulated_bfloat16.h", "emulated_amx.h", "this CPU's"])
 def bfloat16(request, monkeypatch):
-    if request.param == "emulated":
-        monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -include {shlex.quote(str(EMULATION))}")
+    if request.param.startswith("emulated"):
+        compile_with(monkeypatch, "-include", Path(__file__).with_name(request.param))
     elif not native.has_bfloat16():
         pytest.skip("this CPU has no bfloat16")
 
@@ -128,17 +145,98 @@ def test_an_agent_takes_bfloat16_for_its_large_products_alone(bfloat16, tmp_path
 
 @pytest.mark.parametrize(("engine", "cause"), [("native", "AVX-512 BF16"), ("graph", "native engine")])
 def test_without_the_instructions_it_says_so_and_uses_float32(engine, cause, monkeypatch):
-    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -U__AVX512BF16__")
+    compile_with(monkeypatch, "-U__AVX512BF16__")
     a, b = noise(64, 64), noise(64, 48)
     with pytest.warns(UserWarning, match=f"{cause}.* in float32"):
         assert_close(Products("bfloat16", engine).of(a, b)[0], a.astype(float) @ b)
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="it needs a compiler for x86-64")
-def test_the_runtime_compiles_to_the_real_instructions():
-    command = ["cc", *FLAGS, "-march=cooperlake", "-S", "-xc", "-", "-o-"]
-    code = subprocess.run(command, input=native.runtime_source(), text=True, capture_output=True, check=True)
-    assert "vdpbf16ps" in code.stdout and "vcvtne2ps2bf16" in code.stdout
+@pytest.mark.skipif(not ON_X86, reason="it needs a compiler for x86-64")
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize(
+    ("cpu", "product"), [("cooperlake", "\tvdpbf16ps"), ("sapphirerapids", "\ttdpbf16ps")]
+)
+def test_the_runtime_compiles_to_the_real_instructions(compiler, cpu, product):
+    if not shutil.which(compiler):
+        pytest.skip(f"it needs {compiler}")
+    command = [compiler, *FLAGS, f"-march={cpu}", "-S", "-xc", "-", "-o-"]
+    code = subprocess.run(command, input=native.bfloat16_source(), text=True, capture_output=True, check=True)
+    assert product in code.stdout and "vcvtne2ps2bf16" in code.stdout
+
+
+class Layers(nn.Cell):
+    """Two layers with a ReLU between them, and their gradients."""
+
+    def __init__(self, precision="float32"):
+        super().__init__()
+        self.matmul_precision, self.engine = precision, "native"
+
+    def loss(self, x, first, bias, second):
+        y = ops.matmul(ops.relu(ops.matmul(x, first) + bias), second)
+        return y.abs().sum(), y
+
+    @msrl.jit
+    def run(self, *arrays):
+        return ms.grad(self.loss, (0, 1, 2, 3), has_aux=True)(*arrays)
+
+
+def check_layers(cell, rows, inputs, hidden, outputs, side=lambda x: x.astype(float)):
+    # Small whole numbers, so that no sum is rounded, and some are exactly 0.
+    shapes = (rows, inputs), (inputs, hidden), (hidden,), (hidden, outputs)
+    x, first, bias, second = arrays = [np.rint(noise(*shape)) for shape in shapes]
+    h = np.maximum(x @ first + bias, 0)
+    dy = np.sign(side(h) @ second)
+    dh = (dy @ second.T) * (h > 0)
+    expected = side(dh) @ first.T, x.T @ side(dh), dh.sum(0), side(h).T @ dy, side(h) @ second
+    gradients, (y,) = cell.run(*arrays)
+    for found, value in zip((*gradients, y), expected, strict=True):
+        np.testing.assert_array_equal(found.asnumpy(), value)
+    return source_of(cell).count("&(const Finish)")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "threads"),
+    [((256, 4, 64, 2), 2), ((70, 300, 112, 260), 1), ((132, 33, 256, 48), 4), ((2, 48, 512, 16), 1)],
+)
+def test_a_product_adds_its_bias_and_applies_a_relu_or_its_gradient(sizes, threads, tiles, monkeypatch):
+    monkeypatch.setenv("MSRL_THREADS", str(threads))
+    assert check_layers(Layers(), *sizes) >= 1 + (sizes[0] > 2)
+
+
+def test_so_does_one_in_bfloat16(bfloat16):
+    assert check_layers(Layers("bfloat16"), 140, 300, 112, 270, lambda x: rounded(np.float32(x))) == 2
+
+
+class NearlyALayer(nn.Cell):
+    engine = "native"
+
+    @msrl.jit
+    def run(self, x, weight, row):
+        later = ops.matmul(x, weight * 2)
+        return (
+            ops.relu(ops.matmul(x, weight) + row[:, None]),
+            ops.matmul(x, weight * 3) + row[::-1],
+            later + ops.matmul(x, weight * 4).sum(0),
+            ops.where(x.T > 0, ops.matmul(x, weight * 5), 0.0),
+            ops.where(x > 0, ops.matmul(x, weight * 6), 1.0),
+            ops.relu(ops.matmul(x, weight * 7) + row) * 2,
+        )
+
+
+def test_a_map_that_only_looks_like_those_is_computed_as_it_is():
+    x, weight, row = noise(64, 64), noise(65, 64)[1:], noise(64)
+    y = x.astype(float) @ weight
+    expected = [np.maximum(y + row[:, None], 0), 3 * y + row[::-1], 2 * y + 4 * y.sum(0)]
+    expected += [np.where(x.T > 0, 5 * y, 0), np.where(x > 0, 6 * y, 1), 2 * np.maximum(7 * y + row, 0)]
+    for found, value in zip(NearlyALayer().run(x, weight, row), expected, strict=True):
+        assert_close(found, value)
+
+
+def test_a_nan_passes_through_a_products_relu():
+    x, weight, bias, second = noise(64, 16), noise(16, 64), noise(64), noise(64, 32)
+    x[5, 3] = np.nan
+    _, (y,) = Layers().run(x, weight, bias, second)
+    assert np.flatnonzero(np.isnan(y.asnumpy()).all(1)).tolist() == [5]
 
 
 class Stepping(nn.Cell):
@@ -161,7 +259,28 @@ class Stepping(nn.Cell):
         return x
 
 
-def test_a_weight_is_transposed_before_a_loop_only_if_the_loop_leaves_it_alone():
+def test_a_weight_is_transposed_before_a_loop_and_again_where_a_branch_changes_it():
     cell, x, weight = Stepping(), noise(16, 32), noise(32, 32).astype(float) / 6
     assert_close(cell.run(x), x @ np.linalg.matrix_power(weight.T, 7) * 0.5**2 * 1.5**2)
-    assert source_of(cell).partition("msrl_run")[2].partition("loop0")[0].count("->transpose(") == 1
+    before, first, second = re.split(r"loop\d: ", source_of(cell).partition("msrl_run")[2])
+    assert [each.count("->transpose(") for each in (before, first, second)] == [1, 1, 1]
+    assert second.index("->matmul(") < second.index("->transpose(")
+
+
+class Holding(Stepping):
+    """The copy is still needed after the branch has changed the weight."""
+
+    @msrl.jit
+    def run(self, x):
+        turn = ops.zeros(())
+        while turn < 3:
+            old, turn = self.weight.T.copy(), turn + 1
+            if turn == 2:
+                ops.assign(self.weight, self.weight * 3)
+            x = ops.matmul(x, old)
+        return x
+
+
+def test_a_copy_that_outlives_the_change_keeps_its_values():
+    x, weight = noise(16, 32), noise(32, 32).astype(float) / 6
+    assert_close(Holding().run(x), x @ np.linalg.matrix_power(weight.T, 3) * 3)
