@@ -1,8 +1,10 @@
 """The libraries that are measured, and the virtual environments that hold the peers."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import venv
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,12 +39,17 @@ class Library:
             return
         print(f"Installing {self.title} into {self.folder}", flush=True)
         venv.create(self.folder, with_pip=True, symlinks=True)
-        pip = subprocess.run(
-            [self.python, "-m", "pip", "install", *self.packages], capture_output=True, text=True
-        )
+        self._install_packages()
+        receipt.write_text(pins)
+
+    def _install_packages(self) -> None:
+        self._pip(*self.packages)
+
+    def _pip(self, *arguments: str, **variables: str) -> None:
+        command = [self.python, "-m", "pip", "install", *arguments]
+        pip = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
         if pip.returncode:
             raise BenchmarkError(f"pip could not install {self.title}:\n{pip.stderr[-3000:]}")
-        receipt.write_text(pins)
 
     def versions(self) -> dict[str, str]:
         script = (
@@ -51,6 +58,19 @@ class Library:
         )
         names = [package.partition("==")[0] for package in self.packages]
         return json.loads(subprocess.check_output([self.python, "-c", script, *names]))
+
+
+class PufferLib(Library):
+    """Built for the CPU, and without its games, whose build would download two libraries from GitHub."""
+
+    def _install_packages(self) -> None:
+        own, *others = self.packages
+        self._pip(*others, "setuptools<80", "wheel")
+        with tempfile.TemporaryDirectory() as folder:
+            # With NO_OCEAN, its setup.py reads a name that it has not set.
+            Path(folder, "sitecustomize.py").write_text("import builtins\nbuiltins.c_extension_paths = []\n")
+            without_nvcc = {"NO_OCEAN": "1", "PYTHONPATH": folder, "PATH": os.defpath}
+            self._pip("--no-build-isolation", "--no-deps", own, **without_nvcc)
 
 
 LIBRARIES = {
@@ -116,6 +136,23 @@ LIBRARIES = {
                 "jaxlib==0.10.2",
                 "flax==0.12.8",
                 "optax==0.2.9",
+            ),
+        ),
+        PufferLib(
+            "pufferlib",
+            "PufferLib",
+            2.0,
+            False,
+            (
+                "pufferlib==3.0.0",
+                "torch==2.13.0",
+                "numpy==1.26.4",
+                "gymnasium==1.4.0",
+                "gym==0.26.2",
+                "psutil==7.0.0",
+                "pynvml==12.0.0",
+                "pyro-ppl==1.9.1",
+                "rich-argparse==1.7.1",
             ),
         ),
         Library("d3rlpy", "d3rlpy", 2.0, False, ("d3rlpy==2.8.1", "torch==2.13.0")),

@@ -43,6 +43,41 @@ def engines(plan: Plan) -> Rows:
     return against_the_first({engine: on_engine(A, engine) for engine in ("native", "graph")}, plan)
 
 
+def python_environments(plan: Plan) -> Rows:
+    """How much is added to the compiled step and the environment's own, by going between the two."""
+    d = WORKLOADS["D"]
+    rows: Rows = {}
+    for title, compiled, in_python in (
+        ("D on Gymnasium's vector", d, replace(d, options={"msrl": d.options["msrl"] | {"vector": True}})),
+        ("A on Gymnasium's class", A, WORKLOADS["A-gymnasium"]),
+    ):
+        with runners([("msrl", compiled), ("msrl", in_python)], plan) as (fast, slow):
+            samples = [
+                (
+                    slow.run(),
+                    fast.run(),
+                    slow.side.call("step_environments", slow.steps)["seconds"] / slow.steps * 1e6,
+                )
+                for _ in range(plan.repeats)
+            ]
+        columns = ("µs a step", "With the compiled task", "The environment alone")
+        rows[title] = dict(zip(columns, map(median, zip(*samples, strict=True)), strict=True))
+        rows[title]["Over their sum"] = median(whole / (learning + env) for whole, learning, env in samples)
+    return rows
+
+
+def prediction(plan: Plan) -> Rows:
+    rows: Rows = {}
+    for name in ("A", "C", "D"):
+        with Side("msrl", WORKLOADS[name]) as side:
+            side.call("run", WORKLOADS[name].unit)
+            pairs = side.call("time_predictions", max(1, round(100 * plan.repeats * plan.length)))["result"]
+        ours, theirs = map(median, zip(*pairs, strict=True))
+        ratio = median(own / other for own, other in pairs)
+        rows[f"The policy of {name}"] = {"predict, µs": ours, "ONNX Runtime, µs": theirs, "Ratio": ratio}
+    return rows
+
+
 def buffers(plan: Plan) -> Rows:
     """Learning starts when the buffer is full."""
     rows: Rows = {}
@@ -170,6 +205,8 @@ class Study:
 
 STUDIES = {
     "engines": Study("The two engines on A", engines),
+    "python-environments": Study("Environments that stay in Python", python_environments),
+    "predict": Study("An action for one observation", prediction),
     "buffers": Study("A with a small and a large buffer, both full", buffers),
     "memory": Study("Peak memory on A at ten times the steps", memory),
     "two-at-once": Study("Two runs at once", two_at_once),

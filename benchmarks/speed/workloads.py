@@ -159,7 +159,7 @@ WORKLOADS = {
         "CartPole-v1",
         PPO,
         unit=16 * 128,
-        options={"msrl": NATIVE, "rejax": ONE_THREAD, "sb3": ONE_THREAD},
+        options={"msrl": NATIVE, "rejax": ONE_THREAD, "pufferlib": ONE_THREAD, "sb3": ONE_THREAD},
     ),
     "A-gymnasium": Workload(
         "A with Gymnasium's Python CartPole",

@@ -50,7 +50,7 @@ class RecurrentNetwork(nn.Cell):
         weight = architecture.dense(width, GATES[kind] * width, gain=1.0).weight.asnumpy()
         self.weight = Parameter(Tensor(weight.T.copy()))
         self.step = lstm_step if kind == "lstm" else gru_step
-        self.scan = Scan(self.step)
+        self.scan = Scan(self.step, is_batched=True)
         self.layers = architecture.mlp(width, outputs, gain)
 
     def construct(self, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,10 @@ def _with_row(time: Tensor, sequence: Tensor, row: Tensor) -> Tensor:
     return ops.tensor_scatter_update(sequence, time.reshape(1, 1), row.expand_dims(0))
 
 
+def _as_batch(sequence: Tensor) -> Tensor:
+    return sequence.reshape(-1, *sequence.shape[2:])
+
+
 @ops.constexpr
 def _check(dtypes: tuple[Any, ...], lengths: tuple[tuple[int, ...], ...]) -> None:
     if any(dtype != ms.float32 for dtype in dtypes):
@@ -37,9 +41,9 @@ def _check_state(before: tuple[int, ...], after: tuple[int, ...]) -> None:
 class _Loops(nn.Cell):
     """One loop forwards, and one backwards that computes each step again from the state before it."""
 
-    def __init__(self, step: Callable[..., Tensor]) -> None:
+    def __init__(self, step: Callable[..., Tensor], is_batched: bool) -> None:
         super().__init__()
-        self.step = step
+        self.step, self.is_batched = step, is_batched
         self.pull_back = ops.GradOperation(get_all=True, sens_param=True)(step)
         self.zero = Tensor(0, ms.int32)
 
@@ -57,15 +61,20 @@ class _Loops(nn.Cell):
     ) -> Any:
         before, time = ops.concat((start.expand_dims(0), states)), self.zero + (states.shape[0] - 1)
         d_state, d_inputs = ops.zeros_like(start), tuple(map(ops.zeros_like, inputs))
-        d_weights = tuple(map(ops.zeros_like, weights))
+        d_weights, d_totals = tuple(map(ops.zeros_like, weights)), ops.zeros_like(states)
         while time >= 0:
-            rows = [_row(time, each) for each in inputs]
-            d_state, *found = self.pull_back(
-                _row(time, before), *rows, *weights, d_state + _row(time, d_states)
-            )
-            d_inputs = tuple(_with_row(time, d, row) for d, row in zip(d_inputs, found, strict=False))
-            d_weights = tuple(map(ops.add, d_weights, found[len(inputs) :]))
+            rows, d_total = [_row(time, each) for each in inputs], d_state + _row(time, d_states)
+            d_state, *found = self.pull_back(_row(time, before), *rows, *weights, d_total)
+            if self.is_batched:
+                d_totals = _with_row(time, d_totals, d_total)
+            else:
+                d_inputs = tuple(_with_row(time, d, row) for d, row in zip(d_inputs, found, strict=False))
+                d_weights = tuple(map(ops.add, d_weights, found[len(inputs) :]))
             time = time - 1
+        if self.is_batched:  # all steps as one batch, so that a weight's gradient is one product
+            _, *found = self.pull_back(*map(_as_batch, (before[:-1], *inputs)), *weights, _as_batch(d_totals))
+            d_inputs = tuple(d.reshape(each.shape) for d, each in zip(found, inputs, strict=False))
+            d_weights = tuple(found[len(inputs) :])
         return d_state, d_inputs, d_weights
 
 
@@ -75,9 +84,12 @@ class Scan(nn.Cell):
     `inputs` are float32 tensors [T, ...]. The gradient reaches the first state, the inputs and the weights,
     so `step` is a plain function that gets every Parameter through `weights`. T does not change the
     compile time.
+
+    `is_batched` promises that the state and each input's row are batches, of whose members `step` takes any
+    number and mixes none. The gradient is then faster.
     """
 
-    def __init__(self, step: Callable[..., Tensor]) -> None:
+    def __init__(self, step: Callable[..., Tensor], *, is_batched: bool = False) -> None:
         super().__init__()
         if not inspect.isfunction(step):
             raise UsageError(
@@ -90,7 +102,7 @@ class Scan(nn.Cell):
                 raise UsageError(
                     f"A Scan's step uses {name}, which would get no gradient. Pass it among the weights."
                 )
-        self.loops = _Loops(step)
+        self.loops = _Loops(step, is_batched)
 
     def construct(self, state: Tensor, inputs: Tensors, weights: Tensors = ()) -> Tensor:
         inputs = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)

@@ -71,6 +71,8 @@ def _simplified(function: str, arguments: tuple[Expr, ...], dtype: np.dtype) -> 
         return arguments[1 if values[0] else 2]
     if function in ("mul", "div") and values[1] == 1:
         return arguments[0]
+    if function in ("max", "min") and arguments[0] == arguments[1]:
+        return arguments[0]
     if function == "mul" and values[0] == 1:
         return arguments[1]
     return Apply(function, arguments, dtype)

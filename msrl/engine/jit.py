@@ -256,7 +256,7 @@ def on_arrays(
     """
     own, key = vars(owner), (method, *map(_FORM, arrays))
     if (cache := own.get("_msrl_compiled")) and (variant := cache.find(key)):
-        return variant.recording.finish(variant.compiled.run.on_arrays(arrays), None)  # type: ignore[no-any-return]
+        return variant.recording.finish(variant.compiled.run.on_arrays(arrays), None)
     tensors = tuple(Tensor(np.ascontiguousarray(each).reshape(each.shape)) for each in arrays)
     with around():
         results = [each.asnumpy() for each in method(owner, *tensors)]

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
 from msrl.blocks.envs.agents.games import RANDOM
 from msrl.blocks.envs.batch import Outcome, graphs_call_python
@@ -132,11 +132,14 @@ class BacklogCollector(TrainingCollector):
 
     def __init__(self, msrl: MSRL) -> None:
         super().__init__(msrl)
-        self.host_loop = True
+        borrow(self, late=msrl.env.late_steps())
 
     def step(self, trainer: Any) -> Tensor:
-        going = self.record(trainer, *self.env.advance_through_backlog(lambda obs: self.act(trainer, obs)))
-        trainer.between_steps()
+        is_whole, choice, outcome = self.late.advance(*self.act(trainer, self.late.obs), self.host_loop)
+        going = ops.logical_not(is_whole)
+        if is_whole:
+            going = self.record(trainer, choice, outcome)
+            trainer.between_steps()
         return going
 
 

@@ -1,9 +1,11 @@
 """msrl, through Agent.train with its usual callbacks and logs."""
 
 import time
+import timeit
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops  # before the clock starts, as every side's framework
 
@@ -31,7 +33,6 @@ class Products(nn.Cell):
 
 
 def random_dataset(folder: Path, env_id: str) -> Path:
-    import gymnasium
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
@@ -51,6 +52,10 @@ def random_dataset(folder: Path, env_id: str) -> Path:
     return folder
 
 
+def vector(job: Job) -> Any:
+    return gymnasium.make_vec(job.env, job.settings["n_envs"], vectorization_mode="vector_entry_point")
+
+
 class Learner:
     def __init__(self, job: Job) -> None:
         if job.options.get("recipe"):
@@ -67,9 +72,9 @@ class Learner:
             cfg["env_workers"] = job.options.get("env_workers", 0)
         if job.algorithm == "IQL":
             cfg["dataset"] = random_dataset(Path(job.folder, "dataset"), job.env)
-        self.steps = 0
+        self.job, self.steps = job, 0
         self.agent = getattr(msrl, f"{job.algorithm}Agent")(
-            env_id=job.env,
+            **({"env": vector(job)} if job.options.get("vector") else {"env_id": job.env}),
             seed=job.seed,
             exp_name=str(Path(job.folder, "run")),
             cfg=cfg,
@@ -92,6 +97,36 @@ class Learner:
             products.run()
             seconds.append(time.perf_counter() - start)
         return 2e-9 * 256**3 * Products.COUNT / min(seconds)
+
+    def step_environments(self, steps: int) -> None:
+        """The job's environments in Python, with no learner."""
+        rng, n_envs = np.random.default_rng(0), self.job.settings["n_envs"]
+        if self.job.options.get("vector"):
+            env = vector(self.job)
+            env.reset(seed=0)
+            for actions in rng.integers(2, size=(steps // n_envs, n_envs)):
+                env.step(actions)
+            return
+        env = gymnasium.make(self.job.env)
+        env.reset(seed=0)
+        for action in rng.integers(2, size=steps).tolist():
+            if any(env.step(action)[2:4]):
+                env.reset()
+
+    def time_predictions(self, turns: int) -> list[list[float]]:
+        """Pairs of microseconds: for `predict`, and for the exported policy in ONNX Runtime on one thread."""
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(self.agent.export(), options)
+        (name,), observation = (x.name for x in session.get_inputs()), self.agent.make_env().reset(seed=0)[0]
+        sides = (
+            lambda: self.agent.predict(observation),
+            lambda: session.run(["action"], {name: observation[None]})[0][0],
+        )
+        np.testing.assert_allclose(sides[0](), sides[1](), atol=1e-4)
+        return [[timeit.timeit(side, number=100) * 1e4 for side in sides] for _ in range(turns)]
 
     def solve(self, target: float, every: int, limit: int) -> dict[str, Any]:
         self.agent.train(step=limit, target_return=target, eval_every=every)

@@ -67,7 +67,7 @@ def _as_finish(product: Kernel, kernel: Kernel) -> Finish | None:
         return Finish(kernel, rectifies=rectifies)
     columns = product.shape[-1 if product.routine == "windows" else -2]
     bias = _bias_in(value, x, kernel.shape, columns)
-    return bias and Finish(kernel, bias, rectifies)
+    return None if bias is None else Finish(kernel, bias, rectifies)
 
 
 def _is_plain(view: View, result: View) -> bool:

@@ -64,7 +64,7 @@ def _sums_over_batch(a: Array, b: Array) -> bool:
     """
     (m, k), n, pieces = a.shape[-2:], b.shape[-1], a.builder.target.pieces_of_sums
     is_long = k % pieces == 0 and k >= _LONG_SUM and pieces * m * n <= k * (m + n)
-    return a.ndim == b.ndim == 2 and is_long and (m <= _NARROW or not _dense_rows(a))
+    return a.ndim == b.ndim == 2 and is_long and ((m <= _NARROW and k >= n) or not _dense_rows(a))
 
 
 def _by_tiles(a: Array, b: Array, routine: str) -> Array:

@@ -24,7 +24,7 @@ def _repeats(block: list[Statement], loop: Loop) -> bool:
 
 
 def _round(block: list[Statement], loop: Loop, branches: tuple[int, ...] = ()) -> Iterator[_Place]:
-    """The statements that may run between two rounds. The way out of the loop is not. An inner loop is one."""
+    """What may run between two rounds, unlike the way out of the loop. An inner loop is one place."""
     for statement in block:
         if not isinstance(statement, If):
             yield _Place(statement, block, branches)

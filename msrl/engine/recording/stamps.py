@@ -1,7 +1,7 @@
 """Tells in one read which of many dicts, lists and functions may have changed.
 
-An object's stamp is a few words of its struct in CPython: a dict's version (PEP 509), an OrderedDict's count of
-reorderings, a list's length, and a function's code and defaults.
+An object's stamp is a few words of its struct in CPython: a dict's version (PEP 509), an OrderedDict's
+count of reorderings, a list's length, and a function's code and defaults.
 """
 
 import ctypes
@@ -61,7 +61,7 @@ class Stamps:
         self._owners, places = np.array(words, np.intp).reshape(-1, 2).T
         low, high = (int(places.min()), int(places.max())) if words else (1, 1)
         # Most of this span is not ours. Only the words at `places` are ever read.
-        span = np.frombuffer((ctypes.c_size_t * (high - low + 1)).from_address(low * _WORD), np.uintp)
+        span = np.ctypeslib.as_array((ctypes.c_size_t * (high - low + 1)).from_address(low * _WORD))
         self._take, self._places = span.take, places - low
         self._accepted: bytes | None = None
 

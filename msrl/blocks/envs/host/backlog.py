@@ -1,57 +1,87 @@
 """Whole steps from a vector that spends a step on each reset."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]  # each with a row for each environment
+Arrays = Sequence[np.ndarray]  # each with a row for each environment
+_NEXT_OBS, _TERMINATED, _TRUNCATED = 0, 2, 3  # as in an Outcome
+
+
+def _any_end(step: Arrays) -> bool:
+    return bool(np.count_nonzero(step[_TERMINATED]) or np.count_nonzero(step[_TRUNCATED]))
 
 
 class Backlog:
-    """Takes the vector's steps with `push`, and gives steps that have a true transition in every row.
+    """Takes the vector's steps, and gives steps that have a true transition in every row.
 
     An environment that resets falls a step behind the others, whose transitions wait here. A row follows one
     episode to its end, and then the oldest that no row has begun, from any environment. So nothing is
     dropped, and no transition waits for longer than about an episode.
+
+    A step is its next observations, rewards, terminations and truncations, and then any other arrays.
     """
 
-    def __init__(self, first_obs: np.ndarray) -> None:
-        n = len(first_obs)
-        self.obs = first_obs.copy()  # what to act on now, which is ahead of what `pop` has given
-        self._time = 0  # steps pushed
-        self._rings: list[Arrays] = []  # of the outcomes and of the choices, each [length, n, ...]
-        self._envs, self._times = np.arange(n), np.zeros(n, np.int64)  # where each row's next transition is
-        self._resetting = np.zeros(n, np.bool_)
+    def __init__(self, n_envs: int) -> None:
+        self._n = n_envs
+        self._pushed = self._popped = 0
+        # The next transition of a row is that of `_envs` at the time `_popped + _leads`.
+        self._envs, self._leads = np.arange(n_envs), np.zeros(n_envs, np.int64)
+        self._resetting: list[int] = []
         self._episodes: deque[tuple[int, int]] = deque()  # not begun: the environment, and its reset's time
+        self._ring = np.empty((0, n_envs))  # of records, by time and environment
+        self._fields: list[np.ndarray] = []  # views of it
+        self._rows_moved()
 
-    def push(self, outcome: Arrays, choice: Arrays) -> None:
-        """Takes the fields of an Outcome, and those that the policy has filled."""
-        oldest = min([self._times.min(), *(time for _, time in list(self._episodes)[:1])])
-        if not self._rings:
-            self._rings = [{name: np.stack([x, x]) for name, x in each.items()} for each in (outcome, choice)]
-        elif self._time - oldest >= len(self._rings[0]["reward"]):
-            self._rings = [{name: np.concatenate([x, x]) for name, x in each.items()} for each in self._rings]
-        for rings, arrays in zip(self._rings, (outcome, choice), strict=True):
-            for name, ring in rings.items():
-                ring[self._time % len(ring)] = arrays[name]
-        self._episodes.extend((env, self._time) for env in np.flatnonzero(self._resetting).tolist())
-        self._resetting = outcome["terminated"] | outcome["truncated"]
-        self.obs, self._time = outcome["next_obs"].copy(), self._time + 1
+    def _rows_moved(self) -> None:
+        self._places = self._leads * self._n + self._envs
+        self._least_lead, self._most_lead = int(self._leads.min()), int(self._leads.max())
 
-    def _read(self, ring: np.ndarray) -> np.ndarray:
-        return ring[self._times % len(ring), self._envs]
+    def _grow(self, step: Arrays) -> None:
+        if self._fields:
+            self._ring = np.concatenate([self._ring, self._ring])
+        else:
+            self._ring = np.empty(
+                (2, self._n), np.dtype([("", x.dtype, x.shape[1:]) for x in step], align=True)
+            )
+        self._fields = [self._ring[name] for name in self._ring.dtype.names or ()]
 
-    def pop(self) -> tuple[Arrays, Arrays] | None:
-        """The next step's outcome and choice, or None if a row is not there yet."""
-        if self._times.max() >= self._time:
+    def push(self, step: Arrays) -> None:
+        oldest = min(
+            self._popped + self._least_lead, self._episodes[0][1] if self._episodes else self._pushed
+        )
+        if self._pushed - oldest >= len(self._ring):
+            self._grow(step)
+        time = self._pushed % len(self._ring)
+        for field, array in zip(self._fields, step, strict=True):
+            field[time] = array
+        if self._resetting:
+            self._episodes.extend((env, self._pushed) for env in self._resetting)
+        self._resetting = (
+            (step[_TERMINATED] | step[_TRUNCATED]).nonzero()[0].tolist() if _any_end(step) else []
+        )
+        self._pushed += 1
+
+    def _records(self) -> np.ndarray:
+        return self._ring.take((self._places + self._popped * self._n) % self._ring.size)
+
+    def pop(self) -> tuple[Arrays, np.ndarray] | None:
+        """The next step and the observations that follow it, or None if a row is not there yet."""
+        if self._popped + self._most_lead >= self._pushed:
             return None
-        outcomes = self._rings[0]
-        ended = np.flatnonzero(self._read(outcomes["terminated"]) | self._read(outcomes["truncated"]))
-        if len(ended) > len(self._episodes):
-            return None
-        outcome, choice = ({name: self._read(ring) for name, ring in each.items()} for each in self._rings)
-        for row in ended.tolist():
-            self._envs[row], self._times[row] = self._episodes.popleft()
-        outcome["following_obs"] = self._read(outcomes["next_obs"])
-        self._times += 1
-        return outcome, choice
+        records = self._records()
+        step = [records[name] for name in records.dtype.names]
+        following_obs = step[_NEXT_OBS]
+        if _any_end(step):
+            ended = (step[_TERMINATED] | step[_TRUNCATED]).nonzero()[0].tolist()
+            if len(ended) > len(self._episodes):
+                return None
+            following_obs = following_obs.copy()
+            for row in ended:
+                env, time = self._episodes.popleft()
+                self._envs[row], self._leads[row] = env, time - self._popped
+                following_obs[row] = self._fields[_NEXT_OBS][time % len(self._ring), env]
+            self._rows_moved()
+        self._popped += 1
+        return step, following_obs

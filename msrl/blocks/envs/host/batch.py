@@ -10,12 +10,12 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from msrl.blocks.envs.batch import EnvBatch, Outcome
-from msrl.blocks.envs.host.backlog import Backlog
 from msrl.blocks.envs.host.generators import GlobalGenerators
+from msrl.blocks.envs.host.late_steps import LateSteps
 from msrl.blocks.envs.host.runner import Runner
 from msrl.blocks.envs.host.translated.steps import Steps
 from msrl.blocks.random import seed_sequence
-from msrl.blocks.state import write
+from msrl.blocks.state import borrow, write
 from msrl.errors import UsageError
 
 if TYPE_CHECKING:
@@ -33,17 +33,10 @@ class _Restarter:
     def __init__(self, runner: "Runner | WorkerPool", generators: GlobalGenerators) -> None:
         self.runner, self.generators = runner, generators
         self.seeds: list[int] = []
-        self.backlog: Backlog | None = None
 
     def restart(self, _: np.ndarray | None = None) -> np.ndarray:
         with self.generators:
-            first_obs = self.runner.restart(self.seeds)
-        self.backlog = Backlog(first_obs) if self.runner.resets_late else None
-        return first_obs
-
-
-def _tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
-    return {name: Tensor.from_numpy(array.copy()) for name, array in arrays.items()}
+            return self.runner.restart(self.seeds)
 
 
 def _close(steps: Steps, runner: "Runner | WorkerPool") -> None:
@@ -55,6 +48,7 @@ class HostBatch(EnvBatch):
     """A batch of Gymnasium environments, stepped by `runner`, which it closes."""
 
     compiled = False
+    _late: Any = None
 
     def __init__(
         self,
@@ -76,6 +70,7 @@ class HostBatch(EnvBatch):
         reported = [ms.float32] * 2 if self._has_reports(runner) else []
         types = [obs_type, ms.float32, ms.bool_, ms.bool_, obs_type, *reported]  # of an Outcome
         shapes = [obs_shape, row, row, row, obs_shape, row, row][: len(types)]
+        self.outcome_form = types, shapes
         self.call_step = ops.PyFunc(self.steps, [self.action_type], [self.action_shape], types, shapes)
         self.call_restart = ops.PyFunc(self.restarter.restart, [ms.bool_], [row], [obs_type], [obs_shape])
         self.reseed(seed)
@@ -102,30 +97,20 @@ class HostBatch(EnvBatch):
     def advance_from_python(self, action: Tensor) -> Outcome:
         """`advance` outside a graph, and without PyFunc, which MindSpore offers for the CPU alone."""
         self._refuse_late_resets()
-        return Outcome(**_tensors(self._step_from_python(action)))
-
-    def _step_from_python(self, action: Tensor) -> dict[str, np.ndarray]:
-        """The fields of an Outcome."""
         arrays = self.steps(action.asnumpy().astype(self.action_spec.dtype).reshape(self.action_shape))
-        return dict(zip(Outcome._fields, arrays, strict=False))
+        return Outcome(*(Tensor.from_numpy(array.copy()) for array in arrays))
 
-    def advance_through_backlog(self, act: Any) -> tuple[dict[str, Tensor], Outcome]:
-        """The next step of a vector that `resets_late`: the policy's choice, and its outcome.
-
-        `act(obs)` gives the action and the choice. It is called as often as it takes to fill every row.
-        """
-        backlog = self.restarter.backlog
-        assert backlog is not None
-        while (step := backlog.pop()) is None:
-            action, choice = act(Tensor.from_numpy(backlog.obs))
-            backlog.push(self._step_from_python(action), {name: x.asnumpy() for name, x in choice.items()})
-        outcome, choice = map(_tensors, step)
-        return choice, Outcome(**outcome)
+    def late_steps(self) -> LateSteps:
+        """In place of `advance`, where it `resets_late`."""
+        borrow(self, _late=LateSteps(self))
+        return self._late
 
     def restart_from_python(self) -> None:
         """`restart`, outside a graph and without PyFunc."""
-        write(self.obs, self.restarter.restart())
+        write(self.obs, first_obs := self.restarter.restart())
         write(self.first, np.ones(self.n_envs))
+        if self._late is not None:
+            self._late.restarted(first_obs)
 
     def _choose_seeds(self, seed: int) -> None:
         self._wait()
@@ -192,3 +177,5 @@ class HostBatch(EnvBatch):
             self._wait()
         finally:
             self.closer()
+            if self._late is not None:
+                self._late.drop_backlog()

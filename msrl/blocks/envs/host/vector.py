@@ -30,6 +30,7 @@ from msrl.blocks.envs.host.wrappers.masks import (
 )
 from msrl.blocks.envs.options import EnvOptions
 from msrl.blocks.envs.spaces.mask_flags import MASK_KEY
+from msrl.blocks.envs.spaces.parts import fits_float32
 from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.errors import UsageError
 
@@ -165,8 +166,8 @@ class Reader:
         self._reward_tap = None if layer is None else Tap(self.env, layer)
 
     def _tapped(self, method: Any) -> Any:
-        for tap in filter(None, (self._mask_tap, self._reward_tap)):
-            method = functools.partial(tap.through, method)
+        for tap in (self._mask_tap, self._reward_tap):
+            method = functools.partial(tap.through, method) if tap else method
         return method
 
     def reset(self, **arguments: Any) -> Any:
@@ -198,11 +199,13 @@ class Reader:
         if self._reward_tap:
             self._reward_tap.reward = 0.0
         move = self._step_members_tapped if self._member_taps else self.env.step
-        obs, *rows, info = self._tapped(move)(actions)
-        rewards, terminations, truncations = (np.reshape(each, self.env.num_envs) for each in rows)
-        if self.mode != AutoresetMode.SAME_STEP and ("final_obs" in info or "final_observation" in info):
+        obs, rewards, terminations, truncations, info = self._tapped(move)(actions)
+        n = self.env.num_envs
+        rewards = np.asarray(rewards).reshape(n)
+        terminations = np.asarray(terminations, np.bool_).reshape(n)
+        truncations = np.asarray(truncations, np.bool_).reshape(n)
+        if ("final_obs" in info or "final_observation" in info) and self.mode != AutoresetMode.SAME_STEP:
             raise self.wrong_mode("its info has final observations")
-        terminations, truncations = np.asarray(terminations, np.bool_), np.asarray(truncations, np.bool_)
         raw = np.ravel(self._reward_tap.reward) if self._reward_tap else rewards
         for index, tap in self._member_taps.items():
             raw[index] = np.asarray(tap.reward).item()
@@ -260,7 +263,7 @@ class VectorRunner(Runner):
     def _actions(self, actions: np.ndarray) -> Any:
         space = self.action_spec.space
         if isinstance(space, Discrete):
-            return actions.astype(space.dtype) + space.start
+            return actions.astype(space.dtype) + space.start if space.start else actions.astype(space.dtype)
         if isinstance(space, Box) and space.dtype == np.float32:
             return actions.reshape(len(actions), *space.shape).copy()
         return batch_of(
@@ -269,10 +272,9 @@ class VectorRunner(Runner):
 
     def _read(self, out: np.ndarray, obs: Any, info: Any, rows: Any, ended: Any = None) -> None:
         """Encode the `rows` of a batch of observations into `out`. Without `ended`, a reset gave them."""
-        if self.vector_shape and np.shape(obs) == out.shape and MASK_KEY not in info:
-            chosen = np.asarray(obs, np.float32)[rows]
-            if np.isfinite(chosen).all():
-                out[rows] = chosen
+        if self.vector_shape and getattr(obs, "shape", None) == out.shape and MASK_KEY not in info:
+            out[rows] = np.asarray(obs)[rows]
+            if fits_float32(out):
                 return
         masks, space = self.reader.masks(info), self.observation_spec.space
         for index in np.arange(len(out))[rows].tolist():
@@ -296,23 +298,25 @@ class VectorRunner(Runner):
         obs, rewards[:], terminations[:], truncations[:], info, raw, over = reader.step(
             self._actions(actions)
         )
-        ended = terminations | truncations
+        ended = terminations | truncations if reader.has_lives else over
         self._read(next_obs, obs, info, slice(None), ended)
-        if not np.isfinite(rewards).all():
+        if not fits_float32(rewards):
             self._explain_floats(actions)
         if reader.has_lives:
             # A Backlog gives a game's lives to different rows, so its score is reported in one piece.
             self.scores += raw
             raw, self.scores = self.scores * over, self.scores * ~over
-        self.raw_rewards[:], self.games_over[:] = raw, over
-        for index in np.flatnonzero(over).tolist():
+        if self.reports:
+            self.raw_rewards[:], self.games_over[:] = raw, over
+        resetting, self.resetting = self.resetting, ended
+        if not np.count_nonzero(ended):
+            return self.results
+        for index in over.nonzero()[0].tolist():
             own = _own_info(info, index)
             self.info_sums.add(own.get("final_info", own), self.info_keys, self.name)
         if self.resets_late:
-            if (ended & self.resetting).any():
+            if np.count_nonzero(ended & resetting):
                 raise reader.wrong_mode("an episode ended at the step that should have begun it")
-            self.resetting = ended
-        if self.resets_late or not ended.any():
             return self.results
         self.following_obs[:] = next_obs
         if reader.mode == AutoresetMode.SAME_STEP:

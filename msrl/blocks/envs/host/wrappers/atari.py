@@ -33,10 +33,12 @@ def make(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env:
     options = {"obs_type": "grayscale", **spec.kwargs, "frameskip": 4, **env_kwargs}
     frame_skip, limit = options.pop("frameskip"), options.pop("max_episode_steps", None)
     env: gymnasium.Env = gymnasium.wrappers.AtariPreprocessing(
-        gymnasium.make(spec, frameskip=1, **options),
+        gymnasium.make(spec, frameskip=1, **{"disable_env_checker": True, **options}),
         frame_skip=frame_skip,
         grayscale_obs=options["obs_type"] == "grayscale",
     )
+    # The wrapper reads the screen itself, so the game need not colour one for each frame.
+    vars(env.unwrapped)["_obs_type"] = "ram"
     limit = limit or (options.get("max_num_frames_per_episode") or 0) // frame_skip
     return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
 

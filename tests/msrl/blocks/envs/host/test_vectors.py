@@ -78,16 +78,15 @@ def test_evaluation_has_what_was_set_on_a_vector_and_takes_any_seed():
 
 def test_a_backlog_drops_nothing_and_stays_short():
     lengths, times, names = np.array([1, 3, 50]), np.zeros(3), np.arange(3.0)
-    backlog, obs = Backlog(np.stack([names, times], 1)), np.stack([names, times], 1)
+    backlog, obs = Backlog(3), np.stack([names, times], 1)
     pushed, popped = set(), []
     for _ in range(1000):
         resetting = times == lengths
         names, times = names + 3 * resetting, np.where(resetting, 0, times + 1)
         pushed |= {(name, time) for name, time in zip(names, times, strict=True) if time}
-        ends = {"terminated": times == lengths, "truncated": np.zeros(3, bool)}
-        backlog.push({"next_obs": np.stack([names, times], 1), "reward": times, **ends}, {})
-        while result := backlog.pop():
-            next_obs, reward, following_obs = map(result[0].get, ("next_obs", "reward", "following_obs"))
+        backlog.push([np.stack([names, times], 1), times, times == lengths, np.zeros(3, bool)])
+        if result := backlog.pop():
+            (next_obs, reward, *_), following_obs = result
             assert (next_obs == obs + [0, 1]).all() and (reward == next_obs[:, 1]).all()
             popped += map(tuple, next_obs)
             obs = following_obs
