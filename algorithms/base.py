@@ -31,6 +31,7 @@ from msrl.blocks.storage.meaning import Meaning, give_meaning
 from msrl.engine.choice import resolve_engine
 from msrl.engine.jit import engine_of, in_graph, jit
 from msrl.engine.private import eager
+from msrl.engine.private.guards import for_reading
 from msrl.errors import UsageError, whole_number
 from msrl.trainer import workers
 from msrl.trainer.agent_log import AgentLog, NoAgentLog
@@ -320,7 +321,7 @@ class Algorithm(Trainer):
     @property
     def steps(self) -> int:
         """Environment steps so far."""
-        return int(self.msrl.actor.commander.steps)
+        return int(for_reading(self.msrl.actor.commander.steps))
 
     def stop_at(self, steps: int) -> None:
         """Collect no further than `steps` in all. An on-policy algorithm still finishes its rollout."""

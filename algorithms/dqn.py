@@ -20,7 +20,7 @@ from msrl.blocks.migrations import built_in_value
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import increase, set_hyperparameters, variable
+from msrl.blocks.state import increase, set_counts, set_hyperparameters, variable
 
 
 class QLearningSettings(EpsilonSettings, OffPolicySettings):
@@ -68,7 +68,8 @@ class DQNLearner(OffPolicyLearner):
         self.keep_policy(policy)
         self.target = Target(policy, s.tau)
         self.optimizer = setup.adam(policy.trainable_params(), self.adam_epsilon)
-        self.double_q, self.target_update_interval = s.double_q, s.target_update_interval
+        self.double_q = s.double_q
+        set_counts(self, target_update_interval=s.target_update_interval)
         self.target_age = variable(0, np.int32)
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:

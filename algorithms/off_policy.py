@@ -25,7 +25,7 @@ from msrl.blocks.migrations import predates_checks
 from msrl.blocks.policy import Fields
 from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import borrow, increase, unstored, variable
+from msrl.blocks.state import borrow, increase, set_counts, unstored, variable
 from msrl.engine.jit import jit
 from msrl.errors import UsageError
 from msrl.trainer.collector import Report
@@ -133,10 +133,13 @@ class OffPolicyTrainer(Algorithm):
         self.statistics, self._first_steps = EpisodeStatistics(self.n_envs), FirstSteps(msrl)
         self.by_episode = self.n_envs == 1 and self.n_workers == 1  # workers must make equally many updates
         self.longest_call = _LONGEST_EPISODE_CALL if self.by_episode else _ROUND * self.n_envs
-        self.learning_starts, self.train_freq = s.learning_starts, s.train_freq
-        self.gradient_steps, self.prioritized = s.gradient_steps, s.prioritized_replay
+        set_counts(
+            self, learning_starts=s.learning_starts, train_freq=s.train_freq, gradient_steps=s.gradient_steps
+        )
+        self.learns_each_step, self.updates_once = s.train_freq == 1, s.gradient_steps == 1
+        self.prioritized = s.prioritized_replay
         # The buffer, not the step count, says when to learn: a run may resume without its buffer.
-        self.rows_to_learn = max(min(s.learning_starts, s.buffer_size), msrl.buffer.fewest_rows)
+        set_counts(self, rows_to_learn=max(min(s.learning_starts, s.buffer_size), msrl.buffer.fewest_rows))
         self.updates_left = variable(0, np.int32)
         borrow(self, normalizers=normalizers_in(msrl), call_limit=unstored(self.longest_call, np.int32))
 
@@ -178,13 +181,13 @@ class OffPolicyTrainer(Algorithm):
     def _learning_is_due(self) -> Tensor:
         steps = self.msrl.actor.commander.steps
         due = ops.logical_and(steps > self.learning_starts, self.msrl.buffer.size >= self.rows_to_learn)
-        if self.train_freq == 1:
+        if self.learns_each_step:
             return due
         rounds = steps if self.n_envs == 1 else divide(steps, self.n_envs)[0]
         return ops.logical_and(due, remainder(rounds, self.train_freq) == 0)
 
     def _learn_if_due(self) -> None:
-        if self.gradient_steps == 1:
+        if self.updates_once:
             if self._learning_is_due():
                 self._update()
             return
@@ -213,7 +216,7 @@ class OffPolicyTrainer(Algorithm):
 
     def between_steps(self) -> None:
         if not self.msrl.buffer.samples_in_graph and self._learning_is_due():
-            for _ in range(self.gradient_steps):
+            for _ in range(self.settings.gradient_steps):
                 self.msrl.buffer.relabel(self._draw_goals())
                 self._update()
 

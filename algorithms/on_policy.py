@@ -23,7 +23,7 @@ from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.random import RandomStream
 from msrl.blocks.schema import StepField
 from msrl.blocks.settings import Count
-from msrl.blocks.state import clear, increase, variable, write
+from msrl.blocks.state import clear, increase, set_counts, variable, write
 from msrl.trainer.handler import MSRL
 
 
@@ -86,11 +86,9 @@ class OnPolicyTrainer(Algorithm):
         super().__init__(msrl, engine)
         s = self.settings
         self.credit = self.make_credit()
-        self.rollout_size, self.batch_size, self.n_epochs = (
-            s.n_steps * self.n_envs,
-            s.rows_in_update(),
-            s.n_epochs,
-        )
+        self.rollout_size, self.batch_size = s.n_steps * self.n_envs, s.rows_in_update()
+        self.updates_once = s.n_epochs == s.steps_in_sequence() == 1 and self.batch_size == self.rollout_size
+        set_counts(self, n_epochs=s.n_epochs)
         self.n_minibatches, rest = divmod(self.rollout_size, self.batch_size)
         self.partial_minibatch = s.partial_minibatch and rest > 0
         self.shuffle = RandomStream(worker_seed(self.seed), "shuffle")
@@ -137,10 +135,7 @@ class OnPolicyTrainer(Algorithm):
             advantage = self.estimate_advantages(rollout)
             whole = self.credit.batch(rollout, advantage)
             self.update_log.note({"explained_variance": self.credit.explained_variance(whole)})
-            if (
-                self.n_epochs == self.msrl.buffer.sequence_length == 1
-                and self.batch_size == self.rollout_size
-            ):
+            if self.updates_once:
                 self.learn_from(whole, self.msrl.actor.commander())
             else:
                 self._run_epochs(advantage)
@@ -179,7 +174,7 @@ class OnPolicyTrainer(Algorithm):
         batch = self._minibatch(sequences, advantage)
         if self.has_moved_too_far(batch):
             ops.assign(self.minibatch, Tensor(self.n_minibatches, ms.int32))
-            ops.assign(self.epoch, Tensor(self.n_epochs, ms.int32))
+            ops.assign(self.epoch, self.n_epochs)
         else:
             self.learn_from(batch, self.msrl.actor.commander())
 

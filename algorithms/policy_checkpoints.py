@@ -16,7 +16,7 @@ from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Settings
-from msrl.blocks.state import clear, variable, zeros
+from msrl.blocks.state import clear, set_counts, set_hyperparameters, variable, zeros
 
 _FAR = 1e30  # beyond any return
 _ALLOWANCE = 0.1  # of a record that one episode set, when candidates begin to need several
@@ -48,8 +48,8 @@ class Assessment(nn.Cell):
 
     def __init__(self, settings: Any) -> None:
         super().__init__()
-        self.first_step, self.strict_from = settings.learning_starts, settings.checkpoint_episodes_from
-        self.needed = float(settings.checkpoint_episodes)
+        set_counts(self, first_step=settings.learning_starts, strict_from=settings.checkpoint_episodes_from)
+        set_hyperparameters(self, needed=settings.checkpoint_episodes)
         self.returns, self.counts = zeros((settings.n_envs,)), zeros((settings.n_envs,))
         self.episodes, self.worst = variable(0.0), variable(_FAR)
         self.record, self.record_is_strict = variable(-_FAR), variable(0.0)  # the checkpoint's worst

@@ -26,7 +26,7 @@ from msrl.blocks.modes import keep_dropout
 from msrl.blocks.optimizers import Adam
 from msrl.blocks.policy import Fields, Policy
 from msrl.blocks.settings import Count, Real, Settings
-from msrl.blocks.state import Derived, follow, set_hyperparameters, tick, variable, write
+from msrl.blocks.state import Derived, follow, set_counts, set_hyperparameters, tick, variable, write
 
 
 class TemperatureSettings(Settings):
@@ -82,7 +82,8 @@ class SACLearner(CriticLearner):
             follow(self.log_temperature, Derived(math.log, s.ent_coef))
         target_entropy = Derived(policy.entropy_target, s.target_entropy, "target_entropy")
         set_hyperparameters(self, target_entropy=target_entropy)
-        self.delay = built_in_value(s, "policy_delay")
+        self.is_delayed = (delay := built_in_value(s, "policy_delay")) > 1
+        set_counts(self, delay=delay)
         self.actor_age = variable(0, np.int32) if self.delay > 1 else None
 
     def make_target(self, setup: Setup) -> Any:
@@ -96,7 +97,7 @@ class SACLearner(CriticLearner):
         rate, temperature = scheduled["learning_rate"], ops.exp(self.log_temperature)
         next_noise, noise = self.random.normal((2, *batch["action"].shape))
         values = self.learn_critics(batch, next_noise, temperature, rate) | {"ent_coef": temperature}
-        is_due = self.delay == 1 or tick(self.actor_age, self.delay)
+        is_due = not self.is_delayed or tick(self.actor_age, self.delay)
         others = ["entropy"] + ["ent_coef_loss"] * self.learns_temperature
         return values | when_due(is_due, lambda: self.learn_actor(batch, noise, temperature, rate), *others)
 

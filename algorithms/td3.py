@@ -11,7 +11,7 @@ from msrl.algorithms.parts import Setup
 from msrl.blocks.bounds import clip
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import set_hyperparameters, tick, variable
+from msrl.blocks.state import set_counts, set_hyperparameters, tick, variable
 
 
 class TD3Settings(DDPGSettings):
@@ -32,7 +32,7 @@ class TD3Learner(DDPGLearner):
         super().__init__(policy, setup)
         s = setup.settings
         set_hyperparameters(self, noise=s.target_policy_noise, noise_clip=s.target_noise_clip)
-        self.policy_delay = s.policy_delay
+        set_counts(self, policy_delay=s.policy_delay)
         self.actor_age = variable(0, np.int32)
 
     def next_action(self, obs: Tensor) -> Tensor:

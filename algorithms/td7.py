@@ -26,7 +26,7 @@ from msrl.blocks.networks import Architecture
 from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.settings import Count, Real
-from msrl.blocks.state import borrow, set_hyperparameters, tick, variable
+from msrl.blocks.state import borrow, set_counts, set_hyperparameters, tick, variable
 from msrl.trainer.handler import MSRL
 
 
@@ -137,7 +137,7 @@ class TD7Learner(OffPolicyLearner):
         self.actor_optimizer = setup.adam(policy.net.own.trainable_params())
         self.random = setup.random("learn")
         set_hyperparameters(self, noise=s.target_policy_noise, noise_clip=s.target_noise_clip)
-        self.policy_delay, self.target_update_interval = s.policy_delay, s.target_update_interval
+        set_counts(self, policy_delay=s.policy_delay, target_update_interval=s.target_update_interval)
         self.actor_age, self.target_age = variable(0, np.int32), variable(0, np.int32)
 
     def learn(self, batch: Fields, scheduled: Fields) -> Fields:

@@ -49,9 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=["pack"])
     parser.add_argument("folder", type=Path, help="a new or empty folder")
-    parser.add_argument(
-        "--capability", type=int, nargs="+", default=[80, 90], help="of the cards (default: 80 90)"
-    )
+    parser.add_argument("--capability", type=int, nargs="+", default=[75, 80, 90], help="(default: 75 80 90)")
     parser.add_argument(
         "--python",
         nargs="*",

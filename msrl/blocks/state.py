@@ -74,6 +74,14 @@ def set_hyperparameters(cell: nn.Cell, **numbers: ArrayLike | Derived | None) ->
         borrow(cell, **{name: parameter})
 
 
+def set_counts(cell: nn.Cell, **counts: int) -> None:
+    """Likewise for whole numbers that change no shape, as int32. They are fixed when a run is built."""
+    borrow(
+        cell,
+        **{name: unstored(min(count, np.iinfo(np.int32).max), np.int32) for name, count in counts.items()},
+    )
+
+
 def hyperparameters(cell: nn.Cell) -> Iterator[Parameter]:
     """The Parameters under `cell` that `follow` something."""
     for _, each in cell.cells_and_names():
@@ -101,7 +109,7 @@ def increase(parameter: Parameter, amount: Tensor | float) -> Tensor:
     return _assign_add(parameter, amount)
 
 
-def tick(age: Parameter, period: int) -> Tensor:
+def tick(age: Parameter, period: Tensor | int) -> Tensor:
     """Count a call in the int32 `age`. Returns whether `period` of them have passed since it last said so."""
     ops.assign(age, (age + 1) % period)
     return age == 0

@@ -10,6 +10,7 @@ from mindspore import Tensor, nn, ops
 
 from msrl.blocks.state import CheckpointKeys, borrow, clear, increase, unstored, zeros
 from msrl.engine.jit import while_compiling
+from msrl.engine.private.guards import for_reading
 from msrl.errors import UsageError
 
 #: For each name, the weighted sum of its values and the sum of the weights.
@@ -77,7 +78,7 @@ class UpdateLog(nn.Cell):
 
     def totals(self, updates: Tensor) -> Totals:
         """From Python, after a call: the values beside the loss. `updates` counts those of the whole run."""
-        sums, totals = self.sums.tolist()[: len(self._cell_of)], {}
+        sums, totals = for_reading(self.sums).tolist()[: len(self._cell_of)], {}
         if math.isfinite(sum(sums)) == bool(self.first_non_finite):
             self.first_non_finite = self._blame(sums, int(updates.asnumpy()))
         for name, pairs in (self._of_updates | self._of_calls | self._of_updates).items():

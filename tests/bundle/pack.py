@@ -46,6 +46,8 @@ class Bundle:
     def compile(self, capabilities, run=map):
         def one(job):
             source, capability = job
+            if capability < 80 and "#define TENSOR_CORES 1" in source.read_text():
+                return
             image = nvrtc.compile_for(capability, source.read_text())
             source.with_name(f"sm_{capability}.cubin.xz").write_bytes(lzma.compress(image))
 

@@ -190,6 +190,9 @@ def main(scratch, options):
     if unknown := set(options.names) - {*contents["checks"], *contents["workloads"]}:
         sys.exit(f"error: The bundle has no {', '.join(unknown)}. See contents.json.")
     for name in filter(is_chosen, contents["checks"]):
+        if not card.has_bfloat16 and "TENSOR_CORES 1" in (HERE / "checks" / name / "program.cu").read_text():
+            print(f"skipped {name}: this card has no bfloat16", flush=True)
+            continue
         try:
             check(card, HERE / "checks" / name, image_of, contents["checks"][name])
             print(f"ok      {name}", flush=True)

@@ -32,6 +32,7 @@ def _crc(content: dict[str, Any]) -> int:
 def write_checkpoint(folder: Path, networks: Mapping[str, "Network"], parts: Parts, **fields: Any) -> None:
     """Make `folder`, and sync it. The `fields` go into the manifest as JSON, and include `episode`."""
     from msrl.blocks.storage.network_writer import write_network
+    from msrl.engine.private.guards import for_reading
 
     manifest = {"format": FORMAT, "files": {}, "parts": {}, **json.loads(json.dumps(fields))}
     folder.mkdir(parents=True)
@@ -42,7 +43,7 @@ def write_checkpoint(folder: Path, networks: Mapping[str, "Network"], parts: Par
         sync(folder / name)
         manifest["files"][relative] = checksum(folder / relative)
     for part, parameters in parts.items():
-        arrays = {key: parameter.asnumpy() for key, parameter in parameters.items()}
+        arrays = {key: for_reading(each).asnumpy() for key, each in parameters.items()}
         manifest["parts"][part], manifest["files"][f"{part}.bin"] = write_arrays(
             folder / f"{part}.bin", arrays
         )

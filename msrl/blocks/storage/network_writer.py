@@ -13,6 +13,7 @@ from msrl.blocks.state import named_state
 from msrl.blocks.storage.ckpt_note import add_note
 from msrl.blocks.storage.disk import sync
 from msrl.blocks.storage.meaning import meaning_of
+from msrl.engine.private.guards import for_reading
 
 Network: TypeAlias = nn.Cell | Parameter
 
@@ -25,7 +26,7 @@ def find_non_finite(networks: Mapping[str, Network]) -> str | None:
     """The first key with a NaN, or with an infinite weight. State that is no weight may hold a bound."""
     for name, network in networks.items():
         for key, parameter in parameters_of(network).items():
-            value = parameter.asnumpy()
+            value = for_reading(parameter).asnumpy()
             if not np.isfinite(value).all() and (parameter.requires_grad or np.isnan(value).any()):
                 return f"{name}.{key}"
     return None
@@ -34,7 +35,8 @@ def find_non_finite(networks: Mapping[str, Network]) -> str | None:
 def write_network(network: Network, path: Path) -> None:
     """Write and sync `path`, with a CRC. The caller renames it into place."""
     entries = [
-        {"name": key, "data": Tensor(value.asnumpy())} for key, value in parameters_of(network).items()
+        {"name": key, "data": Tensor(for_reading(value).asnumpy())}
+        for key, value in parameters_of(network).items()
     ]
     try:
         ms.save_checkpoint(entries, str(path), crc_check=True)

@@ -12,7 +12,7 @@ import numpy as np
 from msrl.engine.errors import CardError
 
 EXTRA = "Install it with: pip install 'msrl[cuda]'"
-_LEAST_DRIVER, _LEAST_CAPABILITY = 13000, 80  # CUDA 13.0; Ampere
+_LEAST_DRIVER, _LEAST_CAPABILITY = 13000, 75  # CUDA 13.0; Turing
 _NEEDS_DRIVER = "The native engine needs NVIDIA's driver 580 or later."
 
 
@@ -58,13 +58,17 @@ class Card:
         self.capability = 10 * major + minor
         if self.capability < _LEAST_CAPABILITY:
             raise CardError(
-                f"{self.name} has compute capability {major}.{minor}; the native engine needs 8.0."
+                f"{self.name} has compute capability {major}.{minor}; the native engine needs 7.5."
             )
         if not self._attribute("COOPERATIVE_LAUNCH"):
             raise CardError(
                 f"{self.name} allows no cooperative launch here, and the native engine needs one."
             )
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability >= 80
 
     def _check(self, name: str, status: Any) -> None:
         if status != self._api.CUresult.CUDA_SUCCESS:

@@ -1,6 +1,7 @@
 """The native engine on a card: a recording in, a function on its Parameters out."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 
 from mindspore import Parameter
@@ -9,7 +10,7 @@ from msrl.engine import ports
 from msrl.engine.cuda.build import build, open_card
 from msrl.engine.cuda.driver import Card
 from msrl.engine.cuda.launcher import Launcher
-from msrl.engine.cuda.parameters import card_parameter, update_views
+from msrl.engine.cuda.parameters import card_parameter, copy_back_small, update_views
 from msrl.engine.cuda.render import ForCard, backend
 from msrl.engine.ir import Role
 from msrl.engine.memory import NativeBinding
@@ -19,7 +20,15 @@ from msrl.engine.recording.source import Source
 
 def compile_source(source: Source, name: str, bfloat16: bool, index: int) -> "Executable":
     """For card `index`."""
-    return Executable(open_card(index), plan_for(source, name, backend(bfloat16)), source.parameters)
+    card = open_card(index)
+    if bfloat16 and not card.has_bfloat16:
+        warnings.warn(
+            f"bfloat16 needs compute capability 8.0, which {card.name} lacks. Products are in float32.",
+            stacklevel=1,
+        )
+    return Executable(
+        card, plan_for(source, name, backend(bfloat16 and card.has_bfloat16)), source.parameters
+    )
 
 
 class Executable(ports.Runnable):
@@ -36,7 +45,7 @@ class Executable(ports.Runnable):
                 memory[buffer] = launcher.host[slot][start:end].view(buffer.dtype)
             elif buffer.role is Role.STATE:
                 slots[id(buffer.source)], place = slot, card_parameter(card, buffer.source)
-                launcher.bind(slot, place.memory.handle)
+                launcher.bind(slot, place.address)
                 self._card_parameters.append(place)
                 self._written += [place] if id(buffer.source) in written else []
         # The program needs no address of the host's, but Parameters that share one are refused all the same.
@@ -56,14 +65,9 @@ class Executable(ports.Runnable):
         finally:
             update_views(absent)
 
-    def _copy_back_small(self) -> None:
-        with self._launcher.card.held():
-            for each in self._written:
-                if each.is_small:
-                    each.copy_back()
-
     def _run(self) -> None:
         try:
             self._launcher.run(lambda number: self._calls[number](), self._parameters_on_card)
         finally:
-            self._copy_back_small()
+            with self._launcher.card.held():
+                copy_back_small(self._written)

@@ -14,7 +14,6 @@ using cuda::std::uint16_t, cuda::std::uint32_t, cuda::std::uint64_t, cuda::std::
 #endif
 
 #define INLINE static __device__ __forceinline__
-#define METHOD __device__ __forceinline__
 #define KERNEL static __device__ __noinline__
 #define ENTRY(name, Type, argument) \
   extern "C" __global__ void __launch_bounds__(THREADS, 2) name(const Type argument)
@@ -32,17 +31,6 @@ template <int LANES, typename T, typename Combine> INLINE T fold_in_warp(T value
   return value;
 }
 
-/* Copies into shared memory go on beside the thread that starts them. Unless the source `exists`, they write 0. */
-template <int BYTES> INLINE void start_copy(void *to, const void *from, bool exists) {
-  const uint32_t place = __cvta_generic_to_shared(to), read = exists ? BYTES : 0;
-  const size_t source = __cvta_generic_to_global(from);
-  if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(source), "r"(read) : "memory");
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(place), "l"(source), "r"(read) : "memory");
-}
-INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-/* For all of this thread's groups but the latest LEFT. */
-template <int LEFT> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory"); }
-
 /* A block's shared memory. Whoever uses it ends with a barrier, so that the next can write at once. */
-#define SHARED_BYTES 47104
+#define SHARED_BYTES 20480
 __shared__ __align__(128) char shared_memory[SHARED_BYTES];

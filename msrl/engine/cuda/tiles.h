@@ -10,108 +10,88 @@ template <bool ALONG_SUM_, bool IN_FOURS_> struct Side {
 
 struct alignas(16) Four { float at[4]; };
 
-/* LINES lines by DEPTH terms of one side. */
+/* A thread's share of LINES lines by DEPTH terms. It waits in registers while the slab before is multiplied. */
 template <typename Side, int LINES, int DEPTH> struct Slab {
   static constexpr bool ALONG_SUM = Side::ALONG_SUM;
-  static constexpr int ROWS = ALONG_SUM ? LINES : DEPTH, FOURS = LINES * DEPTH / 4 / ROWS;
-  Four fours[ROWS][FOURS + 1]; /* as it lies in memory, with a Four more to spread a column over the banks */
+  static constexpr int ROWS = ALONG_SUM ? LINES : DEPTH, FOURS = LINES * DEPTH / 4 / ROWS, SHARE = ROWS * FOURS / THREADS;
+  typedef Four Shared[ROWS][FOURS + 1]; /* as it lies in memory, with a Four more to spread a column over the banks */
+  Four values[SHARE];
 
-  /* Gives each Four that this thread fetches, with the line and the term of its first value. */
-  template <typename Visit> METHOD void each(Visit visit) {
+  /* Gives the place of each Four of this thread, as the line and the term of its first value. */
+  template <typename Visit> INLINE void each(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < ROWS * FOURS / THREADS; i++) {
-      const int row = threadIdx.x / FOURS + i * (THREADS / FOURS), column = threadIdx.x % FOURS;
-      visit(fours[row][column], ALONG_SUM ? row : 4 * column, ALONG_SUM ? 4 * column : row);
+    for (int i = 0; i < SHARE; i++) {
+      const int row = threadIdx.x / FOURS + i * (THREADS / FOURS), column = threadIdx.x % FOURS * 4;
+      visit(i, ALONG_SUM ? row : column, ALONG_SUM ? column : row);
     }
   }
 
-  /* Starts to copy the terms from `first` on, of `k`. What lies beyond the side's edges becomes 0. */
-  METHOD void fetch(const Side &x, int64_t first, int64_t k) {
-    each([&](Four &four, int line, int term) {
+  __device__ __forceinline__ void fetch(const Side &x, int64_t first, int64_t k) {
+    each([&](int i, int line, int term) {
       const auto exists = [&](int j) { return line + j * !ALONG_SUM < x.lines && first + term + j * ALONG_SUM < k; };
       const int64_t place = line * x.line + (first + term) * x.step;
+      values[i] = {};
       if constexpr (Side::IN_FOURS) {
-        start_copy<16>(&four, x.data + (exists(0) ? place : 0), exists(0));
+        if (exists(0)) values[i] = *(const Four *)(x.data + place);
       } else {
 #pragma unroll
         for (int j = 0; j < 4; j++)
-          start_copy<4>(four.at + j, x.data + (exists(j) ? place + j * (ALONG_SUM ? x.step : x.line) : 0), exists(j));
+          if (exists(j)) values[i].at[j] = x.data[place + j * (ALONG_SUM ? x.step : x.line)];
       }
     });
   }
 
-  /* Line i of the COUNT that thread `own` multiplies. They are chosen so that threads read different banks. */
-  template <int COUNT> INLINE int line_of(int own, int i) {
-    return ALONG_SUM ? own + i * (LINES / COUNT) : (own + i / 4 * (LINES / COUNT)) * 4 + i % 4;
+  __device__ __forceinline__ void put(Shared &shared) const {
+    each([&](int i, int line, int term) { (ALONG_SUM ? shared[line][term / 4] : shared[term][line / 4]) = values[i]; });
   }
 
-  /* Four terms of each of those lines. */
-  template <int COUNT> METHOD void read(int own, int term, float (&found)[COUNT][4]) const {
+  /* The four lines of thread `own`, which are chosen so that threads read different banks. */
+  INLINE int line_of(int own, int i) { return ALONG_SUM ? own + i * (LINES / 4) : own * 4 + i; }
+
+  INLINE void read(const Shared &shared, int own, int term, float (&found)[4][4]) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      const int line = line_of<COUNT>(own, i);
-      const Four four = ALONG_SUM ? fours[line][term / 4] : fours[term + i % 4][line / 4];
+    for (int i = 0; i < 4; i++) {
+      const Four four = ALONG_SUM ? shared[line_of(own, i)][term / 4] : shared[term + i][own];
 #pragma unroll
-      for (int j = 0; j < 4; j++) (ALONG_SUM ? found[i][j] : found[i / 4 * 4 + j][i % 4]) = four.at[j];
+      for (int j = 0; j < 4; j++) (ALONG_SUM ? found[i][j] : found[j][i]) = four.at[j];
     }
   }
 };
 
-template <typename A, typename B, int ROWS, int COLUMNS, int DEPTH> struct Slabs {
-  Slab<A, ROWS, DEPTH> left;
-  Slab<B, COLUMNS, DEPTH> right;
-
-  /* Calls `use` on each pair of slabs in turn, while the next are on their way into a ring of ROOM bytes. */
-  template <int ROOM, typename Use> INLINE void each(const A &a, const B &b, int64_t k, Use use) {
-    constexpr int RING = ROOM / sizeof(Slabs);
-    static_assert(RING >= 2);
-    Slabs *const ring = (Slabs *)shared_memory;
-    const uint32_t count = (k + DEPTH - 1) / DEPTH;
-    const auto fetch = [&](uint32_t n) {
-      if (n < count) ring[n % RING].left.fetch(a, (int64_t)n * DEPTH, k), ring[n % RING].right.fetch(b, (int64_t)n * DEPTH, k);
-      end_group_of_copies();
-    };
-#pragma unroll
-    for (int n = 0; n < RING - 1; n++) fetch(n);
+/* Each thread has 4x4 sums in registers. In a small tile, several slices of threads share the terms of each. */
+template <int ROWS, int COLUMNS, typename A, typename B>
+INLINE void tile(A a, B b, int64_t k, float *out, int64_t out_row) {
+  constexpr int DEPTH = ROWS + COLUMNS > 64 ? 32 : 64, SLICE = ROWS / 4 * COLUMNS / 4, SLICES = THREADS / SLICE;
+  typedef Slab<A, ROWS, DEPTH> Left;
+  typedef Slab<B, COLUMNS, DEPTH> Right;
+  struct Slabs { typename Left::Shared left; typename Right::Shared right; };
+  typedef float Result[SLICES][ROWS][COLUMNS + 4];
+  static_assert(sizeof(Slabs) <= SHARED_BYTES && sizeof(Result) <= SHARED_BYTES);
+  Slabs &slabs = *(Slabs *)shared_memory;
+  const int slice = threadIdx.x / SLICE, own = threadIdx.x % SLICE;
+  const int row = own / 8 % (ROWS / 4), column = own % 8 + own / (2 * ROWS) * 8; /* a warp has 4 by 8 of them */
+  float sums[4][4] = {};
+  Left of_a;
+  Right of_b;
+  of_a.fetch(a, 0, k), of_b.fetch(b, 0, k);
 #pragma unroll 1
-    for (uint32_t n = 0; n < count; n++) {
-      wait_for_copies<RING - 2>();
-      __syncthreads();
-      fetch(n + RING - 1); /* into the place of the pair before, which all threads are done with */
-      use(ring[n % RING]);
+  for (int64_t first = 0; first < k; first += DEPTH) {
+    of_a.put(slabs.left), of_b.put(slabs.right);
+    __syncthreads();
+    if (first + DEPTH < k) of_a.fetch(a, first + DEPTH, k), of_b.fetch(b, first + DEPTH, k);
+#pragma unroll 4
+    for (int term = 0; term < DEPTH / SLICES; term += 4) {
+      float x[4][4], y[4][4];
+      Left::read(slabs.left, row, slice * (DEPTH / SLICES) + term, x);
+      Right::read(slabs.right, column, slice * (DEPTH / SLICES) + term, y);
+#pragma unroll
+      for (int i = 0; i < 64; i++) sums[i / 4 % 4][i % 4] += x[i / 4 % 4][i / 16] * y[i % 4][i / 16];
     }
     __syncthreads();
   }
-};
-
-/* Each thread has 8x4 sums in registers, and several slices of threads share the terms of each sum. */
-template <int ROWS, int COLUMNS, typename A, typename B>
-INLINE void tile(A a, B b, int64_t k, float *out, int64_t out_row) {
-  constexpr int OWN_ROWS = 8, DEPTH = ROWS + COLUMNS > 64 ? 32 : 64;
-  constexpr int SLICE = ROWS / OWN_ROWS * COLUMNS / 4, SLICES = THREADS / SLICE;
-  typedef Slabs<A, B, ROWS, COLUMNS, DEPTH> Pair;
-  typedef float Result[SLICES][ROWS][COLUMNS + 4];
-  static_assert(sizeof(Result) <= SHARED_BYTES);
-  /* A warp has 4 by 8 threads. Shared memory serves threads 1 or 2 apart together if they read the same. */
-  const int slice = threadIdx.x / SLICE, warp = threadIdx.x % SLICE / 32, lane = threadIdx.x % 32;
-  const int row = warp / (COLUMNS / 32) * 4 + lane / 16 * 2 + lane % 2, column = warp % (COLUMNS / 32) * 8 + lane / 2 % 8;
-  float sums[OWN_ROWS][4] = {};
-  Pair::template each<SHARED_BYTES>(a, b, k, [&](const Pair &pair) {
-#pragma unroll
-    for (int term = 0; term < DEPTH / SLICES; term += 4) {
-      float x[OWN_ROWS][4], y[4][4];
-      pair.left.read(row, slice * (DEPTH / SLICES) + term, x);
-      pair.right.read(column, slice * (DEPTH / SLICES) + term, y);
-#pragma unroll
-      for (int i = 0; i < OWN_ROWS * 16; i++) sums[i / 16][i % 4] += x[i / 16][i / 4 % 4] * y[i % 4][i / 4 % 4];
-    }
-  });
   Result &result = *(Result *)shared_memory;
 #pragma unroll
-  for (int i = 0; i < OWN_ROWS * 4; i++) {
-    const int y = Slab<A, ROWS, DEPTH>::template line_of<OWN_ROWS>(row, i / 4);
-    result[slice][y][Slab<B, COLUMNS, DEPTH>::template line_of<4>(column, i % 4)] = sums[i / 4][i % 4];
-  }
+  for (int i = 0; i < 16; i++) result[slice][Left::line_of(row, i / 4)][Right::line_of(column, i % 4)] = sums[i / 4][i % 4];
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < ROWS * COLUMNS / THREADS; i++) {
@@ -128,28 +108,30 @@ INLINE void tile(A a, B b, int64_t k, float *out, int64_t out_row) {
 /* 64x64, with both sides rounded to bfloat16 and sums in float32. Each of the 8 warps has 16 rows by 32 columns. */
 template <typename A, typename B> INLINE void tile_on_tensor_cores(A a, B b, int64_t k, float *out, int64_t out_row) {
   using namespace nvcuda::wmma;
-  constexpr int SIDE = 64, DEPTH = 32, LINE = DEPTH + 8, RESULT_ROW = SIDE + 4;
-  typedef Slabs<A, B, SIDE, SIDE, DEPTH> Pair;
-  typedef __nv_bfloat16 Rounded[SIDE][LINE];
+  constexpr int SIDE = 64, DEPTH = 64, LINE = DEPTH + 8, RESULT_ROW = SIDE + 4;
+  typedef __nv_bfloat16 Slabs[SIDE][LINE];
   typedef float Result[SIDE][RESULT_ROW];
-  constexpr int ROOM = SHARED_BYTES - 2 * sizeof(Rounded);
-  static_assert(sizeof(Result) <= SHARED_BYTES && THREADS == 8 * 32);
-  Rounded &left = *(Rounded *)(shared_memory + ROOM), &right = (&left)[1];
+  static_assert(2 * sizeof(Slabs) <= SHARED_BYTES && sizeof(Result) <= SHARED_BYTES && THREADS == 8 * 32);
+  Slabs &left = *(Slabs *)shared_memory, &right = ((Slabs *)shared_memory)[1];
   const int warp = threadIdx.x / 32, row = warp / 2 * 16, column = warp % 2 * 32;
   fragment<matrix_a, 16, 16, 16, __nv_bfloat16, row_major> x;
   fragment<matrix_b, 16, 16, 16, __nv_bfloat16, col_major> y;
   fragment<accumulator, 16, 16, 16, float> sums[2];
   fill_fragment(sums[0], 0.0f), fill_fragment(sums[1], 0.0f);
-  const auto round_into = [](Rounded &rounded, auto &slab) {
-    slab.each([&](const Four four, int line, int term) {
+  Slab<A, SIDE, DEPTH> of_a;
+  Slab<B, SIDE, DEPTH> of_b;
+  const auto round_into = [](Slabs &shared, const auto &slab) {
+    slab.each([&](int i, int line, int term) {
 #pragma unroll
       for (int j = 0; j < 4; j++)
-        (slab.ALONG_SUM ? rounded[line][term + j] : rounded[line + j][term]) = __float2bfloat16(four.at[j]);
+        (slab.ALONG_SUM ? shared[line][term + j] : shared[line + j][term]) = __float2bfloat16(slab.values[i].at[j]);
     });
   };
-  Pair::template each<ROOM>(a, b, k, [&](Pair &pair) {
-    round_into(left, pair.left), round_into(right, pair.right);
+  of_a.fetch(a, 0, k), of_b.fetch(b, 0, k);
+  for (int64_t first = 0; first < k; first += DEPTH) {
+    round_into(left, of_a), round_into(right, of_b);
     __syncthreads();
+    if (first + DEPTH < k) of_a.fetch(a, first + DEPTH, k), of_b.fetch(b, first + DEPTH, k);
 #pragma unroll
     for (int term = 0; term < DEPTH; term += 16) {
       load_matrix_sync(x, &left[row][term], LINE);
@@ -159,7 +141,8 @@ template <typename A, typename B> INLINE void tile_on_tensor_cores(A a, B b, int
         mma_sync(sums[half], x, y, sums[half]);
       }
     }
-  });
+    __syncthreads();
+  }
   Result &result = *(Result *)shared_memory;
   store_matrix_sync(&result[row][column], sums[0], RESULT_ROW, mem_row_major);
   store_matrix_sync(&result[row][column + 16], sums[1], RESULT_ROW, mem_row_major);

@@ -18,13 +18,23 @@ from mindspore.graph import api
 
 _KEY = "_msrl_guard"
 _NO_DATA = frozenset({"dtype", "_dtype", "shape", "_shape", "size", "_size", "ndim", "nbytes", "_nbytes"})
+# Listing a Cell's Parameters, and a recording's guards, ask for these.
+_NO_DATA |= {
+    "inited_param",
+    "_inited_param",
+    "is_unstored",
+    "name",
+    "requires_grad",
+    "param_info",
+    "_param_info",
+}
 
 
 class _Guard:
     """Its Parameter keeps it alive, and so whatever `on_use` holds."""
 
-    def __init__(self, on_use: Callable[[], None]) -> None:
-        self.on_use = on_use
+    def __init__(self, on_use: Callable[[], None], read: Callable[[], Tensor]) -> None:
+        self.on_use, self.read = on_use, read
 
 
 _guards: weakref.WeakValueDictionary[int, _Guard] = weakref.WeakValueDictionary()  # by the Parameter's id
@@ -36,6 +46,12 @@ def report_use(parameters: Iterable[Parameter] | None = None) -> None:
         for key in list(_guards) if parameters is None else map(id, parameters):
             if found := _guards.get(key):
                 found.on_use()
+
+
+def for_reading(parameter: Tensor) -> Tensor:
+    """A tensor with its newest value, to read at once. That is no use, so a card need not get it again."""
+    found = _guards.get(id(parameter)) if _guards else None
+    return parameter if found is None else found.read()
 
 
 @functools.cache
@@ -89,11 +105,11 @@ def _watch_indexing() -> None:
     Tensor.data = property(Tensor.data.__get__, reporting(Tensor.data.__set__))
 
 
-def guard(parameter: Parameter, on_use: Callable[[], None]) -> None:
-    """Have `on_use` called before the next use. It must `unguard` the Parameter."""
+def guard(parameter: Parameter, on_use: Callable[[], None], read: Callable[[], Tensor]) -> None:
+    """Have `on_use` called before the next use. It must `unguard` the Parameter. See `for_reading`."""
     _watch_graphs()
     _watch_indexing()
-    _guards[id(parameter)] = vars(parameter)[_KEY] = _Guard(on_use)
+    _guards[id(parameter)] = vars(parameter)[_KEY] = _Guard(on_use, read)
     kind: Any = type(parameter)
     parameter.__class__ = _guarded(kind)
 

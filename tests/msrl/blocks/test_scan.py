@@ -23,10 +23,10 @@ def step(state, x, gate, weight, bias):
 
 
 class Net(nn.Cell):
-    def __init__(self, engine="native"):
+    def __init__(self, engine="native", is_batched=False):
         super().__init__()
         self.weight, self.bias = Parameter(0.2 * normal(24, 24), "weight"), Parameter(normal(24), "bias")
-        self.scan, self.engine = Scan(step), engine
+        self.scan, self.engine = Scan(step, is_batched=is_batched), engine
         self.both = ms.value_and_grad(self.looped, (0, 1, 2), (self.weight, self.bias))
 
     def looped(self, state, xs, gates):
@@ -49,8 +49,9 @@ def inputs(length):
 
 
 @pytest.mark.parametrize(("engine", "length"), [("native", 7), ("native", 1), ("graph", 7), ("eager", 3)])
-def test_the_value_and_every_gradient_are_those_of_the_unrolled_steps(engine, length):
-    net, given = Net(engine), inputs(length)
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_the_value_and_every_gradient_are_those_of_the_unrolled_steps(engine, length, is_batched):
+    net, given = Net(engine, is_batched), inputs(length)
     loss, (of_inputs, of_weights) = (net.both if engine == "eager" else net.run)(*given)
     expected, gradients = ms.value_and_grad(net.unrolled, (0, 1, 2), (net.weight, net.bias))(*given)
     assert float(loss) == pytest.approx(float(expected), rel=1e-3, abs=1e-2)

@@ -24,7 +24,7 @@
 /* A test may change these, and reads the last three. */
 EXPORTED int emulated_multiprocessors = 3;
 EXPORTED uint64_t emulated_memory = 8ull << 30;
-EXPORTED uint64_t emulated_launches = 0, emulated_uploaded = 0, emulated_downloaded = 0;
+EXPORTED uint64_t emulated_launches = 0, emulated_uploaded = 0, emulated_downloaded = 0, emulated_downloads = 0;
 
 /* They exist if a sanitizer is loaded. ThreadSanitizer then knows the barriers, and finds races in any order. */
 #define WEAK extern "C" __attribute__((weak))
@@ -222,7 +222,7 @@ EXPORTED Status cuMemcpyHtoDAsync(char *to, const char *from, size_t size, void 
 
 EXPORTED Status cuMemcpyDtoH(char *to, const char *from, size_t size) {
   IN_CONTEXT;
-  return holds(on_card, from, size) ? (memcpy(to, from, size), emulated_downloaded += size, SUCCESS) : INVALID_VALUE;
+  return holds(on_card, from, size) ? (memcpy(to, from, size), emulated_downloaded += size, emulated_downloads++, SUCCESS) : INVALID_VALUE;
 }
 
 /* The image is a shared library. A linker puts its table of sections last, which gives its length. */

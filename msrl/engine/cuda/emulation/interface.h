@@ -2,7 +2,7 @@
 #include <stdint.h>
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
-#define SHARED_BYTES 47104
+#define SHARED_BYTES 20480
 
 struct Index { uint32_t x; };
 struct Place { Index thread, block, blocks; char *shared; };

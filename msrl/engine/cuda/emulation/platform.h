@@ -6,8 +6,8 @@
 #include "interface.h"
 
 #define __device__
+#define __forceinline__ inline
 #define INLINE static inline
-#define METHOD inline
 #define KERNEL static __attribute__((noinline))
 #define ENTRY(name, Type, argument) EXPORTED void name(const Type &argument)
 #define CONSTANT(Type, name) extern "C" { __attribute__((visibility("default"))) Type name; }
@@ -26,13 +26,6 @@
 INLINE void atomicMin(unsigned long long *place, unsigned long long value) {
   if (value < __atomic_load_n(place, __ATOMIC_RELAXED)) __atomic_store_n(place, value, __ATOMIC_RELAXED);
 }
-
-template <int BYTES> INLINE void start_copy(void *to, const void *from, bool exists) {
-  assert((uintptr_t)to % BYTES == 0 && (uintptr_t)from % BYTES == 0);
-  exists ? memcpy(to, from, BYTES) : memset(to, 0, BYTES);
-}
-INLINE void end_group_of_copies() {}
-template <int LEFT> INLINE void wait_for_copies() {}
 
 template <int LANES, typename T, typename Combine> INLINE T fold_in_warp(T value, Combine combine) {
   T *const own = (T *)shared_memory + threadIdx.x;

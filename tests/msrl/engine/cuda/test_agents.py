@@ -120,3 +120,24 @@ def test_a_missing_driver_is_one_line_and_leaves_no_folder(engine):
     (line,) = done.stderr.splitlines()
     assert done.returncode != 0 and "There is no NVIDIA driver" in line and not Path("run").exists()
     assert ("CUDA 11 with cuDNN 8" in line) == (engine == "auto")
+
+
+def test_a_log_line_and_a_checkpoint_send_nothing_to_the_card_again(driver):
+    class Traffic(Callback):
+        order = 3
+
+        def __init__(self):
+            self.counts = []
+
+        def episode_end(self, params):
+            self.counts.append([driver[name].value for name in ("uploaded", "downloaded", "downloads")])
+
+    cfg = DQN | {"buffer_size": 4096}
+    for save_every, traffic in ((10**6, logging := Traffic()), (1, saving := Traffic())):
+        with msrl.DQNAgent("CartPole-v1", cfg=cfg, **GPU) as agent:
+            agent.train(90, [traffic], eval_every=0, save_every=save_every, progress=False)
+    for uploaded, _, downloads in np.diff(logging.counts, axis=0)[1:]:
+        assert (uploaded, downloads) == (0, 2)  # the small Parameters, and the log's sums
+    for uploaded, downloaded, _ in np.diff(saving.counts, axis=0)[1:]:
+        assert uploaded == 0 and downloaded > 4096 * 4
+    assert min(len(logging.counts), len(saving.counts)) >= 3

@@ -43,7 +43,7 @@ def test_the_cases_have_every_algorithm():
 def test_an_algorithm_compiles_for_cards_and_agrees_with_the_c_target(case, tmp_path):
     bundle = Bundle(tmp_path / "bundle")
     bundle.add_check(case, cases.training_call(case, tmp_path))
-    bundle.compile([80, 90])
+    bundle.compile([75, 90])
     assert len(list(bundle.folder.rglob("sm_*.cubin.xz"))) == 2
     assert_passes(bundle)
 

@@ -12,6 +12,7 @@ from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host.backlog import Backlog
 from msrl.blocks.envs.make import make_envs, make_gymnasium
 from msrl.blocks.storage.metrics import read_metrics
+from msrl.engine.jit import compiled_methods
 from msrl.errors import UsageError
 from tests.msrl.blocks.envs.host import kit
 
@@ -114,6 +115,21 @@ def test_a_vector_that_resets_a_step_late_stores_only_true_steps(name):
         np.testing.assert_array_equal((stored["terminated"] | stored["truncated"])[:-3], ~goes_on)
     table = read_metrics(agent.path / "metrics.csv")
     np.testing.assert_array_equal(table["return"], table["length"])
+
+
+def test_such_a_vector_stays_in_the_compiled_loop_and_learns_as_it_does_from_python(monkeypatch):
+    weights = []
+    for host_loop in ("0", "1"):
+        monkeypatch.setenv("MSRL_HOST_LOOP", host_loop)
+        vector = gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point")
+        cfg = {"n_steps": 32, "batch_size": 64, "n_epochs": 1, "net_arch": [8]}
+        with msrl.PPOAgent(env=vector, cfg=cfg, recipe=False) as agent:
+            agent.train(384, eval_every=0, progress=False)
+            assert bool(compiled_methods(agent.trainer.collector)) == (host_loop == "1")
+            weights.append(
+                np.concatenate([each.asnumpy().ravel() for each in agent.policy.trainable_params()])
+            )
+    np.testing.assert_allclose(*weights, atol=1e-5)
 
 
 def test_what_a_vector_cannot_do_is_named():
