@@ -75,7 +75,7 @@ def speed_ups(record: Record) -> dict[str, float]:
     """How many times faster msrl is than the "fastest" peer and than "sb3", where those were measured."""
     times = {library: time for library, time in typical_times(record).items() if math.isfinite(time)}
     pairs = {
-        "fastest": ("msrl", "rejax", "rltools", "sbx", "d3rlpy", "benchmarl", "jaxmarl"),
+        "fastest": ("msrl", "rejax", "rltools", "pufferlib", "sbx", "d3rlpy", "benchmarl", "jaxmarl"),
         "sb3": ("msrl", "sb3"),
         "sb3-warm": (WARM, "sb3"),
     }

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import median
 
+from benchmarks.speed.arithmetic import operations
 from benchmarks.speed.libraries import LIBRARIES, BenchmarkError
 from benchmarks.speed.measure import Plan, runners, take_turns
 from benchmarks.speed.process import ROOT, Side
@@ -43,6 +44,10 @@ def engines(plan: Plan) -> Rows:
     return against_the_first({engine: on_engine(A, engine) for engine in ("native", "graph")}, plan)
 
 
+def _share(workload: Workload, microseconds: float, limit_gflops: float) -> dict[str, float]:
+    return {"% of float32's product limit": operations(workload) / microseconds / limit_gflops / 10}
+
+
 def python_environments(plan: Plan) -> Rows:
     """How much is added to the compiled step and the environment's own, by going between the two."""
     d = WORKLOADS["D"]
@@ -60,9 +65,11 @@ def python_environments(plan: Plan) -> Rows:
                 )
                 for _ in range(plan.repeats)
             ]
+            limit = fast.side.call("product_limit")["result"]
         columns = ("µs a step", "With the compiled task", "The environment alone")
         rows[title] = dict(zip(columns, map(median, zip(*samples, strict=True)), strict=True))
         rows[title]["Over their sum"] = median(whole / (learning + env) for whole, learning, env in samples)
+        rows[title] |= _share(compiled, rows[title]["µs a step"], limit)
     return rows
 
 
@@ -187,12 +194,22 @@ def _train_seeds(steps: int) -> None:
 def bfloat16(plan: Plan) -> Rows:
     """No rows on a CPU without the instructions."""
     rows: Rows = {}
-    for name in ("C", "half-cheetah") if "avx512_bf16" in cpu_facts().get("flags", "") else ():
+    facts = cpu_facts()
+    has_bfloat16 = ("avx512_bf16" if "AMD" in facts.get("vendor_id", "") else "amx_bf16") in facts.get(
+        "flags", ""
+    )
+    for name in ("C", "half-cheetah") if has_bfloat16 else ():
         workload = WORKLOADS[name]
         sides = {"bfloat16": ("msrl", workload.but(precision="bfloat16")), "float32": ("msrl", workload)}
         sides |= {"Stable-Baselines3": ("sb3", workload)} if "sb3" in plan.libraries else {}
-        times = {label: median(side["step_us"]) for label, side in take_turns(sides, plan).items()}
-        rows |= {f"{name}, {k}": {"µs a step": t, "Ratio": t / times["bfloat16"]} for k, t in times.items()}
+        found = take_turns(sides, plan, with_limit=True)
+        times, limit = (
+            {k: median(side["step_us"]) for k, side in found.items()},
+            found["float32"]["limit_gflops"],
+        )
+        for label, time_ in times.items():
+            rows[f"{name}, {label}"] = {"µs a step": time_, "Ratio": time_ / times["bfloat16"]}
+            rows[f"{name}, {label}"] |= _share(workload, time_, limit)
     return rows
 
 

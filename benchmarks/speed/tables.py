@@ -45,9 +45,9 @@ def steady_state(records: list[Record]) -> list[str]:
         "## Time for a step",
         "Microseconds for one environment step with its learning: the median (fastest-slowest) of the runs. "
         "Each peer has its best settings. rejax slows down with its replay buffer's size, so it gets a tiny "
-        "one. Stable-Baselines3 and BenchMARL step environments in Python, and the others compiled ones. The "
-        "last column is the rate of msrl's matrix products over a whole step, as a share of the best rate at "
-        "256x256x256 on all threads in the same run.",
+        "one. Stable-Baselines3, PufferLib and BenchMARL step environments in Python, and the others "
+        "compiled ones. The last column is the rate of msrl's matrix products over a whole step, as a share "
+        "of the best rate at 256x256x256 on all threads in the same run.",
         table(
             [*head, "Over the fastest peer", "Over Stable-Baselines3", "Of the product limit"],
             (

@@ -30,10 +30,13 @@ typedef struct {
   float *out[BLOCK];
   int add;
   const Finish *finish;
+  const char *ahead; /* what to prefetch of `a`, which moves on by `pace` bytes at each step of a tile */
+  long pace;
 } Strip;
 
-INLINE void strips(const int rows, const int vectors, long count, const Strip *s, long row, long column) {
-  const long b_step = s->b_step;
+INLINE void strips(const int rows, const int vectors, long count, Strip *s, long row, long column) {
+  const long b_step = s->b_step, pace = s->pace;
+  const char *ahead = s->ahead;
   for (; count > 0; count--, row += rows) {
     const float *a[TALLEST], *b = s->b + column;
     vector sums[TALLEST][4];
@@ -44,18 +47,19 @@ INLINE void strips(const int rows, const int vectors, long count, const Strip *s
       vector of_b[4];
       UNROLLED for (int j = 0; j < vectors; j++) of_b[j] = in_register(((const vector *)b)[j]);
       EACH_SUM sums[i][j] += a[i][*step] * of_b[j];
-      b += b_step;
+      b += b_step, __builtin_prefetch(ahead += pace, 0, 2);
     } while (++step < end);
     store_tile(rows, vectors, sums, s->add, s->finish, s->corner, s->out + row, column);
   }
+  s->ahead = ahead;
 }
 
-typedef void Strips(long count, const Strip *s, long row, long column);
+typedef void Strips(long count, Strip *s, long row, long column);
 #define STRIPS(rows, vectors) \
-  KERNEL void strips_##rows##x##vectors(long count, const Strip *s, long row, long column) { strips(rows, vectors, count, s, row, column); }
+  KERNEL void strips_##rows##x##vectors(long count, Strip *s, long row, long column) { strips(rows, vectors, count, s, row, column); }
 ALL_TILES(STRIPS)
 
-static void block_of_rows(long m, long n, const Strip *s) {
+static void block_of_rows(long m, long n, Strip *s) {
   static const Shape shapes[5][4] = SHAPES(strips);
   for (long column = 0, vectors; column < n; column += vectors * WIDTH) {
     vectors = panel_vectors(m, n - column);
@@ -82,6 +86,11 @@ static void windows(const Axes *rows, const Axes *steps, long n, const float *a,
   const long group = k > m ? m : BLOCK;
   Strip s;
   s.b_step = b_step, s.corner = out;
+  /* A large batch comes from memory, so the tiles prefetch one image ahead. Its axis has the longest stride. */
+  const Axes *outer = rows->a[0] > steps->a[0] ? rows : steps;
+  const long vectors = panel_vectors(m, n), tile_rows = vectors == TILE_VECTORS ? 6 : TALLEST;
+  s.ahead = (const char *)(a + outer->a[0]);
+  s.pace = 4 * outer->a[0] * outer->extent[0] * tile_rows * vectors * WIDTH / (m * n * k) + 1;
   Odometer first = {0}, row;
   for (long begun = 0; begun < m; begun += group, first = row) {
     Odometer step = {0};
