@@ -25,6 +25,7 @@
 EXPORTED int emulated_multiprocessors = 3;
 EXPORTED uint64_t emulated_memory = 8ull << 30;
 EXPORTED uint64_t emulated_launches = 0, emulated_uploaded = 0, emulated_downloaded = 0, emulated_downloads = 0;
+EXPORTED uint64_t emulated_barriers = 0; /* of the grid */
 
 /* They exist if a sanitizer is loaded. ThreadSanitizer then knows the barriers, and finds races in any order. */
 #define WEAK extern "C" __attribute__((weak))
@@ -153,6 +154,7 @@ static Status run_grid(uint32_t block_count, uint32_t thread_count) {
       if (!advance(each) || each->threads[0]->waits_at != blocks[0]->threads[0]->waits_at) return LAUNCH_FAILED;
     acquire(grid_barriers + (round + 1) % 2);
     if (blocks[0]->threads[0]->waits_at == ENDED) return SUCCESS;
+    emulated_barriers++;
   }
 }
 
