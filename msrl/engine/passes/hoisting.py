@@ -23,15 +23,20 @@ def _repeats(block: list[Statement], loop: Loop) -> bool:
     return any(isinstance(each, Repeat) and each.loop is loop for each in ir.walk(block))
 
 
-def _round(block: list[Statement], loop: Loop, branches: tuple[int, ...] = ()) -> Iterator[_Place]:
+def _round(
+    block: list[Statement], loop: Loop, branches: tuple[int, ...] = (), repeats_later: bool = False
+) -> Iterator[_Place]:
     """What may run between two rounds, unlike the way out of the loop. An inner loop is one place."""
-    for statement in block:
+    for k, statement in enumerate(block):
         if not isinstance(statement, If):
             yield _Place(statement, block, branches)
             continue
-        going_on = [branch for branch in ir.blocks(statement) if _repeats(branch, loop)]
-        for branch in going_on or ir.blocks(statement):
-            yield from _round(branch, loop, branches if len(going_on) == 1 else (*branches, id(branch)))
+        later = repeats_later or _repeats(block[k + 1 :], loop)
+        going_on = [branch for branch in ir.blocks(statement) if later or _repeats(branch, loop)]
+        for branch in going_on:
+            yield from _round(
+                branch, loop, branches if len(going_on) == 1 else (*branches, id(branch)), later
+            )
 
 
 def _copied_parameter(kernel: Statement) -> Buffer | None:
@@ -58,11 +63,9 @@ def hoist_copies(program: Program) -> None:
                 if (source := _copied_parameter(kernel := copy.statement)) is None or kernel not in times:
                     continue
                 (target,), changes = ir.effects(kernel).written, writers.get(source, [])
-                if not timeline.is_made_at(target, times[kernel]) or not all(
-                    _is_rarer(x, copy) for x in changes
-                ):
-                    continue
-                if changes and timeline.writes_during(source, target):
+                pays = all(_is_rarer(change, copy) for change in changes)
+                is_needed_across_a_change = changes and timeline.writes_during(source, target)
+                if not pays or is_needed_across_a_change or not timeline.is_made_at(target, times[kernel]):
                     continue
                 assert isinstance(kernel, Kernel)
                 copy.block.remove(kernel)

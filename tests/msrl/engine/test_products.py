@@ -281,6 +281,27 @@ class Holding(Stepping):
         return x
 
 
+class Skipping(Stepping):
+    """The weight changes in the rounds that are not cut short."""
+
+    @msrl.jit
+    def run(self, x):
+        turn = ops.zeros(())
+        while turn < 4:
+            x, turn = ops.dense(x, self.weight), turn + 1
+            if turn > 1:
+                if turn == 2:
+                    continue
+                ops.assign(self.weight, self.weight * 3)
+            x = x * 0.5
+        return x
+
+
+def test_a_change_beside_a_continue_is_seen():
+    x, weight = noise(16, 32), noise(32, 32).astype(float) / 6
+    assert_close(Skipping().run(x), x @ np.linalg.matrix_power(weight.T, 4) * 3 * 0.5**3)
+
+
 def test_a_copy_that_outlives_the_change_keeps_its_values():
     x, weight = noise(16, 32), noise(32, 32).astype(float) / 6
     assert_close(Holding().run(x), x @ np.linalg.matrix_power(weight.T, 3) * 3)
