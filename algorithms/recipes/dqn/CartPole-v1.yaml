@@ -1,10 +1,10 @@
 total_steps: 50_000
 learning_rate: 1e-3
 learning_rate_final: 1e-6
-n_step: 5
+n_step: 16
 double_q: true
 dueling: true
-exploration_final_eps: 0.15
+exploration_final_eps: 0.2
 gamma: 0.997
 batch_size: 64
 target_update_interval: 500
