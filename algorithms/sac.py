@@ -84,7 +84,7 @@ class SACLearner(CriticLearner):
         set_hyperparameters(self, target_entropy=target_entropy)
         self.is_delayed = (delay := built_in_value(s, "policy_delay")) > 1
         set_counts(self, delay=delay)
-        self.actor_age = variable(0, np.int32) if self.delay > 1 else None
+        self.actor_age = variable(0, np.int32) if self.is_delayed else None
 
     def make_target(self, setup: Setup) -> Any:
         target = super().make_target(setup)
