@@ -476,7 +476,8 @@ def test_it_leaves_no_trace(make):
 
     def state():
         return (
-            [dict(vars(x)) for x in (module, *owners)],
+            # MindSpore's count of Cells falls whenever those of earlier tests are collected.
+            [dict(vars(x)) | {"total_instance_count": 0} for x in (module, *owners)],
             type(cell).bent.__code__,
             cell.p.name,
             sys.gettrace(),
