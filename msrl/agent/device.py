@@ -93,7 +93,7 @@ def engine_on(device: str, device_id: int | None, engine: str | None) -> str:
     select_device("CPU")
     if index not in _announced:
         _announced.add(index)
-        caution = "So far that target has been checked under emulation, and not on a card."
+        caution = "Its kernels have been checked on a card, but a whole Agent only under emulation."
         print(
             f"{without_plugin}Using the native engine on {card.name}. {caution}", file=sys.stderr, flush=True
         )

@@ -168,9 +168,9 @@ def period(view: View, shape: Shape, axis: int) -> int | None:
     Cut into equally many parts along their axes, two views of one period meet only in parts of one number.
     """
     stride = view.strides[axis]
-    if view.indices or stride <= 0 or min(view.strides) < 0:
-        return None
     length = stride * shape[axis]
+    if stride <= 0 or min(view.strides) < 0 or any(step % length for _, step in view.indices):
+        return None
     others = (pair for k, pair in enumerate(zip(shape, view.strides, strict=True)) if k != axis)
     moved = sum((n - 1) * each for n, each in others if each % length)
     return length if view.offset % length + moved < stride else None

@@ -145,9 +145,10 @@ class Chain:
 
 @dataclass(eq=False)
 class Stage:
-    """Chains that run side by side, since none touches what another writes."""
+    """Chains that can run side by side, since none touches what another writes."""
 
     chains: list[Chain]
+    on_grid: bool = True  # or else a card's first block runs them by itself, and none is cut
 
 
 @dataclass(eq=False)
@@ -166,9 +167,14 @@ class If:
 
 @dataclass(eq=False)
 class Loop:
-    """Runs its body, again for each Repeat of it, and ends when the body reaches its end."""
+    """Runs its body, again for each Repeat of it, and ends when the body reaches its end.
+
+    If it `is_cut`, the body is an If around one Stage of one Chain, and the Repeat. The condition has an
+    element for each part of that Chain, and a part goes through its rounds without waiting for the others.
+    """
 
     body: list[Statement] = field(default_factory=list)
+    is_cut: bool = False
 
 
 @dataclass(eq=False)
@@ -306,6 +312,14 @@ def effects(statement: Statement) -> Effects:
     elif isinstance(statement, If):
         read = {statement.condition.buffer}
     return Effects(read - {None}, written)
+
+
+def round_of(loop: Loop) -> tuple[View, Stage]:
+    """The condition and the Stage of a loop that is cut."""
+    match loop.body:
+        case [If(condition, [Stage([_]) as stage, Repeat()], [])]:
+            return condition, stage
+    raise ValueError("This loop is not cut.")
 
 
 def ports(result: Any) -> Iterator[Port]:

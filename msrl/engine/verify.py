@@ -4,7 +4,8 @@
 - **Written before read.** On every path, an element of a temporary is written before it is read, and no
   other temporary takes its place in the arena in between.
 - **No race in a kernel.** A point touches no element that another point writes, but to combine into it.
-- **No race in a band or a chain.** A part touches no element that another part writes.
+- **No race in a band or a chain.** A part touches no element that another part writes. In a loop that is cut,
+  it has a condition of its own.
 - **No race in a stage.** A chain touches no element that another chain writes.
 
 It marks elements one by one, where the passes reason about strides. Of their analysis it shares only
@@ -35,6 +36,7 @@ from msrl.engine.ir import (
     Shape,
     Stage,
     Statement,
+    Store,
     View,
 )
 
@@ -127,12 +129,20 @@ def _has_no_repeats(view: View, shape: Shape) -> bool:
 def _check_band(band: Band) -> None:
     if any(not k.shape or k.shape[0] % band.parts or k.routine in ("scan", "sort") for k in band.kernels):
         raise _Broken(f"has a kernel that cannot be cut in {band.parts}")
-    _check_parts(Chain([ir.cut(kernel, [0], (band.parts,)) for kernel in band.kernels], (band.parts,)))
+    _check_parts(Chain([ir.cut(kernel, [0], (band.parts,)) for kernel in band.kernels], (band.parts,)), {})
 
 
-def _check_parts(chain: Chain) -> None:
+def _check_cut_loop(loop: Loop, known: _Known) -> None:
+    condition, stage = ir.round_of(loop)
+    (chain,) = stage.chains
+    test = Kernel(chain.parts, [Store(View(Buffer(condition.dtype, 1, Role.REGISTER), (0,)), condition)])
+    _check_parts(Chain([test, *chain.steps], chain.parts), known)
+
+
+def _check_parts(chain: Chain, known: _Known) -> None:
     if not (parts := chain.parts):
         return
+    known = known | {step.indices: (True, step.bound) for step in chain.steps if isinstance(step, Check)}
     kernels = [ir.cut(ir.indices_of(s), [0], parts) if isinstance(s, Check) else s for s in chain.steps]
     if any(kernel.shape[: len(parts)] != parts or kernel.routine == "sort" for kernel in kernels):
         raise _Broken(f"has a kernel that is not cut in {list(parts)}")
@@ -142,10 +152,9 @@ def _check_parts(chain: Chain) -> None:
     def numbered(kernel: Kernel, view: View) -> tuple[np.ndarray, np.ndarray]:
         """Who writes the elements of a view, and which part touches each."""
         assert view.buffer is not None
-        if view.indices:
-            raise _Broken("indexes a buffer that its parts write")
-        numbers = np.arange(math.prod(parts)).reshape(parts + (1,) * (len(kernel.shape) - len(parts)))
-        return _elements(writers[view.buffer], view, kernel.shape), numbers
+        reached, shape = _spread(view, kernel.shape, known)
+        numbers = np.arange(math.prod(parts)).reshape(parts + (1,) * (len(shape) - len(parts)))
+        return _elements(writers[view.buffer], reached, shape), numbers
 
     for kernel in kernels:
         for target in (store.target for store in kernel.stores if store.target.buffer in writers):
@@ -218,9 +227,11 @@ class _Flow:
             case Kernel() | Band() | Check() | Stage():
                 self.compute(s, known)
             case If():
-                self.read(s.condition, (), known)
+                self.read(s.condition, (1,) * len(s.condition.strides), known)
                 return _on_both(self.block(s.then, dict(known)), self.block(s.otherwise, dict(known)))
             case Loop():
+                if s.is_cut:
+                    _check_cut_loop(s, known)
                 self.repeats[s] = None
                 after = self.block(s.body, dict(known))
                 if self.arena:  # without one, a second round can only know more than the first
@@ -235,6 +246,7 @@ class _Flow:
         return known
 
     def compute(self, statement: Statement, known: _Known) -> None:
+        before = dict(known) if isinstance(statement, Stage) else {}
         for step in ir.steps(statement):
             if isinstance(step, Kernel):
                 self.kernel(step, known)
@@ -252,7 +264,7 @@ class _Flow:
         if isinstance(statement, Stage):
             _check_chains(statement)
             for chain in statement.chains:
-                _check_parts(chain)
+                _check_parts(chain, before)
         touched = set.union(*ir.effects(statement)) & self.arena.keys()
         if any(self.overlap(*pair) for pair in itertools.combinations(touched, 2)):
             raise _Broken("uses two temporaries that overlap in the arena")

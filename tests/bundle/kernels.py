@@ -4,6 +4,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, grad, nn, ops
 
 import msrl
+from msrl.blocks.scan import Scan
 
 _rng = np.random.default_rng(0)
 
@@ -120,4 +121,34 @@ class Chains(nn.Cell):
         return by_rows, in_tiles, (wide - wide.mean(0)).square().sum(0)
 
 
-KERNELS = {kind.__name__.lower(): kind for kind in (Sums, Products, Scatters, Sorts, Images, Chains)}
+class Scans(nn.Cell):
+    """Loops whose rows never meet: an LSTM, a Scan and their gradients, and one that may have no round."""
+
+    ARGUMENTS = floats(9, 12, 5), floats(24, 24) / 5, floats(9, 12, 24), np.int32(7), np.int32(0)
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.scan = nn.LSTM(5, 24), Scan(self.step, is_batched=True)
+        for weight in self.lstm.get_parameters():
+            weight.set_data(Tensor(floats(*weight.shape) / 5))
+
+    @staticmethod
+    def step(state, x, weight):
+        return ops.tanh(state @ weight + x)
+
+    def loss(self, xs, weight):
+        return self.scan(ops.zeros((12, 24)), (self.lstm(xs)[0],), (weight,)).square().sum()
+
+    def rounds(self, count, weight, inputs):
+        state, t, rate = inputs[0], Tensor(np.int32(0)), Tensor(np.float32(1))
+        while t < count:
+            state, t, rate = self.step(state, inputs[t] * rate, weight), t + 1, rate / 2
+        return state, t, rate
+
+    @msrl.jit
+    def run(self, xs, weight, inputs, some, none):
+        looped = self.rounds(some, weight, inputs), self.rounds(none, weight, inputs)
+        return grad(self.loss, (0, 1))(xs, weight), looped
+
+
+KERNELS = {kind.__name__.lower(): kind for kind in (Sums, Products, Scatters, Sorts, Images, Chains, Scans)}

@@ -66,3 +66,13 @@ def time_of(chain: Chain, bounds: Bounds) -> float:
     """For one of its jobs."""
     jobs = jobs_of(chain, bounds)
     return sum(STEP + work(kernel, kernel.shape) / jobs for kernel in map(as_kernel, chain.steps))
+
+
+def time_in_one_block(step: Step, bounds: Bounds) -> float:
+    """A large sort or scatter is never left to one block, where each thread would go through many terms."""
+    kernel = as_kernel(step)
+    if not spreading.is_product(kernel) and not spreading.is_small(kernel, bounds):
+        dealt = None if kernel.routine == "sort" else spreading.spread(kernel, bounds)
+        if dealt is None or (dealt.buckets > 1 and not dealt.rising):
+            return math.inf
+    return STEP + work(kernel, kernel.shape)

@@ -15,6 +15,7 @@ from msrl.engine.cuda.spreading import MOST_JOBS, Bounds
 from msrl.engine.ir import Buffer, Check, Kernel, Role, Shape
 
 _MOST_PARTS = 4 * MOST_JOBS
+_MOST_CUTS = 6  # that a growing chain keeps open
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Cut:
         if has_check and () not in work and any(buffer.role is Role.STATE for buffer in written):
             return None
         return Cut(self.axes | other.axes, periods, written, work, has_check)
+
+
+def joined(first: list[Cut], second: list[Cut]) -> list[Cut]:
+    """The ways to cut two chains as one, the fastest first."""
+    both = (a.joined(b) for a in first for b in second)
+    return sorted(filter(None, both), key=lambda cut: cut.best_time)[:_MOST_CUTS]
 
 
 def cuts_of(step: Step, bounds: Bounds) -> list[Cut]:

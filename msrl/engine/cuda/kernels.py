@@ -88,7 +88,7 @@ def render_kernel(kernel: Kernel, parts: Shape, jobs: int, bounds: Bounds, point
     head = [f"ASSUME(job < {jobs});", *share.coordinates("job", parts)]
     if spreading.is_product(kernel):
         return head + _product(share, pointer)
-    spread = spreading.spread(kernel, bounds, len(parts))
+    spread = spreading.spread(kernel, bounds, len(parts), in_one_block=share.jobs == 1)
     if spreading.is_sum(kernel):
         return head + _sum(spread, share, pointer)
     if (index := spread.rising) is None:

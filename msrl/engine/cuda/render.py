@@ -18,8 +18,9 @@ from msrl.engine.cuda.costs import Step, jobs_of
 from msrl.engine.cuda.kernels import render_kernel
 from msrl.engine.cuda.launcher import ARENA, CONSTANTS, FIRST_OWN, INCOMING, OUTGOING, Checked, Manifest
 from msrl.engine.cuda.layout import Layout
+from msrl.engine.cuda.scans import cut_scans
 from msrl.engine.cuda.splitting import split_long_sums
-from msrl.engine.cuda.stages import form_stages, needs_grid, waits
+from msrl.engine.cuda.stages import form_stages, waits
 from msrl.engine.ir import (
     Buffer,
     Chain,
@@ -34,6 +35,7 @@ from msrl.engine.ir import (
     Shape,
     Stage,
     Statement,
+    View,
 )
 from msrl.engine.passes.arena import ALIGNMENT, buffers_of, plan_arena
 from msrl.engine.target import Backend, Rendered
@@ -52,7 +54,8 @@ def backend(bfloat16: bool = False) -> Backend:
 
 def optimize(program: Program) -> None:
     shared = passes.for_any_target(spreading.has_order)
-    passes.run(program, {"split_long_sums": split_long_sums, **shared, "form_stages": form_stages})
+    own = {"cut_scans": cut_scans, "form_stages": form_stages}
+    passes.run(program, {"split_long_sums": split_long_sums, **shared, **own})
 
 
 def header(name: str) -> str:
@@ -91,6 +94,14 @@ def render(program: Program) -> ForCard:
         Manifest(spreading.THREADS, renderer.blocks, renderer.sizes, renderer.uploads, checks),
         places,
         bytes(constants),
+    )
+
+
+def _is_on_grid(statement: Statement) -> bool:
+    return (
+        statement.is_cut
+        if isinstance(statement, Loop)
+        else isinstance(statement, Stage) and statement.on_grid
     )
 
 
@@ -137,15 +148,19 @@ class _Renderer:
 
     def block(self, statements: list[Statement]) -> list[str]:
         lines: list[str] = []
-        for are_stages, group in itertools.groupby(statements, lambda s: isinstance(s, Stage)):
-            if are_stages:
-                lines += self.stages_in_order([s for s in group if isinstance(s, Stage)])
+        for on_grid, group in itertools.groupby(statements, _is_on_grid):
+            if on_grid:
+                self.runs.append([*(line for s in group for line in self.for_grid(s)), "return DONE;"])
+                lines.append(f"if (lead({len(self.runs) - 1}) == BAD_INDEX) LEAVE(FAILED);")
             else:
                 lines += [line for s in group for line in self.statement(s)]
         return lines
 
     def statement(self, s: Statement) -> list[str]:
         match s:
+            case Stage():
+                lines = [line for chain in s.chains for line in self.chain(chain, 1, "0")]
+                return [f"if (!{self.stage([*lines, '__syncthreads();'])}(0)) LEAVE(FAILED);"]
             case HostCall():
                 number = self.host_calls.index(s) + 1
                 return [f"LEAVE({number});", f"resume{number}:;"]
@@ -164,18 +179,6 @@ class _Renderer:
         assert isinstance(s, Repeat)
         return [f"goto {self.labels[s.loop]};"]
 
-    def stages_in_order(self, stages: list[Stage]) -> list[str]:
-        """Those from the first that needs the grid to the last are one run. The leader does the others."""
-        wide = [k for k, stage in enumerate(stages) if needs_grid(stage, self.bounds)]
-        first, end = (wide[0], wide[-1] + 1) if wide else (0, 0)
-        lines = [line for stage in stages[:first] for line in self.for_leader(stage)]
-        if wide:
-            self.runs.append(
-                [*(line for stage in stages[first:end] for line in self.for_grid(stage)), "return DONE;"]
-            )
-            lines.append(f"if (lead({len(self.runs) - 1}) == BAD_INDEX) LEAVE(FAILED);")
-        return lines + [line for stage in stages[end:] for line in self.for_leader(stage)]
-
     def stage(self, lines: list[str]) -> str:
         """The name of a function of a job, with these lines.
 
@@ -185,32 +188,36 @@ class _Renderer:
         self.stages.append(function(f"KERNEL bool {name}(uint32_t job)", [*lines, "return true;"]))
         return name
 
-    def for_leader(self, stage: Stage) -> list[str]:
-        lines = [line for chain in stage.chains for line in self.chain(chain, "0")]
-        return [f"if (!{self.stage([*lines, '__syncthreads();'])}(0)) LEAVE(FAILED);"]
-
-    def for_grid(self, stage: Stage) -> list[str]:
+    def for_grid(self, s: Statement) -> list[str]:
         """The jobs of all chains are numbered in one row, and the blocks take them in turn."""
+        condition, stage = ir.round_of(s) if isinstance(s, Loop) else (None, s)
+        assert isinstance(stage, Stage)
         branches, sorts, taken, checks_before = [], [], 0, len(self.checks)
         for chain in stage.chains:
             jobs, step = jobs_of(chain, self.bounds), chain.steps[0]
             self.blocks = max(self.blocks, taken + jobs)
             if jobs > 1 and isinstance(step, Kernel) and step.routine == "sort":
-                sorts += self.chain(chain, "job")  # every block must reach its barriers
+                sorts += self.chain(chain, jobs, "job")  # every block must reach its barriers
             else:
-                calls = self.chain(chain, f"job - {taken}")
+                calls = self.chain(chain, jobs, f"job - {taken}")
                 branches += [f"{'} else ' * bool(taken)}if (job < {taken + jobs}) {{", *indented(calls)]
                 taken += jobs
         loop = f"for (uint32_t job = blockIdx.x; job < {taken}; job += gridDim.x)"
-        lines = [f"{loop} {self.stage([*branches, '}'])}(job);"] if taken else []
+        lines = [f"{loop} {self.rounds(self.stage([*branches, '}']), condition)}"] if taken else []
         lines += [f"{self.stage(sorts)}(blockIdx.x);"] if sorts else []
         lines.append("GRID_BARRIER();")
         if len(self.checks) > checks_before:
             lines.append(f"if (has_failed({checks_before}, {len(self.checks)})) return BAD_INDEX;")
         return lines
 
-    def chain(self, chain: Chain, job: str) -> list[str]:
-        lines, jobs = [], jobs_of(chain, self.bounds)
+    def rounds(self, stage: str, condition: View | None) -> str:
+        """Runs a job once, or in a loop that is cut, for as long as its part goes on."""
+        if condition is None:
+            return f"{stage}(job);"
+        return f"while (goes_on({self.pointer(condition.buffer)} + job) && {stage}(job)) {{}}"
+
+    def chain(self, chain: Chain, jobs: int, job: str) -> list[str]:
+        lines = []
         for step, must_wait in zip(chain.steps, waits(chain), strict=True):
             lines += ["__syncthreads();"] if must_wait else []
             call = self.call(step, chain.parts, jobs, job)

@@ -95,13 +95,13 @@ def _serial_first(kernel: Kernel, cut: int, serial: list[int]) -> Kernel:
     return coalesced(with_axes(kernel, axes, [kernel.shape[axis] for axis in axes]), cut + len(serial))
 
 
-def _sum(kernel: Kernel, cut: int) -> Spread:
+def _sum(kernel: Kernel, cut: int, in_one_block: bool) -> Spread:
     kernel = coalesced(kernel, cut)
     summed = [k for k, stride in enumerate(kernel.stores[0].target.strides) if not stride and k >= cut]
     size, terms = math.prod(kernel.shape[cut:]), math.prod(kernel.shape[axis] for axis in summed)
     points, along_memory = size // terms, len(kernel.shape) - 1 in summed
-    wanted = THREADS if cut or size <= _SMALL_SUM else BUSY_BLOCKS * THREADS
-    if not cut and size > _MOST_TERMS * wanted:
+    wanted = THREADS if in_one_block or size <= _SMALL_SUM else BUSY_BLOCKS * THREADS
+    if not in_one_block and size > _MOST_TERMS * wanted:
         wanted = MOST_JOBS * THREADS
     # Eight neighbouring floats are the least that memory serves, whether they are terms or points.
     most = max(wanted // points, 8) if along_memory else min(wanted // points, THREADS // min(points, 8))
@@ -132,12 +132,12 @@ def _index_of_rows(target: View) -> View | None:
     return index if step and index.buffer and not index.indices and not any(index.strides[1:]) else None
 
 
-def spread(kernel: Kernel, bounds: Bounds, cut: int = 0) -> Spread:
-    """For any kernel but a product or a sort."""
+def spread(kernel: Kernel, bounds: Bounds, cut: int = 0, in_one_block: bool = False) -> Spread:
+    """For any kernel but a product or a sort. A part of one that is cut is always `in_one_block`."""
     if kernel.routine == "scan":
         return Spread(_serial_first(kernel, cut, [len(kernel.shape) - 1]), cut, 1)
     if is_sum(kernel):
-        return _sum(kernel, cut)
+        return _sum(kernel, cut, in_one_block)
     return _scatter(kernel, cut, bounds) if has_order(kernel) else Spread(coalesced(kernel, cut), cut)
 
 

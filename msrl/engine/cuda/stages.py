@@ -1,21 +1,21 @@
 """Gathers kernels into few Stages, since the whole grid waits after each.
 
 Kernels that depend on each other need no such wait if they form a Chain: one block runs all of it, or it is
-cut into parts, and one block runs all of each part.
+cut into parts, and one block runs all of each part. A Stage needs none if the first block runs it alone.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msrl.engine import analysis, ir
 from msrl.engine.cuda import costs
 from msrl.engine.cuda.costs import Step
-from msrl.engine.cuda.cuts import Cut, cuts_of
+from msrl.engine.cuda.cuts import Cut, cuts_of, joined
 from msrl.engine.cuda.spreading import Bounds
 from msrl.engine.ir import Buffer, Chain, Kernel, Program, Stage, Statement
-
-_MOST_CUTS = 6  # that a growing chain keeps open
 
 
 @dataclass(eq=False)
@@ -28,13 +28,21 @@ class _Growing:
     time: float
 
 
+class Schedule(NamedTuple):
+    time: float
+    stages: list[Stage]
+
+    def then(self, stage: Stage, time: float) -> "Schedule":
+        return Schedule(self.time + time, [*self.stages, stage])
+
+
 def form_stages(program: Program) -> None:
     bounds = analysis.index_bounds(program)
     for block in ir.all_blocks(program.body):
         formed: list[Statement] = []
         for computes, group in itertools.groupby(block, lambda statement: isinstance(statement, Step)):
             run = list(group)
-            formed += _stages([s for s in run if isinstance(s, Step)], bounds) if computes else run
+            formed += schedule([s for s in run if isinstance(s, Step)], bounds).stages if computes else run
         block[:] = formed
 
 
@@ -53,8 +61,39 @@ def _dependences(steps: list[Step]) -> list[list[int]]:
     return found
 
 
-def _stages(steps: list[Step], bounds: Bounds) -> list[Stage]:
-    """Each step joins the last chains that it depends on, unless it is done sooner in the next stage."""
+def schedule(steps: list[Step], bounds: Bounds) -> Schedule:
+    """The fastest choice, for each stage, between the grid and the first block alone.
+
+    The grid waits at a barrier after each of its stages, and at one more when the first block calls it in.
+    """
+    ends_alone, ends_on_grid = Schedule(0, []), Schedule(math.inf, [])
+    for chains in _levels(steps, bounds):
+        members = [[steps[k] for k in chain.members] for chain in chains]
+        alone = Stage(list(map(Chain, members)), on_grid=False)
+        time_alone = sum(costs.time_in_one_block(step, bounds) for own in members for step in own)
+        shared = [_finished(own, chain.cuts) for own, chain in zip(members, chains, strict=True)]
+        # The longest jobs come first, and get multiprocessors of their own.
+        on_grid = Stage(sorted(shared, key=lambda chain: -costs.time_of(chain, bounds)))
+        time_on_grid = max(chain.time for chain in chains) + costs.BARRIER
+        ends_alone, ends_on_grid = (
+            _faster(ends_alone, ends_on_grid).then(alone, time_alone),
+            _faster(
+                ends_on_grid.then(on_grid, time_on_grid),
+                ends_alone.then(on_grid, costs.BARRIER + time_on_grid),
+            ),
+        )
+    return _faster(ends_alone, ends_on_grid)
+
+
+def _faster(first: Schedule, second: Schedule) -> Schedule:
+    return first if first.time <= second.time else second
+
+
+def _levels(steps: list[Step], bounds: Bounds) -> list[list[_Growing]]:
+    """The chains of each stage.
+
+    Each step joins the last chains that it depends on, unless it is done sooner in the next stage.
+    """
     chains: list[_Growing] = []  # of each step
     for k, earlier in enumerate(_dependences(steps)):
         level = max((chains[j].level for j in earlier), default=-1)
@@ -64,20 +103,17 @@ def _stages(steps: list[Step], bounds: Bounds) -> list[Stage]:
         chains.append(own := _Growing(level + 1, [k], cuts_of(steps[k], bounds), time))
         cuts = own.cuts if last else []
         for chain in last:
-            joined = (a.joined(b) for a in cuts for b in chain.cuts)
-            cuts = sorted(filter(None, joined), key=lambda cut: cut.best_time)[:_MOST_CUTS]
+            cuts = joined(cuts, chain.cuts)
         limit = max((chain.time for chain in last), default=0) + costs.BARRIER + time
         if cuts := [cut for cut in cuts if cut.best_time <= limit]:
             members = sorted(member for chain in (*last, own) for member in chain.members)
             longer = _Growing(level, members, cuts, cuts[0].best_time)
             for member in members:
                 chains[member] = longer
-    stages = [Stage([]) for _ in range(max(chain.level for chain in chains) + 1)]
+    levels: list[list[_Growing]] = [[] for _ in range(max(chain.level for chain in chains) + 1)]
     for chain in dict.fromkeys(chains):
-        stages[chain.level].chains.append(_finished([steps[k] for k in chain.members], chain.cuts))
-    for stage in stages:  # the longest jobs come first, and get multiprocessors of their own
-        stage.chains.sort(key=lambda chain: -costs.time_of(chain, bounds))
-    return stages
+        levels[chain.level].append(chain)
+    return levels
 
 
 def _finished(steps: list[Step], cuts: list[Cut]) -> Chain:
@@ -85,13 +121,6 @@ def _finished(steps: list[Step], cuts: list[Cut]) -> Chain:
         return Chain(steps)
     axes, parts = cuts[0].axes, cuts[0].best_parts
     return Chain([ir.cut(s, axes[s], parts) if isinstance(s, Kernel) else s for s in steps], parts)
-
-
-def needs_grid(stage: Stage, bounds: Bounds) -> bool:
-    """Or else the first block is done with it sooner by itself, than if it called the others and waited."""
-    times = [costs.time_of(chain, bounds) for chain in stage.chains]
-    is_wide = any(costs.jobs_of(chain, bounds) > 1 for chain in stage.chains)
-    return is_wide or sum(times) > max(times) + 2 * costs.BARRIER
 
 
 def waits(chain: Chain) -> list[bool]:

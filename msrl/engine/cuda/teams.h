@@ -29,6 +29,12 @@ INLINE Outcome lead(int run) {
 }
 #define LEAVE(why) { if (threadIdx.x == 0) *msrl_addresses.status = why; lead(NO_RUN); return; }
 
+/* Between two rounds of a loop that a block runs by itself: the last has written the condition, and the next will. */
+template <typename Flag> INLINE bool goes_on(const Flag *condition) {
+  __syncthreads();
+  return __syncthreads_or(*condition);
+}
+
 /* Whether this block has found an index out of range. The first one of all is recorded. */
 template <typename Index>
 KERNEL bool check(const Index *indices, uint64_t first, uint64_t end, uint64_t bound, uint64_t number) {

@@ -67,6 +67,11 @@ def test_with_a_period_an_address_tells_its_coordinate(access):
             assert (addresses % period * shape[axis] // period == np.indices(shape)[axis]).all()
 
 
+@pytest.mark.parametrize(("step", "period"), [(12, 12), (24, 12), (4, None), (1, None)])
+def test_an_index_keeps_a_period_if_it_moves_by_whole_ones(step, period):
+    assert analysis.period(View(A, (4, 1), 0, ((View(INDEX, (0, 0)), step),)), (3, 4), 0) == period
+
+
 @given(accesses(), accesses(), st.integers(0, 9))
 @settings(max_examples=2000, derandomize=True, deadline=None)
 def test_accesses_that_cannot_overlap_share_no_element(first, second, shift):
@@ -147,6 +152,19 @@ def in_halves(*kernels):
     return [Stage([Chain([ir.cut(kernel, [0], (2,)) for kernel in kernels], (2,))])]
 
 
+def scattered_in_halves(step):
+    """Four columns of the row that an index picks, and rows that lie `step` apart."""
+    row = View(A, (1,), 0, ((line(INDEX, 0), step),))
+    return [Check(INDEX, 2, "Scatter"), *in_halves(copy(row, ZERO, 4))]
+
+
+def cut_loop(stride):
+    """Each half of A is the condition of a part, if they lie `stride` apart."""
+    loop = Loop(is_cut=True)
+    loop.body = [If(line(A, stride), [*in_halves(FILL), Repeat(loop)], [])]
+    return [FILL, loop]
+
+
 FILL, READ = copy(line(A), ZERO), copy(line(STATE), line(A))
 # A broken program, its nearest twin that is sound, and what the verifier says.
 RULES = [
@@ -186,6 +204,8 @@ RULES = [
         [Stage([Chain([copy(line(A), ZERO, 4)]), Chain([copy(line(A, 1, 4), ZERO, 4)])])],
         "another chain",
     ),
+    (scattered_in_halves(2), scattered_in_halves(4), "another part"),
+    (cut_loop(0), cut_loop(4), "another part"),
 ]
 
 

@@ -20,7 +20,7 @@ def driver():
     """The emulated driver's settings and counters, by name. A setting is put back after the test."""
     library = emulation.install()
     found = {"multiprocessors": ctypes.c_int.in_dll(library, "emulated_multiprocessors")}
-    for name in ("memory", "launches", "uploaded", "downloaded", "downloads"):
+    for name in ("memory", "launches", "barriers", "uploaded", "downloaded", "downloads"):
         found[name] = ctypes.c_uint64.in_dll(library, f"emulated_{name}")
     before = {name: found[name].value for name in ("multiprocessors", "memory")}
     yield found

@@ -72,9 +72,19 @@ def test_layers_need_no_barrier_between_them_and_agree_with_the_c_target(tmp_pat
 
 
 @pytest.mark.slow
+def test_scans_are_cut_and_agree_with_the_c_target(tmp_path):
+    bundle, call = Bundle(tmp_path / "bundle"), cases.kernel_call("scans")
+    loops = [statement for statement in ir.walk(call.program.body) if isinstance(statement, ir.Loop)]
+    assert len(loops) >= 5 and all(loop.is_cut for loop in loops)
+    bundle.add_check("scans", call, ROUNDING)
+    assert_passes(bundle)
+
+
+@pytest.mark.slow
 def test_generated_programs_are_right_when_all_that_can_be_is_cut(tmp_path, monkeypatch):
     monkeypatch.setattr(spreading, "is_small", lambda kernel, _: kernel.size == 1)
     monkeypatch.setattr(costs, "BARRIER", 1e9)
+    monkeypatch.setattr(costs, "time_in_one_block", lambda *_: 1e12)
     bundle, cut = Bundle(tmp_path / "bundle"), 0
     for seed in range(100, 110):
         bundle.add_check(f"program {seed}", call := cases.generated_call(seed, tmp_path))
@@ -106,7 +116,7 @@ def test_kernels_are_clean_under_the_address_and_undefined_sanitizers(without_an
 @pytest.mark.slow
 def test_no_threads_race(tmp_path):
     bundle = Bundle(tmp_path / "bundle")
-    for name in ("sums", "scatters", "sorts", "chains"):
+    for name in ("sums", "scatters", "sorts", "chains", "scans"):
         bundle.add_check(name, cases.kernel_call(name), ROUNDING)
     bundle.add_check("bfloat16", cases.kernel_call("products", bfloat16=True))
     bundle.add_check("A2C", cases.training_call("A2C with gSDE", tmp_path))

@@ -16,7 +16,7 @@ from msrl.doctor import numpy_comparison
 from msrl.doctor.operator_trials import TRIALS
 from msrl.engine.cuda import parameters
 from msrl.engine.errors import CardError, NativeUnavailable
-from tests.bundle.kernels import Products, Sums
+from tests.bundle.kernels import Products, Scans, Sums
 from tests.fuzz.generate import generate
 from tests.fuzz.worker import Worker
 
@@ -97,6 +97,59 @@ def test_no_block_writes_its_rows_when_another_has_a_bad_index():
     assert not cell.picked.asnumpy().any()
 
 
+class Rounds(Scans):
+    @msrl.jit
+    def run(self, count):
+        return self.rounds(count, *map(Tensor, self.ARGUMENTS[1:3]))
+
+
+def test_the_grid_does_not_wait_in_the_rounds_of_a_scan(driver):
+    cell, barriers = on_card(Rounds()), []
+    for count in (0, 1, 9):
+        before = driver["barriers"].value
+        state, t, rate = cell.run(np.int32(count))
+        barriers.append(driver["barriers"].value - before)
+        weight, inputs = Scans.ARGUMENTS[1:3]
+        expected = inputs[0]
+        for k in range(count):
+            expected = np.tanh(expected @ weight + inputs[k] / 2**k)
+        np.testing.assert_allclose(state.asnumpy(), expected, atol=1e-5)
+        assert (t.item(), rate.item()) == (count, 2**-count)
+    assert barriers == [3, 3, 3]
+    with pytest.raises(IndexError, match="index 9 is outside a dimension of size 9"):
+        cell.run(np.int32(10))
+
+
+def test_a_loop_whose_rows_meet_is_right():
+    class Centring(nn.Cell):
+        @msrl.jit
+        def run(self, state, weight):
+            t = Tensor(np.int32(0))
+            while t < 5:
+                state, t = ops.tanh((state - state.mean(0)) @ weight), t + 1
+            return state
+
+    weight, state = Scans.ARGUMENTS[1], Scans.ARGUMENTS[2].reshape(-1, 24)
+    found = on_card(Centring()).run(state, weight).asnumpy()
+    for _ in range(5):
+        state = np.tanh((state - state.mean(0)) @ weight)
+    np.testing.assert_allclose(found, state, atol=1e-5)
+
+
+def test_a_little_work_does_not_call_the_grid_in(driver):
+    class Layers(nn.Cell):
+        @msrl.jit
+        def run(self, x, weight):
+            return ops.tanh(ops.tanh(x @ weight) @ weight)
+
+    weight, inputs = Scans.ARGUMENTS[1:3]
+    for x, barriers in ((inputs[0], 1), (np.tile(inputs[0], (400, 1)), 3)):
+        before = driver["barriers"].value
+        found = on_card(Layers()).run(x, weight).asnumpy()
+        np.testing.assert_allclose(found, np.tanh(np.tanh(x @ weight) @ weight), atol=1e-5)
+        assert driver["barriers"].value - before == barriers
+
+
 class Asking(nn.Cell):
     """Adds Python's answers up until they reach 10."""
 
@@ -168,7 +221,8 @@ def test_a_call_is_one_launch_and_parameters_stay_on_the_card(driver):
     assert (cell.add().item(), cell.doubled().item()) == (9, 18)
     assert (cell.count.shape, cell.count.dtype) == ((1000,), ms.float32)
     assert {name: value.value for name, value in driver.items()} == before | {
-        "launches": before["launches"] + 2
+        "launches": before["launches"] + 2,
+        "barriers": before["barriers"] + 2,  # one ends each launch
     }
     assert cell.count.asnumpy().tolist() == [9] * 1000
     assert driver["downloaded"].value - before["downloaded"] == 4000
