@@ -52,9 +52,12 @@ def attempt(program, folder, engine):
     with mock.patch.dict(os.environ, MSRL_THREADS=str(module.THREADS), MSRL_ENGINE=engine, MSRL_VERIFY="1"):
         try:
             cells = [module.Case() for _ in range(program.callers)]
+            # Before the check, which gives each Parameter plain memory.
             if program.callers > 1:
                 with ThreadPoolExecutor(program.callers) as pool:
                     list(pool.map(lambda cell: cell.run(*module.ARGUMENTS), cells))
+            else:
+                cells[0].run(*module.ARGUMENTS)
             msrl.check(cells[-1].run, *module.ARGUMENTS)
             for k, change in enumerate(program.changes):
                 cells[-1].run(*module.ARGUMENTS)
@@ -65,15 +68,22 @@ def attempt(program, folder, engine):
         except (NativeUnavailable, Refused) as error:
             return Outcome("refused", str(error))
         except Exception as error:
-            try:
-                with eager.running():
-                    module.Case().run(*module.ARGUMENTS)
-                private.finish_eager_work()
-            except Exception:
-                private.reset_eager_mode()
+            if attempt_eagerly(program, folder).kind == "invalid":
                 return Outcome("invalid", first_line(error))
             is_eager = "fails in eager mode" in str(error)
             return Outcome("invalid" if is_eager else "wrong", f"{error!r:.300}")
+    return Outcome("right")
+
+
+def attempt_eagerly(program, folder):
+    module = load(program.source(), folder)
+    try:
+        with eager.running():
+            module.Case().run(*module.ARGUMENTS)
+        private.finish_eager_work()
+    except Exception as error:
+        private.reset_eager_mode()
+        return Outcome("invalid", first_line(error))
     return Outcome("right")
 
 

@@ -29,6 +29,16 @@ class Worker(contextlib.AbstractContextManager):
 
     def attempt(self, program, fault=None, seconds=TIME_LIMIT):
         """The program's Outcome, with the engine broken by the `fault` of that name in faults.py."""
+        if isinstance(found := self._ask(program, fault, seconds, is_eager=False), Outcome):
+            return found
+        if found == -signal.SIGALRM:
+            return Outcome("wrong", f"it did not end within {seconds} s")
+        if self._ask(program, None, seconds, is_eager=True) == found:
+            return Outcome("invalid", f"eager mode alone ends the process with status {found}")
+        return Outcome("wrong", f"the process ended with status {found}")
+
+    def _ask(self, program, fault, seconds, is_eager):
+        """An Outcome, or the status that the process has ended with."""
         self._process = self._process or subprocess.Popen(
             self._command,
             cwd=Path(__file__).parents[2],
@@ -39,16 +49,13 @@ class Worker(contextlib.AbstractContextManager):
             start_new_session=True,
         )
         try:
-            _send((program, fault, seconds), self._process.stdin)
+            _send((program, fault, seconds, is_eager), self._process.stdin)
             return Outcome(*pickle.load(self._process.stdout))
         except (EOFError, BrokenPipeError):
-            status = self._end()
+            return self._end()
         except BaseException:
             self._end()
             raise
-        if status == -signal.SIGALRM:
-            return Outcome("wrong", f"it did not end within {seconds} s")
-        return Outcome("wrong", f"the process ended with status {status}")
 
     def _end(self):
         """Ends the process and any compiler that it has started. Returns its exit status."""
@@ -72,16 +79,19 @@ def _serve(folder, engine):
     os.dup2(2, 1)  # what a program prints is no answer
 
     from tests.fuzz.faults import FAULTS
-    from tests.fuzz.trial import attempt
+    from tests.fuzz.trial import attempt, attempt_eagerly
 
     os.chdir(folder)
     # With no handler, the kernel ends the process: whoever holds the GIL, and even if the parent is gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     while sys.stdin.buffer.peek():
-        program, fault, seconds = pickle.load(sys.stdin.buffer)
+        program, fault, seconds, is_eager = pickle.load(sys.stdin.buffer)
         signal.alarm(seconds)
         with FAULTS[fault]() if fault else contextlib.nullcontext():
-            _send(tuple(attempt(program, Path(folder), engine)), answers)
+            found = (
+                attempt_eagerly(program, Path(folder)) if is_eager else attempt(program, Path(folder), engine)
+            )
+        _send(tuple(found), answers)
         signal.alarm(0)
 
 

@@ -30,6 +30,7 @@ from msrl.engine.recording.structures import leaves
 from msrl.engine.recording.tape import Value, values_in
 
 number_of, with_ids = typing.type_to_type_id, _combine_with_ids
+point_at = TensorPy.assign_value_cpp  # gives a tensor the memory of another
 gradients_are_on = _pynative_executor.enable_grad
 _DTYPES = {number_of(dtype): dtype for dtype in (*ms.dtype.number_type, ms.bool_)}
 _BY_NAME = {str(dtype).lower(): dtype for dtype in _DTYPES.values()}
@@ -84,13 +85,26 @@ def parameter_of(tensor: Tensor) -> Parameter | None:
     return tensor if isinstance(tensor, Parameter) else getattr(tensor.param_info, "obj", None)
 
 
+def is_view(parameter: Parameter) -> bool:
+    """As after `set_data(x.T)`. An operator then gets a copy, which nothing tells from a constant."""
+    given: list[Tensor] = []
+
+    def note(_: Any, arguments: tuple[Tensor], __: FrameType) -> Tensor:
+        given.extend(arguments)
+        return stand_in(parameter.shape, parameter.dtype)
+
+    with Catching(note, lambda: True):
+        auto_generate.neg_op(parameter)
+    return parameter_of(given[0]) is None
+
+
 def data_of(tensor: Tensor) -> np.ndarray:
     return TensorPy.asnumpy(tensor.init_data() if tensor.has_init else tensor)
 
 
-def lies_in(tensor: Tensor, parameter: Parameter) -> bool:
-    start = parameter.data_ptr()
-    return bool(start and start <= tensor.data_ptr() < start + parameter.nbytes)
+def lies_in(tensor: Tensor, other: Tensor) -> bool:
+    start = other.data_ptr()
+    return bool(start and start <= tensor.data_ptr() < start + other.nbytes)
 
 
 @contextlib.contextmanager

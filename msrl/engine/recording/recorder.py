@@ -110,6 +110,7 @@ class Recorder:
         self.last_checks: list[Callable[[], None]] = []
         self.cleanup = contextlib.ExitStack()
         self._parameters: dict[int, Slot] = {}
+        self._memory: dict[int, Tensor] = {}  # for each Parameter that was met, a Tensor on its own memory
         self._constants: dict[int, tuple[Tensor, Place]] = {}  # the Tensors that outlive the call
 
     def _meet(self, thing: Any, is_lasting: bool) -> None:
@@ -125,16 +126,28 @@ class Recorder:
                     "Use a callback or an `ops.PyFunc`."
                 )
             self.is_repeatable = False
-        elif is_lasting and not isinstance(thing, Parameter) and not thing.is_meta:
+        elif isinstance(thing, Parameter):
+            if id(thing) not in self._memory:
+                self._make_plain(thing)
+        elif is_lasting and not thing.is_meta:
             slot = self.slot(thing)
             slot.is_outside = slot.is_constant = True
             if id(thing) not in self._constants:
                 self._constants[id(thing)] = thing, self.place()
 
+    def _make_plain(self, parameter: Parameter) -> None:
+        """One that is a view holds a copy while the recording lasts, so that operators know it."""
+        with self.unrecorded():
+            self._memory[id(parameter)] = parameter
+            if dispatch.is_view(parameter):
+                view = self._memory[id(parameter)] = Tensor(parameter)
+                dispatch.point_at(parameter, Tensor(parameter.asnumpy()))
+                self.cleanup.callback(dispatch.point_at, parameter, view)
+
     def check_constants(self) -> None:
         written = [x.state.value.parameter for x in self._parameters.values() if x.state.version]  # type: ignore[union-attr]
         for (tensor, place), parameter in itertools.product(self._constants.values(), written):
-            if dispatch.lies_in(tensor, parameter):
+            if dispatch.lies_in(tensor, self._memory.get(id(parameter), parameter)):
                 self.refuse(
                     f"a Tensor from before the call is a view of the Parameter {parameter.name}, which the "
                     "call writes. Make the view here, or keep a `.copy()`.",

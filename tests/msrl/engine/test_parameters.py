@@ -249,6 +249,53 @@ def test_a_parameter_may_change_under_a_compiled_method(change, engine):
     assert change != "written after that" or expected.tolist() == (GRID * 6).tolist()
 
 
+VIEWS = {
+    "transposed": lambda: Tensor(GRID.T.copy()).T,
+    "reshaped": lambda: Tensor(GRID.ravel()).reshape(2, 2),
+    "part of a larger tensor": lambda: Tensor(np.pad(GRID, 1))[1:3, 1:3],
+}
+
+
+class Descending(nn.Cell):
+    """Reaches its weights by a name, through a list, and through a layer."""
+
+    def __init__(self, engine, view):
+        super().__init__()
+        self.engine, self.made, self.listed = engine, Parameter(view()), [Parameter(GRID * 0, name="listed")]
+        self.listed[0].set_data(view())
+        self.layer = nn.Dense(2, 2, view(), has_bias=False)
+        self.weights = (self.made, *self.listed, self.layer.weight)
+
+    def loss(self):
+        return (
+            (self.made**2).sum()
+            + sum((x**2).sum() for x in self.listed)
+            + (self.layer(ops.eye(2)) ** 2).sum()
+        )
+
+    @jit
+    def step(self):
+        loss, slopes = ms.value_and_grad(self.loss, None, self.weights)()
+        for weight, slope in zip(self.weights, slopes, strict=True):
+            ops.assign(weight, weight - slope / 4)
+        return loss
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_parameter_that_begins_as_a_view_learns(view, engine):
+    cell = Descending(engine, VIEWS[view])
+    assert [cell.step().item() for _ in range(3)] == [90, 90 / 4, 90 / 16]
+    assert [weight.asnumpy().tolist() for weight in cell.weights] == [(GRID / 8).tolist()] * 3
+
+
+def test_recording_leaves_a_parameter_on_the_memory_that_it_views():
+    cell, memory = Holder("native"), Tensor(GRID.ravel())
+    cell.w.set_data(memory.reshape(2, 2))
+    cell.doubled()
+    assert memory.asnumpy().tolist() == (GRID * 2).ravel().tolist()
+
+
 def test_a_write_reaches_a_transposed_row():
     column = Parameter(np.zeros((3, 1), "float32"))
     column.set_data(Tensor(np.ones((1, 3), "float32")).T)
