@@ -10,12 +10,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
 
 from msrl.engine.cache_folder import cache_folder, note_use, trim, unusable_cache
 from msrl.engine.errors import NativeUnavailable
+from msrl.engine.threads import thread_count
 
 # No flag here lets the compiler reorder sums or assume that NaN does not occur.
 FLAGS = [
@@ -26,6 +28,9 @@ _THIS_CPU = {
     "x86_64": ["-march=native", "-mprefer-vector-width=512"],
     "aarch64": ["-mcpu=native"],
 }
+#: A source may be cut at this line, and compiled in pieces. Each piece gets all that is before the first.
+SEAM = "\n/* ---- */\n"
+_SHORTEST_PIECE = 12_000  # characters; a shorter one takes less time than starting a compiler does
 
 
 def compiler() -> list[str]:
@@ -81,17 +86,36 @@ def _is_whole(library: Path) -> bool:
     return library.exists() and digest.exists() and digest.read_bytes() == _digest(library)
 
 
+def _pieces(source: str) -> list[str]:
+    """Of about one length, and at most one for each thread."""
+    head, *functions = source.split(SEAM)
+    pieces = [head] * min(max(sum(map(len, functions)) // _SHORTEST_PIECE, 1), thread_count())
+    for text in sorted(functions, key=len, reverse=True):
+        pieces[pieces.index(min(pieces, key=len))] += f"\n{text}"
+    return pieces
+
+
 def _compile(command: list[str], source: str, library: Path) -> None:
     """Builds apart and renames, so that nobody sees half a library."""
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        c_file, output = Path(scratch, "program.c"), Path(scratch, "program.so")
-        c_file.write_text(source, encoding="utf-8")
-        arguments = [*command, "-shared", str(c_file), "-o", str(output), "-lm"]
-        done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=False)
-        c_file.replace(library.with_suffix(".c"))
+
+    def run(*arguments: str | Path, output: Path) -> Path:
+        whole = [*command, "-o", output, *arguments]
+        done = subprocess.run(whole, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode or not output.exists():
             lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
             reason = next((line for line in lines if "error" in line), lines[0])
             raise NativeUnavailable(f"{command[0]} failed on {library.with_suffix('.c')}: {reason}")
+        return output
+
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch, ThreadPoolExecutor() as pool:
+
+        def written(name: str, text: str) -> Path:
+            (file := Path(scratch, name)).write_text(text, encoding="utf-8")
+            return file
+
+        written("program.c", source).replace(library.with_suffix(".c"))
+        files = [written(f"piece{k}.c", piece) for k, piece in enumerate(_pieces(source))]
+        objects = pool.map(lambda file: run("-c", file, output=file.with_suffix(".o")), files)
+        output = run("-shared", *objects, "-lm", output=Path(scratch, "program.so"))
         library.with_suffix(".sha256").write_bytes(_digest(output))
         output.replace(library)

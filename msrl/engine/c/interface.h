@@ -68,7 +68,7 @@ struct Context {
 
 #define ARENA(type, offset) ((type *)(c->arena + offset))
 #define OUTSIDE(type, index) ((type *)c->outside[index])
-#define KERNEL static __attribute__((noinline))
+#define KERNEL __attribute__((noinline, visibility("hidden")))
 #define INLINE static inline __attribute__((always_inline))
 #define CHECK(indices, count, bound, code)                             \
   for (long i = 0; i < count; i++)                                     \

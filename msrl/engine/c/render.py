@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from msrl.engine import ir
 from msrl.engine.c import scalars
+from msrl.engine.c.build import SEAM
 from msrl.engine.c.finishes import Finish, finishes_in
 from msrl.engine.c.loops import render_loops
 from msrl.engine.c.points import function, indented, linear
@@ -29,9 +30,10 @@ def header(name: str) -> str:
 def render(program: Program) -> Rendered:
     renderer = _Renderer(program)
     body = renderer.block(program.body)
-    functions = [f"KERNEL void {name}{text}" for text, name in renderer.kernels.items()]
-    main = function("int msrl_run(Context *c)", [*body, "return 0;"])
-    source = "\n".join([header("interface.h"), header("scalars.h"), *functions, *renderer.bands, main])
+    functions = [*(f"KERNEL void {name}{text}" for text, name in renderer.kernels.items()), *renderer.bands]
+    declarations = [text.partition(" {")[0] + ";" for text in functions]
+    head = "\n".join([header("interface.h"), header("scalars.h"), *declarations, ""])
+    source = SEAM.join([head, *functions, function("int msrl_run(Context *c)", [*body, "return 0;"])])
     return Rendered(
         source, list(renderer.external), renderer.arena_bytes, renderer.checks, renderer.host_calls
     )
@@ -80,7 +82,7 @@ class _Renderer:
             case Band():
                 name = f"band{len(self.bands)}"
                 calls = [x for k in self.unfinished(s.kernels) for x in self.kernel(k, s.parts)]
-                self.bands.append(function(f"static void {name}(Context *c, long part)", calls))
+                self.bands.append(function(f"KERNEL void {name}(Context *c, long part)", calls))
                 return [f"c->runtime->parallel({name}, c, {s.parts}, pace.alone);"]
             case Check():
                 self.checks.append(s)

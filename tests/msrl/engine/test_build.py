@@ -45,7 +45,21 @@ def test_builds_at_once_share_one_compilation(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         (library,) = set(pool.map(build, [SOURCE] * 4))
     assert ctypes.CDLL(str(library)).answer() == 42
-    assert len(commands) == 1
+    assert sum("-shared" in command for command in commands) == 1
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8])
+def test_a_long_source_is_compiled_in_a_piece_for_each_thread(threads, monkeypatch):
+    commands, run = [], subprocess.run
+    monkeypatch.setenv("MSRL_THREADS", str(threads))
+    monkeypatch.setattr(
+        subprocess, "run", lambda command, **how: commands.append(command) or run(command, **how)
+    )
+    padding = " " * building._SHORTEST_PIECE
+    head = "#define STEP 7\nint f0(void), f1(void), f2(void);"
+    functions = [f"int f{k}(void) {{{padding}return STEP + {f'f{k - 1}()' if k else 0}; }}" for k in range(3)]
+    assert ctypes.CDLL(str(build(building.SEAM.join([head, *functions])))).f2() == 21
+    assert sum("-c" in command for command in commands) == min(threads, 3)
 
 
 def test_a_damaged_library_is_built_again():
