@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from msrl.blocks.envs.host.async_vector import require_workers
 from msrl.blocks.envs.host.copying import contents
 from msrl.blocks.envs.host.layers import Converter, Transparent, innermost, layers, owner_of
 from msrl.errors import UsageError, suggestion
@@ -33,6 +34,7 @@ def _missing(env: Any, name: str) -> NoSuchAttribute:
 
 def members_have(env: Any, name: str) -> bool:
     """Whether `env` is one of Gymnasium's vectors of lone environments, and those have the attribute."""
+    require_workers(env)
     base = innermost(env)
     return isinstance(base, SyncVectorEnv | AsyncVectorEnv) and all(base.call("has_wrapper_attr", name))
 

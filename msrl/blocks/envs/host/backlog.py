@@ -30,8 +30,9 @@ class Backlog:
         self._envs, self._leads = np.arange(n_envs), np.zeros(n_envs, np.int64)
         self._resetting: list[int] = []
         self._episodes: deque[tuple[int, int]] = deque()  # not begun: the environment, and its reset's time
-        self._ring = np.empty((0, n_envs))  # of records, by time and environment
-        self._fields: list[np.ndarray] = []  # views of it
+        self._rings: list[np.ndarray] = []  # of each field, by time and environment
+        self._flat: list[np.ndarray] = []  # views of them, with those two axes as one
+        self._length = 0
         self._rows_moved()
 
     def _rows_moved(self) -> None:
@@ -39,23 +40,19 @@ class Backlog:
         self._least_lead, self._most_lead = int(self._leads.min()), int(self._leads.max())
 
     def _grow(self, step: Arrays) -> None:
-        if self._fields:
-            self._ring = np.concatenate([self._ring, self._ring])
-        else:
-            self._ring = np.empty(
-                (2, self._n), np.dtype([("", x.dtype, x.shape[1:]) for x in step], align=True)
-            )
-        self._fields = [self._ring[name] for name in self._ring.dtype.names or ()]
+        self._rings = [np.concatenate([x, x]) for x in self._rings or [x[None] for x in step]]
+        self._flat = [ring.reshape(-1, *ring.shape[2:]) for ring in self._rings]
+        self._length = len(self._rings[0])
 
     def push(self, step: Arrays) -> None:
         oldest = min(
             self._popped + self._least_lead, self._episodes[0][1] if self._episodes else self._pushed
         )
-        if self._pushed - oldest >= len(self._ring):
+        if self._pushed - oldest >= self._length:
             self._grow(step)
-        time = self._pushed % len(self._ring)
-        for field, array in zip(self._fields, step, strict=True):
-            field[time] = array
+        time = self._pushed % self._length
+        for ring, array in zip(self._rings, step, strict=True):
+            ring[time] = array
         if self._resetting:
             self._episodes.extend((env, self._pushed) for env in self._resetting)
         self._resetting = (
@@ -63,15 +60,12 @@ class Backlog:
         )
         self._pushed += 1
 
-    def _records(self) -> np.ndarray:
-        return self._ring.take((self._places + self._popped * self._n) % self._ring.size)
-
     def pop(self) -> tuple[Arrays, np.ndarray] | None:
         """The next step and the observations that follow it, or None if a row is not there yet."""
         if self._popped + self._most_lead >= self._pushed:
             return None
-        records = self._records()
-        step = [records[name] for name in records.dtype.names]
+        places = (self._places + self._popped * self._n) % (self._length * self._n)
+        step = [field.take(places, 0) for field in self._flat]
         following_obs = step[_NEXT_OBS]
         if _any_end(step):
             ended = (step[_TERMINATED] | step[_TRUNCATED]).nonzero()[0].tolist()
@@ -81,7 +75,7 @@ class Backlog:
             for row in ended:
                 env, time = self._episodes.popleft()
                 self._envs[row], self._leads[row] = env, time - self._popped
-                following_obs[row] = self._fields[_NEXT_OBS][time % len(self._ring), env]
+                following_obs[row] = self._rings[_NEXT_OBS][time % self._length, env]
             self._rows_moved()
         self._popped += 1
         return step, following_obs

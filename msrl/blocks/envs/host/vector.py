@@ -13,7 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from msrl.blocks.envs.errors import EnvError
-from msrl.blocks.envs.host import protocol, simulators
+from msrl.blocks.envs.host import async_vector, protocol, simulators
 from msrl.blocks.envs.host.attributes import members_have
 from msrl.blocks.envs.host.copying.originals import Originals
 from msrl.blocks.envs.host.generators import seed_globals
@@ -139,6 +139,7 @@ class Reader:
             raise UsageError(
                 f"{self.name} steps only some of its environments at a time. Leave out batch_size."
             )
+        async_vector.shield_workers(env)
         self.env = env = simulators.taking_seeds(env)
         self.mode = autoreset_mode(env)
         self.mask_source, self._mask_tap = "info", None
@@ -171,6 +172,7 @@ class Reader:
         return method
 
     def reset(self, **arguments: Any) -> Any:
+        async_vector.require_workers(self.env)
         return self._tapped(self.env.reset)(**arguments)
 
     def masks(self, info: Any) -> Sequence[Any]:

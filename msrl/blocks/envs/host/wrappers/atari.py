@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from msrl.blocks.envs.host.layers import owner_of
@@ -38,7 +39,8 @@ def make(spec: EnvSpec, env_kwargs: dict[str, Any]) -> gymnasium.Env:
         grayscale_obs=options["obs_type"] == "grayscale",
     )
     # The wrapper reads the screen itself, so the game need not colour one for each frame.
-    vars(env.unwrapped)["_obs_type"] = "ram"
+    ram = gymnasium.spaces.Box(0, 255, (vars(env.unwrapped)["ale"].getRAMSize(),), np.uint8)
+    vars(env.unwrapped).update(_obs_type="ram", observation_space=ram)
     limit = limit or (options.get("max_num_frames_per_episode") or 0) // frame_skip
     return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
 

@@ -1,5 +1,9 @@
 """A VectorEnv gives the transitions that lone environments would, however it resets."""
 
+import multiprocessing
+import os
+import signal
+
 import gymnasium
 import numpy as np
 import pytest
@@ -12,6 +16,7 @@ from msrl.blocks.envs.errors import EnvError
 from msrl.blocks.envs.host.backlog import Backlog
 from msrl.blocks.envs.make import make_envs, make_gymnasium
 from msrl.blocks.storage.metrics import read_metrics
+from msrl.callbacks import Callback
 from msrl.engine.jit import compiled_methods
 from msrl.errors import UsageError
 from tests.msrl.blocks.envs.host import kit
@@ -119,17 +124,50 @@ def test_a_vector_that_resets_a_step_late_stores_only_true_steps(name):
 
 def test_such_a_vector_stays_in_the_compiled_loop_and_learns_as_it_does_from_python(monkeypatch):
     weights = []
-    for host_loop in ("0", "1"):
+    for host_loop, engine in (("0", "native"), ("1", "native"), ("0", "graph")):
         monkeypatch.setenv("MSRL_HOST_LOOP", host_loop)
         vector = gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point")
         cfg = {"n_steps": 32, "batch_size": 64, "n_epochs": 1, "net_arch": [8]}
-        with msrl.PPOAgent(env=vector, cfg=cfg, recipe=False) as agent:
+        with msrl.PPOAgent(env=vector, cfg=cfg, recipe=False, engine=engine) as agent:
             agent.train(384, eval_every=0, progress=False)
             assert bool(compiled_methods(agent.trainer.collector)) == (host_loop == "1")
             weights.append(
                 np.concatenate([each.asnumpy().ravel() for each in agent.policy.trainable_params()])
             )
-    np.testing.assert_allclose(*weights, atol=1e-5)
+    np.testing.assert_allclose(weights[1:], [weights[0]] * 2, atol=1e-5)
+
+
+def test_ctrl_c_leaves_the_workers_of_a_vector_to_finish_the_call():
+    vector = AsyncVectorEnv([Counting] * 2)
+
+    class CtrlC(Callback):
+        def episode_begin(self, params):
+            if params.cur_episode == 2:
+                for process in (*vector.processes, multiprocessing.current_process()):
+                    os.kill(process.pid, signal.SIGINT)
+
+    with msrl.PPOAgent(env=vector, cfg=kit.PPO | {"total_steps": 4800}, exp_name="run") as agent:
+        with pytest.raises(KeyboardInterrupt):
+            agent.train(callbacks=CtrlC(), eval_every=0, progress=False)
+        assert msrl.load_policy("run", env=Counting).steps == (steps := agent.steps) > 0
+        assert agent.train(steps + 96, eval_every=0, progress=False).steps >= steps + 96
+    vector.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_a_worker_that_has_ended_is_named():
+    class Failing(Counting):
+        def step(self, action):
+            raise ValueError("the pump broke")
+
+    vector = AsyncVectorEnv([Counting, Failing])
+    with msrl.PPOAgent(env=vector, cfg=kit.PPO) as agent:
+        with pytest.raises(ValueError, match="the pump broke"):
+            agent.train(96, eval_every=0, progress=False)
+        for again in (agent.train, agent.batch_evaluate):
+            with pytest.raises(EnvError, match=r"Worker 1 of this AsyncVectorEnv has ended.*msrl\.load"):
+                again()
+    vector.close()
 
 
 def test_what_a_vector_cannot_do_is_named():
