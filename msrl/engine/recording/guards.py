@@ -17,6 +17,7 @@ from msrl.engine.recording.places import Place
 from msrl.engine.recording.stamps import Stamps
 from msrl.engine.recording.structures import ABSENT, Parts, parts, same_parts
 
+_STAMPED = ("a function", "an object")
 _BOOKKEEPING = ("__", "amp_strategy", "_func_graph_flags", "_msrl_")
 
 
@@ -77,6 +78,11 @@ def names_in(table: dict[str, Any], classes: list[type]) -> Watched:
         table.update(state)
 
     return Watched("attributes", table, read, write)
+
+
+def class_and_dict(thing: Any) -> Watched:
+    """Where its attributes are looked up. Reloading a module in a notebook replaces an object's class."""
+    return Watched("an object", thing, lambda: {0: type(thing), 1: getattr(thing, "__dict__", None)}, None)
 
 
 def whole(thing: Any) -> Watched:
@@ -152,4 +158,4 @@ class Guards:
 
 
 def _has_stamp(watched: Watched) -> bool:
-    return isinstance(watched.holder, dict) or type(watched.holder) is list or watched.name == "a function"
+    return isinstance(watched.holder, dict) or type(watched.holder) is list or watched.name in _STAMPED

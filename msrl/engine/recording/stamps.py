@@ -1,7 +1,7 @@
-"""Tells in one read which of many dicts, lists and functions may have changed.
+"""Tells in one read which of many objects may have changed.
 
 An object's stamp is a few words of its struct in CPython: a dict's version (PEP 509), an OrderedDict's
-count of reorderings, a list's length, and a function's code and defaults.
+count of reorderings, a list's length, a function's code and defaults, and any object's class and `__dict__`.
 """
 
 import ctypes
@@ -13,6 +13,10 @@ from typing import Any
 import numpy as np
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
+_CLASS = object.__basicsize__ - _WORD  # the offset of `ob_type`
+_dict_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(
+    ("_PyObject_GetDictPtr", ctypes.pythonapi)
+)
 
 
 def _telling(sample: Any, *changes: Callable[[Any], Any]) -> list[int]:
@@ -44,8 +48,12 @@ _OFFSETS: dict[type, list[int]] = {
 }
 
 
-def _offsets(thing: Any) -> list[int]:
-    return next(offsets for kind, offsets in _OFFSETS.items() if isinstance(thing, kind))
+def _addresses(thing: Any) -> list[int]:
+    """Of the words of its stamp."""
+    offsets = next((offsets for kind, offsets in _OFFSETS.items() if isinstance(thing, kind)), [])
+    if type(thing) in _OFFSETS:  # whose class cannot be replaced
+        return [id(thing) + offset for offset in offsets]
+    return [id(thing) + offset for offset in (*offsets, _CLASS)] + list(filter(None, [_dict_pointer(thing)]))
 
 
 class Stamps:
@@ -54,9 +62,7 @@ class Stamps:
     def __init__(self, things: Iterable[Any]) -> None:
         self._things = list(things)
         words = [
-            (number, (id(thing) + offset) // _WORD)
-            for number, thing in enumerate(self._things)
-            for offset in _offsets(thing)
+            (k, address // _WORD) for k, thing in enumerate(self._things) for address in _addresses(thing)
         ]
         self._owners, places = np.array(words, np.intp).reshape(-1, 2).T
         low, high = (int(places.min()), int(places.max())) if words else (1, 1)

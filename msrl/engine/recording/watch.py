@@ -228,6 +228,7 @@ class Watcher:
             tables[:0] = [
                 (x, thing) for x in (own, *(private.members(thing) if isinstance(thing, nn.Cell) else ()))
             ]
+            self.watch((id(thing), type), functools.partial(guards.class_and_dict, thing), is_lasting)
             if "__dict__" in names:
                 names = {*names, *own}
         for table, owner in tables:

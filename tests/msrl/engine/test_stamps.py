@@ -45,6 +45,25 @@ def test_a_stamp_changes_with_its_object_and_with_no_other():
         assert [id(each) for each in stamps.touched(stamps.read())] == [id(thing)]
 
 
+@pytest.mark.parametrize("kind", [Plain, nn.Cell, type("Bunch", (dict,), {})])
+def test_a_new_class_or_dict_is_noticed(kind):
+    class Halving(kind):
+        def of(self, x):
+            return x / 2 * self.x
+
+    class Doubling(kind):
+        def of(self, x):
+            return x * 2 * self.x
+
+    thing = Halving()
+    thing.x, run = 1, msrl.jit(lambda x: thing.of(x))
+    assert [run(np.float32([4])).item() for _ in range(2)] == [2, 2]
+    thing.__class__ = Doubling
+    assert run(np.float32([4])).item() == 8
+    object.__setattr__(thing, "__dict__", vars(thing) | {"x": 10})
+    assert run(np.float32([4])).item() == 80
+
+
 class Affine(nn.Cell):
     def __init__(self, engine):
         super().__init__()
