@@ -20,6 +20,7 @@ from msrl.errors import UsageError, first_line
 _TOLERANCE = 1e-3  # of a tensor's largest entry; MindSpore's own tanh is off by 1e-4
 # Before it blames the engine, the check tries how far rounding alone moves each value.
 _NUDGE, _NUDGES, _MARGIN = 2e-6, 6, 3
+_NUDGE_OF_BFLOAT16 = 2.0**-9  # what rounding to its 8 bits does
 
 Values = dict[str, np.ndarray]
 Change = Callable[[np.ndarray], np.ndarray]
@@ -180,6 +181,7 @@ class _Trial:
     def rounding(self) -> dict[str, float]:
         """How far each value moves, either way, when every float that goes in moves in its last digits."""
         rng = np.random.default_rng(0)
+        nudge = _NUDGE_OF_BFLOAT16 if any(each.wants_bfloat16 for each in self.seen) else _NUDGE
         # An update that all but cancels a Parameter leaves an error in the last digit of its old value.
         self.restore()
         before = {name: x for name, x in self.state.present().items() if x.dtype.kind == "f"}
@@ -191,7 +193,7 @@ class _Trial:
         def nudged(x: np.ndarray) -> np.ndarray:
             if x.dtype.kind != "f":
                 return x.copy()
-            noise = _NUDGE * rng.standard_normal(x.shape) * (x != np.round(x))  # whole numbers may be counts
+            noise = nudge * rng.standard_normal(x.shape) * (x != np.round(x))  # whole numbers may be counts
             return (x * (1 + noise)).astype(x.dtype)
 
         for run in (self.eager, self.compiled):

@@ -24,9 +24,11 @@ from msrl.engine.recording.recorder import current
 from msrl.engine.recording.session import Arguments, Recording, record
 from msrl.engine.recording.source import Source
 from msrl.engine.recording.structures import mapped
+from msrl.errors import UsageError
 
 _MOST_VARIANTS = 8  # of one method for one kind of arguments, such as its training and evaluation modes
 _MANY_RECORDINGS = 10  # in as many calls; then a warning says why
+_PRECISIONS = ("float32", "bfloat16")
 _FORM = operator.attrgetter("shape", "dtype")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -66,13 +68,17 @@ class Compiled:
 
     def __init__(self, source: Source, name: str, choice: str, precision: str, owner: nn.Cell | None) -> None:
         self.source, self.name, self.card = source, name, card_in(choice)
-        self._wants_bfloat16 = precision == "bfloat16"
+        if precision not in _PRECISIONS:
+            raise UsageError(
+                f"matmul_precision should be {' or '.join(map(repr, _PRECISIONS))}, not {precision!r}."
+            )
+        self.wants_bfloat16 = precision == "bfloat16"
         self.source_path: Path | None = None
         executable = self._on_native_engine(choice, owner)
         self.run: Callable[..., Any]
         self.binding: Binding
         if executable is None:
-            if self._wants_bfloat16:
+            if self.wants_bfloat16:
                 warnings.warn("bfloat16 needs the native engine, so products are in float32.", stacklevel=1)
             self.engine, self.run = "graph", private.GraphExecutable(source)
             self.binding = (GraphBinding if _device() == "CPU" else Binding)(source.parameters)
@@ -100,9 +106,9 @@ class Compiled:
             if device != "CPU":
                 raise NativeUnavailable(f"it needs MindSpore on the CPU, and MindSpore's device is {device}")
             if self.card is not None:
-                return on_card.compile_source(self.source, self.name, self._wants_bfloat16, self.card)
-            bfloat16 = self._wants_bfloat16 and native.has_bfloat16()
-            if self._wants_bfloat16 and not bfloat16:
+                return on_card.compile_source(self.source, self.name, self.wants_bfloat16, self.card)
+            bfloat16 = self.wants_bfloat16 and native.has_bfloat16()
+            if self.wants_bfloat16 and not bfloat16:
                 warnings.warn(
                     "bfloat16 needs an AMD CPU with AVX-512 BF16 or an Intel one with AMX, and gcc 11 or "
                     "clang 12. Products are in float32.",

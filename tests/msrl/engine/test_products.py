@@ -136,6 +136,17 @@ def test_bfloat16_rounds_the_sides_and_keeps_the_sums(m, k, n, bfloat16):
     assert np.abs(rounded(a) @ rounded(b) - a @ b).max() > 1e-2
 
 
+def test_a_check_allows_for_the_rounding_of_bfloat16(bfloat16):
+    a, b = noise(64, 63), noise(63, 65)
+    assert msrl.check(Products("bfloat16").run, a, a.T.copy(), b, b.T.copy()).engine == "native"
+
+
+@pytest.mark.parametrize("precision", ["bf16", "float16", ms.bfloat16])
+def test_another_precision_is_refused(precision):
+    with pytest.raises(msrl.MsrlError, match="matmul_precision should be 'float32' or 'bfloat16', not"):
+        Products(precision).of(noise(2, 2), noise(2, 2))
+
+
 def test_an_agent_takes_bfloat16_for_its_large_products_alone(bfloat16, tmp_path):
     cfg = {"precision": "bfloat16", "learning_starts": 64, "double_q": False}
     agent = msrl.DQNAgent("CartPole-v1", exp_name=tmp_path, cfg=cfg, recipe=False)
