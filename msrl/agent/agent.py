@@ -380,7 +380,7 @@ class Agent(TrainedPolicy):
         omit_keys: str | Iterable[str] = (),
         replace_prefix: Mapping[str, str] | None = None,
     ) -> LoadReport:
-        """Warm-start the policy from a `.ckpt` file, a run's folder or its `best/`. See `load_model`."""
+        """Warm-start the policy from a run, its `best/`, a `.ckpt` or a `.zip`. See `load_model`."""
         report, source = warm_start(self.trainer, as_path(path, "path"), omit_keys, replace_prefix)
         self._manager.weights_loaded(source)
         return report

@@ -1,9 +1,11 @@
 """Filling a policy with another run's weights, and the account of it that run.json keeps."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from msrl.agent import policy_file
 from msrl.agent.runs.stored import find_checkpoint
 from msrl.blocks.storage.checkpoints import Checkpoint
 from msrl.blocks.storage.network_file import LoadReport, load_model, run_holding
@@ -19,5 +21,8 @@ def warm_start(
         before, now = run.info.get("settings", {}), trainer.settings.model_dump(mode="json")
         source |= {"run": str(run.path), "steps": Checkpoint(file.parents[1]).extras["steps"]}
         source["changed"] = {key: [before[key], x] for key, x in now.items() if before.get(key, x) != x}
-    report = load_model(trainer.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
+    with contextlib.ExitStack() as unpacked:
+        if file.suffix.lower() == ".zip":
+            _, file = unpacked.enter_context(policy_file.opened(file))
+        report = load_model(trainer.policy, file, omit_keys=omit_keys, replace_prefix=replace_prefix)
     return report, source | {"left_out": list(report.kept)}

@@ -50,6 +50,15 @@ def test_it_predicts_with_masks_and_plays_where_it_is_told(saved, doorman, doors
         msrl.load_policy(saved, env="CartPole-v1").batch_evaluate()
 
 
+def test_it_warm_starts_an_agent_whose_weights_mean_the_same(saved, doors):
+    with msrl.DQNAgent(env=doors) as student:
+        student.load_weights(saved)
+        assert [student.predict(row, [1, 1, 1]) for row in np.eye(3)] == [10, 11, 12]
+    other = msrl.DQNAgent(env=doors, cfg={"activation": "tanh"})
+    with other, pytest.raises(CheckpointError, match=r"policy\.zip.*activation"):
+        other.load_weights(saved)
+
+
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "cfg"),
