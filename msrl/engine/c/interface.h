@@ -70,6 +70,8 @@ struct Context {
 #define OUTSIDE(type, index) ((type *)c->outside[index])
 #define KERNEL __attribute__((noinline, visibility("hidden")))
 #define INLINE static inline __attribute__((always_inline))
+/* gcc refuses to vectorise a loop whose loads have a wide stride, but only if it knows that stride. */
+#define UNKNOWN_ONE(name) long name = 1; __asm__("" : "+r"(name))
 #define CHECK(indices, count, bound, code)                             \
   for (long i = 0; i < count; i++)                                     \
     if ((uint64_t)(int64_t)(indices)[i] >= bound) return c->bad_index = (indices)[i], code

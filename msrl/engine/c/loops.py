@@ -1,12 +1,32 @@
 """Renders a Kernel as the body of a C function: chooses the loop order, and writes loops that vectorise."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from msrl.engine import analysis, ir
 from msrl.engine.c import scalars
 from msrl.engine.c.points import Point, coalesced, indented, memory_views, with_axes
 from msrl.engine.c.products import LANES
-from msrl.engine.ir import Buffer, Kernel, Store
+from msrl.engine.ir import Buffer, Kernel, Store, View
+
+_WIDEST_SHUFFLED = 4  # the stride up to which a compiler loads whole vectors, and shuffles them
+_OPERATIONS_FOR_A_STRIDE = 4  # that repay filling a vector one element at a time
+
+
+class _StridedPoint(Point):
+    """Hides each wide stride of the innermost loop from the compiler."""
+
+    def address(self, view: View) -> str:
+        if abs(stride := view.strides[-1]) <= _WIDEST_SHUFFLED:
+            return super().address(view)
+        others = super().address(replace(view, strides=(*view.strides[:-1], 0)))
+        return f"{others} + {self.coordinates[-1]} * (one * {stride})"
+
+
+def _hides_strides(kernel: Kernel) -> bool:
+    wide = sum(abs(view.strides[-1]) > _WIDEST_SHUFFLED for view in memory_views(kernel))
+    operations = sum(ir.count_operations(store.value) for store in kernel.stores)
+    return 0 < wide * _OPERATIONS_FOR_A_STRIDE <= operations
 
 
 def _is_serial(kernel: Kernel, axis: int) -> bool:
@@ -53,8 +73,10 @@ def render_loops(kernel: Kernel, given: list[str], pointer: Callable[[Buffer], s
     # folded in a fixed order, so that the sum does not depend on what the compiler makes of the loop.
     across = [s for s in kernel.stores if vector and s.initial is not None and not s.target.strides[-1]]
 
+    hides_strides = vector and _hides_strides(kernel)
+
     def point(coordinates: list[str]) -> list[str]:
-        code = Point(pointer, coordinates)
+        code = (_StridedPoint if hides_strides else Point)(pointer, coordinates)
         for store in kernel.stores:
             code.store(store, f"lanes{across.index(store)}[l]" if store in across else None)
         return code.lines
@@ -65,6 +87,8 @@ def render_loops(kernel: Kernel, given: list[str], pointer: Callable[[Buffer], s
         lines = _loop(names[-1], kernel.shape[-1], point(names), vector) if names != given else point(names)
     for name, extent in reversed(list(zip(names, kernel.shape, strict=True))[len(given) : -1]):
         lines = _loop(name, extent, lines)
+    if hides_strides:
+        lines = ["UNKNOWN_ONE(one);", *lines]
     for store in kernel.stores:
         if store.initial is not None and not (store in across and 0 not in store.target.strides[:-1]):
             extents = (

@@ -20,6 +20,9 @@ from msrl.engine.passes.arena import buffers_of, plan_arena
 from msrl.engine.target import Rendered
 
 HOST_FAILED = -1  # what `msrl_run` returns, beside 0 for success and n for the failure of the n-th Check
+# That pass moves a comparison into the branches of a select before it, and the loop then stays scalar.
+# Before gcc 12, the pragma would also undo the flags.
+_FOR_GCC = '#if __GNUC__ >= 12\n#pragma GCC optimize("no-tree-pre")\n#endif'
 _S = TypeVar("_S", bound=Statement)
 
 
@@ -32,7 +35,7 @@ def render(program: Program) -> Rendered:
     body = renderer.block(program.body)
     functions = [*(f"KERNEL void {name}{text}" for text, name in renderer.kernels.items()), *renderer.bands]
     declarations = [text.partition(" {")[0] + ";" for text in functions]
-    head = "\n".join([header("interface.h"), header("scalars.h"), *declarations, ""])
+    head = "\n".join([header("interface.h"), _FOR_GCC, header("scalars.h"), *declarations, ""])
     source = SEAM.join([head, *functions, function("int msrl_run(Context *c)", [*body, "return 0;"])])
     return Rendered(
         source, list(renderer.external), renderer.arena_bytes, renderer.checks, renderer.host_calls
