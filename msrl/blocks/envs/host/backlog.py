@@ -9,8 +9,8 @@ Arrays = Sequence[np.ndarray]  # each with a row for each environment
 _NEXT_OBS, _TERMINATED, _TRUNCATED = 0, 2, 3  # as in an Outcome
 
 
-def _any_end(step: Arrays) -> bool:
-    return bool(np.count_nonzero(step[_TERMINATED]) or np.count_nonzero(step[_TRUNCATED]))
+def _ended_rows(step: Arrays) -> list[int]:
+    return (step[_TERMINATED] | step[_TRUNCATED]).nonzero()[0].tolist()
 
 
 class Backlog:
@@ -55,9 +55,7 @@ class Backlog:
             ring[time] = array
         if self._resetting:
             self._episodes.extend((env, self._pushed) for env in self._resetting)
-        self._resetting = (
-            (step[_TERMINATED] | step[_TRUNCATED]).nonzero()[0].tolist() if _any_end(step) else []
-        )
+        self._resetting = _ended_rows(step)
         self._pushed += 1
 
     def pop(self) -> tuple[Arrays, np.ndarray] | None:
@@ -67,8 +65,7 @@ class Backlog:
         places = (self._places + self._popped * self._n) % (self._length * self._n)
         step = [field.take(places, 0) for field in self._flat]
         following_obs = step[_NEXT_OBS]
-        if _any_end(step):
-            ended = (step[_TERMINATED] | step[_TRUNCATED]).nonzero()[0].tolist()
+        if ended := _ended_rows(step):
             if len(ended) > len(self._episodes):
                 return None
             following_obs = following_obs.copy()
