@@ -98,11 +98,9 @@ def render(program: Program) -> ForCard:
 
 
 def _is_on_grid(statement: Statement) -> bool:
-    return (
-        statement.is_cut
-        if isinstance(statement, Loop)
-        else isinstance(statement, Stage) and statement.on_grid
-    )
+    if isinstance(statement, Loop):
+        return statement.is_cut
+    return isinstance(statement, Stage) and statement.on_grid
 
 
 class _Renderer:

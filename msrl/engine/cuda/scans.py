@@ -34,9 +34,8 @@ from msrl.engine.passes.arena import buffers_of
 
 def cut_scans(program: Program) -> None:
     bounds = analysis.index_bounds(program)
-    for block in reversed(
-        ir.all_blocks(program.body)
-    ):  # what follows a loop moves out of it, so inner ones first
+    # Inner blocks first, since what follows a loop's last round moves out of that loop.
+    for block in reversed(ir.all_blocks(program.body)):
         for loop in [statement for statement in block if isinstance(statement, Loop)]:
             if (plain := _as_plain(loop)) and (cut := _cut_for(plain, bounds)):
                 place = block.index(loop)
@@ -65,21 +64,17 @@ class _Plain:
 def _is_scalar(step: Step) -> bool:
     """Whether every block can run it on copies of its own."""
     kernel, written = costs.as_kernel(step), ir.effects(step).written
-    is_private = all(
-        buffer.size == 1 and buffer.role in (Role.TEMPORARY, Role.REGISTER) for buffer in written
-    )
+    is_private = all(b.size == 1 and b.role in (Role.TEMPORARY, Role.REGISTER) for b in written)
     return kernel.size == 1 and not kernel.routine and is_private
 
 
 def _as_plain(loop: Loop) -> _Plain | None:
     match loop.body:
-        case [*before, If(View(Buffer() as condition), [*inside, Repeat(repeated)], after)] if (
-            repeated is loop
-        ):
+        case [*before, If(View(Buffer() as condition), [*inside, Repeat(repeated)], after)]:
             head = [s for s in before if isinstance(s, Kernel) and _is_scalar(s)]
             body = [s for s in inside if isinstance(s, Step)]
             repeats_later = any(isinstance(s, Repeat) and s.loop is loop for s in ir.walk(after))
-            if head == before and body == inside and not repeats_later:
+            if repeated is loop and head == before and body == inside and not repeats_later:
                 return _Plain(head, condition, body, after)
     return None
 
@@ -116,6 +111,7 @@ def _touched_outside(loop: _Plain, program: Program) -> list[Buffer]:
 
 
 def _in_parts(loop: _Plain, cut: Cut, carried: list[Buffer]) -> list[Statement]:
+    """What takes the loop's place. The scalars that are `carried` are copied to each part, and back."""
     (parts,) = cut.best_parts
     copies: dict[Buffer | None, Buffer] = {buffer: replace(buffer, size=parts) for buffer in loop.scalars}
 
@@ -138,5 +134,6 @@ def _in_parts(loop: _Plain, cut: Cut, carried: list[Buffer]) -> list[Statement]:
 
 
 def _repeated(kernel: Kernel, parts: int) -> Kernel:
+    """The same kernel for each part."""
     stores = ir.rewrite_stores(kernel.stores, lambda view: replace(view, strides=(0, *view.strides)))
     return Kernel((parts, *kernel.shape), stores)
