@@ -31,8 +31,8 @@ from msrl.agent.runs.stored import (
 )
 from msrl.agent.runs.stored_environment import environment_record, stored_spaces, with_stored_eval_env
 from msrl.agent.runs.trackers import Tracking
-from msrl.agent.runs.warm_start import warm_start
 from msrl.agent.trained_policy import PathLike, TrainedPolicy
+from msrl.agent.warm_start import warm_start
 from msrl.algorithms.registry import recipe_file
 from msrl.blocks import cluster
 from msrl.blocks.migrations import StoredRun, building_for, stored_run
