@@ -29,7 +29,7 @@ CAUGHT_BY = {
     "merged_reads": generate(340),
     "unnoticed_changes": python.generate(0),
     "unjoined_containers": python.generate(0),
-    "trusted_strides": generate(54),
+    "trusted_strides": generate(84),
     "hidden_from_gradients": generate(41),
 }
 SANITIZED = ["-fsanitize=address", "-O1"]
