@@ -43,6 +43,12 @@ class _Outputs(nn.Cell):
         return tuple(in_reward_units(self.policy, x) if name in _VALUES else x for name, x in outputs)
 
     @jit
+    def greedy(self, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        """The action and any next state. What only the other outputs need, such as a critic, drops out."""
+        outputs = self.run(obs, *state)
+        return (outputs[self.action_place], *outputs[len(self.policy.output_names) :])
+
+    @jit
     def sample(self, key: Tensor, steps: Tensor, obs: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         """With the action that the policy would collect with after `steps`. `key` decides its draws."""
         self.random.restart(key)
@@ -105,10 +111,23 @@ class Predictor:
 
     def act(self, encoded: np.ndarray, state: Any, rng: np.random.Generator | None) -> tuple[Any, Any]:
         """The action for what `whole_row` gave, and the next state. With `rng`, it is sampled."""
-        results = self.outputs_for(encoded[None], rng, state)
-        action = results["action"][0]
+        actions, next_state = self._actions_for(encoded[None], rng, state)
+        action = actions[0]
         decoded = self._reader.decode(encoded, action) if self._reader else self.action_spec.decode(action)
-        return decoded, results.get("next_state")
+        return decoded, next_state
+
+    def _actions_for(self, batch: np.ndarray, rng: np.random.Generator | None, state: Any) -> tuple[Any, Any]:
+        if rng is not None:
+            results = self.outputs_for(batch, rng, state)
+            return results["action"], results.get("next_state")
+        found = on_arrays(_Outputs.greedy, self._outputs, self._inputs(batch, state), Interrupts)
+        return found[0], None if state is None else found[1]
+
+    def _inputs(self, batch: np.ndarray, state: np.ndarray | None) -> list[np.ndarray]:
+        if state is None:
+            self._refuse_if_recurrent()
+            return [batch]
+        return [batch, state]
 
     def _refuse_if_recurrent(self) -> None:
         if self.state_size:
@@ -132,7 +151,7 @@ class Predictor:
         self._refuse_if_recurrent()
         rng = self._draws(deterministic)
         encoded, spec = batches.encode(self, self._by_name(observations), action_masks), self.action_spec
-        actions = [self.outputs_for(piece, rng)["action"] for piece in batches.padded_pieces(encoded)]
+        actions = [self._actions_for(piece, rng, None)[0] for piece in batches.padded_pieces(encoded)]
         joined = np.concatenate([np.empty((0, *spec.shape), spec.dtype), *actions])
         if self._reader:
             return list(map(self._reader.decode, encoded, joined))
@@ -184,11 +203,8 @@ class Predictor:
         With `rng`, the action is sampled. A recurrent policy takes its `state`, and adds "next_state".
         """
         method: Any = _Outputs.run
-        arrays, names = [batch], self.output_names
-        if state is None:
-            self._refuse_if_recurrent()
-        else:
-            arrays, names = [batch, state], (*names, "next_state")
+        arrays = self._inputs(batch, state)
+        names = self.output_names if state is None else (*self.output_names, "next_state")
         if rng is not None:
             key = rng.integers(2**31, size=2, dtype=np.int32)
             method, arrays = _Outputs.sample, [key, np.array(self.steps, np.int32), *arrays]

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import msrl
 from msrl.blocks.state import named_state
+from msrl.engine.jit import compiled_methods
 from msrl.errors import UsageError
 
 
@@ -99,3 +100,11 @@ def test_a_bad_row_is_named_and_an_empty_batch_is_fine(unbroken):
     with pytest.raises(UsageError, match="Row 3 of the batch: There is NaN"):
         unbroken.predict_batch(batch)
     assert unbroken.predict_batch([]).shape == (0,)
+
+
+def test_a_greedy_action_is_that_of_all_outputs_and_needs_no_critic():
+    agent = msrl.PPOAgent(env_id="Pendulum-v1", cfg={"net_arch": [4]})
+    observation = np.array([0.6, 0.8, -1], np.float32)
+    np.testing.assert_allclose(agent.predict(observation), agent.outputs_for(observation[None])["action"][0])
+    greedy, whole = ({p.name for p in x.binding.parameters} for x in compiled_methods(agent._outputs))
+    assert [any("critic" in name for name in names) for names in (greedy, whole)] == [False, True]
