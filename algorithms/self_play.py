@@ -18,7 +18,16 @@ from msrl.blocks.optimizers import Target
 from msrl.blocks.policy import Fields
 from msrl.blocks.random import RandomStream
 from msrl.blocks.settings import Count, Real, Settings
-from msrl.blocks.state import borrow, increase, numpy_dtype, set_hyperparameters, variable, write, zeros
+from msrl.blocks.state import (
+    borrow,
+    increase,
+    numpy_dtype,
+    set_counts,
+    set_hyperparameters,
+    variable,
+    write,
+    zeros,
+)
 from msrl.trainer.handler import MSRL
 
 
@@ -50,7 +59,8 @@ class Pool(nn.Cell):
 
     def __init__(self, policy: nn.Cell, size: int, interval: int) -> None:
         super().__init__()
-        self.drawn, self.size, self.interval = Target(policy, 1.0), size, interval
+        self.drawn, self.size = Target(policy, 1.0), size
+        set_counts(self, interval=interval)
         require_memory(4 * size * sum(each.size for each in self.drawn.sources), f"opponent_pool={size}")
         self.snapshots = nn.CellList([_Snapshots(size, each) for each in self.drawn.sources])
         self.count, self.last_step = variable(0, np.int32), variable(0, np.int32)

@@ -10,7 +10,7 @@ from msrl.blocks.envs.spaces.specs import ActionSpec
 from msrl.blocks.networks import Network
 from msrl.blocks.policy import Memory, PolicyState
 from msrl.blocks.random import RandomStream
-from msrl.blocks.state import CheckpointKeys, increase, variable, zeros
+from msrl.blocks.state import CheckpointKeys, increase, set_counts, variable, zeros
 
 _THETA, _DT = 0.15, 0.01
 _LEAST_VARIANCE = 1e-6
@@ -120,12 +120,13 @@ class HeldDraws(PolicyState):
 
     def __init__(self, n_envs: int, net: SdeNetwork, period: int, random: RandomStream) -> None:
         super().__init__()
-        self.period, self.random = period, random
+        self.random = random
         self.draws, self.left = zeros((n_envs, *net.log_std.shape)), variable(0, np.int32)
+        set_counts(self, period=period)
 
     def construct(self, first: Tensor) -> tuple[Tensor, ...]:
         if self.left <= 0:
             ops.assign(self.draws, self.random.normal(self.draws.shape))
-            ops.assign(self.left, Tensor(self.period, ms.int32))
+            ops.assign(self.left, self.period)
         increase(self.left, -1)
         return (self.draws,)

@@ -8,7 +8,7 @@ from msrl.blocks.commander import MAX_STEPS
 from msrl.blocks.envs.batch import EnvBatch
 from msrl.blocks.envs.host.evaluation import EvaluationBatch
 from msrl.blocks.policy import Fields
-from msrl.blocks.state import borrow, clear, unstored, variable, zeros
+from msrl.blocks.state import borrow, clear, set_counts, unstored, variable, zeros
 from msrl.blocks.sums import accumulate
 
 
@@ -22,7 +22,7 @@ class Scores(nn.Cell):
         self.rows = 1 if on_host else env.n_envs
         self.quota = float(episodes // self.rows)
         limit = env.max_episode_steps or max_steps
-        self.max_steps = MAX_STEPS if on_host else min(limit, MAX_STEPS)
+        set_counts(self, max_steps=MAX_STEPS if on_host else min(limit, MAX_STEPS))
         self.total = zeros((self.rows,))
         borrow(self, remainder=unstored(np.zeros(self.rows)))
         self.ended = zeros((self.rows,))
