@@ -35,6 +35,7 @@ from msrl.agent.trained_policy import PathLike, TrainedPolicy
 from msrl.agent.warm_start import warm_start
 from msrl.algorithms.registry import recipe_file
 from msrl.blocks import cluster
+from msrl.blocks.memory import give_back_freed_memory
 from msrl.blocks.migrations import StoredRun, building_for, stored_run
 from msrl.blocks.state import borrow
 from msrl.blocks.storage.network_file import LoadReport, load_model
@@ -395,3 +396,4 @@ class Agent(TrainedPolicy):
         forget_compiled(self.trainer)
         if hasattr(buffer := self.trainer.msrl.buffer, "free_memory"):
             buffer.free_memory()
+        give_back_freed_memory()

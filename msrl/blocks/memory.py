@@ -1,9 +1,11 @@
-"""Refusing an allocation that cannot fit, before it is made.
+"""Refusing an allocation that cannot fit, before it is made, and giving freed memory back.
 
 Linux hands out zeroed memory without backing it, so an oversized buffer would be allocated without
 complaint and get the process killed hours later, as it fills.
 """
 
+import ctypes
+import platform
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -55,3 +57,9 @@ def require_memory(n_bytes: int, what: str) -> None:
         raise UsageError(
             f"{what} would need {_size(n_bytes)} of memory, and {holder} {_size(limit)}. Make it smaller."
         )
+
+
+def give_back_freed_memory() -> None:
+    """Compiling frees many small blocks between ones that last, and glibc keeps their pages until asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))

@@ -1,5 +1,6 @@
 """A closed agent gives its memory back, and can still act."""
 
+import platform
 from pathlib import Path
 
 import gymnasium
@@ -35,3 +36,11 @@ def test_closing_frees_the_buffer(engine):
         action, before = agent.predict(np.ones(WIDTH)), resident_bytes()
     assert before - resident_bytes() > 0.9 * 8 * WIDTH * ROWS
     assert agent.predict(np.ones(WIDTH)) == action and agent.trainer.engine_used == engine
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that keeps freed pages")
+def test_closing_gives_back_what_was_freed_between_blocks_that_last():
+    with msrl.DQNAgent(env="CartPole-v1", cfg={"net_arch": [4]}):
+        blocks = [b"x" * 50_000 for _ in range(4000)]  # 200 MB, each too small for a mapping of its own
+        blocks, before = blocks[::20], resident_bytes()
+    assert before - resident_bytes() > 150e6
