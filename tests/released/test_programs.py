@@ -23,6 +23,9 @@ def is_run_elsewhere(name):
 # That page asserts that PPO's defaults fail on large rewards, so it gets the changelog's upgrade step.
 WALKTHROUGH = "format-1-075a0fc/walkthrough"
 RELEASED[WALKTHROUGH] = RELEASED[WALKTHROUGH].replace('"info_keys"', f'**{PLAIN}, "info_keys"')
+# That example learns for minutes, only to print its scores.
+TQC = "format-1-075a0fc/tqc"
+RELEASED[TQC] = RELEASED[TQC].replace("total_steps: int = 15_000", "total_steps: int = 1_500")
 CHANGED = [name for name in RELEASED if not is_run_elsewhere(name)]
 
 

@@ -105,6 +105,7 @@ def test_a_program_that_hangs_in_native_code_is_wrong_and_leaves_nothing_behind(
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_compiling_without_the_lock_is_caught():
     """Through the command. As the race falls out, the program is wrong, crashes, hangs or is refused."""
     options = ["--fault=no_lock", f"--first={UNLOCKED}", "--count=1", "--seconds=60"]

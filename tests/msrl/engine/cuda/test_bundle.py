@@ -109,11 +109,13 @@ def without_an_arena(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_kernels_are_clean_under_the_address_and_undefined_sanitizers(without_an_arena):
     assert_passes(without_an_arena, "--sanitize", "address")
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_no_threads_race(tmp_path):
     bundle = Bundle(tmp_path / "bundle")
     for name in ("sums", "scatters", "sorts", "chains", "scans"):

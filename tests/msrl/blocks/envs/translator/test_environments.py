@@ -146,7 +146,9 @@ def test_nested_spaces_info_keys_and_a_frame_stack(pictures):
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("first", range(0, 40, 4))
+@pytest.mark.parametrize(
+    "first", [*range(0, 20, 4), *(pytest.param(k, marks=pytest.mark.thorough) for k in range(20, 40, 4))]
+)
 def test_generated_environments(first):
     for seed in range(first, first + 4):
         outcome, has_trap, message = environments.attempt(seed)
