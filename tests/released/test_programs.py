@@ -1,4 +1,4 @@
-"""The releases' examples, and the Python of their pages, run unchanged."""
+"""The releases' examples, and the Python of their pages, still run. Two are edited first, as marked below."""
 
 import pytest
 
